@@ -1,0 +1,220 @@
+//! The threads that run kernels.
+//!
+//! A run is a list of rounds, and the thread that calls [`Team::run`] leads it. For each round it hands every
+//! thread a contiguous share of the tasks, works through its own, takes what the others have not started, and waits
+//! until all tasks are done. It never waits for a thread as such, so a worker that is asleep or has lost its core
+//! delays nothing unless it is in the middle of a task.
+
+mod crew;
+mod job;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use crate::{Buffer, Fault, Kernel, OutOfMemory, Task};
+use crew::Crew;
+use job::Job;
+
+/// Work for a [`Team`]: rounds of independent tasks. Every task of a round ends before the next round starts.
+pub trait Rounds: Sync {
+    /// The number of rounds.
+    fn rounds(&self) -> usize;
+
+    /// The number of tasks in `round`. The calling thread asks once, after all earlier rounds have ended.
+    fn tasks(&self, round: usize) -> usize;
+
+    /// Runs one task. `thread` is below [`Team::threads`], and no two tasks of this run have it at the same time.
+    ///
+    /// # Errors
+    /// A fault ends the run when the round is over.
+    fn run(&self, round: usize, index: usize, thread: usize) -> Result<(), Fault>;
+
+    /// Whether to give up. The calling thread asks before each round.
+    fn cancelled(&self) -> bool {
+        false
+    }
+}
+
+/// Why a run ended early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Halt {
+    /// A task failed.
+    Fault {
+        /// The round that it belongs to.
+        round: usize,
+        /// The fault of that round's first failing task, whatever the number of threads.
+        fault: Fault,
+    },
+    /// [`Rounds::cancelled`] said so.
+    Cancelled,
+}
+
+/// A number of threads, counting the caller's, that every user of that number in the process shares.
+///
+/// The workers start at the first round that has more than one task, and again after a fork. Between runs they spin
+/// briefly and then sleep. While they serve one run, other callers run their rounds alone.
+#[derive(Debug)]
+pub struct Team {
+    threads: usize,
+    /// Null, or a leaked crew.
+    crew: AtomicPtr<Crew>,
+}
+
+/// The number of threads that this process can keep busy, given its CPU affinity and its cgroup's quota.
+pub fn default_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+impl Team {
+    /// The process's team of `threads` threads. Zero counts as one.
+    pub fn shared(threads: usize) -> &'static Self {
+        static TEAMS: Mutex<Vec<&'static Team>> = Mutex::new(Vec::new());
+        let threads = threads.max(1);
+        let mut teams = TEAMS.lock().unwrap_or_else(PoisonError::into_inner);
+        teams.iter().copied().find(|team| team.threads == threads).unwrap_or_else(|| {
+            let team = &*Box::leak(Box::new(Self { threads, crew: AtomicPtr::default() }));
+            teams.push(team);
+            team
+        })
+    }
+
+    /// The most threads that work on one run.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Runs all of `work`. Once the workers have started, this allocates nothing.
+    ///
+    /// # Errors
+    /// When a task faults or the work is cancelled. No later round is started.
+    ///
+    /// # Panics
+    /// If a task panics, on any thread. The panic resumes here when the round is over, and the team stays usable.
+    pub fn run(&self, work: &dyn Rounds) -> Result<(), Halt> {
+        let job = Job::new(work);
+        let mut lead = None;
+        for round in 0..work.rounds() {
+            if work.cancelled() {
+                return Err(Halt::Cancelled);
+            }
+            let tasks = work.tasks(round);
+            let shareable = self.threads > 1 && (2..=crew::MAX_TASKS).contains(&tasks);
+            if shareable && lead.is_none() {
+                lead = self.crew().and_then(Crew::try_lead);
+            }
+            let outcome = match &mut lead {
+                Some(lead) if shareable => {
+                    lead.run_round(&job, round, tasks);
+                    job.outcome()
+                }
+                _ => (0..tasks).try_for_each(|index| work.run(round, index, 0)),
+            };
+            outcome.map_err(|fault| Halt::Fault { round, fault })?;
+        }
+        Ok(())
+    }
+
+    /// Calls `task` with every index below `count`, on any of the threads.
+    pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        struct Each<'a>(usize, &'a (dyn Fn(usize) + Sync));
+        impl Rounds for Each<'_> {
+            fn rounds(&self) -> usize {
+                1
+            }
+            fn tasks(&self, _: usize) -> usize {
+                self.0
+            }
+            fn run(&self, _: usize, index: usize, _: usize) -> Result<(), Fault> {
+                (self.1)(index);
+                Ok(())
+            }
+        }
+        let outcome = self.run(&Each(count, task));
+        debug_assert!(outcome.is_ok(), "these tasks neither fault nor cancel");
+    }
+
+    /// The workers of this process, or nothing while another caller is starting them.
+    fn crew(&self) -> Option<&'static Crew> {
+        let current = self.crew.load(Ordering::Acquire);
+        // SAFETY: a pointer stored here comes from `Box::into_raw`, and is never freed.
+        if let Some(crew) = unsafe { current.as_ref() }.filter(|crew| crew.is_of_this_process()) {
+            return Some(crew);
+        }
+        // No lock, because a fork could copy it while it is held.
+        let fresh = Box::into_raw(Box::new(Crew::new(self.threads)));
+        if self.crew.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            // SAFETY: nothing else has seen `fresh`.
+            drop(unsafe { Box::from_raw(fresh) });
+            return None;
+        }
+        // SAFETY: `fresh` is now stored, so it is never freed.
+        let crew = unsafe { &*fresh };
+        crew.start();
+        Some(crew)
+    }
+}
+
+/// One kernel with its operands and scratch memory, for running it by itself in a test or a benchmark.
+pub struct Launch<'a> {
+    kernel: &'a dyn Kernel,
+    operands: &'a [*mut u8],
+    team: &'static Team,
+    scratch: Vec<Buffer>,
+    shared: Buffer,
+}
+
+// SAFETY: the operands are only touched by the kernel's tasks, under the promise made to `Launch::new`.
+unsafe impl Sync for Launch<'_> {}
+
+impl<'a> Launch<'a> {
+    /// Allocates what `kernel` needs on `threads` threads, and fills it with NaNs to expose reads of stale scratch.
+    ///
+    /// # Errors
+    /// When the scratch memory can't be allocated.
+    ///
+    /// # Safety
+    /// `operands` must be as [`Kernel::run`] requires, during every call of [`Launch::run`].
+    pub unsafe fn new(kernel: &'a dyn Kernel, operands: &'a [*mut u8], threads: usize) -> Result<Self, OutOfMemory> {
+        let poisoned = |len| {
+            let mut buffer = Buffer::zeroed(len)?;
+            buffer.as_mut_slice::<u8>().fill(0xff);
+            Ok(buffer)
+        };
+        let team = Team::shared(threads);
+        let scratch = (0..team.threads).map(|_| poisoned(kernel.scratch_bytes())).collect::<Result<_, _>>()?;
+        Ok(Self { kernel, operands, team, scratch, shared: poisoned(kernel.shared_bytes())? })
+    }
+
+    /// Runs every phase of the kernel.
+    ///
+    /// # Errors
+    /// When the kernel faults.
+    pub fn run(&mut self) -> Result<(), Fault> {
+        match self.team.run(&Phases(self)) {
+            Err(Halt::Fault { fault, .. }) => Err(fault),
+            Ok(()) | Err(Halt::Cancelled) => Ok(()),
+        }
+    }
+}
+
+/// Private, so that safe code can't run a launch's tasks out of order.
+struct Phases<'a>(&'a Launch<'a>);
+
+impl Rounds for Phases<'_> {
+    fn rounds(&self) -> usize {
+        self.0.kernel.phases()
+    }
+
+    fn tasks(&self, round: usize) -> usize {
+        self.0.kernel.tasks(round)
+    }
+
+    fn run(&self, phase: usize, index: usize, thread: usize) -> Result<(), Fault> {
+        let Launch { kernel, operands, scratch, shared, .. } = self.0;
+        let task = Task { phase, index, operands, scratch: scratch[thread].as_ptr(), shared: shared.as_ptr() };
+        // SAFETY: `Launch::new` was promised the operands and sized the scratch, and the team orders the tasks.
+        unsafe { kernel.run(task) }
+    }
+}
