@@ -3,11 +3,15 @@
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
 mod buffer;
+mod isa;
 mod kernel;
 mod layout;
+pub mod simd;
 mod team;
 
 pub use buffer::{Buffer, OutOfMemory};
+pub use isa::{Isa, UnknownIsa};
 pub use kernel::{Fault, Kernel, Task};
 pub use layout::Layout;
+pub use simd::Simd;
 pub use team::{Halt, Launch, Rounds, Team, default_threads};

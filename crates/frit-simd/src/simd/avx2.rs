@@ -1,0 +1,128 @@
+//! Eight lanes, on x86-64.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, Simd};
+
+/// Proof that the machine has AVX2, FMA, F16C and BMI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    const NAME: &'static str = "avx2";
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    type F32 = __m256;
+    type I32 = __m256i;
+    type Mask = __m256;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the token proves that the machine has these features.
+        unsafe { call(body) }
+    }
+
+    accesses! {
+        fn load(self, from: *const f32) -> __m256 = _mm256_loadu_ps(from);
+        fn load_partial(self, from: *const f32, count: usize) -> __m256 =
+            _mm256_maskload_ps(from, self.to_bits(self.first_lanes(count)));
+        fn load_bf16(self, from: *const u16) -> __m256 =
+            self.with_bits(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
+        fn load_f16(self, from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn store(self, to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
+        fn store_partial(self, to: *mut f32, value: __m256, count: usize) =
+            _mm256_maskstore_ps(to, self.to_bits(self.first_lanes(count)), value);
+        fn store_f16(self, to: *mut u16, value: __m256) =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+        fn store_bf16(self, to: *mut u16, value: __m256) = {
+            let upper = _mm256_srli_epi32::<16>(self.to_bits(value));
+            let packed = _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256::<1>(upper));
+            _mm_storeu_si128(to.cast(), packed);
+        };
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(self, a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(self, a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn neg_mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fnmadd_ps(a, b, c);
+        fn min(self, a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+        fn max(self, a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn sqrt(self, a: __m256) -> __m256 = _mm256_sqrt_ps(a);
+        fn round(self, a: __m256) -> __m256 = _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
+        fn floor(self, a: __m256) -> __m256 = _mm256_floor_ps(a);
+        fn ceil(self, a: __m256) -> __m256 = _mm256_ceil_ps(a);
+        fn and(self, a: __m256, b: __m256) -> __m256 = _mm256_and_ps(a, b);
+        fn or(self, a: __m256, b: __m256) -> __m256 = _mm256_or_ps(a, b);
+        fn xor(self, a: __m256, b: __m256) -> __m256 = _mm256_xor_ps(a, b);
+        fn eq(self, a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b);
+        fn lt(self, a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
+        fn le(self, a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(a, b);
+        fn select(self, mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
+        fn mask_and(self, a: __m256, b: __m256) -> __m256 = _mm256_and_ps(a, b);
+        fn mask_or(self, a: __m256, b: __m256) -> __m256 = _mm256_or_ps(a, b);
+        fn mask_not(self, a: __m256) -> __m256 = _mm256_xor_ps(a, self.with_bits(self.splat_i32(-1)));
+        fn any(self, mask: __m256) -> bool = _mm256_movemask_ps(mask) != 0;
+        fn splat_i32(self, value: i32) -> __m256i = _mm256_set1_epi32(value);
+        fn add_i32(self, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn sub_i32(self, a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi32(a, b);
+        fn mul_i32(self, a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn shl_i32(self, a: __m256i, count: u32) -> __m256i = _mm256_sllv_epi32(a, self.splat_i32(count as i32));
+        fn shr_i32(self, a: __m256i, count: u32) -> __m256i = _mm256_srav_epi32(a, self.splat_i32(count as i32));
+        fn to_i32(self, a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
+        fn to_f32(self, a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn to_bits(self, a: __m256) -> __m256i = _mm256_castps_si256(a);
+        fn with_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn sum_lanes(self, a: __m256) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn max_lanes(self, a: __m256) -> f32 = {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        };
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m256; MAX_LANES]) {
+        let mut mixed = *rows;
+        // SAFETY: the token proves that the machine has these instructions.
+        unsafe {
+            // First the 4×4 squares within each half of a vector, then the halves themselves.
+            for i in [0, 4] {
+                let low = [_mm256_unpacklo_ps(rows[i], rows[i + 1]), _mm256_unpacklo_ps(rows[i + 2], rows[i + 3])];
+                let high = [_mm256_unpackhi_ps(rows[i], rows[i + 1]), _mm256_unpackhi_ps(rows[i + 2], rows[i + 3])];
+                mixed[i] = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
+                mixed[i + 1] = _mm256_shuffle_ps::<0xee>(low[0], low[1]);
+                mixed[i + 2] = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
+                mixed[i + 3] = _mm256_shuffle_ps::<0xee>(high[0], high[1]);
+            }
+            for i in 0..4 {
+                rows[i] = _mm256_permute2f128_ps::<0x20>(mixed[i], mixed[i + 4]);
+                rows[i + 4] = _mm256_permute2f128_ps::<0x31>(mixed[i], mixed[i + 4]);
+            }
+        }
+    }
+}

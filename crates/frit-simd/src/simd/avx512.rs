@@ -1,0 +1,125 @@
+//! Sixteen lanes, on x86-64.
+
+use std::arch::x86_64::*;
+
+use super::{Avx2, MAX_LANES, Simd};
+
+/// Proof that the machine has AVX-512 F, BW, DQ and VL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present = Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const NAME: &'static str = "avx512";
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    type F32 = __m512;
+    type I32 = __m512i;
+    type Mask = __mmask16;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the token proves that the machine has these features.
+        unsafe { call(body) }
+    }
+
+    accesses! {
+        fn load(self, from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+        fn load_partial(self, from: *const f32, count: usize) -> __m512 =
+            _mm512_maskz_loadu_ps(self.first_lanes(count), from);
+        fn load_bf16(self, from: *const u16) -> __m512 =
+            self.with_bits(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
+        fn load_f16(self, from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn store(self, to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
+        fn store_partial(self, to: *mut f32, value: __m512, count: usize) =
+            _mm512_mask_storeu_ps(to, self.first_lanes(count), value);
+        fn store_f16(self, to: *mut u16, value: __m512) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+        fn store_bf16(self, to: *mut u16, value: __m512) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(self.to_bits(value))));
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(self, a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(self, a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn neg_mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fnmadd_ps(a, b, c);
+        fn min(self, a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn max(self, a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn sqrt(self, a: __m512) -> __m512 = _mm512_sqrt_ps(a);
+        fn round(self, a: __m512) -> __m512 =
+            _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
+        fn floor(self, a: __m512) -> __m512 = _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(a);
+        fn ceil(self, a: __m512) -> __m512 = _mm512_roundscale_ps::<{ _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC }>(a);
+        fn scale_by_pow2(self, a: __m512, n: __m512) -> __m512 = _mm512_scalef_ps(a, n);
+        fn and(self, a: __m512, b: __m512) -> __m512 = _mm512_and_ps(a, b);
+        fn or(self, a: __m512, b: __m512) -> __m512 = _mm512_or_ps(a, b);
+        fn xor(self, a: __m512, b: __m512) -> __m512 = _mm512_xor_ps(a, b);
+        fn eq(self, a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b);
+        fn lt(self, a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
+        fn le(self, a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b);
+        fn select(self, mask: __mmask16, yes: __m512, no: __m512) -> __m512 = _mm512_mask_blend_ps(mask, no, yes);
+        fn mask_and(self, a: __mmask16, b: __mmask16) -> __mmask16 = _kand_mask16(a, b);
+        fn mask_or(self, a: __mmask16, b: __mmask16) -> __mmask16 = _kor_mask16(a, b);
+        fn mask_not(self, a: __mmask16) -> __mmask16 = _knot_mask16(a);
+        fn any(self, mask: __mmask16) -> bool = _cvtmask16_u32(mask) != 0;
+        fn first_lanes(self, count: usize) -> __mmask16 = _bzhi_u32(0xffff, count.min(16) as u32) as __mmask16;
+        fn splat_i32(self, value: i32) -> __m512i = _mm512_set1_epi32(value);
+        fn add_i32(self, a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn sub_i32(self, a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
+        fn mul_i32(self, a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn shl_i32(self, a: __m512i, count: u32) -> __m512i = _mm512_sllv_epi32(a, self.splat_i32(count as i32));
+        fn shr_i32(self, a: __m512i, count: u32) -> __m512i = _mm512_srav_epi32(a, self.splat_i32(count as i32));
+        fn to_i32(self, a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
+        fn to_f32(self, a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+        fn to_bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
+        fn with_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
+        fn sum_lanes(self, a: __m512) -> f32 = _mm512_reduce_add_ps(a);
+        fn max_lanes(self, a: __m512) -> f32 = _mm512_reduce_max_ps(a);
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m512; MAX_LANES]) {
+        let mut mixed = *rows;
+        // SAFETY: the token proves that the machine has these instructions.
+        unsafe {
+            // First the 4×4 squares within each quarter of a vector, then the quarters themselves.
+            for i in [0, 4, 8, 12] {
+                let low = [_mm512_unpacklo_ps(rows[i], rows[i + 1]), _mm512_unpacklo_ps(rows[i + 2], rows[i + 3])];
+                let high = [_mm512_unpackhi_ps(rows[i], rows[i + 1]), _mm512_unpackhi_ps(rows[i + 2], rows[i + 3])];
+                mixed[i] = _mm512_shuffle_ps::<0x44>(low[0], low[1]);
+                mixed[i + 1] = _mm512_shuffle_ps::<0xee>(low[0], low[1]);
+                mixed[i + 2] = _mm512_shuffle_ps::<0x44>(high[0], high[1]);
+                mixed[i + 3] = _mm512_shuffle_ps::<0xee>(high[0], high[1]);
+            }
+            for i in 0..4 {
+                let (a, b, c, d) = (mixed[i], mixed[i + 4], mixed[i + 8], mixed[i + 12]);
+                let even = [_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0x88>(c, d)];
+                let odd = [_mm512_shuffle_f32x4::<0xdd>(a, b), _mm512_shuffle_f32x4::<0xdd>(c, d)];
+                rows[i] = _mm512_shuffle_f32x4::<0x88>(even[0], even[1]);
+                rows[i + 4] = _mm512_shuffle_f32x4::<0x88>(odd[0], odd[1]);
+                rows[i + 8] = _mm512_shuffle_f32x4::<0xdd>(even[0], even[1]);
+                rows[i + 12] = _mm512_shuffle_f32x4::<0xdd>(odd[0], odd[1]);
+            }
+        }
+    }
+}
