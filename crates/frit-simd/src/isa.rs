@@ -25,6 +25,9 @@ pub enum Isa {
     Neon(Neon),
     /// Plain Rust, for every other machine.
     Portable(Portable),
+    /// AVX-512's geometry in plain Rust.
+    #[cfg(test)]
+    Emulated(crate::simd::Emulated),
 }
 
 /// Evaluates an expression with a [`Simd`] token, compiled once for each instruction set.
@@ -50,6 +53,7 @@ macro_rules! dispatch {
 }
 
 /// Like [`dispatch!`], for an expression that needs the token's type but runs no vector code itself.
+#[cfg(not(test))]
 #[macro_export]
 macro_rules! with_token {
     ($isa:expr, |$token:ident| $body:expr) => {
@@ -65,7 +69,35 @@ macro_rules! with_token {
     };
 }
 
+/// The same, with the emulated token. A `cfg` on the arm would be judged in the crate that uses the macro.
+#[cfg(test)]
+#[macro_export]
+macro_rules! with_token {
+    ($isa:expr, |$token:ident| $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512($token) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2($token) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon($token) => $body,
+            $crate::Isa::Portable($token) => $body,
+            $crate::Isa::Emulated($token) => $body,
+        }
+    };
+}
+
 impl Isa {
+    /// The instruction sets that a kernel's tests cover: those of this machine, and always one with sixteen lanes.
+    #[cfg(test)]
+    pub(crate) fn for_tests() -> Vec<Self> {
+        let mut sets = Self::available();
+        if sets[0].lanes() < crate::simd::MAX_LANES {
+            sets.push(Self::Emulated(crate::simd::Emulated));
+        }
+        sets
+    }
+
     /// Every instruction set that this machine has, best first. The last is always the portable one.
     pub fn available() -> Vec<Self> {
         let detected = [
@@ -151,6 +183,13 @@ mod tests {
             assert_eq!(Isa::capped(isa.name()), Ok(isa));
         }
         assert_eq!(Isa::capped("avx512"), Ok(Isa::best()));
+    }
+
+    #[test]
+    fn tests_always_cover_sixteen_lanes() {
+        let sums: Vec<f32> =
+            Isa::for_tests().into_iter().map(|isa| dispatch!(isa, |s| s.sum_lanes(s.splat(1.0)))).collect();
+        assert!(sums.contains(&16.0), "{sums:?}");
     }
 
     #[test]
