@@ -6,6 +6,7 @@ mod buffer;
 mod isa;
 mod kernel;
 mod layout;
+pub mod math;
 pub mod simd;
 mod team;
 
