@@ -7,8 +7,10 @@ mod isa;
 mod kernel;
 mod layout;
 pub mod math;
+pub mod pack;
 pub mod simd;
 mod team;
+pub mod tile;
 
 pub use buffer::{Buffer, OutOfMemory};
 pub use isa::{Isa, UnknownIsa};

@@ -1,0 +1,242 @@
+//! The register tile: the inner loop of matrix products, convolutions and attention.
+//!
+//! A [`Strip`] is any number of rows times one [`Panel`] of columns. The left side is read where it lies, one value
+//! at a time, so it may have any strides. Each result is one chain of multiply-adds in the order of the depth, so its
+//! bits do not depend on how a product is cut into strips, nor on how the panel is stored.
+
+mod registers;
+#[cfg(test)]
+mod tests;
+
+use std::ptr;
+
+use crate::{Isa, Simd, with_token};
+
+/// The rows of a whole tile, on every instruction set. Blocks of rows are best a multiple of this.
+pub const TILE_ROWS: usize = 6;
+
+/// The vectors of columns that [`multiply_row`] sums at once: enough to hide the latency of a multiply-add.
+const ROW_VECTORS: usize = 8;
+
+/// The vectors in one row of a whole tile, which leave registers for one row of the panel and one broadcast.
+const fn tile_vectors<S: Simd>() -> usize {
+    if S::REGISTERS >= 32 { 4 } else { 2 }
+}
+
+/// Whether tiles widen 16-bit panels. Without an instruction for it, that costs more than it saves.
+const fn widens<S: Simd>() -> bool {
+    S::LANES >= 8 || S::REGISTERS >= 32
+}
+
+impl Isa {
+    /// The columns of a whole tile, and so of a whole [`Panel`].
+    pub fn panel_columns(self) -> usize {
+        fn columns<S: Simd>(_: S) -> usize {
+            tile_vectors::<S>() * S::LANES
+        }
+        with_token!(self, |s| columns(s))
+    }
+
+    /// The number of neighbouring panels that [`multiply_row`] takes.
+    pub fn row_panels(self) -> usize {
+        ROW_VECTORS * self.lanes() / self.panel_columns()
+    }
+
+    /// Whether a [`Panel`] may be stored in 16 bits.
+    pub fn widens_panels(self) -> bool {
+        fn ask<S: Simd>(_: S) -> bool {
+            widens::<S>()
+        }
+        with_token!(self, |s| ask(s))
+    }
+}
+
+/// How the numbers of a matrix are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Storage {
+    /// IEEE single precision.
+    F32,
+    /// The upper half of an `f32`.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+}
+
+impl Storage {
+    /// The bytes of one number.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::Bf16 | Self::F16 => 2,
+        }
+    }
+
+    /// The type's usual name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+        }
+    }
+}
+
+/// The right side of a [`Strip`]: a few neighbouring columns, with each row's values next to each other.
+///
+/// Rows are read in whole vectors, so the last vector must be readable beyond `columns`.
+#[derive(Clone, Copy, Debug)]
+pub struct Panel {
+    /// The first row.
+    pub start: *const u8,
+    /// The bytes from one row to the next.
+    pub step: isize,
+    /// From one to [`Isa::panel_columns`].
+    pub columns: usize,
+    /// Only a whole panel may have 16 bits, and only if [`Isa::widens_panels`].
+    pub storage: Storage,
+}
+
+impl Panel {
+    /// A panel of `f32` whose rows are `stride` elements apart.
+    pub fn of_f32(start: *const f32, stride: isize, columns: usize) -> Self {
+        Self { start: start.cast(), step: stride * size_of::<f32>() as isize, columns, storage: Storage::F32 }
+    }
+
+    /// The same columns without their first `rows` rows.
+    #[must_use]
+    pub fn skip(self, rows: usize) -> Self {
+        Self { start: self.start.wrapping_offset(rows as isize * self.step), ..self }
+    }
+
+    /// The memory of the first `rows` rows of a packed panel.
+    pub fn region(self, rows: usize) -> Region {
+        Region { start: self.start, bytes: rows * self.step.unsigned_abs() }
+    }
+}
+
+/// Where the rows of a [`Strip`]'s left side start.
+#[derive(Clone, Copy, Debug)]
+pub enum Rows {
+    /// Evenly spaced.
+    Strided {
+        /// The first row.
+        start: *const f32,
+        /// The elements from one row to the next.
+        stride: isize,
+    },
+    /// Anywhere: row `r` of term `t` starts at `table[t * term_stride + r]`.
+    Listed {
+        /// The table of pointers.
+        table: *const *const f32,
+        /// The entries from one term to the next, or zero if all terms have the same rows.
+        term_stride: usize,
+    },
+}
+
+/// One of the block products that a [`Strip`] sums, such as one tap of a convolution.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Term {
+    /// The elements to add to the start of each left row.
+    pub left_offset: isize,
+    /// The row of the panel that the term starts at.
+    pub panel_row: usize,
+}
+
+/// What is done to the sums before they leave the registers: `clamp((sum + bias) + residual)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Finish {
+    /// Null, or one value for each of the strip's columns.
+    pub bias: *const f32,
+    /// Null, or one value for each of the strip's results, with neighbouring columns next to each other.
+    pub residual: *const f32,
+    /// The elements from one row of the residual to the next.
+    pub residual_stride: isize,
+    /// The lowest and the highest result. NaN comes through.
+    pub clamp: Option<(f32, f32)>,
+}
+
+impl Finish {
+    /// Stores the sums as they are.
+    pub const NONE: Self = Self { bias: ptr::null(), residual: ptr::null(), residual_stride: 0, clamp: None };
+
+    /// The same for a strip that starts `row` rows further down and `column` columns further right.
+    #[must_use]
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let moved = |start: *const f32, by: isize| if start.is_null() { start } else { start.wrapping_offset(by) };
+        let residual = moved(self.residual, row as isize * self.residual_stride + column as isize);
+        Self { bias: moved(self.bias, column as isize), residual, ..self }
+    }
+}
+
+/// Bytes that will be read soon. They are only prefetched, so any address will do.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    /// The first byte.
+    pub start: *const u8,
+    /// The number of bytes.
+    pub bytes: usize,
+}
+
+impl Region {
+    /// Nothing to prefetch.
+    pub const NONE: Self = Self { start: ptr::null(), bytes: 0 };
+}
+
+/// `out[r][c] = finish(Σ over terms, Σ over k < depth, left[r][k] * panel[k][c])`.
+#[derive(Clone, Copy, Debug)]
+pub struct Strip<'a> {
+    /// The number of rows, which may be anything.
+    pub rows: usize,
+    /// The length of each term's sum.
+    pub depth: usize,
+    /// The block products to sum, in order.
+    pub terms: &'a [Term],
+    /// The left side's rows.
+    pub left: Rows,
+    /// The elements between neighbours in a left row.
+    pub left_step: isize,
+    /// The right side.
+    pub panel: Panel,
+    /// The first result. Neighbouring columns are next to each other.
+    pub out: *mut f32,
+    /// The elements from one row of results to the next.
+    pub out_stride: isize,
+    /// Whether the sums continue from what `out` holds, rather than from zero.
+    pub accumulate: bool,
+    /// What to do to the sums.
+    pub finish: Finish,
+    /// Memory to bring into the second-level cache, at an even pace over the strip's work: usually the next panel.
+    pub ahead: Region,
+}
+
+impl Strip<'_> {
+    /// A plain product with one term. Change other fields with `Strip { accumulate: true, ..Strip::new(..) }`.
+    pub fn new(rows: usize, depth: usize, left: Rows, panel: Panel, out: *mut f32, out_stride: isize) -> Self {
+        let terms = &[Term { left_offset: 0, panel_row: 0 }];
+        let (finish, ahead) = (Finish::NONE, Region::NONE);
+        Self { rows, depth, terms, left, left_step: 1, panel, out, out_stride, accumulate: false, finish, ahead }
+    }
+}
+
+/// Computes a strip. This is an ordinary call: it needs no `dispatch!` around it.
+///
+/// # Safety
+/// Everything that `strip` describes must be readable, and its results writable. No result may overlap the left
+/// side, the panel, the bias or another result's residual.
+pub unsafe fn multiply(isa: Isa, strip: &Strip<'_>) {
+    // SAFETY: the caller's promise.
+    with_token!(isa, |s| unsafe { registers::strip(s, strip) });
+}
+
+/// Computes a strip of one row across [`Isa::row_panels`] whole panels, each `panel_stride` bytes after the last.
+///
+/// One row of one panel has too few independent sums to keep a core busy. The results have the same bits as those
+/// of [`multiply`].
+///
+/// # Safety
+/// As for [`multiply`], for all the panels' columns.
+pub unsafe fn multiply_row(isa: Isa, strip: &Strip<'_>, panel_stride: isize) {
+    debug_assert!(strip.rows == 1 && strip.panel.columns == isa.panel_columns());
+    // SAFETY: the caller's promise.
+    with_token!(isa, |s| unsafe { registers::row(s, strip, panel_stride) });
+}

@@ -1,0 +1,274 @@
+//! The tile's loop, compiled for each shape and each storage.
+
+use super::{ROW_VECTORS, Rows, Storage, Strip, TILE_ROWS, tile_vectors, widens};
+use crate::Simd;
+use crate::simd::{prefetch, prefetch_far};
+
+/// The bytes of a cache line.
+const LINE: usize = 64;
+/// The steps along the depth between two bursts of prefetches.
+const BURST_DEPTH: usize = 16;
+
+const F32: u8 = Storage::F32 as u8;
+const BF16: u8 = Storage::Bf16 as u8;
+const F16: u8 = Storage::F16 as u8;
+
+/// How far the tiles of one strip have come.
+struct Progress {
+    /// The first row that is not done.
+    row: usize,
+    /// The bytes from one panel to the next, for a tile that is wider than a panel.
+    panel_stride: isize,
+    /// The next line to prefetch.
+    ahead: *const u8,
+    ahead_end: *const u8,
+    /// The bytes to prefetch at a time.
+    burst: usize,
+}
+
+impl Progress {
+    fn new(strip: &Strip<'_>, panel_stride: isize) -> Self {
+        let (start, bytes) = (strip.ahead.start, strip.ahead.bytes);
+        let bursts = strip.rows.div_ceil(TILE_ROWS) * strip.terms.len() * strip.depth.div_ceil(BURST_DEPTH);
+        let burst = if bytes == 0 { 0 } else { bytes.div_ceil(bursts.max(1)) };
+        Self { row: 0, panel_stride, ahead: start, ahead_end: start.wrapping_add(bytes), burst }
+    }
+}
+
+/// # Safety
+/// As for [`super::multiply`].
+pub(super) unsafe fn strip<S: Simd>(s: S, strip: &Strip<'_>) {
+    let vectors = strip.panel.columns.div_ceil(S::LANES);
+    debug_assert!((1..=tile_vectors::<S>()).contains(&vectors));
+    debug_assert!(strip.panel.storage == Storage::F32 || (widens::<S>() && vectors == tile_vectors::<S>()));
+    // The `const` conditions keep shapes that an instruction set never uses from being compiled for it.
+    // SAFETY: the caller's promise, and the shape matches the panel.
+    unsafe {
+        if const { tile_vectors::<S>() == 4 } {
+            match (strip.panel.storage, vectors) {
+                (Storage::F32, 3) => return all_rows::<S, 3, F32>(s, strip),
+                (Storage::F32, 4) => return all_rows::<S, 4, F32>(s, strip),
+                (Storage::Bf16, _) => return all_rows::<S, 4, BF16>(s, strip),
+                (Storage::F16, _) => return all_rows::<S, 4, F16>(s, strip),
+                (Storage::F32, _) => {}
+            }
+        } else if const { widens::<S>() } {
+            match strip.panel.storage {
+                Storage::Bf16 => return all_rows::<S, 2, BF16>(s, strip),
+                Storage::F16 => return all_rows::<S, 2, F16>(s, strip),
+                Storage::F32 => {}
+            }
+        }
+        if vectors == 1 { all_rows::<S, 1, F32>(s, strip) } else { all_rows::<S, 2, F32>(s, strip) }
+    }
+}
+
+/// # Safety
+/// As for [`super::multiply_row`].
+pub(super) unsafe fn row<S: Simd>(s: S, strip: &Strip<'_>, panel_stride: isize) {
+    let progress = &mut Progress::new(strip, panel_stride);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { widens::<S>() } {
+            match strip.panel.storage {
+                Storage::Bf16 => return tiles::<S, 1, ROW_VECTORS, BF16>(s, strip, progress, 1),
+                Storage::F16 => return tiles::<S, 1, ROW_VECTORS, F16>(s, strip, progress, 1),
+                Storage::F32 => {}
+            }
+        }
+        tiles::<S, 1, ROW_VECTORS, F32>(s, strip, progress, 1);
+    }
+}
+
+/// Covers the strip's rows with tiles.
+///
+/// # Safety
+/// As for [`super::multiply`], with a panel of `VECTORS` vectors in `STORAGE`.
+unsafe fn all_rows<S: Simd, const VECTORS: usize, const STORAGE: u8>(s: S, strip: &Strip<'_>) {
+    let progress = &mut Progress::new(strip, 0);
+    while progress.row < strip.rows {
+        // Under four rows a tile waits for loads and for its own sums, so the last two share their rows evenly.
+        let (height, count) = match strip.rows - progress.row {
+            left @ ..=TILE_ROWS => (left, 1),
+            left @ ..=9 => (left.div_ceil(2), 1),
+            left => (TILE_ROWS, (left - 4) / TILE_ROWS),
+        };
+        // SAFETY: the caller's promise, and these rows are the strip's.
+        unsafe {
+            match height {
+                1 => tiles::<S, 1, VECTORS, STORAGE>(s, strip, progress, count),
+                2 => tiles::<S, 2, VECTORS, STORAGE>(s, strip, progress, count),
+                3 => tiles::<S, 3, VECTORS, STORAGE>(s, strip, progress, count),
+                4 => tiles::<S, 4, VECTORS, STORAGE>(s, strip, progress, count),
+                5 => tiles::<S, 5, VECTORS, STORAGE>(s, strip, progress, count),
+                _ => tiles::<S, TILE_ROWS, VECTORS, STORAGE>(s, strip, progress, count),
+            }
+        }
+    }
+}
+
+/// Computes the next `count` tiles of `ROWS` rows.
+///
+/// # Safety
+/// As for [`all_rows`], and the strip must have that many rows left.
+#[inline(always)]
+unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: u8>(
+    s: S,
+    strip: &Strip<'_>,
+    progress: &mut Progress,
+    count: usize,
+) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for _ in 0..count {
+                // SAFETY: the caller's promise.
+                unsafe { tile::<S, ROWS, VECTORS, STORAGE>(s, strip, progress) };
+                progress.row += ROWS;
+            }
+        },
+    );
+}
+
+/// # Safety
+/// As for [`tiles`].
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: u8>(
+    s: S,
+    strip: &Strip<'_>,
+    progress: &mut Progress,
+) {
+    let first = progress.row;
+    let whole = STORAGE != F32 || VECTORS > tile_vectors::<S>();
+    let edge = Edge::<VECTORS>(if whole { S::LANES } else { strip.panel.columns - (VECTORS - 1) * S::LANES });
+    let (out_stride, finish) = (strip.out_stride, &strip.finish);
+    let out = strip.out.wrapping_offset(first as isize * out_stride);
+    let residual = finish.residual.wrapping_offset(first as isize * finish.residual_stride);
+    let mut sums = [[s.zero(); VECTORS]; ROWS];
+
+    // SAFETY: every access is to a row and a column of the strip, or to the padding of a panel's last vector.
+    unsafe {
+        if strip.accumulate {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    sums[r][v] = edge.load(s, out.offset(r as isize * out_stride), v);
+                }
+            }
+        }
+        if !finish.residual.is_null() {
+            for r in 0..ROWS {
+                for column in (0..VECTORS * S::LANES).step_by(LINE / size_of::<f32>()) {
+                    prefetch(residual.wrapping_offset(r as isize * finish.residual_stride + column as isize));
+                }
+            }
+        }
+
+        let (left_step, panel_step, panel_stride) = (strip.left_step, strip.panel.step, progress.panel_stride);
+        let mut ahead = progress.ahead;
+        for (index, term) in strip.terms.iter().enumerate() {
+            let mut left = [std::ptr::null::<f32>(); ROWS];
+            for r in 0..ROWS {
+                left[r] = match strip.left {
+                    Rows::Strided { start, stride } => start.wrapping_offset((first + r) as isize * stride),
+                    Rows::Listed { table, term_stride } => *table.add(index * term_stride + first + r),
+                };
+            }
+            let mut position = term.left_offset;
+            let mut right = strip.panel.skip(term.panel_row).start;
+            let mut remaining = strip.depth;
+            while remaining > 0 {
+                let stop = progress.ahead_end.min(ahead.wrapping_add(progress.burst));
+                while ahead < stop {
+                    prefetch_far(ahead);
+                    ahead = ahead.wrapping_add(LINE);
+                }
+                let steps = remaining.min(BURST_DEPTH);
+                remaining -= steps;
+                for _ in 0..steps {
+                    let mut columns = [s.zero(); VECTORS];
+                    for v in 0..VECTORS {
+                        let panel = right.offset((v / tile_vectors::<S>()) as isize * panel_stride);
+                        let column = v % tile_vectors::<S>() * S::LANES;
+                        columns[v] = match STORAGE {
+                            BF16 => s.load_bf16(panel.cast::<u16>().add(column)),
+                            F16 => s.load_f16(panel.cast::<u16>().add(column)),
+                            _ => s.load(panel.cast::<f32>().add(column)),
+                        };
+                    }
+                    for r in 0..ROWS {
+                        let factor = s.splat(left[r].wrapping_offset(position).read_unaligned());
+                        for v in 0..VECTORS {
+                            sums[r][v] = s.mul_add(factor, columns[v], sums[r][v]);
+                        }
+                    }
+                    position += left_step;
+                    right = right.wrapping_offset(panel_step);
+                }
+            }
+        }
+        progress.ahead = ahead;
+
+        if !finish.bias.is_null() {
+            for v in 0..VECTORS {
+                let bias = edge.load(s, finish.bias, v);
+                for r in 0..ROWS {
+                    sums[r][v] = s.add(sums[r][v], bias);
+                }
+            }
+        }
+        if !finish.residual.is_null() {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    let addend = edge.load(s, residual.offset(r as isize * finish.residual_stride), v);
+                    sums[r][v] = s.add(sums[r][v], addend);
+                }
+            }
+        }
+        if let Some((low, high)) = finish.clamp {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    sums[r][v] = s.min(s.splat(high), s.max(s.splat(low), sums[r][v]));
+                }
+            }
+        }
+        for r in 0..ROWS {
+            for v in 0..VECTORS {
+                edge.store(s, out.offset(r as isize * out_stride), v, sums[r][v]);
+            }
+        }
+    }
+}
+
+/// The number of lanes that are columns in the last of a row's `VECTORS` vectors.
+#[derive(Clone, Copy)]
+struct Edge<const VECTORS: usize>(usize);
+
+impl<const VECTORS: usize> Edge<VECTORS> {
+    /// # Safety
+    /// The row's columns must be readable.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: *const f32, vector: usize) -> S::F32 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let from = row.add(vector * S::LANES);
+            if self.is_masked::<S>(vector) { s.load_partial(from, self.0) } else { s.load(from) }
+        }
+    }
+
+    /// # Safety
+    /// The row's columns must be writable.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(self, s: S, row: *mut f32, vector: usize, value: S::F32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let to = row.add(vector * S::LANES);
+            if self.is_masked::<S>(vector) { s.store_partial(to, value, self.0) } else { s.store(to, value) }
+        }
+    }
+
+    #[inline(always)]
+    fn is_masked<S: Simd>(self, vector: usize) -> bool {
+        vector == VECTORS - 1 && self.0 < S::LANES
+    }
+}
