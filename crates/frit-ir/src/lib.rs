@@ -3,3 +3,36 @@
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
 #![forbid(unsafe_code)]
+
+#[cfg(target_endian = "big")]
+compile_error!("Frit reads weights in place, and they are little-endian");
+
+mod builder;
+mod check;
+mod dim;
+mod dtype;
+mod error;
+mod expr;
+mod graph;
+mod infer;
+mod limits;
+mod minifloat;
+mod op;
+mod scalar;
+mod tensor;
+mod text;
+mod types;
+
+pub use check::{Assumptions, Check, Relation};
+pub use dim::{Dim, Sizes, Symbol};
+pub use dtype::{DType, Element};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use expr::{Binary, Expr, ExprBuilder, Instr, Operand, Reg, Unary};
+pub use graph::{Graph, Node, Port, Value};
+pub use infer::infer;
+pub use limits::{Bytes, Limits, MAX_RANK};
+pub use op::{CustomOp, Op, PadMode, Reduction, Results, Shared, Window};
+pub use scalar::Scalar;
+pub use tensor::{Literal, Storage, Tensor, byte_size};
+pub use text::List;
+pub use types::TensorType;
