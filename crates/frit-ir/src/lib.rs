@@ -12,6 +12,7 @@ mod check;
 mod dim;
 mod dtype;
 mod error;
+pub mod eval;
 mod expr;
 mod graph;
 mod infer;
