@@ -2,19 +2,30 @@
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
+mod axes;
 mod buffer;
+mod epilogue;
 mod isa;
 mod kernel;
+mod lanes;
 mod layout;
+mod map;
 pub mod math;
+pub mod moves;
 pub mod pack;
+mod plane;
+pub mod rows;
+mod sequence;
 pub mod simd;
 mod team;
 pub mod tile;
 
 pub use buffer::{Buffer, OutOfMemory};
+pub use epilogue::{Block, Epilogue, Head, Target};
 pub use isa::{Isa, UnknownIsa};
 pub use kernel::{Fault, Kernel, Task};
 pub use layout::Layout;
+pub use map::Map;
+pub use sequence::{Sequence, Source};
 pub use simd::Simd;
 pub use team::{Halt, Launch, Rounds, Team, default_threads};

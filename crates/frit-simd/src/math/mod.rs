@@ -88,6 +88,7 @@ pub fn exp2_nonpositive<S: Simd>(s: S, x: S::F32) -> S::F32 {
 fn exp2_in_range<S: Simd>(s: S, x: S::F32) -> S::F32 {
     let rounded = s.add(x, s.splat(ROUND_TO_EXPONENT));
     let r = s.sub(x, s.sub(rounded, s.splat(ROUND_TO_EXPONENT)));
+    #[expect(clippy::approx_constant, reason = "a fitted coefficient")]
     let fraction = polynomial(s, r, [1.0, 0.693_147, 0.240_222_47, 0.055_507_112, 0.009_671_294, 0.001_326_940_6]);
     s.mul(fraction, s.with_bits(s.shl_i32(s.to_bits(rounded), 23)))
 }
@@ -225,7 +226,7 @@ pub fn cos<S: Simd>(s: S, x: S::F32) -> S::F32 {
 #[inline(always)]
 fn shifted_sin<S: Simd>(s: S, x: S::F32, shift: S::F32, turns: S::F32) -> S::F32 {
     // All parts but the last have so few bits that their products with `shift` are exact.
-    const PI_PARTS: [f32; 4] = [3.140_625, 9.675_026e-4, 1.509_906_7e-7, 5.126_688_3e-12];
+    const PI_PARTS: [f32; 4] = [3.140_625, 9.675_026e-4, 1.509_906_7e-7, 5.126_688e-12];
     let mut r = x;
     for part in PI_PARTS {
         r = s.neg_mul_add(shift, s.splat(part), r);

@@ -1,0 +1,113 @@
+//! One elementwise expression over strided operands. This is also the kernel that copies, transposes, casts and fills.
+
+#[cfg(test)]
+mod tests;
+
+use frit_ir::{Expr, Result};
+
+use crate::axes::{Axes, Axis, Split, pieces, runs};
+use crate::lanes::{Program, sized_operands};
+use crate::plane::{self, Plane};
+use crate::{Fault, Isa, Kernel, Layout, Task};
+
+/// Four-byte elements in a cache line: the least that a block should take from each line that it touches.
+const LINE: usize = 16;
+/// The elements in a block that is only copied, and so needs no registers.
+const COPY_BLOCK: usize = 4096;
+
+/// Computes `output = expr(inputs)` for every element.
+#[derive(Debug)]
+pub struct Map {
+    isa: Isa,
+    program: Program,
+    size: usize,
+    /// Strides are those of the inputs, then the output's.
+    outer: Axes,
+    rows: Axis,
+    columns: Axis,
+    height: usize,
+    width: usize,
+    /// How many blocks lie side by side, and how many such strips make a plane.
+    blocks_per_strip: usize,
+    strips_per_plane: usize,
+    split: Split,
+}
+
+impl Map {
+    /// The operands are `inputs`, which all have the output's shape, and then the output. The output may be exactly one
+    /// of the inputs, with the same layout and element size.
+    ///
+    /// # Errors
+    /// When the expression keeps too many values alive, or does not fit the inputs.
+    pub fn new(isa: Isa, expr: &Expr, inputs: &[Layout], output: &Layout, threads: usize) -> Result<Self> {
+        let (program, size) = (Program::new(isa, expr)?, expr.dtype().size());
+        let mut operands = sized_operands(expr, 0, &output.shape, inputs)?;
+        operands.push((output, size));
+        let mut outer = Axes::new(&output.shape, &operands, |_| true).in_memory_order_of(inputs.len());
+        let columns = outer.take(None);
+
+        // An input that is contiguous along another axis than the output is read in squares.
+        let is_across = |axis: &Axis, at: usize| {
+            let size = operands[at].1;
+            axis.strides[at].unsigned_abs() == size && columns.strides[at].unsigned_abs() > size && axis.len >= 4
+        };
+        let axes = outer.as_slice();
+        let across = axes.iter().rposition(|axis| (0..inputs.len()).any(|at| is_across(axis, at)));
+        // Planes of a few elements would spend their time on dispatch.
+        let longest = (0..axes.len()).max_by_key(|&at| axes[at].len);
+        let is_small = axes.last().is_some_and(|rows| rows.len * columns.len < 4 * LINE);
+        let rows = outer.take(across.or(longest.filter(|_| is_small)));
+
+        let lanes = if program.copied_operand().is_some() { COPY_BLOCK } else { program.lanes() };
+        let widest = if across.is_some() { lanes / LINE } else { lanes };
+        // Equal blocks leave no sliver at the end of a row.
+        let width = columns.len.div_ceil(columns.len.div_ceil(widest).max(1)).next_multiple_of(LINE);
+        let width = width.min(widest).min(columns.len).max(1);
+        let height = match lanes / width {
+            height if height > LINE => height - height % LINE,
+            height => height,
+        };
+        let (blocks_per_strip, strips_per_plane) = (columns.len.div_ceil(width), rows.len.div_ceil(height));
+        let blocks = outer.count() * strips_per_plane * blocks_per_strip;
+        let cost = program.cost() + if across.is_some() { 2 } else { 0 };
+        let split = Split::new(blocks, height.min(rows.len) * width * cost, threads);
+        Ok(Self { isa, program, size, outer, rows, columns, height, width, blocks_per_strip, strips_per_plane, split })
+    }
+}
+
+impl Kernel for Map {
+    fn tasks(&self, _: usize) -> usize {
+        self.split.tasks
+    }
+
+    fn describe(&self) -> String {
+        let verb = if self.program.copied_operand().is_some() { "copy" } else { "lane program" };
+        format!("{verb} in blocks of {}x{}", self.height.min(self.rows.len), self.width)
+    }
+
+    unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
+        let (output, copied) = (self.columns.strides.len() - 1, self.program.copied_operand());
+        for (strip, first, count) in runs(self.split.range(task.index), self.blocks_per_strip) {
+            let (plane, row) = crate::axes::divide(strip, self.strips_per_plane);
+            let (row, first) = (row * self.height, first * self.width);
+            let rows = self.height.min(self.rows.len - row);
+            for (column, columns) in pieces((count * self.width).min(self.columns.len - first), self.width) {
+                let operand = |at: usize| {
+                    let start = task.operands[at].wrapping_offset(self.outer.offset(at, plane));
+                    Plane { start, row: self.rows.strides[at], column: self.columns.strides[at] }
+                        .shifted(row, first + column)
+                };
+                let to = operand(output);
+                // SAFETY: the block lies within every operand, and no other task has it.
+                unsafe {
+                    match copied.map(operand) {
+                        Some(from) if from.start == to.start => {}
+                        Some(from) => plane::copy(self.isa, self.size, from, to, rows, columns),
+                        None => self.program.run(&operand, to, rows, columns)?,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! Copies between two-dimensional strided blocks: the data movement under every other kernel.
+
+use crate::simd::MAX_LANES;
+use crate::{Isa, Simd, dispatch};
+
+/// Where the elements of a block are. Strides are in bytes, and no address need be aligned.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Plane {
+    pub start: *mut u8,
+    pub row: isize,
+    pub column: isize,
+}
+
+impl Plane {
+    /// Rows of `columns` elements of `size` bytes, with no gaps.
+    #[inline]
+    pub fn packed(start: *mut u8, columns: usize, size: usize) -> Self {
+        Self { start, row: (columns * size) as isize, column: size as isize }
+    }
+
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> *mut u8 {
+        self.start.wrapping_offset(row as isize * self.row + column as isize * self.column)
+    }
+
+    /// The part that begins at this row and column.
+    #[inline(always)]
+    pub fn shifted(self, row: usize, column: usize) -> Self {
+        Self { start: self.at(row, column), ..self }
+    }
+
+    /// The same memory, with its first row or column standing for all of them.
+    #[inline(always)]
+    pub fn repeating(self, row: bool, column: bool) -> Self {
+        Self { start: self.start, row: if row { 0 } else { self.row }, column: if column { 0 } else { self.column } }
+    }
+
+    #[inline(always)]
+    pub fn transposed(self) -> Self {
+        Self { start: self.start, row: self.column, column: self.row }
+    }
+}
+
+/// Evaluates an expression with the name of an integer type of `$size` bytes: one, two, four or eight.
+macro_rules! with_word {
+    ($size:expr, |$word:ident| $body:expr) => {
+        with_word!($size, $word, $body, 1 => u8, 2 => u16, 4 => u32, _ => u64)
+    };
+    ($size:expr, $word:ident, $body:expr, $($bytes:pat => $type:ty),*) => {
+        match $size {$(
+            $bytes => {
+                type $word = $type;
+                $body
+            }
+        )*}
+    };
+}
+pub(crate) use with_word;
+
+/// Copies `rows` by `columns` elements of `size` bytes.
+///
+/// # Safety
+/// Both blocks must be valid, and must not overlap.
+pub(crate) unsafe fn copy(isa: Isa, size: usize, mut from: Plane, mut to: Plane, mut rows: usize, mut columns: usize) {
+    let unit = size as isize;
+    if columns == 1 || (rows > 1 && to.column != unit && to.row == unit) {
+        (from, to, rows, columns) = (from.transposed(), to.transposed(), columns, rows);
+    }
+    // SAFETY: each of these touches the elements of the two blocks, and no others.
+    unsafe {
+        if to.column == unit && from.column == unit {
+            copy_rows(from, to, rows, columns * size);
+        } else if to.column == unit && from.column == 0 && columns >= 8 {
+            with_word!(size, |Word| fill_rows::<Word>(from, to, rows, columns));
+        } else if size == 4 && to.column == 4 && from.row == 4 && rows.min(columns) >= isa.lanes() {
+            dispatch!(isa, |s| transpose(s, from, to, rows, columns));
+        } else if columns < 8 && rows > columns {
+            // The inner loop should be the long one, but its rows must stay in the cache until all columns are done.
+            for (row, rows) in crate::axes::pieces(rows, 128) {
+                let (from, to) = (from.shifted(row, 0).transposed(), to.shifted(row, 0).transposed());
+                with_word!(size, |Word| copy_each::<Word>(from, to, columns, rows));
+            }
+        } else {
+            with_word!(size, |Word| copy_each::<Word>(from, to, rows, columns));
+        }
+    }
+}
+
+/// Copies contiguous rows of `bytes`.
+unsafe fn copy_rows(from: Plane, to: Plane, rows: usize, bytes: usize) {
+    /// Covers a row of `N` to `2 N` bytes with two moves, which costs much less than a call.
+    unsafe fn both_ends<const N: usize>(from: Plane, to: Plane, rows: usize, bytes: usize) {
+        for row in 0..rows {
+            let (from, to) = (from.at(row, 0), to.at(row, 0));
+            // SAFETY: both moves lie within the row.
+            unsafe {
+                to.copy_from_nonoverlapping(from, N);
+                to.add(bytes - N).copy_from_nonoverlapping(from.add(bytes - N), N);
+            }
+        }
+    }
+    // SAFETY: the caller vouches for the rows.
+    unsafe {
+        match bytes {
+            _ if from.row == bytes as isize && to.row == from.row => {
+                to.start.copy_from_nonoverlapping(from.start, rows * bytes);
+            }
+            4..8 => both_ends::<4>(from, to, rows, bytes),
+            8..16 => both_ends::<8>(from, to, rows, bytes),
+            16..=32 => both_ends::<16>(from, to, rows, bytes),
+            33..=64 => both_ends::<32>(from, to, rows, bytes),
+            _ => (0..rows).for_each(|row| to.at(row, 0).copy_from_nonoverlapping(from.at(row, 0), bytes)),
+        }
+    }
+}
+
+unsafe fn fill_rows<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
+    for row in 0..rows {
+        // SAFETY: the caller vouches for the rows.
+        unsafe {
+            let (value, to) = (from.at(row, 0).cast::<T>().read_unaligned(), to.at(row, 0).cast::<T>());
+            (0..columns).for_each(|column| to.add(column).write_unaligned(value));
+        }
+    }
+}
+
+unsafe fn copy_each<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
+    for row in 0..rows {
+        for column in 0..columns {
+            // SAFETY: the caller vouches for the elements.
+            unsafe { to.at(row, column).cast::<T>().write_unaligned(from.at(row, column).cast::<T>().read_unaligned()) }
+        }
+    }
+}
+
+/// Copies four-byte elements from contiguous columns to contiguous rows. Both sides must fill a vector.
+#[inline(always)]
+unsafe fn transpose<S: Simd>(s: S, from: Plane, to: Plane, rows: usize, columns: usize) {
+    // The last square in each direction overlaps the one before, instead of being partial.
+    for row in (0..rows).step_by(S::LANES).map(|row| row.min(rows - S::LANES)) {
+        for column in (0..columns).step_by(S::LANES).map(|column| column.min(columns - S::LANES)) {
+            let (from, to) = (from.shifted(row, column), to.shifted(row, column));
+            let mut square = [s.zero(); MAX_LANES];
+            for (lane, vector) in square[..S::LANES].iter_mut().enumerate() {
+                // SAFETY: the square lies within the block.
+                *vector = unsafe { s.load(from.at(0, lane).cast()) };
+            }
+            s.transpose(&mut square);
+            for (lane, vector) in square[..S::LANES].iter().enumerate() {
+                // SAFETY: as above.
+                unsafe { s.store(to.at(lane, 0).cast(), *vector) };
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Combining many values into one: the inner loops of the row kernels.
+
+use frit_ir::{DType, Reduction};
+
+use crate::axes::pieces;
+use crate::plane::Plane;
+use crate::{Isa, Simd, dispatch};
+
+/// A type that totals are kept in.
+pub(super) trait Total: Copy {
+    fn from_bits(bits: u64) -> Self;
+    fn combine(self, kind: Reduction, other: Self) -> Self;
+}
+
+impl Total for f64 {
+    fn from_bits(bits: u64) -> Self {
+        Self::from_bits(bits)
+    }
+
+    #[inline(always)]
+    fn combine(self, kind: Reduction, other: Self) -> Self {
+        match kind {
+            Reduction::Sum | Reduction::Mean => self + other,
+            Reduction::Product => self * other,
+            Reduction::Max if other > self || other.is_nan() => other,
+            Reduction::Min if other < self || other.is_nan() => other,
+            Reduction::Max | Reduction::Min => self,
+        }
+    }
+}
+
+macro_rules! integer_totals {
+    ($($type:ty),*) => {$(
+        impl Total for $type {
+            fn from_bits(bits: u64) -> Self {
+                bits as Self
+            }
+
+            #[inline(always)]
+            fn combine(self, kind: Reduction, other: Self) -> Self {
+                match kind {
+                    Reduction::Sum | Reduction::Mean => self.wrapping_add(other),
+                    Reduction::Product => self.wrapping_mul(other),
+                    Reduction::Max => self.max(other),
+                    Reduction::Min => self.min(other),
+                }
+            }
+        }
+    )*};
+}
+integer_totals!(i64, u64);
+
+/// The type of totals of `dtype`. An integer total wraps to what `dtype` itself would have given.
+pub(super) fn total_type(dtype: DType) -> DType {
+    match dtype {
+        DType::U64 => DType::U64,
+        _ if dtype.is_float() => DType::F64,
+        _ => DType::I64,
+    }
+}
+
+/// Evaluates an expression with the name of the [`Total`] for a result of [`total_type`].
+macro_rules! with_total {
+    ($dtype:expr, |$total:ident| $body:expr) => {
+        $crate::plane::with_word!($dtype, $total, $body, frit_ir::DType::F64 => f64, frit_ir::DType::U64 => u64, _ => i64)
+    };
+}
+pub(super) use with_total;
+
+/// Combines `count` values of each row of `block` into that row's total.
+pub(super) unsafe fn fold_rows<T: Total>(kind: Reduction, block: Plane, count: usize, totals: &mut [T]) {
+    for (row, total) in totals.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for the block.
+        let value = |column| unsafe { block.at(row, column).cast::<T>().read_unaligned() };
+        *total = (0..count).fold(*total, |total, column| total.combine(kind, value(column)));
+    }
+}
+
+/// [`fold_rows`] for sums and extremes of `f32`, where either the rows or the columns are contiguous.
+pub(super) unsafe fn fold_f32_rows(isa: Isa, kind: Reduction, block: Plane, count: usize, totals: &mut [f64]) {
+    // SAFETY: the caller vouches for the block.
+    unsafe {
+        match kind {
+            Reduction::Max => dispatch!(isa, |s| fold_vectors(s, Reduction::Max, block, count, totals)),
+            Reduction::Min => dispatch!(isa, |s| fold_vectors(s, Reduction::Min, block, count, totals)),
+            _ => dispatch!(isa, |s| fold_vectors(s, Reduction::Sum, block, count, totals)),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn fold_vectors<S: Simd>(s: S, kind: Reduction, block: Plane, count: usize, totals: &mut [f64]) {
+    if block.column == 4 {
+        for (row, total) in totals.iter_mut().enumerate() {
+            let from = block.at(row, 0).cast::<f32>();
+            // SAFETY: the row has `count` values.
+            let value = unsafe {
+                fold_line::<S, 4>(
+                    s,
+                    kind,
+                    count,
+                    #[inline(always)]
+                    |at, lanes| load(s, from.add(at), lanes),
+                )
+            };
+            *total = total.combine(kind, value);
+        }
+        return;
+    }
+    for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
+        let mut partial = s.splat(identity(kind));
+        for column in 0..count {
+            // SAFETY: the column has a value for each total.
+            partial =
+                combine(s, kind, partial, unsafe { load(s, block.at(vector * S::LANES, column).cast(), totals.len()) });
+        }
+        totals
+            .iter_mut()
+            .zip(s.to_array(partial))
+            .for_each(|(total, value)| *total = total.combine(kind, value.into()));
+    }
+}
+
+#[inline(always)]
+fn identity(kind: Reduction) -> f32 {
+    match kind {
+        Reduction::Max => f32::NEG_INFINITY,
+        Reduction::Min => f32::INFINITY,
+        _ => 0.0,
+    }
+}
+
+#[inline(always)]
+fn combine<S: Simd>(s: S, kind: Reduction, total: S::F32, value: S::F32) -> S::F32 {
+    match kind {
+        Reduction::Max => s.select(s.eq(value, value), s.max(value, total), value),
+        Reduction::Min => s.select(s.eq(value, value), s.min(value, total), value),
+        _ => s.add(total, value),
+    }
+}
+
+/// The sum or extreme of a line of `len` values, which `vector(start, lanes)` gives, `WAYS` vectors at a time.
+#[inline(always)]
+pub(super) fn fold_line<S: Simd, const WAYS: usize>(
+    s: S,
+    kind: Reduction,
+    len: usize,
+    vector: impl Fn(usize, usize) -> S::F32,
+) -> f64 {
+    /// Rounding errors grow with the length of an `f32` sum, so longer lines go on in `f64`.
+    const STRETCH: usize = 4096;
+    let mut total = f64::from(identity(kind));
+    for (start, count) in pieces(len, STRETCH) {
+        let (mut at, end, mut partials) = (start, start + count, [s.splat(identity(kind)); WAYS]);
+        while at + WAYS * S::LANES <= end {
+            for partial in &mut partials {
+                *partial = combine(s, kind, *partial, vector(at, S::LANES));
+                at += S::LANES;
+            }
+        }
+        let mut partial = partials[0];
+        for other in &partials[1..] {
+            partial = combine(s, kind, partial, *other);
+        }
+        while WAYS > 1 && at + S::LANES <= end {
+            partial = combine(s, kind, partial, vector(at, S::LANES));
+            at += S::LANES;
+        }
+        if at < end {
+            partial = s.select(s.first_lanes(end - at), combine(s, kind, partial, vector(at, end - at)), partial);
+        }
+        let value = match kind {
+            Reduction::Max | Reduction::Min if !s.all(s.eq(partial, partial)) => f32::NAN,
+            Reduction::Max => s.max_lanes(partial),
+            Reduction::Min => -s.max_lanes(s.neg(partial)),
+            _ => s.sum_lanes(partial),
+        };
+        total = total.combine(kind, value.into());
+    }
+    total
+}
+
+/// Calls `vector(start, lanes)` for each vector of a line of `len` values.
+#[inline(always)]
+pub(super) fn for_each_vector<S: Simd>(_: S, len: usize, vector: impl Fn(usize, usize)) {
+    let whole = len - len % S::LANES;
+    let mut at = 0;
+    while at < whole {
+        vector(at, S::LANES);
+        at += S::LANES;
+    }
+    if whole < len {
+        vector(whole, len - whole);
+    }
+}
+
+/// Reads `lanes` values. Where that is known to be a whole vector, the test costs nothing.
+#[inline(always)]
+pub(crate) unsafe fn load<S: Simd>(s: S, from: *const f32, lanes: usize) -> S::F32 {
+    // SAFETY: the caller vouches for `lanes` values.
+    unsafe { if lanes == S::LANES { s.load(from) } else { s.load_partial(from, lanes) } }
+}
+
+/// Writes `lanes` values.
+#[inline(always)]
+pub(crate) unsafe fn store<S: Simd>(s: S, to: *mut f32, value: S::F32, lanes: usize) {
+    // SAFETY: the caller vouches for `lanes` values.
+    unsafe { if lanes == S::LANES { s.store(to, value) } else { s.store_partial(to, value, lanes) } }
+}
