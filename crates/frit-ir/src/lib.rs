@@ -20,9 +20,13 @@ mod limits;
 mod minifloat;
 mod op;
 mod scalar;
+mod signature;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod text;
 mod types;
+mod verify;
 
 pub use check::{Assumptions, Check, Relation};
 pub use dim::{Dim, Sizes, Symbol};
@@ -34,6 +38,7 @@ pub use infer::infer;
 pub use limits::{Bytes, Limits, MAX_RANK};
 pub use op::{CustomOp, Op, PadMode, Reduction, Results, Shared, Window};
 pub use scalar::Scalar;
+pub use signature::Signature;
 pub use tensor::{Literal, Storage, Tensor, byte_size};
 pub use text::List;
 pub use types::TensorType;

@@ -6,6 +6,7 @@
 
 mod bounds;
 mod divide;
+mod signature;
 mod sizes;
 #[cfg(test)]
 mod tests;
