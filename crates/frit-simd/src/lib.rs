@@ -17,6 +17,8 @@ mod plane;
 pub mod rows;
 mod sequence;
 pub mod simd;
+#[cfg(test)]
+mod strided;
 mod team;
 pub mod tile;
 

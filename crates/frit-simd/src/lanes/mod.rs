@@ -8,7 +8,7 @@ mod routines;
 
 use std::mem::MaybeUninit;
 
-use frit_ir::{DType, Expr, ExprBuilder, Instr, Reg, Result, Scalar, ensure};
+use frit_ir::{DType, Expr, ExprBuilder, Instr, Reg, Result, Scalar, ensure, eval};
 
 use crate::plane::{self, Plane};
 use crate::{Fault, Isa, Layout};
@@ -76,10 +76,7 @@ pub(crate) struct Program {
 
 impl Program {
     pub fn new(isa: Isa, expr: &Expr) -> Result<Self> {
-        let program = compile::compile(isa, expr)?;
-        let is_rare = |step: &Step| matches!(step.action, Action::Evaluate(Instr::Unary(..) | Instr::Binary(..), ..));
-        ensure!(!program.steps.iter().any(is_rare), Unsupported, "there is no lane program for {expr}");
-        Ok(program)
+        compile::compile(isa, expr)
     }
 
     /// The program for `expr`, with its result cast to `dtype`.
@@ -246,7 +243,7 @@ impl Call {
     }
 
     #[inline(never)]
-    unsafe fn evaluate(&self, _: Instr, from: DType, to: DType) -> Result<(), Fault> {
+    unsafe fn evaluate(&self, instr: Instr, from: DType, to: DType) -> Result<(), Fault> {
         for (row, column) in (0..self.rows).flat_map(|row| (0..self.columns).map(move |column| (row, column))) {
             let read = |input: usize| {
                 // SAFETY: the caller vouches for the planes.
@@ -254,7 +251,13 @@ impl Call {
                     std::slice::from_raw_parts(self.inputs[input].at(row, column), from.size())
                 })
             };
-            let result = read(0).cast(to);
+            let result = match instr {
+                Instr::Unary(function, _) => eval::unary(function, read(0)),
+                Instr::Binary(function, ..) => eval::binary(function, read(0), read(1)),
+                _ => Ok(read(0).cast(to)),
+            };
+            // The expression is well typed, so nothing else can go wrong.
+            let result = result.map_err(|_| Fault::DivisionByZero)?;
             // SAFETY: as above.
             unsafe { self.output.at(row, column).copy_from(result.bits().to_le_bytes().as_ptr(), to.size()) };
         }

@@ -30,7 +30,7 @@ macro_rules! accuracy {
         #[test]
         fn $name() {
             let arguments = arguments();
-            for isa in Isa::available() {
+            for isa in Isa::for_tests() {
                 let mut results = arguments.clone();
                 for lanes in results.chunks_exact_mut(isa.lanes()) {
                     // SAFETY: the chunk is one vector long.

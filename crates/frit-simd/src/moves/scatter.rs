@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use frit_ir::{Binary, DType, Expr, Reduction, Result};
+use frit_ir::{Binary, DType, Expr, Reduction, Result, ensure};
 
 use super::Indexing;
 use super::indices::Picks;
@@ -17,7 +17,7 @@ use crate::{Fault, Isa, Kernel, Layout, Map, Task};
 /// The operands are the table, the indices, the updates and the output, which may be exactly the table.
 ///
 /// # Errors
-/// When the type has no such combination.
+/// When the type has no such combination, or is too narrow to keep its sums in.
 pub fn scatter(
     isa: Isa,
     indexing: &Indexing<'_>,
@@ -27,6 +27,9 @@ pub fn scatter(
     threads: usize,
 ) -> Result<Box<dyn Kernel>> {
     let dtype = indexing.dtype;
+    let rounds =
+        matches!(dtype, DType::F16 | DType::BF16) && matches!(combine, Some(Reduction::Sum | Reduction::Product));
+    ensure!(!rounds, Unsupported, "combining {dtype} in place would round at every update");
     let join = match combine.map(Reduction::binary) {
         None => None,
         Some(function) => {

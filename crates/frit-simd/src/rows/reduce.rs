@@ -19,7 +19,7 @@ const PART: usize = 32 << 10;
 
 /// Combines the values of an expression over some axes, without storing them.
 ///
-/// Totals are kept in 64 bits. Short stretches of `f32` are summed in vectors first.
+/// Totals are kept in 64 bits, so a mean of integers wraps where their sum does. Short stretches of `f32` are summed in vectors first.
 #[derive(Debug)]
 pub struct Reduce {
     isa: Isa,
