@@ -1,0 +1,6 @@
+//! Reads ONNX models into Frit's graph, and reads and writes tensor files.
+//!
+//! Nothing about a file format leaves this crate: the rest of Frit knows no opset and no operator name.
+
+pub mod mapped;
+pub mod onnx;

@@ -1,0 +1,105 @@
+//! Reads a node's attributes as Rust types.
+
+use frit_ir::{Context as _, DType, List, Result, Tensor, bail, ensure, error};
+
+use super::context::Context;
+use super::syntax::{Attribute, Body, Weight};
+use super::types::{ValueType, dtype_from_code};
+
+/// A type that an attribute can be read as.
+pub(crate) trait FromAttribute<'m>: Sized {
+    fn read(attribute: &'m Attribute) -> Result<Self>;
+}
+
+macro_rules! readers {
+    ($($type:ty, $kind:literal, { $($pattern:pat => $value:expr),+ })*) => {$(
+        impl<'m> FromAttribute<'m> for $type {
+            fn read(attribute: &'m Attribute) -> Result<Self> {
+                match attribute {
+                    $($pattern => Ok($value),)+
+                    _ => bail!(Invalid, "it must be {}", $kind),
+                }
+            }
+        }
+    )*};
+}
+
+readers! {
+    i64, "an integer", { Attribute::Int(value) => *value }
+    usize, "an integer", { Attribute::Int(value) => non_negative(*value)? }
+    bool, "0 or 1", { Attribute::Int(value) => *value != 0 }
+    DType, "an element type", { Attribute::Int(code) => dtype_from_code(*code)? }
+    f32, "a float", { Attribute::Float(value) => *value, Attribute::Int(value) => *value as f32 }
+    f64, "a float", { Attribute::Float(value) => (*value).into(), Attribute::Int(value) => *value as f64 }
+    &'m str, "a string", { Attribute::Text(value) => value }
+    &'m [i64], "a list of integers", {
+        Attribute::Ints(values) => values, Attribute::Int(value) => std::slice::from_ref(value)
+    }
+    Vec<usize>, "a list of integers", {
+        Attribute::Ints(values) => values.iter().copied().map(non_negative).collect::<Result<_>>()?
+    }
+    &'m [f32], "a list of floats", { Attribute::Floats(values) => values }
+    &'m [String], "a list of strings", { Attribute::Texts(values) => values }
+    &'m Weight, "a tensor", { Attribute::Tensor(weight) => weight }
+    &'m Body, "a graph", { Attribute::Body(body) => body }
+    &'m ValueType, "a type", { Attribute::Type(declared) => declared }
+}
+
+fn non_negative(value: i64) -> Result<usize> {
+    usize::try_from(value).map_err(|_| error!(Invalid, "{value} is negative"))
+}
+
+impl<'m> Context<'m> {
+    /// The current node's attribute, if it has one of this name.
+    pub fn attribute<T: FromAttribute<'m>>(&self, name: &str) -> Result<Option<T>> {
+        let found = self.call.attributes.iter().find(|(key, _)| *key == name);
+        found.map(|(_, attribute)| T::read(attribute)).transpose().context(|| format!("attribute {name:?}"))
+    }
+
+    /// The attribute, or its default.
+    pub fn attribute_or<T: FromAttribute<'m>>(&self, name: &str, default: T) -> Result<T> {
+        Ok(self.attribute(name)?.unwrap_or(default))
+    }
+
+    /// An attribute that has no default.
+    pub fn required<T: FromAttribute<'m>>(&self, name: &str) -> Result<T> {
+        self.attribute(name)?.ok_or_else(|| error!(Invalid, "attribute {name:?} is missing"))
+    }
+
+    /// A tensor attribute.
+    pub fn tensor_attribute(&self, name: &str) -> Result<Option<Tensor>> {
+        self.attribute::<&Weight>(name)?.map(|weight| weight.tensor(self.limits()).cloned()).transpose()
+    }
+
+    /// What the string in an attribute stands for. The first of the `choices` is the default.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let given = self.attribute_or(name, choices[0].0)?;
+        choices.iter().find(|choice| choice.0 == given).map(|choice| choice.1).ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+            error!(Invalid, "attribute {name:?} is {given:?}, but must be one of {}", names.join(", "))
+        })
+    }
+
+    /// The attribute `axis`, counted from the front of `rank` axes.
+    pub fn axis(&self, default: i64, rank: usize) -> Result<usize> {
+        resolve_axis(self.attribute_or("axis", default)?, rank)
+    }
+}
+
+/// An axis that may be counted from the back, counted from the front.
+pub(crate) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
+    let count = rank as i64;
+    ensure!((-count..count).contains(&axis), Invalid, "axis {axis} is out of range for rank {rank}");
+    Ok(axis.rem_euclid(count) as usize)
+}
+
+/// Different axes, in their given order, each counted from the front.
+pub(crate) fn resolve_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut resolved = Vec::new();
+    for &axis in axes {
+        let axis = resolve_axis(axis, rank)?;
+        ensure!(!resolved.contains(&axis), Invalid, "the axes {} repeat", List(axes));
+        resolved.push(axis);
+    }
+    Ok(resolved)
+}

@@ -1,0 +1,311 @@
+//! The state of an import, as an operator's function sees it.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use frit_ir::{
+    Context as _, CustomOp, DType, Dim, Graph, Limits, Op, Result, Results, Shared, TensorType, Value, bail, ensure,
+    error,
+};
+use rustc_hash::FxHashMap;
+
+use super::item::Item;
+use super::known::Known;
+use super::ops::{self, Importer};
+use super::syntax::{Attribute, Body, Function, Node, Opsets, Weight};
+use super::{CustomOperators, MAX_NESTING, Needs, OnnxModel, Pins, custom};
+
+/// How many nodes the functions and unrolled loops of a model may add to those in its file.
+pub(super) const MAX_EXPANSION: usize = 500_000;
+
+/// What all the graphs of one import share.
+pub(super) struct Job<'m> {
+    pub model: &'m OnnxModel,
+    pub pins: &'m Pins,
+    pub custom: &'m CustomOperators,
+    pub limits: &'m Limits,
+    /// What would have let a failed node be imported.
+    pub needs: RefCell<Needs>,
+    /// How many more nodes may be imported.
+    pub budget: Cell<usize>,
+}
+
+#[derive(Clone)]
+pub(super) enum Binding<'m> {
+    /// It becomes a constant in each graph that reads it.
+    Weight(&'m Weight),
+    Item(Item),
+}
+
+type Attributes<'m> = Vec<(&'m str, &'m Attribute)>;
+
+/// What the nodes of one ONNX graph or function can see.
+pub(super) struct Scope<'m> {
+    pub names: FxHashMap<&'m str, Binding<'m>>,
+    /// The attributes of the call to the function that they are in.
+    arguments: Attributes<'m>,
+    opsets: &'m Opsets,
+    depth: usize,
+}
+
+/// The node that is being imported.
+#[derive(Default)]
+pub(super) struct Call<'m> {
+    pub inputs: Vec<Option<Item>>,
+    pub attributes: Attributes<'m>,
+    pub label: Option<Arc<str>>,
+    outputs: &'m [String],
+    opset: i64,
+}
+
+/// A graph that is being built, and the node that is being added to it.
+pub(crate) struct Context<'m> {
+    pub graph: Graph,
+    pub(super) known: Known,
+    pub(super) job: &'m Job<'m>,
+    pub(super) scope: Scope<'m>,
+    pub(super) call: Call<'m>,
+}
+
+/// The current node.
+impl Context<'_> {
+    /// The version of its domain.
+    pub fn opset(&self) -> i64 {
+        self.call.opset
+    }
+
+    /// The bounds on what may be computed during the import.
+    pub fn limits(&self) -> &Limits {
+        self.job.limits
+    }
+
+    /// The number of its inputs, counting those that are left out by an empty name.
+    pub fn input_count(&self) -> usize {
+        self.call.inputs.len()
+    }
+
+    /// An input of any kind.
+    pub fn item(&self, index: usize) -> Result<Item> {
+        self.call.inputs.get(index).cloned().flatten().ok_or_else(|| error!(Invalid, "input {index} is missing"))
+    }
+
+    /// A tensor input that may be left out.
+    pub fn optional(&self, index: usize) -> Result<Option<Value>> {
+        let item = self.call.inputs.get(index).and_then(Option::as_ref);
+        item.map(Item::tensor).transpose().context(|| format!("input {index}"))
+    }
+
+    /// A tensor input.
+    pub fn input(&self, index: usize) -> Result<Value> {
+        self.optional(index)?.ok_or_else(|| error!(Invalid, "input {index} is missing"))
+    }
+
+    /// All its inputs, which are one or more tensors.
+    pub fn inputs(&self) -> Result<Vec<Value>> {
+        (0..self.input_count().max(1)).map(|index| self.input(index)).collect()
+    }
+
+    /// The number of its outputs, counting those that are left out by an empty name.
+    pub fn output_count(&self) -> usize {
+        self.call.outputs.len()
+    }
+
+    /// Whether it names this output.
+    pub fn wants(&self, output: usize) -> bool {
+        self.call.outputs.get(output).is_some_and(|name| !name.is_empty())
+    }
+
+    /// Adds a computation on the host. A length of `None` is only known once it has run.
+    pub fn host(
+        &mut self,
+        operator: Arc<dyn CustomOp>,
+        inputs: &[Value],
+        outputs: Vec<(DType, Vec<Option<Dim>>)>,
+    ) -> Result<Vec<Value>> {
+        let results = self.declare(outputs);
+        Ok(self.graph.add(Op::Custom { operator: Shared(operator), results }, inputs)?.outputs().collect())
+    }
+
+    /// Types with a new symbol for each length of `None`.
+    pub(super) fn declare(&self, types: Vec<(DType, Vec<Option<Dim>>)>) -> Results {
+        let mut defines = Vec::new();
+        let mut fresh = || {
+            defines.push(self.graph.fresh_count());
+            Dim::from(defines[defines.len() - 1].clone())
+        };
+        let types = types
+            .into_iter()
+            .map(|(dtype, shape)| TensorType::new(dtype, shape.into_iter().map(|dim| dim.unwrap_or_else(&mut fresh))))
+            .collect();
+        Results { types, defines }
+    }
+}
+
+/// Walking through graphs.
+impl<'m> Context<'m> {
+    pub(super) fn new(job: &'m Job<'m>) -> Self {
+        let mut graph = Graph::new();
+        graph.set_flexible_broadcast(job.pins.flexible_broadcast);
+        let scope = Scope { names: FxHashMap::default(), arguments: Vec::new(), opsets: &job.model.opsets, depth: 0 };
+        Self { graph, known: Known::default(), job, scope, call: Call::default() }
+    }
+
+    /// An empty scope for a graph attribute of the current node.
+    pub(super) fn inner_scope(&self) -> Result<Scope<'m>> {
+        let Scope { arguments, opsets, depth, .. } = &self.scope;
+        ensure!(
+            *depth < MAX_NESTING,
+            Unsupported,
+            "graphs and function calls are nested deeper than the limit of {MAX_NESTING}, or a function calls itself"
+        );
+        Ok(Scope { names: FxHashMap::default(), arguments: arguments.clone(), opsets, depth: depth + 1 })
+    }
+
+    /// What `body` reads from the current scope.
+    pub(super) fn visible(&self, body: &'m Body) -> impl Iterator<Item = (&'m str, Binding<'m>)> {
+        body.captures.iter().filter_map(|name| Some((name.as_str(), self.scope.names.get(name.as_str())?.clone())))
+    }
+
+    fn binding(&self, name: &str) -> Result<&Binding<'m>> {
+        self.scope.names.get(name).ok_or_else(|| error!(Invalid, "no node, input or initializer defines {name:?}"))
+    }
+
+    fn lookup(&mut self, name: &'m str) -> Result<Item> {
+        match self.binding(name)?.clone() {
+            Binding::Item(item) => Ok(item),
+            Binding::Weight(weight) => {
+                let item = Item::Tensor(self.graph.constant(weight.tensor(self.job.limits)?.clone())?);
+                self.scope.names.insert(name, Binding::Item(item.clone()));
+                Ok(item)
+            }
+        }
+    }
+
+    /// Adds the nodes of a graph attribute to this graph, and gives its outputs.
+    pub fn inline(&mut self, body: &'m Body, inputs: Vec<Item>) -> Result<Vec<Item>> {
+        let mut scope = self.inner_scope()?;
+        scope.names.extend(self.visible(body));
+        self.within(scope, |cx| cx.bind_inputs(body, inputs).and_then(|()| cx.run(body)))
+    }
+
+    fn within<T>(&mut self, scope: Scope<'m>, action: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = (std::mem::replace(&mut self.scope, scope), std::mem::take(&mut self.call));
+        let result = action(self);
+        (self.scope, self.call) = outer;
+        self.graph.set_origin(self.call.label.clone());
+        result
+    }
+
+    /// Names a subgraph's inputs. Those after the given ones must have initializers.
+    pub(super) fn bind_inputs(&mut self, body: &'m Body, inputs: Vec<Item>) -> Result<()> {
+        let (wanted, given) = (body.inputs.len(), inputs.len());
+        let has_weight = |name: &str| body.weights.iter().any(|weight| weight.0 == name);
+        let fits = given <= wanted && body.inputs[given..].iter().all(|port| has_weight(&port.name));
+        ensure!(fits, Invalid, "its graph takes {wanted} inputs, but is given {given}");
+        let names = body.inputs.iter().map(|port| port.name.as_str());
+        self.scope.names.extend(names.zip(inputs.into_iter().map(Binding::Item)));
+        Ok(())
+    }
+
+    /// Adds `body`'s nodes, in a scope that has its inputs and captures, and gives its outputs.
+    pub(super) fn run(&mut self, body: &'m Body) -> Result<Vec<Item>> {
+        for (name, weight) in &body.weights {
+            self.scope.names.entry(name).or_insert(Binding::Weight(weight));
+        }
+        self.spend()?;
+        for node in body.nodes.iter().filter(|node| node.is_needed) {
+            self.spend()?;
+            self.node(node).map_err(|error| match self.scope.depth {
+                // Naming every enclosing node would bury the cause.
+                4.. if node.bodies().next().is_some() || self.job.model.functions.contains_key(&node.operator) => error,
+                _ => error.context(self.describe(node)),
+            })?;
+        }
+        body.outputs.iter().map(|port| self.lookup(&port.name)).collect()
+    }
+
+    fn spend(&self) -> Result<()> {
+        let Some(left) = self.job.budget.get().checked_sub(1) else {
+            bail!(Unsupported, "functions and loops add more nodes to the model than the limit of {MAX_EXPANSION}");
+        };
+        self.job.budget.set(left);
+        if left % 256 == 0 { self.job.limits.check_time() } else { Ok(()) }
+    }
+
+    /// The node's label and the types of its first inputs.
+    fn describe(&self, node: &Node) -> String {
+        let describe = |input: &Option<Item>| match input {
+            Some(Item::Tensor(value)) => self.graph.ty(*value).to_string(),
+            Some(Item::Optional { .. }) => "optional".into(),
+            Some(_) => "sequence".into(),
+            None => "_".into(),
+        };
+        let types: Vec<_> = self.call.inputs.iter().take(8).map(describe).collect();
+        if types.is_empty() { node.label.to_string() } else { format!("{} on {}", node.label, types.join(", ")) }
+    }
+
+    fn node(&mut self, node: &'m Node) -> Result<()> {
+        self.begin(node)?;
+        let job = self.job;
+        let tensors = |values: Vec<Value>| values.into_iter().map(Item::Tensor).collect();
+        let outputs: Vec<Item> = if let Some(factory) = job.custom.find(&node.operator) {
+            tensors(custom::import(self, factory)?)
+        } else if let Some(function) = job.model.functions.get(&node.operator) {
+            self.call_function(function)?
+        } else {
+            let operator = ops::find(&node.operator);
+            match operator.ok_or_else(|| error!(Unsupported, "unsupported operator: {}", node.operator))?.importer {
+                Importer::One(import) => vec![Item::Tensor(import(self)?)],
+                Importer::Many(import) => tensors(import(self)?),
+                Importer::Items(import) => import(self)?,
+            }
+        };
+        for (index, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            let item = match outputs.get(index) {
+                Some(Item::Tensor(value)) => Item::Tensor(self.folded(*value)?),
+                Some(item) => item.clone(),
+                None => bail!(Unsupported, "output {index} is asked for, but there are only {}", outputs.len()),
+            };
+            self.scope.names.insert(name, Binding::Item(item));
+        }
+        Ok(())
+    }
+
+    /// Makes `node` the current one.
+    fn begin(&mut self, node: &'m Node) -> Result<()> {
+        let label = Some(node.label.clone());
+        self.graph.set_origin(label.clone());
+        self.call = Call { label, outputs: &node.outputs, ..Call::default() };
+        self.call.opset = match self.scope.opsets.get(&node.operator.domain) {
+            Some(&version) => version,
+            None if node.operator.domain.is_empty() => bail!(Invalid, "the model names no opset for this operator"),
+            None => 1,
+        };
+        for name in &node.inputs {
+            let given = !name.is_empty() && self.scope.names.contains_key(name.as_str());
+            // Only a function's input that its caller left out has no binding.
+            let input = if given { Some(self.lookup(name)?) } else { None };
+            self.call.inputs.push(input);
+        }
+        let resolve = |(name, attribute): &'m (String, Attribute)| match attribute {
+            Attribute::Reference(outer) => {
+                self.scope.arguments.iter().find(|argument| argument.0 == outer).map(|argument| (&**name, argument.1))
+            }
+            _ => Some((&**name, attribute)),
+        };
+        self.call.attributes = node.attributes.iter().filter_map(resolve).collect();
+        Ok(())
+    }
+
+    fn call_function(&mut self, function: &'m Function) -> Result<Vec<Item>> {
+        let (wanted, given) = (function.body.inputs.len(), self.input_count());
+        ensure!(given <= wanted, Invalid, "the function takes {wanted} inputs, but is given {given}");
+        let defaults = function.defaults.iter().map(|(name, attribute)| (name.as_str(), attribute));
+        let arguments = self.call.attributes.iter().copied().chain(defaults).collect();
+        let inputs = function.body.inputs.iter().zip(&self.call.inputs);
+        let names =
+            inputs.filter_map(|(port, item)| Some((port.name.as_str(), Binding::Item(item.clone()?)))).collect();
+        let scope = Scope { names, arguments, opsets: &function.opsets, ..self.inner_scope()? };
+        self.within(scope, |cx| cx.run(&function.body))
+    }
+}

@@ -1,0 +1,155 @@
+//! How an [`Item`] is laid out as a list of tensors, where it crosses the edge of a graph.
+
+use frit_ir::{DType, Dim, Graph, Result, Scalar, Tensor, Value, bail, error};
+
+use super::OnnxValue;
+use super::context::Context;
+use super::item::{CommonShape, Item, Ragged};
+use super::ops::ragged;
+
+/// An element type and a shape, with `None` for the lengths that vary.
+pub(super) type Outline = (DType, Vec<Option<Dim>>);
+
+/// The kind and the shapes of an item, as far as they are the same each time that it is computed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    Tensor(Outline),
+    List(DType, Vec<Outline>),
+    Ragged(DType, CommonShape),
+    /// Nothing inside means that it is always absent.
+    Optional(Option<Box<Form>>),
+}
+
+impl Form {
+    /// The form of `item`, with only those lengths that are `visible`.
+    pub fn of(graph: &Graph, item: &Item, visible: &dyn Fn(&Dim) -> bool) -> Self {
+        let keep = |dim: &Dim| visible(dim).then(|| dim.clone());
+        let outline = |&value: &Value| (graph.dtype(value), graph.shape(value).iter().map(keep).collect());
+        match item {
+            Item::Tensor(value) => Self::Tensor(outline(value)),
+            Item::List(dtype, values) => Self::List(*dtype, values.iter().map(outline).collect()),
+            Item::Ragged(Ragged { data, common, .. }) => Self::Ragged(
+                graph.dtype(*data),
+                match common {
+                    CommonShape::Axes(axes) => CommonShape::Axes(axes.iter().map(|dim| keep(dim.as_ref()?)).collect()),
+                    other => other.clone(),
+                },
+            ),
+            Item::Optional { content, .. } => {
+                Self::Optional(content.as_ref().map(|content| Box::new(Self::of(graph, content, visible))))
+            }
+        }
+    }
+
+    /// The most exact form that fits the items of both.
+    pub fn join(&self, other: &Self) -> Result<Self> {
+        let join = |a: &Outline, b: &Outline| match CommonShape::Axes(a.1.clone()).join(&CommonShape::Axes(b.1.clone()))
+        {
+            CommonShape::Axes(axes) if a.0 == b.0 => Some((a.0, axes)),
+            _ => None,
+        };
+        Ok(match (self, other) {
+            (Self::Tensor(a), Self::Tensor(b)) => match join(a, b) {
+                Some(outline) => Self::Tensor(outline),
+                None if a.0 == b.0 => {
+                    bail!(Unsupported, "a tensor has rank {} or {}, depending on data", a.1.len(), b.1.len())
+                }
+                None => bail!(Invalid, "a tensor is {} in one place and {} in another", a.0, b.0),
+            },
+            (Self::Optional(None), Self::Optional(None)) => self.clone(),
+            (Self::Optional(None), known) | (known, Self::Optional(None)) => match known {
+                Self::Optional(_) => known.clone(),
+                _ => Self::Optional(Some(Box::new(known.clone()))),
+            },
+            (Self::Optional(Some(a)), Self::Optional(Some(b))) => Self::Optional(Some(Box::new(a.join(b)?))),
+            (Self::Optional(Some(a)), b) | (b, Self::Optional(Some(a))) => Self::Optional(Some(Box::new(a.join(b)?))),
+            (Self::List(dtype, a), Self::List(_, b))
+                if a.len() == b.len() && a.iter().zip(b).all(|(a, b)| join(a, b).is_some()) =>
+            {
+                Self::List(*dtype, a.iter().zip(b).filter_map(|(a, b)| join(a, b)).collect())
+            }
+            _ => match (self.as_sequence(), other.as_sequence()) {
+                (Some(a), Some(b)) if a.0 == b.0 => Self::Ragged(a.0, a.1.join(&b.1)),
+                (Some(a), Some(b)) => bail!(Invalid, "a sequence holds {} in one place and {} in another", a.0, b.0),
+                _ => bail!(Invalid, "a value is a tensor in one place and a sequence in another"),
+            },
+        })
+    }
+
+    fn as_sequence(&self) -> Option<(DType, CommonShape)> {
+        match self {
+            Self::List(dtype, outlines) => {
+                let shapes = outlines.iter().map(|outline| CommonShape::Axes(outline.1.clone()));
+                Some((*dtype, shapes.fold(CommonShape::Any, |all, shape| all.join(&shape))))
+            }
+            Self::Ragged(dtype, common) => Some((*dtype, common.clone())),
+            _ => None,
+        }
+    }
+
+    /// The tensors that it is laid out as.
+    pub fn outlines(&self) -> Vec<Outline> {
+        match self {
+            Self::Tensor(outline) => vec![outline.clone()],
+            Self::List(_, outlines) => outlines.clone(),
+            Self::Ragged(dtype, _) => ragged::outlines(*dtype),
+            Self::Optional(None) => Vec::new(),
+            Self::Optional(Some(content)) => [vec![(DType::Bool, Vec::new())], content.outlines()].concat(),
+        }
+    }
+
+    /// Lays out an item that fits this form.
+    pub fn flatten(&self, cx: &mut Context, item: &Item) -> Result<Vec<Value>> {
+        Ok(match (self, item) {
+            (Self::Tensor(_), Item::Tensor(value)) => vec![*value],
+            (Self::List(..), Item::List(_, values)) => values.clone(),
+            (Self::Ragged(..), Item::List(..) | Item::Ragged(_)) => {
+                let Ragged { data, shapes, .. } = ragged::pack(cx, item)?;
+                vec![data, shapes]
+            }
+            (Self::Optional(None), _) => Vec::new(),
+            (Self::Optional(Some(form)), Item::Optional { present, content: Some(content) }) => {
+                [vec![*present], form.flatten(cx, content)?].concat()
+            }
+            // Zeros stand in for what is absent, and the first of them says so.
+            (Self::Optional(_), Item::Optional { .. }) => {
+                let zeros = |(dtype, shape): Outline| {
+                    let shape: Vec<_> = shape.into_iter().map(|dim| dim.unwrap_or(Dim::ZERO)).collect();
+                    cx.graph.fill(Scalar::from_bits(dtype, 0), &shape)
+                };
+                self.outlines().into_iter().map(zeros).collect::<Result<_>>()?
+            }
+            (Self::Optional(Some(form)), _) => [vec![cx.graph.scalar(true)?], form.flatten(cx, item)?].concat(),
+            _ => bail!(Internal, "a value does not fit its form"),
+        })
+    }
+
+    /// The item that the next of `values` lay out.
+    pub fn unflatten(&self, cx: &mut Context, values: &mut dyn Iterator<Item = Value>) -> Result<Item> {
+        let mut next = || values.next().ok_or_else(|| error!(Internal, "a form lacks a tensor"));
+        Ok(match self {
+            Self::Tensor(_) => Item::Tensor(next()?),
+            Self::List(dtype, outlines) => Item::List(*dtype, outlines.iter().map(|_| next()).collect::<Result<_>>()?),
+            Self::Ragged(_, common) => Item::Ragged(Ragged { data: next()?, shapes: next()?, common: common.clone() }),
+            Self::Optional(None) => Item::Optional { present: cx.graph.scalar(false)?, content: None },
+            Self::Optional(Some(form)) => {
+                Item::Optional { present: next()?, content: Some(Box::new(form.unflatten(cx, values)?)) }
+            }
+        })
+    }
+
+    /// The value that the next of a run's `tensors` lay out.
+    pub fn assemble(&self, tensors: &mut dyn Iterator<Item = Tensor>) -> Result<OnnxValue> {
+        let mut next = || tensors.next().ok_or_else(|| error!(Internal, "an output is missing"));
+        Ok(match self {
+            Self::Tensor(_) => OnnxValue::Tensor(next()?),
+            Self::List(_, outlines) => OnnxValue::Sequence(outlines.iter().map(|_| next()).collect::<Result<_>>()?),
+            Self::Ragged(..) => OnnxValue::Sequence(ragged::unpack(&next()?, &next()?)?),
+            Self::Optional(None) => OnnxValue::Optional(None),
+            Self::Optional(Some(form)) => {
+                let present = next()?.bytes() != [0];
+                OnnxValue::Optional(Some(Box::new(form.assemble(tensors)?)).filter(|_| present))
+            }
+        })
+    }
+}

@@ -1,0 +1,216 @@
+//! Imports a model's main graph, and maps its inputs and outputs to tensors.
+
+use std::cell::{Cell, RefCell};
+
+use frit_ir::{Context as _, DType, Dim, Graph, Limits, List, Result, Tensor, TensorType, Value, bail, ensure, error};
+
+use super::context::{Binding, Context, Job, MAX_EXPANSION};
+use super::form::Form;
+use super::item::Item;
+use super::known::Sources;
+use super::syntax::Body;
+use super::{Axis, CustomOperators, Needs, OnnxModel, OnnxValue, Pin, PinAxes, Pins, Port, ValueType};
+
+/// What an import comes to.
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each import")]
+pub enum Import {
+    /// The graph.
+    Ready(Imported),
+    /// The graph's structure depends on the inputs. Import again with the [pins](OnnxModel::pins) that meet these needs.
+    Needs(Needs),
+}
+
+/// A model as a graph of tensors.
+#[derive(Clone, Debug)]
+pub struct Imported {
+    /// The computation.
+    pub graph: Graph,
+    /// The model's inputs that the graph takes, and the number of tensors in each.
+    inputs: Vec<(String, usize)>,
+    outputs: Vec<Form>,
+    is_plain: bool,
+}
+
+impl Imported {
+    /// Whether the graph's inputs and outputs are the model's own: all tensors, with the same names, in the same order.
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
+    }
+
+    /// The graph's inputs, for a run that fits the pins that it was imported with.
+    pub fn flatten_inputs(&self, inputs: &[(&str, &OnnxValue)]) -> Result<Vec<Tensor>> {
+        let mut tensors = Vec::new();
+        for (name, count) in &self.inputs {
+            let given = inputs.iter().find(|input| input.0 == name).map_or(&[][..], |input| input.1.tensors());
+            ensure!(given.len() == *count, Input, "input {name:?} holds {} tensors, not {count}", given.len());
+            tensors.extend_from_slice(given);
+        }
+        Ok(tensors)
+    }
+
+    /// The model's outputs, in order, from the graph's.
+    pub fn assemble_outputs(&self, tensors: Vec<Tensor>) -> Result<Vec<OnnxValue>> {
+        let mut tensors = tensors.into_iter();
+        self.outputs.iter().map(|form| form.assemble(&mut tensors)).collect()
+    }
+}
+
+impl OnnxModel {
+    /// Builds the model's graph for the inputs that fit `pins`. `limits` bound what is computed on the way.
+    pub fn import(&self, pins: &Pins, custom: &CustomOperators, limits: &Limits) -> Result<Import> {
+        self.check_operators(custom)?;
+        let is_open = |port: &Port| !matches!(port.declared, ValueType::Tensor { shape: Some(_), .. });
+        if self.inputs().iter().any(|port| is_open(port) && !pins.inputs.contains_key(&port.name)) {
+            return Ok(Import::Needs(Needs::default()));
+        }
+        // Finding what a loop's values have in common takes a few passes over its body.
+        let budget = Cell::new(MAX_EXPANSION + 4 * node_count(&self.body));
+        let job = Job { model: self, pins, custom, limits, needs: RefCell::default(), budget };
+        let error = match import(&job) {
+            Ok(imported) => return Ok(Import::Ready(imported)),
+            Err(error) => error,
+        };
+        let mut needs = job.needs.take();
+        let asked = needs != Needs::default();
+        needs.values.retain(|name| !pins.inputs.get(name).is_some_and(pins_values));
+        if needs.values.is_empty() {
+            if !asked || self.all_lengths_are_known(pins) {
+                return Err(error);
+            }
+            needs.axes = PinAxes::All;
+        }
+        Ok(Import::Needs(needs))
+    }
+
+    fn all_lengths_are_known(&self, pins: &Pins) -> bool {
+        fn is_known(declared: &[Axis], pin: Option<&Pin>) -> bool {
+            let is_fixed = |axis: usize| matches!(declared.get(axis), Some(Axis::Fixed(_)));
+            match pin {
+                None => (0..declared.len()).all(is_fixed),
+                Some(Pin::Axes(axes)) => axes.iter().enumerate().all(|(axis, pin)| pin.is_some() || is_fixed(axis)),
+                Some(Pin::Sequence(pins)) => pins.iter().all(|pin| is_known(&[], Some(pin))),
+                Some(Pin::Value(_) | Pin::Absent) => true,
+            }
+        }
+        self.given_inputs(pins).all(|(_, port)| is_known(declared_axes(&port.declared), pins.inputs.get(&port.name)))
+    }
+
+    /// The inputs that a run with these pins gives, each with its number among all inputs.
+    fn given_inputs(&self, pins: &Pins) -> impl Iterator<Item = (usize, &Port)> {
+        let all = self.inputs().iter().chain(&self.overridable).enumerate();
+        all.filter(|(index, port)| *index < self.inputs().len() || pins.inputs.contains_key(&port.name))
+    }
+}
+
+fn node_count(body: &Body) -> usize {
+    body.nodes.iter().map(|node| 1 + node.bodies().map(node_count).sum::<usize>()).sum()
+}
+
+fn pins_values(pin: &Pin) -> bool {
+    match pin {
+        Pin::Axes(_) => false,
+        Pin::Value(_) | Pin::Absent => true,
+        Pin::Sequence(pins) => pins.iter().all(pins_values),
+    }
+}
+
+fn declared_axes(declared: &ValueType) -> &[Axis] {
+    match declared {
+        ValueType::Tensor { shape: Some(shape), .. } => shape,
+        ValueType::Optional(inner) => declared_axes(inner),
+        _ => &[],
+    }
+}
+
+fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
+    let (model, mut cx) = (job.model, Context::new(job));
+    let mut is_plain = true;
+    let mut inputs = Vec::new();
+    for (index, port) in model.given_inputs(job.pins) {
+        let before = cx.graph.inputs().len();
+        let item = input(&mut cx, &port.name, &port.declared, job.pins.inputs.get(&port.name), Sources::input(index))
+            .context(|| format!("input {:?}", port.name))?;
+        is_plain &= matches!(item, Item::Tensor(_));
+        inputs.push((port.name.clone(), cx.graph.inputs().len() - before));
+        cx.scope.names.insert(&port.name, Binding::Item(item));
+    }
+    let items = cx.run(&model.body)?;
+    cx.graph.set_origin(None);
+    let mut outputs = Vec::new();
+    for (port, item) in model.outputs().iter().zip(items) {
+        let item = match (&port.declared, item) {
+            (ValueType::Optional(_), item @ Item::Optional { .. }) => item,
+            (ValueType::Optional(_), item) => {
+                Item::Optional { present: cx.graph.scalar(true)?, content: Some(item.into()) }
+            }
+            (ValueType::Tensor { .. } | ValueType::Sequence(_), Item::Optional { content: Some(item), .. }) => *item,
+            (_, item) => item,
+        };
+        let form = Form::of(&cx.graph, &item, &|_| true);
+        match item {
+            Item::Tensor(value) => cx.graph.output(port.name.as_str(), value),
+            _ => {
+                is_plain = false;
+                for (index, value) in form.flatten(&mut cx, &item)?.into_iter().enumerate() {
+                    cx.graph.output(format!("{}[{index}]", port.name), value);
+                }
+            }
+        }
+        outputs.push(form);
+    }
+    Ok(Imported { graph: cx.graph, inputs, outputs, is_plain })
+}
+
+/// Adds the graph inputs that make up one of the model's.
+fn input(cx: &mut Context, name: &str, declared: &ValueType, pin: Option<&Pin>, sources: Sources) -> Result<Item> {
+    let dtype = declared.dtype()?;
+    Ok(match (declared, pin) {
+        (ValueType::Optional(_), Some(Pin::Absent)) => {
+            Item::Optional { present: cx.graph.scalar(false)?, content: None }
+        }
+        (ValueType::Optional(inner), _) => {
+            let content = Some(Box::new(input(cx, name, inner, pin, sources)?));
+            Item::Optional { present: cx.graph.scalar(true)?, content }
+        }
+        (ValueType::Sequence(_), Some(Pin::Sequence(pins))) => {
+            let tensor = |(index, pin)| tensor_input(cx, &format!("{name}[{index}]"), dtype, None, Some(pin), sources);
+            Item::List(dtype, pins.iter().enumerate().map(tensor).collect::<Result<_>>()?)
+        }
+        (ValueType::Tensor { shape, .. }, _) => {
+            Item::Tensor(tensor_input(cx, name, dtype, shape.as_deref(), pin, sources)?)
+        }
+        _ => bail!(Input, "its pin does not fit {declared}"),
+    })
+}
+
+fn tensor_input(
+    cx: &mut Context,
+    name: &str,
+    dtype: DType,
+    declared: Option<&[Axis]>,
+    pin: Option<&Pin>,
+    sources: Sources,
+) -> Result<Value> {
+    let pinned = match pin {
+        None => vec![None; declared.map_or(0, <[Axis]>::len)],
+        Some(Pin::Axes(axes)) => axes.clone(),
+        Some(Pin::Value(tensor)) if tensor.dtype() == dtype => tensor.shape().iter().copied().map(Some).collect(),
+        Some(_) => bail!(Input, "its pin does not fit a tensor of {dtype}"),
+    };
+    let axes = declared.map_or_else(|| vec![Axis::Unknown; pinned.len()], <[Axis]>::to_vec);
+    ensure!(axes.len() == pinned.len(), Input, "it has rank {}, but must be {dtype}{}", pinned.len(), List(&axes));
+    let length = |(index, (axis, pinned)): (usize, (&Axis, Option<usize>))| match (axis, pinned) {
+        (&Axis::Fixed(fixed), Some(length)) if length != fixed => {
+            Err(error!(Input, "axis {index} has length {length}, but the shape must be {}", List(&axes)))
+        }
+        (&Axis::Fixed(length), _) | (_, Some(length)) => Ok(Dim::from(length)),
+        (Axis::Named(symbol), None) => Ok(symbol.as_str().into()),
+        (Axis::Unknown, None) => Ok(format!("{name}.{index}").as_str().into()),
+    };
+    let shape = axes.iter().zip(pinned).enumerate().map(length).collect::<Result<_>>()?;
+    let value = cx.graph.input(name, TensorType { dtype, shape })?;
+    cx.catch_up();
+    cx.known.set_sources(value, sources);
+    if let Some(Pin::Value(tensor)) = pin { cx.graph.constant(tensor.clone()) } else { Ok(value) }
+}

@@ -1,0 +1,80 @@
+//! What a name in an ONNX graph stands for. Frit's graph has only tensors, so the other kinds are made of those.
+
+use frit_ir::{DType, Dim, Result, Value, error};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Item {
+    Tensor(Value),
+    /// A sequence whose length is known.
+    List(DType, Vec<Value>),
+    /// A sequence whose length is found at run time.
+    Ragged(Ragged),
+    /// `present` is a `bool` of rank zero. There is no content if it is known to be false.
+    Optional {
+        present: Value,
+        content: Option<Box<Item>>,
+    },
+}
+
+/// Any number of tensors, packed into two.
+#[derive(Clone, Debug)]
+pub(crate) struct Ragged {
+    /// A vector of all their elements, one tensor after another.
+    pub data: Value,
+    /// An `i64` row for each tensor: its rank, its lengths, then zeros.
+    pub shapes: Value,
+    pub common: CommonShape,
+}
+
+/// What all the tensors of a sequence have in common.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum CommonShape {
+    /// There are no tensors.
+    Any,
+    /// Their rank, and those lengths that are given.
+    Axes(Vec<Option<Dim>>),
+    /// Nothing.
+    Mixed,
+}
+
+impl Item {
+    pub fn tensor(&self) -> Result<Value> {
+        match self {
+            Self::Tensor(value) => Ok(*value),
+            Self::List(..) | Self::Ragged(_) => Err(error!(Invalid, "it is a sequence, but must be a tensor")),
+            Self::Optional { .. } => Err(error!(Invalid, "it is an optional, but must be a tensor")),
+        }
+    }
+
+    /// The same item, with each of the tensors that it is made of replaced.
+    pub fn map_values(&self, map: &mut dyn FnMut(Value) -> Result<Value>) -> Result<Self> {
+        Ok(match self {
+            Self::Tensor(value) => Self::Tensor(map(*value)?),
+            Self::List(dtype, values) => Self::List(*dtype, values.iter().copied().map(map).collect::<Result<_>>()?),
+            Self::Ragged(Ragged { data, shapes, common }) => {
+                Self::Ragged(Ragged { data: map(*data)?, shapes: map(*shapes)?, common: common.clone() })
+            }
+            Self::Optional { present, content } => Self::Optional {
+                present: map(*present)?,
+                content: content.as_ref().map(|content| content.map_values(map).map(Box::new)).transpose()?,
+            },
+        })
+    }
+}
+
+impl CommonShape {
+    pub fn of(shape: &[Dim]) -> Self {
+        Self::Axes(shape.iter().cloned().map(Some).collect())
+    }
+
+    /// What is still common once `other`'s tensors are added.
+    pub fn join(&self, other: &Self) -> Self {
+        match (self, other) {
+            (Self::Any, only) | (only, Self::Any) => only.clone(),
+            (Self::Axes(a), Self::Axes(b)) if a.len() == b.len() => {
+                Self::Axes(a.iter().zip(b).map(|(a, b)| a.clone().filter(|_| a == b)).collect())
+            }
+            _ => Self::Mixed,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Facts about a run's inputs that a graph is specialised to.
+//!
+//! Most models import with no pins, and one graph serves all their runs. The others are imported again for each
+//! different set of pins, which is what lets any file load.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{Hash, Hasher};
+
+use frit_ir::{Context, List, Result, Tensor, bail, ensure, error};
+
+use super::{Axis, OnnxModel, OnnxValue, Port, ValueType};
+
+/// The most elements that an input may have for its value to be pinned.
+pub(super) const MAX_PINNED_ELEMENTS: usize = 256;
+
+/// What is fixed about one input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pin {
+    /// A tensor of this rank, with these lengths where they are given.
+    Axes(Vec<Option<usize>>),
+    /// This very tensor.
+    Value(Tensor),
+    /// A sequence with one tensor for each of these.
+    Sequence(Vec<Pin>),
+    /// An optional that holds nothing.
+    Absent,
+}
+
+impl Hash for Pin {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Axes(axes) => axes.hash(state),
+            Self::Value(tensor) => (tensor.shape(), tensor.bytes()).hash(state),
+            Self::Sequence(pins) => pins.hash(state),
+            Self::Absent => {}
+        }
+    }
+}
+
+/// What is fixed about a model's inputs. Equal pins give equal graphs, so they serve as a cache key.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Pins {
+    pub(super) inputs: BTreeMap<String, Pin>,
+    pub(super) flexible_broadcast: bool,
+}
+
+impl Pins {
+    /// Pins the input called `name`.
+    pub fn set(&mut self, name: impl Into<String>, pin: Pin) {
+        self.inputs.insert(name.into(), pin);
+    }
+}
+
+/// Which of the inputs' symbolic axes to pin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum PinAxes {
+    /// None.
+    #[default]
+    None,
+    /// Those of length 1, which may broadcast, and those of length 0.
+    Ones,
+    /// All.
+    All,
+}
+
+/// Which facts about the inputs to pin, beyond what the file leaves open: a rank, a sequence's length, or whether an
+/// optional is there.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Needs {
+    /// Which lengths.
+    pub axes: PinAxes,
+    /// The inputs whose values matter.
+    pub values: BTreeSet<String>,
+    /// Whether a length that depends on data may turn out to be a 1 that broadcasts.
+    pub flexible_broadcast: bool,
+}
+
+impl Needs {
+    /// Adds `other`'s needs, and says whether any is new.
+    pub fn merge(&mut self, other: &Self) -> bool {
+        let before = self.clone();
+        self.axes = self.axes.max(other.axes);
+        self.values.extend(other.values.iter().cloned());
+        self.flexible_broadcast |= other.flexible_broadcast;
+        *self != before
+    }
+
+    /// Gives up the next assumption about sizes, after a run failed a check. False if there is none left.
+    pub fn escalate(&mut self) -> bool {
+        match self.axes {
+            PinAxes::None => self.axes = PinAxes::Ones,
+            PinAxes::Ones => self.axes = PinAxes::All,
+            PinAxes::All => return !std::mem::replace(&mut self.flexible_broadcast, true),
+        }
+        true
+    }
+}
+
+impl OnnxModel {
+    /// The pins that meet `needs` for a run on `inputs`, whose names, types and declared lengths are checked.
+    pub fn pins(&self, needs: &Needs, inputs: &[(&str, &OnnxValue)]) -> Result<Pins> {
+        let mut pins = Pins { flexible_broadcast: needs.flexible_broadcast, ..Pins::default() };
+        let names = || self.inputs().iter().map(|port| format!("{:?}", port.name)).collect::<Vec<_>>().join(", ");
+        for &(name, value) in inputs {
+            let find = |ports: &[Port]| ports.iter().position(|port| port.name == name);
+            let (port, overrides) = match (find(self.inputs()), find(&self.overridable)) {
+                (Some(index), _) => (&self.inputs()[index], false),
+                (None, Some(index)) => (&self.overridable[index], true),
+                (None, None) => bail!(Input, "the model has no input {name:?}; its inputs are {}", names()),
+            };
+            let pin = pin(&port.declared, value, needs.axes, needs.values.contains(name))
+                .context(|| format!("input {name:?}"))?;
+            let says_nothing = matches!(
+                (&port.declared, &pin),
+                (ValueType::Tensor { shape: Some(_), .. }, Pin::Axes(axes)) if axes.iter().all(Option::is_none)
+            );
+            if overrides || !says_nothing {
+                pins.set(name, pin);
+            }
+        }
+        for port in self.inputs().iter().filter(|port| inputs.iter().all(|(name, _)| *name != port.name)) {
+            ensure!(matches!(port.declared, ValueType::Optional(_)), Input, "input {:?} is missing", port.name);
+            pins.set(&port.name, Pin::Absent);
+        }
+        Ok(pins)
+    }
+}
+
+fn pin(declared: &ValueType, value: &OnnxValue, axes: PinAxes, by_value: bool) -> Result<Pin> {
+    let dtype = declared.dtype()?;
+    let pin_tensor = |tensor: &Tensor, shape: Option<&Vec<Axis>>| {
+        let wrong = || format!("it is {}{}, but must be {declared}", tensor.dtype(), List(tensor.shape()));
+        ensure!(tensor.dtype() == dtype, Input, "{}", wrong());
+        let shape = shape.cloned().unwrap_or_else(|| vec![Axis::Unknown; tensor.rank()]);
+        let fits = |(axis, length): (&Axis, &usize)| !matches!(axis, Axis::Fixed(fixed) if fixed != length);
+        ensure!(shape.len() == tensor.rank() && shape.iter().zip(tensor.shape()).all(fits), Input, "{}", wrong());
+        if by_value {
+            ensure!(
+                tensor.count() <= MAX_PINNED_ELEMENTS,
+                Unsupported,
+                "the model's structure depends on its values, and it has more than {MAX_PINNED_ELEMENTS}"
+            );
+            return Ok(Pin::Value(Tensor::from_bytes(dtype, tensor.shape(), tensor.bytes())?));
+        }
+        let is_pinned = |axis: &Axis, length| match axes {
+            _ if matches!(axis, Axis::Fixed(_)) => false,
+            PinAxes::None => false,
+            PinAxes::Ones => length <= 1,
+            PinAxes::All => true,
+        };
+        Ok(Pin::Axes(shape.iter().zip(tensor.shape()).map(|(axis, &n)| is_pinned(axis, n).then_some(n)).collect()))
+    };
+    match (declared, value) {
+        (ValueType::Optional(_), OnnxValue::Optional(None)) => Ok(Pin::Absent),
+        (_, OnnxValue::Optional(Some(inner))) => pin(declared, inner, axes, by_value),
+        (ValueType::Optional(inner), _) => pin(inner, value, axes, by_value),
+        (ValueType::Tensor { shape, .. }, OnnxValue::Tensor(tensor)) => pin_tensor(tensor, shape.as_ref()),
+        // The shape declared for a sequence's tensors is often that of only one of them.
+        (ValueType::Sequence(_), OnnxValue::Sequence(tensors)) => {
+            tensors.iter().map(|tensor| pin_tensor(tensor, None)).collect::<Result<_>>().map(Pin::Sequence)
+        }
+        (_, OnnxValue::Tensor(_)) => Err(error!(Input, "it is a tensor, but must be {declared}")),
+        (_, OnnxValue::Sequence(_)) => Err(error!(Input, "it is a sequence, but must be {declared}")),
+        (_, OnnxValue::Optional(None)) => Err(error!(Input, "it is absent, but must be {declared}")),
+    }
+}

@@ -1,0 +1,122 @@
+//! A loaded model: its graphs in running order, with every tensor decoded.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use frit_ir::{Error, Limits, Result, Tensor};
+
+use super::tensor::densify;
+use super::types::{Port, ValueType};
+
+/// The version of each operator domain that a model or a function uses. The default domain is `""`.
+pub(crate) type Opsets = BTreeMap<String, i64>;
+
+/// An initializer, or the value of a tensor attribute.
+#[derive(Debug)]
+pub(crate) enum Weight {
+    Dense(Tensor),
+    /// It may be far larger than its file, so it is filled in once a memory limit is known.
+    Sparse {
+        values: Tensor,
+        positions: Tensor,
+        shape: Vec<usize>,
+        dense: OnceLock<Tensor>,
+    },
+    /// One of an unsupported type, which matters only if it is used.
+    Refused(Error),
+}
+
+impl Weight {
+    /// Its elements, which are the same memory on every call.
+    pub fn tensor(&self, limits: &Limits) -> Result<&Tensor> {
+        match self {
+            Self::Dense(tensor) => Ok(tensor),
+            Self::Sparse { values, positions, shape, dense } => match dense.get() {
+                Some(tensor) => Ok(tensor),
+                None => densify(values, positions, shape, limits).map(|tensor| dense.get_or_init(|| tensor)),
+            },
+            Self::Refused(error) => Err(error.clone()),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Attribute {
+    Int(i64),
+    Float(f32),
+    Text(String),
+    Ints(Vec<i64>),
+    Floats(Vec<f32>),
+    Texts(Vec<String>),
+    Tensor(Box<Weight>),
+    Body(Box<Body>),
+    Type(ValueType),
+    /// In a function, the caller's attribute of this name.
+    Reference(String),
+    /// A list of tensors, graphs or types, which no operator takes.
+    Other,
+}
+
+#[derive(Debug)]
+pub(crate) struct Node {
+    /// Says which node it is, in errors and on the nodes made from it.
+    pub label: Arc<str>,
+    pub operator: OperatorName,
+    /// An empty name is an input that is left out. The same goes for outputs.
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<(String, Attribute)>,
+    /// Whether any output of its graph depends on it.
+    pub is_needed: bool,
+}
+
+impl Node {
+    /// The graphs among its attributes.
+    pub fn bodies(&self) -> impl Iterator<Item = &Body> {
+        self.attributes.iter().filter_map(|(_, value)| if let Attribute::Body(b) = value { Some(&**b) } else { None })
+    }
+
+    /// The names that it reads, itself or from inside its graphs.
+    pub fn reads(&self) -> impl Iterator<Item = &str> {
+        let captures = self.bodies().flat_map(|body| &body.captures);
+        self.inputs.iter().chain(captures).map(String::as_str).filter(|name| !name.is_empty())
+    }
+}
+
+/// What a node calls: an operator, or a function of the model.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct OperatorName {
+    pub domain: String,
+    pub name: String,
+    pub overload: String,
+}
+
+impl fmt::Display for OperatorName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.domain.is_empty() {
+            write!(f, "{}.", self.domain.escape_debug())?;
+        }
+        write!(f, "{}", self.name.escape_debug())
+    }
+}
+
+/// The main graph, a graph attribute, or the inside of a function.
+#[derive(Debug)]
+pub(crate) struct Body {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    pub weights: Vec<(String, Weight)>,
+    /// Each comes after those whose outputs it reads.
+    pub nodes: Vec<Node>,
+    /// The names that it reads from the graphs around it.
+    pub captures: Vec<String>,
+}
+
+/// A function that the model defines.
+#[derive(Debug)]
+pub(crate) struct Function {
+    pub body: Body,
+    pub defaults: Vec<(String, Attribute)>,
+    pub opsets: Opsets,
+}
