@@ -37,6 +37,7 @@ pub struct Node {
     /// What it was made from, such as `Gemm "fc1"`. Only messages and listings read this.
     pub origin: Option<Arc<str>>,
     outputs: Range<u32>,
+    constant: bool,
 }
 
 impl Node {
@@ -124,7 +125,8 @@ impl Graph {
         let (position, first) = (self.nodes.len() as u32, self.values.len() as u32);
         self.values.extend(outputs.into_iter().map(|ty| (ty, position)));
         let outputs = first..self.values.len() as u32;
-        self.nodes.push(Node { op, inputs: inputs.to_vec(), origin: self.origin.clone(), outputs });
+        let constant = inputs.iter().all(|&input| self.is_constant(input)) && op.is_foldable();
+        self.nodes.push(Node { op, inputs: inputs.to_vec(), origin: self.origin.clone(), outputs, constant });
         Ok(&self.nodes[position as usize])
     }
 
@@ -227,6 +229,11 @@ impl Graph {
     /// The tensor, if `value` is an [`Op::Constant`].
     pub fn as_constant(&self, value: Value) -> Option<&Tensor> {
         if let Op::Constant(literal) = &self.producer(value).op { Some(&literal.0) } else { None }
+    }
+
+    /// Whether `value` is the same in every run, because it is a constant or is computed from constants alone.
+    pub fn is_constant(&self, value: Value) -> bool {
+        self.producer(value).constant
     }
 
     /// The type of `value`.

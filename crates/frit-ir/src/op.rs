@@ -370,6 +370,15 @@ impl Op {
         }
     }
 
+    /// Whether it can be computed ahead of any run, once its inputs are known. A loop can't, as it may never end.
+    pub fn is_foldable(&self) -> bool {
+        let mut foldable = self.subgraphs().next().is_none() && self.defines().is_empty() && self.is_pure();
+        if foldable {
+            self.for_each_symbol(&mut |_| foldable = false);
+        }
+        foldable
+    }
+
     /// The graphs inside it.
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         let graphs = match self {
