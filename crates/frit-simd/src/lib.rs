@@ -2,8 +2,10 @@
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
+pub mod attention;
 mod axes;
 mod buffer;
+pub mod cache;
 mod epilogue;
 mod isa;
 mod kernel;
@@ -11,6 +13,7 @@ mod lanes;
 mod layout;
 mod map;
 pub mod math;
+pub mod matmul;
 pub mod moves;
 pub mod pack;
 mod plane;
@@ -21,6 +24,8 @@ pub mod simd;
 mod strided;
 mod team;
 pub mod tile;
+#[cfg(test)]
+mod views;
 
 pub use buffer::{Buffer, OutOfMemory};
 pub use epilogue::{Block, Epilogue, Head, Target};

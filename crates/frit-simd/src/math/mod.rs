@@ -19,6 +19,9 @@ const ROUND_TO_EXPONENT: f32 = 12_582_912.0 + 127.0;
 const LN_2_PARTS: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
 /// Rounds to the exponent -127, whose power [`split_exp`] gives as zero.
 const EXP_FLUSHES: f32 = -88.0;
+/// `2^r` for `|r| <= 1/2`.
+#[expect(clippy::approx_constant, reason = "a fitted coefficient")]
+const EXP2_NEAR_ZERO: [f32; 6] = [1.0, 0.693_147, 0.240_222_47, 0.055_507_112, 0.009_671_294, 0.001_326_940_6];
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(s: S, x: S::F32, coefficients: [f32; N]) -> S::F32 {
@@ -83,13 +86,34 @@ pub fn exp2_nonpositive<S: Simd>(s: S, x: S::F32) -> S::F32 {
     exp2_in_range(s, s.max(s.splat(-127.0), x))
 }
 
+/// [`exp2_nonpositive`] of several vectors, step by step. One alone is a chain too long for a core to overlap many.
+#[inline(always)]
+pub fn exp2_nonpositive_each<S: Simd, const N: usize>(s: S, mut x: [S::F32; N]) -> [S::F32; N] {
+    let (mut rounded, mut result) = (x, [s.splat(EXP2_NEAR_ZERO[5]); N]);
+    for i in 0..N {
+        x[i] = s.max(s.splat(-127.0), x[i]);
+        rounded[i] = s.add(x[i], s.splat(ROUND_TO_EXPONENT));
+    }
+    for i in 0..N {
+        x[i] = s.sub(x[i], s.sub(rounded[i], s.splat(ROUND_TO_EXPONENT)));
+    }
+    for power in (0..5).rev() {
+        for i in 0..N {
+            result[i] = s.mul_add(result[i], x[i], s.splat(EXP2_NEAR_ZERO[power]));
+        }
+    }
+    for i in 0..N {
+        result[i] = s.mul(result[i], s.with_bits(s.shl_i32(s.to_bits(rounded[i]), 23)));
+    }
+    result
+}
+
 /// `2^x` for `|x| < 127.5`, flushed to zero below -126.5.
 #[inline(always)]
 fn exp2_in_range<S: Simd>(s: S, x: S::F32) -> S::F32 {
     let rounded = s.add(x, s.splat(ROUND_TO_EXPONENT));
     let r = s.sub(x, s.sub(rounded, s.splat(ROUND_TO_EXPONENT)));
-    #[expect(clippy::approx_constant, reason = "a fitted coefficient")]
-    let fraction = polynomial(s, r, [1.0, 0.693_147, 0.240_222_47, 0.055_507_112, 0.009_671_294, 0.001_326_940_6]);
+    let fraction = polynomial(s, r, EXP2_NEAR_ZERO);
     s.mul(fraction, s.with_bits(s.shl_i32(s.to_bits(rounded), 23)))
 }
 

@@ -1,7 +1,7 @@
 //! Copying a block of a strided matrix into the rows of a panel.
 
 use crate::simd::MAX_LANES;
-use crate::tile::Storage;
+use crate::tile::{Panel, Storage};
 use crate::{Isa, Simd, dispatch};
 
 /// A block of a matrix, at any address and with any strides.
@@ -40,6 +40,19 @@ impl MatrixBlock {
     pub unsafe fn copy_to(&self, isa: Isa, to: *mut f32, stride: usize) {
         // SAFETY: the caller's promise.
         unsafe { self.scatter_to(isa, to, stride, None) }
+    }
+
+    /// The block, no wider than a panel, as one: in place if its rows are whole vectors of `f32`, or else in `copy`.
+    ///
+    /// # Safety
+    /// The block must be readable, and `copy` must have room for as many rows of a whole panel.
+    pub unsafe fn to_panel(&self, isa: Isa, copy: *mut f32) -> Panel {
+        if self.storage == Storage::F32 && self.column_stride == 1 && self.columns.is_multiple_of(isa.lanes()) {
+            return Panel::of_f32(self.start.cast(), self.row_stride, self.columns);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_to(isa, copy, isa.panel_columns()) };
+        Panel::of_f32(copy, isa.panel_columns() as isize, self.columns)
     }
 
     /// Like [`MatrixBlock::copy_to`], but row `r` becomes row `places[r]`.

@@ -1,0 +1,137 @@
+//! Attention with one key in each lane, for decoding.
+//!
+//! There may be fewer heads than threads, so the keys are cut into chunks whose results a second phase merges. The
+//! chunks depend only on the number of keys.
+
+use super::{Head, LINE, Problem, carve, weight};
+use crate::axes::pieces;
+use crate::tile::{self, Rows, Strip};
+use crate::{Simd, Task, dispatch};
+
+/// The most keys of a chunk.
+const CHUNK_KEYS: usize = 256;
+
+#[derive(Debug)]
+pub(super) struct FewQueries {
+    /// The chunks of one head: at least one.
+    pub chunks: usize,
+    pub chunk_keys: usize,
+    /// The elements of one query's result for one chunk: its weighted sum of values, padded to whole cache lines
+    /// and ending with its largest score and the total of its weights.
+    row_len: usize,
+    /// The elements of one chunk's result.
+    pub partial_len: usize,
+    /// The elements for a panel, the scores, the bias and one chunk's result.
+    pub scratch: [usize; 4],
+}
+
+impl FewQueries {
+    pub fn new(problem: &Problem) -> Self {
+        let Problem { isa, queries, keys, depth, width, .. } = *problem;
+        let chunks = keys.div_ceil(CHUNK_KEYS).max(1);
+        let chunk_keys = keys.div_ceil(chunks).next_multiple_of(LINE);
+        let row_len = (width + 2).next_multiple_of(LINE);
+        let (panel, scores) = (depth.max(chunk_keys) * isa.panel_columns(), queries * chunk_keys);
+        let scratch = [panel.next_multiple_of(LINE), scores, scores, queries * row_len];
+        Self { chunks, chunk_keys, row_len, partial_len: queries * row_len, scratch }
+    }
+
+    /// # Safety
+    /// As for [`crate::Kernel::run`], and so for all methods here.
+    pub unsafe fn run(&self, problem: &Problem, task: Task<'_>) {
+        let shared = |chunk: usize| task.shared.cast::<f32>().wrapping_add(chunk * self.partial_len);
+        let [panel, scores, bias, partial] = carve(task.scratch, self.scratch);
+        let head = problem.head(task.operands, if task.phase == 0 { task.index / self.chunks } else { task.index });
+        // SAFETY: the caller's promise. Each task has its own part of the shared memory.
+        unsafe {
+            if self.chunks == 1 {
+                self.attend(problem, &head, 0, [panel, scores, bias], partial);
+                self.merge(problem, &head, partial);
+            } else if task.phase == 0 {
+                self.attend(problem, &head, task.index % self.chunks, [panel, scores, bias], shared(task.index));
+            } else {
+                self.merge(problem, &head, shared(task.index * self.chunks));
+            }
+        }
+    }
+
+    /// Writes one chunk's result to `partial`.
+    unsafe fn attend(&self, problem: &Problem, head: &Head, chunk: usize, scratch: [*mut f32; 3], partial: *mut f32) {
+        let Problem { isa, queries, depth, width, .. } = *problem;
+        let ([copy, scores, bias], stride) = (scratch, self.chunk_keys);
+        let first_key = problem.keys.min(chunk * stride);
+        let keys = stride.min(problem.keys - first_key);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let left = Rows::Strided { start: head.query.start, stride: head.query.strides[0] };
+            for (key, count) in pieces(keys, isa.panel_columns()) {
+                let panel = head.key.transposed().block([0, first_key + key], [depth, count]).to_panel(isa, copy);
+                let plain = Strip::new(queries, depth, left, panel, scores.add(key), stride as isize);
+                tile::multiply(isa, &Strip { left_step: head.query.strides[1], ..plain });
+            }
+            match head.bias {
+                Some(source) => source.block([0, first_key], [queries, keys]).copy_to(isa, bias, stride),
+                None => bias.write_bytes(0, queries * stride),
+            }
+            for query in 0..queries {
+                let (scores, bias) = (scores.add(query * stride), bias.add(query * stride));
+                let statistics = dispatch!(isa, |s| weigh(s, scores, problem.scale, bias, keys));
+                partial.add((query + 1) * self.row_len - 2).cast::<[f32; 2]>().write(statistics);
+            }
+            let weights = Rows::Strided { start: scores, stride: stride as isize };
+            for (column, count) in pieces(width, isa.panel_columns()) {
+                let panel = head.value.block([first_key, column], [keys, count]).to_panel(isa, copy);
+                let sums = partial.add(column);
+                tile::multiply(isa, &Strip::new(queries, keys, weights, panel, sums, self.row_len as isize));
+            }
+        }
+    }
+
+    /// Combines the results of a head's chunks in the first one, and writes them out.
+    unsafe fn merge(&self, problem: &Problem, head: &Head, partials: *mut f32) {
+        // SAFETY: the caller's promise.
+        let partials = unsafe { std::slice::from_raw_parts_mut(partials, self.chunks * self.partial_len) };
+        let (first, others) = partials.split_at_mut(self.partial_len);
+        let (largest_at, total_at) = (self.row_len - 2, self.row_len - 1);
+        for (query, row) in first.chunks_exact_mut(self.row_len).enumerate() {
+            for other in others.chunks_exact(self.row_len).skip(query).step_by(problem.queries) {
+                let largest = row[largest_at].max(other[largest_at]);
+                let (own, theirs) = ((row[largest_at] - largest).exp(), (other[largest_at] - largest).exp());
+                for (sum, addend) in row[..problem.width].iter_mut().zip(other) {
+                    *sum = *sum * own + addend * theirs;
+                }
+                (row[largest_at], row[total_at]) = (largest, row[total_at] * own + other[total_at] * theirs);
+            }
+            let total = row[total_at];
+            for (column, sum) in row[..problem.width].iter().enumerate() {
+                // SAFETY: the caller's promise.
+                unsafe { *head.out.at(query, column) = if total > 0.0 { sum / total } else { problem.masked_result } };
+            }
+        }
+    }
+}
+
+/// Turns one query's products into weights. Returns the largest score, and the total of the weights.
+///
+/// # Safety
+/// Both rows must have `keys` elements, padded to whole vectors.
+#[inline(always)]
+unsafe fn weigh<S: Simd>(s: S, scores: *mut f32, scale: f32, bias: *const f32, keys: usize) -> [f32; 2] {
+    let (mut largest, mut total) = (s.splat(f32::MIN), s.zero());
+    // SAFETY: the caller's promise.
+    unsafe {
+        for key in (0..keys).step_by(S::LANES) {
+            let score = s.add(s.mul(s.load(scores.add(key)), s.splat(scale)), s.load(bias.add(key)));
+            let score = s.select(s.first_lanes(keys - key), score, s.splat(f32::NEG_INFINITY));
+            s.store(scores.add(key), score);
+            largest = s.max(largest, score);
+        }
+        let largest = s.max_lanes(largest);
+        for key in (0..keys).step_by(S::LANES) {
+            let weight = weight(s, s.load(scores.add(key)), s.splat(largest));
+            s.store(scores.add(key), weight);
+            total = s.add(total, weight);
+        }
+        [largest, s.sum_lanes(total)]
+    }
+}

@@ -1,0 +1,303 @@
+//! Attention with one query in each lane.
+//!
+//! Everything is transposed: scores are `key × queryᵀ` and results are `valueᵀ × weights`. So both products have a
+//! panel of queries on their right, and the softmax needs no sum or maximum across lanes.
+
+use std::ops::Range;
+
+use super::{Head, LINE, Matrix, Problem, carve, weight, weights};
+use crate::axes::pieces;
+use crate::pack::MatrixBlock;
+use crate::tile::{self, Finish, Panel, Rows, Strip, TILE_ROWS};
+use crate::{Simd, Task, dispatch};
+
+/// The most queries of a task, all of which use each block of keys while it is in the cache.
+const GROUP_QUERIES: usize = 256;
+/// About how many scores exist at a time: what the first-level cache holds.
+const BLOCK_SCORES: usize = 8 << 10;
+/// The vectors whose exponentials are computed side by side.
+const TOGETHER: usize = 4;
+/// A bias this far below a query's largest score masks a key out, whatever their product is.
+const MASK_MARGIN: f32 = 1e30;
+
+#[derive(Debug)]
+pub(super) struct ManyQueries {
+    /// The tasks of one head.
+    pub groups: usize,
+    /// The most panels of queries in a task.
+    pub group_panels: usize,
+    pub block_keys: usize,
+    /// The elements between the rows of a copied block of keys, and of values: odd numbers of cache lines.
+    copy_strides: [usize; 2],
+    /// The elements of one panel's [`State`].
+    state_len: usize,
+    /// The elements for the panels' states, the scores, and the copies of keys and of values.
+    pub scratch: [usize; 4],
+}
+
+/// One panel of queries, part of the way through the keys. Every row is a whole panel wide.
+#[derive(Clone, Copy)]
+struct State {
+    first_query: usize,
+    queries: usize,
+    /// The elements from one row to the next.
+    stride: usize,
+    /// `depth` rows: the queries times the scale.
+    scaled: *mut f32,
+    /// `width` rows: the weighted sums of values.
+    sums: *mut f32,
+    /// One row: the largest scores, which the weights are relative to.
+    largest: *mut f32,
+    /// One row: the sums of the weights.
+    totals: *mut f32,
+}
+
+impl ManyQueries {
+    pub fn new(problem: &Problem, threads: usize) -> Self {
+        let Problem { isa, queries, keys, depth, width, .. } = *problem;
+        let (columns, threads) = (isa.panel_columns(), threads.max(1));
+        let most_keys = (BLOCK_SCORES / columns).min(256).next_multiple_of(TILE_ROWS);
+        let block_keys = keys.div_ceil(keys.div_ceil(most_keys).max(1)).next_multiple_of(TILE_ROWS).max(1);
+
+        // Copying keys and values costs about as much as eight more queries, and a thread may idle for part of a task.
+        let panels = queries.div_ceil(columns);
+        let time = |groups: usize| {
+            let rounds = (problem.heads.count() * groups).div_ceil(threads) as f64;
+            (rounds + if threads > 1 { 0.25 } else { 0.0 }) * (queries as f64 / groups as f64 + 8.0)
+        };
+        let fewest = queries.div_ceil(GROUP_QUERIES);
+        let choices = fewest..=panels.min(fewest + 4 * threads);
+        let groups = choices.min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(fewest);
+        let group_panels = panels.div_ceil(groups);
+
+        let copy_strides = [depth, width].map(|row| row.next_multiple_of(LINE) | LINE);
+        let state_len = ((depth + width + 2) * columns).next_multiple_of(LINE);
+        // The scores' memory also stages the results on their way out.
+        let scores = (block_keys.max(copy_strides[1]) * columns).next_multiple_of(LINE);
+        let scratch = [group_panels * state_len, scores, block_keys * copy_strides[0], block_keys * copy_strides[1]];
+        Self { groups, group_panels, block_keys, copy_strides, state_len, scratch }
+    }
+
+    /// # Safety
+    /// As for [`crate::Kernel::run`].
+    pub unsafe fn run(&self, problem: &Problem, task: Task<'_>) {
+        let Problem { isa, queries, keys, depth, width, .. } = *problem;
+        let (head, group) = (problem.head(task.operands, task.index / self.groups), task.index % self.groups);
+        let (stride, [states, scores, key_copy, value_copy]) = (isa.panel_columns(), carve(task.scratch, self.scratch));
+        let boundary = |group: usize| group * queries.div_ceil(stride) / self.groups;
+        let states = (boundary(group)..boundary(group + 1)).enumerate().map(|(slot, panel)| {
+            let start = states.wrapping_add(slot * self.state_len).cast();
+            let [scaled, sums, largest, totals] = carve(start, [depth, width, 1, 1].map(|rows| rows * stride));
+            let first_query = panel * stride;
+            State { first_query, queries: stride.min(queries - first_query), stride, scaled, sums, largest, totals }
+        });
+        let key_copy = Matrix { start: key_copy, strides: [self.copy_strides[0] as isize, 1] };
+        let value_copy = Matrix { start: value_copy, strides: [self.copy_strides[1] as isize, 1] };
+
+        // SAFETY: every block lies within the operands, and the scratch memory was sized for its copy.
+        unsafe {
+            states.clone().for_each(|state| state.start(problem, &head));
+            for (first_key, count) in pieces(keys, self.block_keys) {
+                // Rows of a merged projection are often a multiple of 1 kB apart, and would evict each other.
+                head.key.block([first_key, 0], [count, depth]).copy_to(isa, key_copy.start, self.copy_strides[0]);
+                head.value.block([first_key, 0], [count, width]).copy_to(isa, value_copy.start, self.copy_strides[1]);
+                for state in states.clone() {
+                    let bias = head.bias.map(|bias| Matrix { start: bias.at(state.first_query, first_key), ..bias });
+                    state.attend(problem, [key_copy, value_copy], bias, count, scores);
+                }
+            }
+            states.for_each(|state| state.finish(problem, &head, scores));
+        }
+    }
+}
+
+impl State {
+    /// # Safety
+    /// As for [`crate::Kernel::run`], and so for all methods here.
+    unsafe fn start(self, problem: &Problem, head: &Head) {
+        let queries = head.query.transposed().block([0, self.first_query], [problem.depth, self.queries]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            queries.copy_to(problem.isa, self.scaled, self.stride);
+            self.sums.write_bytes(0, problem.width * self.stride);
+            dispatch!(problem.isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
+                for row in 0..problem.depth {
+                    let at = self.scaled.add(row * self.stride + lane);
+                    s.store(at, s.mul(s.load(at), s.splat(problem.scale)));
+                }
+                s.store(self.largest.add(lane), s.splat(f32::MIN));
+                s.store(self.totals.add(lane), s.zero());
+            });
+        }
+    }
+
+    /// Takes in `count` more keys and their values.
+    unsafe fn attend(
+        self,
+        problem: &Problem,
+        [key, value]: [Matrix; 2],
+        bias: Option<Matrix>,
+        count: usize,
+        scores: *mut f32,
+    ) {
+        let Problem { isa, depth, width, .. } = *problem;
+        let (stride, columns) = (self.stride as isize, self.queries.next_multiple_of(isa.lanes()));
+        // SAFETY: the caller's promise. The padding lanes of every row hold numbers, and are never written out.
+        unsafe {
+            let live = match bias {
+                Some(bias) => {
+                    if bias.strides[0] != 0 {
+                        bias.transposed().block([0, 0], [count, self.queries]).copy_to(isa, scores, self.stride);
+                    }
+                    dispatch!(isa, |s| self.unmasked_keys(s, bias, count, scores))
+                }
+                None => 0..count,
+            };
+            if live.is_empty() {
+                return;
+            }
+            let scores = scores.add(live.start * self.stride);
+            let residual = if bias.is_some() { scores.cast_const() } else { std::ptr::null() };
+            let finish = Finish { residual, residual_stride: stride, ..Finish::NONE };
+            let keys = Rows::Strided { start: key.at(live.start, 0), stride: key.strides[0] };
+            let queries = Panel::of_f32(self.scaled, stride, columns);
+            tile::multiply(isa, &Strip { finish, ..Strip::new(live.len(), depth, keys, queries, scores, stride) });
+
+            dispatch!(isa, |s| {
+                let mut lane = 0;
+                while lane + lanes(s) < columns {
+                    self.weigh::<_, 2>(s, lane, scores, live.len(), width);
+                    lane += 2 * lanes(s);
+                }
+                if lane < columns {
+                    self.weigh::<_, 1>(s, lane, scores, live.len(), width);
+                }
+            });
+
+            let values = Rows::Strided { start: value.at(live.start, 0), stride: 1 };
+            let plain =
+                Strip::new(width, live.len(), values, Panel::of_f32(scores, stride, columns), self.sums, stride);
+            tile::multiply(isa, &Strip { left_step: value.strides[0], accumulate: true, ..plain });
+        }
+    }
+
+    /// The keys from the first to the last that some query attends to. `rows` has a row of bias for each key, or
+    /// is given one here if all queries have the same bias.
+    #[inline(always)]
+    unsafe fn unmasked_keys<S: Simd>(self, s: S, bias: Matrix, count: usize, rows: *mut f32) -> Range<usize> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if bias.strides[0] == 0 {
+                for key in 0..count {
+                    let value = s.splat(bias.at(0, key).read_unaligned());
+                    for lane in (0..self.stride).step_by(S::LANES) {
+                        s.store(rows.add(key * self.stride + lane), value);
+                    }
+                }
+            }
+            let mut live = 0..count;
+            while !live.is_empty() && self.is_masked(s, rows.add((live.end - 1) * self.stride)) {
+                live.end -= 1;
+            }
+            while !live.is_empty() && self.is_masked(s, rows.add(live.start * self.stride)) {
+                live.start += 1;
+            }
+            live
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn is_masked<S: Simd>(self, s: S, bias: *const f32) -> bool {
+        for lane in (0..self.queries).step_by(S::LANES) {
+            // SAFETY: the caller's promise.
+            let (bias, largest) = unsafe { (s.load(bias.add(lane)), s.load(self.largest.add(lane))) };
+            let counts = s.mask_not(s.lt(bias, s.sub(largest, s.splat(MASK_MARGIN))));
+            if s.any(s.mask_and(counts, s.first_lanes(self.queries - lane))) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Turns `N` vectors of each of `keys` rows of scores into weights, and rescales the earlier sums to match.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the vectors in registers")]
+    unsafe fn weigh<S: Simd, const N: usize>(self, s: S, lane: usize, scores: *mut f32, keys: usize, width: usize) {
+        let at = |rows: *mut f32, row: usize, v: usize| rows.wrapping_add(row * self.stride + lane + v * S::LANES);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut before = [s.zero(); N];
+            for v in 0..N {
+                before[v] = s.load(at(self.largest, 0, v));
+            }
+            let mut largest = before;
+            for key in (0..keys).step_by(2) {
+                for v in 0..N {
+                    let pair = s.max(s.load(at(scores, key, v)), s.load(at(scores, (key + 1).min(keys - 1), v)));
+                    largest[v] = s.max(largest[v], pair);
+                }
+            }
+            let (mut totals, step) = ([s.zero(); N], TOGETHER / N);
+            for key in (0..keys - keys % step).step_by(step) {
+                let mut gaps = [s.zero(); TOGETHER];
+                for i in 0..TOGETHER {
+                    gaps[i] = s.sub(s.load(at(scores, key + i / N, i % N)), largest[i % N]);
+                }
+                let weights = weights(s, gaps);
+                for i in 0..TOGETHER {
+                    s.store(at(scores, key + i / N, i % N), weights[i]);
+                    totals[i % N] = s.add(totals[i % N], weights[i]);
+                }
+            }
+            for key in keys - keys % step..keys {
+                for v in 0..N {
+                    let weight = weight(s, s.load(at(scores, key, v)), largest[v]);
+                    s.store(at(scores, key, v), weight);
+                    totals[v] = s.add(totals[v], weight);
+                }
+            }
+            for v in 0..N {
+                let (shrink, earlier) = (weight(s, before[v], largest[v]), s.load(at(self.totals, 0, v)));
+                s.store(at(self.largest, 0, v), largest[v]);
+                s.store(at(self.totals, 0, v), s.mul_add(earlier, shrink, totals[v]));
+                if !s.all(s.mask_or(s.eq(before[v], largest[v]), s.eq(earlier, s.zero()))) {
+                    for row in 0..width {
+                        s.store(at(self.sums, row, v), s.mul(s.load(at(self.sums, row, v)), shrink));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Divides the sums by the weights' totals, and writes them out.
+    unsafe fn finish(self, problem: &Problem, head: &Head, staging: *mut f32) {
+        let Problem { isa, width, masked_result, .. } = *problem;
+        let results = MatrixBlock::of_f32(self.sums, [self.queries, width], [1, self.stride as isize]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            dispatch!(isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
+                let total = s.load(self.totals.add(lane));
+                let (factor, attends) = (s.div(s.splat(1.0), total), s.lt(s.zero(), total));
+                for row in 0..width {
+                    let at = self.sums.add(row * self.stride + lane);
+                    s.store(at, s.select(attends, s.mul(s.load(at), factor), s.splat(masked_result)));
+                }
+            });
+            if let (Ok(stride), 1, 0) = (head.out.strides[0].try_into(), head.out.strides[1], width % isa.lanes()) {
+                return results.copy_to(isa, head.out.at(self.first_query, 0), stride);
+            }
+            let stride = width.next_multiple_of(LINE);
+            results.copy_to(isa, staging, stride);
+            for query in 0..self.queries {
+                for column in 0..width {
+                    *head.out.at(self.first_query + query, column) = *staging.add(query * stride + column);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn lanes<S: Simd>(_: S) -> usize {
+    S::LANES
+}

@@ -1,0 +1,127 @@
+//! How a matrix product is cut into blocks for the cache, and into tasks for the threads.
+
+use std::ops::Range;
+
+use crate::Isa;
+use crate::cache::l2_bytes;
+use crate::tile::TILE_ROWS;
+
+/// The sizes of a batch of products.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub batches: usize,
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+/// What a task pays besides its multiply-adds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Overheads {
+    /// Fetching the right side costs as much as this many more rows.
+    pub rows: usize,
+    /// Fetching the left side costs as much as this many more columns.
+    pub columns: usize,
+}
+
+/// A task is a block of rows times a group of panels, through the whole depth.
+///
+/// Tasks with the same rows are neighbours. So threads share out the columns of a product with few rows, and each
+/// reads its own weights; and they share out the rows of a tall one, and each reads its own activations.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    sizes: Sizes,
+    panels: usize,
+    /// The most rows of a task.
+    pub block_rows: usize,
+    /// The most panels of a task.
+    pub group_panels: usize,
+    row_blocks: usize,
+    groups: usize,
+}
+
+/// One task's part of the result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Cell {
+    pub batch: usize,
+    pub rows: Range<usize>,
+    pub panels: Range<usize>,
+}
+
+impl Grid {
+    /// What taking a task costs, in vectors of multiply-adds.
+    const TASK_COST: f64 = 300.0;
+    /// What it costs to involve other threads at all, in the same unit.
+    const SHARING_COST: f64 = 4000.0;
+    /// The most columns of a task whose results must stay in the cache, from one block of the depth to the next.
+    const GROUP_COLUMNS: usize = 512;
+
+    /// The grid that ends soonest on `threads` threads, among those with at most `most_rows` rows to a task.
+    pub fn new(isa: Isa, sizes: Sizes, most_rows: usize, overheads: Overheads, threads: usize) -> Self {
+        let (width, threads) = (isa.panel_columns(), threads.max(1));
+        let panels = sizes.columns.div_ceil(width);
+        let grid = |row_blocks: usize, group_panels: usize| {
+            let block_rows = sizes.rows.div_ceil(row_blocks).next_multiple_of(TILE_ROWS).min(sizes.rows).max(1);
+            let (row_blocks, groups) = (sizes.rows.div_ceil(block_rows), panels.div_ceil(group_panels));
+            Self { sizes, panels, block_rows, group_panels, row_blocks, groups }
+        };
+        let time = |grid: &Self| {
+            let (rows, columns) = (grid.block_rows, (grid.group_panels * width).min(sizes.columns));
+            let cost = |rows: f64, columns: f64| {
+                let area = (rows + overheads.rows as f64) * (columns + overheads.columns as f64);
+                area * (sizes.depth + 8) as f64 / isa.lanes() as f64 + Self::TASK_COST
+            };
+            let largest = cost(rows as f64, columns as f64);
+            let mean = cost(sizes.rows as f64 / grid.row_blocks as f64, sizes.columns as f64 / grid.groups as f64);
+            match grid.tasks() {
+                tasks if threads == 1 || tasks <= 1 => mean * tasks as f64,
+                // Threads are never quite in step, so on average one waits for a part of another's last task.
+                tasks => mean * (tasks.div_ceil(threads) - 1) as f64 + 1.25 * largest + Self::SHARING_COST,
+            }
+        };
+
+        let fewest = sizes.rows.div_ceil(most_rows).max(1);
+        let even = fewest.next_multiple_of(threads);
+        let unit = if sizes.rows == 1 { isa.row_panels() } else { 1 };
+        let most_units = (Self::GROUP_COLUMNS * if sizes.rows <= TILE_ROWS { 4 } else { 1 } / width / unit).max(1);
+        let units = panels.div_ceil(unit).max(1);
+        let fewest_groups = units.div_ceil(most_units);
+        let group_counts = [1, 2, 3, 4, 6, 8, 12].map(|times| (times * fewest_groups).next_multiple_of(threads));
+        let mut best = grid(fewest, units.div_ceil(fewest_groups) * unit);
+        for row_blocks in [fewest, even, 2 * fewest, 4 * fewest, 2 * even, 4 * even] {
+            for groups in group_counts.into_iter().chain([fewest_groups]) {
+                let candidate = grid(row_blocks, units.div_ceil(groups) * unit);
+                if time(&candidate) < time(&best) {
+                    best = candidate;
+                }
+            }
+        }
+        best
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.sizes.batches * self.row_blocks * self.groups
+    }
+
+    /// The part of task `index`, which must exist.
+    #[inline]
+    pub fn cell(&self, index: usize) -> Cell {
+        let (block, group) = (index / self.groups, index % self.groups);
+        let (batch, row) = (block / self.row_blocks, block % self.row_blocks * self.block_rows);
+        let panel = group * self.group_panels;
+        let rows = row..self.sizes.rows.min(row + self.block_rows);
+        Cell { batch, rows, panels: panel..self.panels.min(panel + self.group_panels) }
+    }
+}
+
+/// The length of the blocks that the depth is summed in. Two blocks of a panel, the one in use and the one being
+/// prefetched, take at most three eighths of the second-level cache.
+pub(super) fn block_depth(isa: Isa, depth: usize) -> usize {
+    let most = (l2_bytes() * 3 / 16 / (isa.panel_columns() * size_of::<f32>())).clamp(256, 1024);
+    depth.div_ceil(depth.div_ceil(most).max(1)).next_multiple_of(16).max(16)
+}
+
+/// The most rows of `row_bytes` that stay in the second-level cache while panels pass through it.
+pub(crate) fn most_rows(row_bytes: usize) -> usize {
+    (l2_bytes() / 2 / row_bytes.max(1)).clamp(8 * TILE_ROWS, 48 * TILE_ROWS)
+}

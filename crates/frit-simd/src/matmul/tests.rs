@@ -1,0 +1,136 @@
+use frit_ir::{Binary, DType, Expr, Unary};
+
+use super::*;
+use crate::Team;
+use crate::pack::MatrixSource;
+use crate::views::{View, assert_close};
+
+/// The right side as an operand, and packed with its broadcast axes left out.
+fn both_forms(isa: Isa, right: &View) -> [Right; 2] {
+    let Layout { mut shape, strides } = right.layout.clone();
+    let batch_axes = shape.len() - 2;
+    (0..batch_axes).filter(|&axis| strides[axis] == 0).for_each(|axis| shape[axis] = 1);
+    let dense = Layout::dense(&shape[..batch_axes]).strides;
+    let batch_strides =
+        dense.iter().zip(&strides).map(|(&dense, &stride)| if stride == 0 { 0 } else { dense }).collect();
+    let (bytes, layout) = (bytemuck::cast_slice(&right.values), &Layout { shape, strides });
+    let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout, batch_axes };
+    let matrix = Arc::new(PackedMatrix::compact(isa, &source, Team::shared(1)).unwrap());
+    [Right::Operand(right.layout.clone()), Right::Packed { matrix, batch_strides }]
+}
+
+/// Checks both forms of the right side against sums in `f64`, and against each other's bits.
+#[track_caller]
+fn check_fused(
+    left: &View,
+    right: &View,
+    out: &View,
+    expr: &Expr,
+    extra: &[&View],
+    plain: impl Fn(f64, &[f64]) -> f64,
+) {
+    let depth = *left.layout.shape.last().unwrap();
+    let mut expected = out.values.clone();
+    for (batch, row, column) in out.cells() {
+        let sum = (0..depth).map(|k| left.get(batch, row, k) * right.get(batch, k, column)).sum();
+        let extra: Vec<f64> = extra.iter().map(|view| view.get(batch, row, column)).collect();
+        expected[out.position(batch, row, column)] = plain(sum, &extra) as f32;
+    }
+    let layouts: Vec<Layout> = extra.iter().map(|view| view.layout.clone()).collect();
+    for isa in Isa::for_tests() {
+        let epilogue = Epilogue::new(isa, expr, &out.layout.shape, &layouts).unwrap();
+        let [from_operand, from_packed] = both_forms(isa, right).map(|form| {
+            let sides = if matches!(form, Right::Operand(_)) { vec![left, right] } else { vec![left] };
+            let kernel = |threads| MatMul::new(isa, &left.layout, form.clone(), &out.layout, epilogue.clone(), threads);
+            out.written_by(&[&sides, extra].concat(), kernel)
+        });
+        let context = format!("{isa} {:?} {:?} {:?}", left.layout, right.layout, out.layout);
+        assert_close(&from_operand, &expected, 1e-6 + 1e-7 * depth as f32, &context);
+        assert_close(&from_packed, &from_operand, 0.0, &context);
+    }
+}
+
+#[track_caller]
+fn check(left: &View, right: &View, out: &View) {
+    check_fused(left, right, out, &Expr::identity(DType::F32), &[], |sum, _| sum);
+}
+
+#[test]
+fn awkward_sizes_match_plain_sums() {
+    let small = [[1, 1, 1], [0, 3, 4], [3, 0, 70], [3, 4, 0], [7, 5, 3], [40, 33, 1]];
+    let large = [[1, 600, 331], [9, 530, 65], [3, 70, 700], [61, 1031, 40], [601, 16, 130], [25, 7, 1100]];
+    for [rows, depth, columns] in small.into_iter().chain(large) {
+        check(&View::dense(1, &[rows, depth]), &View::dense(2, &[depth, columns]), &View::dense(3, &[rows, columns]));
+    }
+}
+
+#[test]
+fn any_strides_and_broadcast_batches() {
+    let orders: [[&[usize]; 3]; 6] = [
+        [&[0, 1, 2, 3], &[2, 3], &[0, 1, 2, 3]],
+        [&[0, 1, 2, 3], &[0, 3, 2], &[0, 1, 2, 3]],
+        [&[0, 2, 1, 3], &[0, 1, 2, 3], &[0, 2, 1, 3]],
+        [&[3, 2], &[1, 2, 3], &[0, 1, 3, 2]],
+        [&[2, 3, 0, 1], &[3, 2, 1, 0], &[3, 2, 1, 0]],
+        [&[0, 1, 3], &[2], &[0, 1, 2, 3]],
+    ];
+    for [left, right, out] in orders {
+        for ([rows, depth, columns], gap) in [([1, 19, 140], 0), ([5, 16, 32], 0), ([29, 21, 135], 1)] {
+            let view = |seed, rows, columns, order| View::random(seed, &[2, 3, rows, columns], order, gap);
+            check(&view(1, rows, depth, left), &view(2, depth, columns, right), &view(3, rows, columns, out));
+        }
+    }
+}
+
+#[test]
+fn sixteen_bit_weights_give_the_same_bits() {
+    let (depth, columns) = (520, 150);
+    for (kept_bits, storage) in [(0xffff_0000u32, Storage::Bf16), (0xffff_e000, Storage::F16)] {
+        let mut right = View::dense(2, &[depth, columns]);
+        right.values.iter_mut().for_each(|value| *value = f32::from_bits((*value + 2.0).to_bits() & kept_bits) / 4.0);
+        let isa = Isa::for_tests().into_iter().max_by_key(|isa| isa.lanes()).unwrap();
+        assert!(matches!(&both_forms(isa, &right)[1], Right::Packed { matrix, .. } if matrix.storage() == storage));
+        for rows in [1, 2, 9, 11, 25] {
+            check(&View::dense(1, &[rows, depth]), &right, &View::dense(3, &[rows, columns]));
+        }
+    }
+}
+
+#[test]
+fn epilogues_see_the_right_rows_and_columns() {
+    let expr = Expr::build(&[DType::F32; 4], |e, args| {
+        let biased = e.binary(Binary::Add, args[0], args[1])?;
+        let sum = e.binary(Binary::Add, biased, args[2])?;
+        let squashed = e.unary(Unary::Tanh, sum)?;
+        e.binary(Binary::Mul, squashed, args[3])
+    });
+    let expr = expr.unwrap();
+    for [rows, depth, columns] in [[1, 40, 300], [31, 530, 70], [160, 0, 150]] {
+        for (right_order, out_order) in [(&[1, 2][..], [0, 1, 2]), (&[0, 1, 2], [0, 1, 2]), (&[1, 2], [0, 2, 1])] {
+            let shape = [2, rows, columns];
+            let (left, right) =
+                (View::dense(1, &[2, rows, depth]), View::random(2, &[2, depth, columns], right_order, 0));
+            let extra =
+                [&View::random(4, &shape, &[2], 0), &View::dense(5, &shape), &View::random(6, &shape, &[0, 1], 0)];
+            let out = View::random(3, &shape, &out_order, 0);
+            check_fused(&left, &right, &out, &expr, &extra, |sum, extra| (sum + extra[0] + extra[1]).tanh() * extra[2]);
+        }
+    }
+}
+
+#[test]
+fn a_grid_covers_every_result_once() {
+    let isa = Isa::best();
+    for (rows, columns, threads) in [(1, 5000, 2), (128, 768, 2), (1500, 384, 7), (197, 40, 64), (7, 1, 3)] {
+        let sizes = Sizes { batches: 2, rows, depth: 300, columns };
+        let grid = Grid::new(isa, sizes, 100, Overheads { rows: 4, columns: 4 }, threads);
+        let mut counts = vec![vec![0; columns.div_ceil(isa.panel_columns())]; 2 * rows];
+        for cell in (0..grid.tasks()).map(|index| grid.cell(index)) {
+            assert!(cell.rows.len() <= grid.block_rows && cell.panels.len() <= grid.group_panels);
+            for row in cell.rows {
+                counts[cell.batch * rows + row][cell.panels.clone()].iter_mut().for_each(|count| *count += 1);
+            }
+        }
+        assert!(counts.iter().flatten().all(|&count| count == 1), "{grid:?}");
+    }
+}
