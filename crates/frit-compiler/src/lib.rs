@@ -1,0 +1,44 @@
+//! Frit's compiler: from a graph to a [`Program`] of fused steps over planned memory.
+//!
+//! This crate is internal: its API changes without notice. Use the `frit` crate.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod cost;
+mod lower;
+pub mod plan;
+mod program;
+mod regroup;
+pub mod rewrite;
+mod uses;
+mod view;
+mod weight;
+
+use frit_ir::{Graph, Limits, Result};
+
+pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef};
+pub use program::{Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
+pub use view::View;
+pub use weight::Weight;
+
+/// What the compiler may do.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Whether operators are fused. Without it, each runs as a step of its own.
+    pub fusion: bool,
+    /// Bounds the work on constants.
+    pub limits: Limits,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { fusion: true, limits: Limits::default() }
+    }
+}
+
+/// Optimises `graph` and lowers it to steps that `target` can run.
+pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Program> {
+    let graph = rewrite::unify_sizes(graph, options)?;
+    lower::lower(&rewrite::optimize(&graph, target, options)?, target, options, lower::Constants::Folded)
+}

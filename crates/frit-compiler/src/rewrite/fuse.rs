@@ -1,0 +1,63 @@
+//! Joins neighbouring maps into one, so that the values between them never reach memory.
+
+use frit_ir::{ExprBuilder, Graph, Node, Op, Reg, Result, Value};
+use rustc_hash::FxHashMap;
+
+use super::rewriter::{Pass, rebuild};
+use crate::Options;
+use crate::uses::Uses;
+
+/// The most maps in one region, which bounds the registers and the operands that a kernel needs.
+const MAX_MEMBERS: usize = 32;
+
+/// For each map that ends a region of several, the region's maps from last to first.
+///
+/// A map joins a region when all its readers are in it and it has the region's shape, so nothing is computed twice.
+fn regions(graph: &Graph) -> FxHashMap<Value, Vec<&Node>> {
+    let uses = Uses::new(graph);
+    let mut root_of: Vec<Option<Value>> = vec![None; graph.nodes().len()];
+    let mut regions: FxHashMap<Value, Vec<&Node>> = FxHashMap::default();
+    for (position, node) in uses.live_nodes().rev().filter(|(_, node)| matches!(node.op, Op::Map(_))) {
+        let value = node.output();
+        let mut roots = uses.readers(value).map(|(reader, _)| root_of[reader]);
+        let joined = roots.next().flatten().filter(|&root| {
+            !uses.is_output(value)
+                && roots.all(|other| other == Some(root))
+                && graph.shape(value) == graph.shape(root)
+                && graph.is_constant(value) == graph.is_constant(root)
+                && regions[&root].len() < MAX_MEMBERS
+        });
+        root_of[position] = joined.or(Some(value));
+        regions.entry(joined.unwrap_or(value)).or_default().push(node);
+    }
+    regions.retain(|_, members| members.len() > 1);
+    regions
+}
+
+pub fn fuse_maps(graph: &Graph, options: &Options) -> Result<Graph> {
+    let regions = regions(graph);
+    rebuild(graph, &[], options, |pass, node| {
+        let members = node.outputs().next().and_then(|root| regions.get(&root));
+        members.map(|members| fuse(pass, members)).transpose()
+    })
+}
+
+fn fuse(pass: &mut Pass<'_>, members: &[&Node]) -> Result<Value> {
+    let mut builder = ExprBuilder::default();
+    let mut regs: FxHashMap<Value, Reg> = FxHashMap::default();
+    let mut operands = Vec::new();
+    for member in members.iter().rev() {
+        let Op::Map(expr) = &member.op else { continue };
+        for &input in &member.inputs {
+            regs.entry(input).or_insert_with(|| {
+                operands.push(input);
+                builder.arg(operands.len() - 1, pass.old.dtype(input))
+            });
+        }
+        let args: Vec<_> = member.inputs.iter().map(|input| regs[input]).collect();
+        regs.insert(member.output(), builder.inline(expr, &args)?);
+    }
+    let operands: Vec<_> = operands.into_iter().map(|operand| pass.moved(operand)).collect::<Result<_>>()?;
+    pass.credit(members.iter().rev().copied());
+    pass.emit(Op::Map(builder.finish(regs[&members[0].output()])), &operands)
+}

@@ -1,0 +1,153 @@
+//! Moves views after the work that follows them.
+//!
+//! Each operator then works in the layout that its input was computed in. The transpositions around channels-last
+//! convolutions meet and cancel, and a map comes to stand right after the product that it can be the epilogue of.
+
+use frit_ir::{Dim, Op, PadMode, Result, Value, Window};
+
+use super::rewriter::Rewriter;
+use crate::regroup::{inverse, permuted, regroup, reshape_operand};
+
+/// Makes plain matrix products of those with one right-hand matrix, and of pointwise convolutions.
+pub fn flatten_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    let &[x, w] = inputs else { return Ok(None) };
+    let (shape, filters) = (r.shape(x), r.shape(w));
+    let ones = |dims: &[Dim]| dims.iter().all(|dim| *dim == 1);
+    let matrix = match op {
+        Op::MatMul if shape.len() > 2 && ones(&filters[..filters.len() - 2]) => {
+            r.reshape(w, &filters[filters.len() - 2..])?
+        }
+        Op::Conv { window, groups: 1 }
+            if ones(&filters[1..filters.len() - 1]) && *window == Window::plain(shape.len() - 2) =>
+        {
+            let rows = r.reshape(w, &[filters[0].clone(), filters[filters.len() - 1].clone()])?;
+            r.transpose(rows, &[1, 0])?
+        }
+        Op::Conv { window, groups } => return absorb_padding(r, x, w, window, *groups),
+        _ => return Ok(None),
+    };
+    let (leading, depth) = shape.split_at(shape.len() - 1);
+    let rows = r.reshape(x, &[Dim::product(leading), depth[0].clone()])?;
+    let product = r.emit(Op::MatMul, &[rows, matrix])?;
+    let columns = r.shape(matrix).split_off(1);
+    r.reshape(product, &[leading, &columns].concat()).map(Some)
+}
+
+/// Zeros that are added around an image become the convolution's own padding.
+fn absorb_padding(r: &mut Rewriter<'_>, x: Value, w: Value, window: &Window, groups: usize) -> Result<Option<Value>> {
+    let node = r.graph.producer(x);
+    let (Op::Pad { pads, mode: PadMode::Constant }, &[source, fill]) = (&node.op, &node.inputs[..]) else {
+        return Ok(None);
+    };
+    let none = (Dim::ZERO, Dim::ZERO);
+    if pads[0] != none
+        || pads[pads.len() - 1] != none
+        || r.graph.as_constant(fill).is_none_or(|fill| fill.get(0).bits() != 0)
+    {
+        return Ok(None);
+    }
+    let pads = window.pads.iter().zip(&pads[1..]).map(|(own, more)| (&own.0 + &more.0, &own.1 + &more.1)).collect();
+    r.emit(Op::Conv { window: Window { pads, ..window.clone() }, groups }, &[source, w]).map(Some)
+}
+
+pub fn sink_views(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    match op {
+        Op::Map(_) => sink_below_map(r, op, inputs),
+        &Op::Concat(axis) => sink_below_concat(r, axis, inputs),
+        _ => match inputs.first().and_then(|&x| r.as_view(x).filter(|_| !r.graph.is_constant(x))) {
+            Some((Op::Transpose(order), source)) => sink_transpose(r, op, source, &order, &inputs[1..]),
+            Some((Op::Reshape(shape), source)) => sink_reshape(r, op, source, &shape),
+            _ => Ok(None),
+        },
+    }
+}
+
+fn sink_below_map(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    if inputs.iter().all(|&input| r.as_view(input).is_none()) {
+        return Ok(None);
+    }
+    let shape = r.result_type(op, inputs)?.shape;
+    // The full-sized operand that was computed last sets the layout, as only it can take the map as its epilogue.
+    let computed = |value: Value| {
+        let sources = std::iter::successors(Some(value), |&value| r.as_view(value).map(|(_, source)| source));
+        sources.take(4).last()
+    };
+    let full = inputs.iter().copied().filter(|&input| r.graph.shape(input) == shape && !r.graph.is_constant(input));
+    let Some((view, source)) = full.max_by_key(|&input| computed(input)).and_then(|lead| r.as_view(lead)) else {
+        return Ok(None);
+    };
+    let operands: Vec<_> = match &view {
+        Op::Transpose(order) => {
+            inputs.iter().map(|&input| r.transpose(input, &inverse(order))).collect::<Result<_>>()?
+        }
+        Op::Reshape(_) => {
+            let before = r.shape(source);
+            let shapes = inputs.iter().map(|&input| free_reshape(r, input, &shape, &before));
+            let Some(shapes) = shapes.collect::<Option<Vec<_>>>() else { return Ok(None) };
+            inputs.iter().zip(shapes).map(|(&input, shape)| r.reshape(input, &shape)).collect::<Result<_>>()?
+        }
+        _ => return Ok(None),
+    };
+    let result = r.emit(op.clone(), &operands)?;
+    r.emit(view, &[result]).map(Some)
+}
+
+/// The shape of a map's operand when the map's goes from `from` to `to`, unless the operand might have to be copied.
+fn free_reshape(r: &Rewriter<'_>, operand: Value, from: &[Dim], to: &[Dim]) -> Option<Vec<Dim>> {
+    let own = r.graph.shape(operand);
+    let strided =
+        r.as_view(operand).is_some_and(|(view, _)| !matches!(view, Op::Reshape(_))) && !r.graph.is_constant(operand);
+    let merges =
+        || regroup(from, to).into_iter().any(|group| own[group.from].iter().filter(|dim| **dim != 1).count() > 1);
+    reshape_operand(own, from, to).filter(|_| !(strided && merges()))
+}
+
+fn sink_below_concat(r: &mut Rewriter<'_>, axis: usize, parts: &[Value]) -> Result<Option<Value>> {
+    let computed: Vec<_> =
+        parts.iter().filter(|&&part| !r.graph.is_constant(part)).map(|&part| r.as_view(part)).collect();
+    let mut orders =
+        computed.into_iter().map(|view| if let Some((Op::Transpose(order), _)) = view { Some(order) } else { None });
+    let Some(order) = orders.next().flatten().filter(|_| orders.all(|order| order.is_some())) else { return Ok(None) };
+    let parts: Vec<_> = parts.iter().map(|&part| r.transpose(part, &inverse(&order))).collect::<Result<_>>()?;
+    let joined = r.emit(Op::Concat(order[axis]), &parts)?;
+    r.transpose(joined, &order).map(Some)
+}
+
+fn sink_transpose(
+    r: &mut Rewriter<'_>,
+    op: &Op,
+    source: Value,
+    order: &[usize],
+    rest: &[Value],
+) -> Result<Option<Value>> {
+    let mut moved = op.clone();
+    match &mut moved {
+        Op::Reduce { axes, .. } | Op::Normalize { axes, .. } => {
+            *axes = permuted(order, axes);
+            axes.sort_unstable();
+        }
+        Op::Gather(_) if r.graph.rank(rest[0]) != 1 => return Ok(None),
+        Op::Gather(axis)
+        | Op::Resample(axis)
+        | Op::Softmax { axis, .. }
+        | Op::ArgReduce { axis, .. }
+        | Op::Scan { axis, .. } => {
+            *axis = order[*axis];
+        }
+        Op::Pad { pads, .. } => *pads = permuted(pads, &inverse(order)),
+        _ => return Ok(None),
+    }
+    let result = r.emit(moved, &[&[source], rest].concat())?;
+    r.transpose(result, order).map(Some)
+}
+
+/// A normalisation of rows stays in the shape of the product before it, so that a whole block keeps one shape.
+fn sink_reshape(r: &mut Rewriter<'_>, op: &Op, source: Value, shape: &[Dim]) -> Result<Option<Value>> {
+    let Op::Normalize { axes, epsilon, center } = op else { return Ok(None) };
+    let before = r.graph.shape(source);
+    if before.is_empty() || before.last() != shape.last() || axes[..] != [shape.len() - 1] {
+        return Ok(None);
+    }
+    let rows = r.emit(Op::Normalize { axes: vec![before.len() - 1], epsilon: *epsilon, center: *center }, &[source])?;
+    r.reshape(rows, shape).map(Some)
+}

@@ -1,0 +1,48 @@
+//! Graph rewrites. Each pass builds a new graph from the live nodes of the old one, in time linear in its size.
+//!
+//! There are two kinds. A *rule* looks at a node as it is added and at the producers of its inputs, and may give
+//! something else in its place. A *pattern* looks at the old graph, where it can see who else reads a value.
+
+mod attention;
+mod elementwise;
+mod fuse;
+mod idioms;
+mod layout;
+mod products;
+mod rewriter;
+mod sizes;
+#[cfg(test)]
+mod tests;
+mod views;
+mod widen;
+
+use frit_ir::{Graph, Result};
+
+use crate::{Options, Target};
+use rewriter::{Rule, rebuild};
+pub(crate) use sizes::unify_sizes;
+
+/// The rules that every pass applies.
+const TIDY: &[Rule] = &[rewriter::fold_small_constants, views::simplify, elementwise::simplify];
+
+/// Rewrites `graph` to one that computes the same outputs faster.
+pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Graph> {
+    let rules_only = |graph: &Graph, rules: &[Rule]| rebuild(graph, rules, options, |_, _| Ok(None));
+    let mut graph = widen::widen(graph, target, options)?;
+    if options.fusion {
+        // Patterns are matched on maps of one instruction, and before views move, while they are as exporters spell them.
+        graph = rules_only(
+            &graph,
+            &[elementwise::split, elementwise::identities, idioms::activation, idioms::normalization],
+        )?;
+        graph = attention::fuse_attention(&graph, options)?;
+    }
+    graph = rules_only(&graph, &[attention::unmerge_heads, layout::flatten_products, layout::sink_views])?;
+    if options.fusion {
+        graph = products::fold_channel_scales(&graph, options)?;
+        graph = products::merge_siblings(&graph, options)?;
+        graph = fuse::fuse_maps(&graph, options)?;
+    }
+    tracing::trace!("optimised graph:\n{graph}");
+    Ok(graph)
+}

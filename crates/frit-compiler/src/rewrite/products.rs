@@ -1,0 +1,148 @@
+//! Moves work from a run into the weights of its matrix products and convolutions.
+
+use frit_ir::{Binary, DType, Dim, Graph, Node, Op, Result, Value};
+use rustc_hash::FxHashMap;
+
+use super::elementwise::{Single, Term, number};
+use super::rewriter::{Pass, rebuild};
+use crate::Options;
+use crate::uses::Uses;
+
+/// The axis of the weights that numbers the result's channels, if `node` is a product with constant weights.
+fn channel_axis(graph: &Graph, node: &Node) -> Option<usize> {
+    let &[x, w] = &node.inputs[..] else { return None };
+    (graph.is_constant(w) && !graph.is_constant(x) && graph.dtype(w) == DType::F32).then_some(())?;
+    match node.op {
+        Op::Conv { .. } => Some(0),
+        Op::MatMul | Op::ConvTranspose { groups: 1, .. } => Some(graph.rank(w) - 1),
+        _ => None,
+    }
+}
+
+/// The function and the constant, if `node` combines `x`, in that order, with a constant for each of its channels.
+fn per_channel(graph: &Graph, node: &Node, x: Value) -> Option<(Binary, Value)> {
+    let Single::Binary(function, Term::Value(a), Term::Value(b)) = Single::from_node(&node.op, &node.inputs)? else {
+        return None;
+    };
+    let constant = if a == x { b } else { function.commutes().then_some(a)? };
+    let (channels, leading) = graph.shape(constant).split_last()?;
+    let fits = leading.iter().all(|dim| *dim == 1) && graph.shape(x).last() == Some(channels);
+    (fits && graph.is_constant(constant)).then_some((function, constant))
+}
+
+/// A product and a bias, in the new graph.
+#[derive(Clone)]
+struct Affine {
+    op: Op,
+    x: Value,
+    weights: Value,
+    axis: usize,
+    bias: Option<Value>,
+}
+
+/// Folds scales and shifts of each channel, as a batch normalisation leaves them, into the weights and one bias.
+pub fn fold_channel_scales(graph: &Graph, options: &Options) -> Result<Graph> {
+    let mut pending: FxHashMap<Value, Affine> = FxHashMap::default();
+    rebuild(graph, &[], options, |pass, node| {
+        if let Some(axis) = channel_axis(graph, node) {
+            let (x, weights) = (pass.moved(node.inputs[0])?, pass.moved(node.inputs[1])?);
+            pending.insert(node.output(), Affine { op: node.op.clone(), x, weights, axis, bias: None });
+            return Ok(None);
+        }
+        let found = node.inputs.iter().find_map(|&input| {
+            let affine = pending.remove(&input).filter(|_| pass.uses.only_reader(input).is_some())?;
+            Some((affine, per_channel(graph, node, input)?))
+        });
+        let Some((mut affine, (function, constant))) = found else { return Ok(None) };
+        let constant = pass.moved(constant)?;
+        affine.bias = match (function, affine.bias) {
+            (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div, Some(bias)) => {
+                Some(pass.binary(function, bias, constant)?)
+            }
+            (Binary::Add, None) => Some(constant),
+            (Binary::Sub, None) => Some(pass.with_number(Binary::Mul, constant, -1.0)?),
+            (Binary::Mul | Binary::Div, None) => None,
+            _ => return Ok(None),
+        };
+        if matches!(function, Binary::Mul | Binary::Div) {
+            let mut shape = vec![Dim::ONE; pass.graph.rank(affine.weights)];
+            shape[affine.axis] = pass.graph.ty(constant).count();
+            let factors = pass.reshape(constant, &shape)?;
+            affine.weights = pass.binary(function, affine.weights, factors)?;
+        }
+        let product = pass.emit(affine.op.clone(), &[affine.x, affine.weights])?;
+        let result = affine.bias.map_or(Ok(product), |bias| pass.binary(Binary::Add, product, bias))?;
+        pending.insert(node.output(), affine);
+        Ok(Some(result))
+    })
+}
+
+/// A product that shares its left side with others, and the bias that is added to it.
+struct Sibling<'a> {
+    product: &'a Node,
+    bias: Option<Value>,
+    result: Value,
+}
+
+/// The products of `x` that can become one. Those with more than a bias after them keep that as their epilogue instead.
+fn siblings<'a>(graph: &'a Graph, uses: &Uses<'a>, x: Value) -> Vec<Sibling<'a>> {
+    let sibling = |(_, product): (usize, &'a Node)| {
+        (product.op == Op::MatMul && graph.rank(x) == 2 && channel_axis(graph, product).is_some()).then_some(())?;
+        let biased =
+            uses.only_reader(product.output()).and_then(|map| match per_channel(graph, map, product.output())? {
+                (Binary::Add, bias) => Some((Some(bias), map.output())),
+                _ => None,
+            });
+        let (bias, result) = biased.unwrap_or((None, product.output()));
+        let keeps_epilogue = uses.readers(result).all(|(_, reader)| matches!(reader.op, Op::Map(_)));
+        (!keeps_epilogue).then_some(Sibling { product, bias, result })
+    };
+    uses.readers(x).filter_map(sibling).collect()
+}
+
+/// Makes one wide product of those that share their left side, such as attention's queries, keys and values.
+pub fn merge_siblings(graph: &Graph, options: &Options) -> Result<Graph> {
+    let mut slices: FxHashMap<Value, Value> = FxHashMap::default();
+    let mut seen = vec![false; graph.value_count()];
+    rebuild(graph, &[], options, |pass, node| {
+        if node.op == Op::MatMul && !std::mem::replace(&mut seen[node.inputs[0].index()], true) {
+            let family = siblings(graph, pass.uses, node.inputs[0]);
+            if family.len() > 1 {
+                slices.extend(merge(pass, node.inputs[0], &family)?);
+                pass.graph.set_origin(node.origin.clone());
+            }
+        }
+        Ok(node.outputs().next().and_then(|output| slices.remove(&output)))
+    })
+}
+
+/// Adds the wide product, and gives the slice of it that stands for each sibling's result.
+fn merge(pass: &mut Pass<'_>, x: Value, family: &[Sibling<'_>]) -> Result<Vec<(Value, Value)>> {
+    let old = pass.old;
+    let width = |sibling: &Sibling<'_>| old.shape(sibling.result)[1].clone();
+    pass.credit(family.iter().map(|sibling| sibling.product));
+    let weights: Vec<_> = family.iter().map(|sibling| pass.moved(sibling.product.inputs[1])).collect::<Result<_>>()?;
+    // Weights that are stored transposed are joined as they lie, which copies whole rows.
+    let stored = |&weight: &Value| matches!(pass.as_view(weight), Some((Op::Transpose(_), _)));
+    let order = if weights.iter().all(stored) { [1, 0] } else { [0, 1] };
+    let weights: Vec<_> = weights.into_iter().map(|weight| pass.transpose(weight, &order)).collect::<Result<_>>()?;
+    let weights = pass.emit(Op::Concat(order[1]), &weights)?;
+    let inputs = [pass.moved(x)?, pass.transpose(weights, &order)?];
+    let mut wide = pass.emit(Op::MatMul, &inputs)?;
+    if family.iter().any(|sibling| sibling.bias.is_some()) {
+        let bias = |sibling: &Sibling<'_>| match sibling.bias {
+            Some(bias) => pass.moved(bias),
+            None => number(pass, (-0f32).into(), 2).and_then(|zero| pass.broadcast(zero, &[Dim::ONE, width(sibling)])),
+        };
+        let biases: Vec<_> = family.iter().map(bias).collect::<Result<_>>()?;
+        let biases = pass.emit(Op::Concat(1), &biases)?;
+        wide = pass.binary(Binary::Add, wide, biases)?;
+    }
+    let mut end = Dim::ZERO;
+    let slice = |sibling: &Sibling<'_>| {
+        let (start, len) = (end.clone(), width(sibling));
+        end = &start + &len;
+        Ok((sibling.result, pass.emit(Op::Slice { axis: 1, start, len, step: 1 }, &[wide])?))
+    };
+    family.iter().map(slice).collect()
+}

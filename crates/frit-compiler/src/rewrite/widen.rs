@@ -1,0 +1,69 @@
+//! Does the arithmetic of 16-bit floats in `f32`, for devices that have none of their own.
+//!
+//! A result stays wide on its way to the next operator, and is rounded only where it is stored as it is: in an output, a
+//! concatenation or a subgraph. A cast that the model asks for still rounds.
+
+use frit_ir::{DType, Expr, ExprBuilder, Graph, Instr, Op, Reg, Result, Value};
+use rustc_hash::FxHashMap;
+
+use super::rewriter::{Rewriter, rebuild};
+use crate::{Options, Target};
+
+pub fn widen(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Graph> {
+    let is_narrow = |dtype| matches!(dtype, DType::F16 | DType::BF16) && target.widens(dtype);
+    // For a narrow value of the old graph, the same in f32 in the new one.
+    let mut wide: FxHashMap<Value, Value> = FxHashMap::default();
+    rebuild(graph, &[], options, |pass, node| {
+        let touches = node.inputs.iter().copied().chain(node.outputs()).any(|value| is_narrow(graph.dtype(value)));
+        let op = match &node.op {
+            _ if !touches => return Ok(None),
+            Op::Map(expr) => Op::Map(widened(expr, is_narrow)?),
+            op if op.is_view() && wide.contains_key(&node.inputs[0]) => op.clone(),
+            op if computes(op) => op.clone(),
+            _ => return Ok(None),
+        };
+        let mut inputs = pass.inputs(node)?;
+        for (input, old) in inputs.iter_mut().zip(&node.inputs).filter(|(_, old)| is_narrow(graph.dtype(**old))) {
+            *input = wide.get(old).map_or_else(|| cast(pass, *input, DType::F32), |&wide| Ok(wide))?;
+        }
+        let (result, dtype) = (pass.emit(op, &inputs)?, graph.dtype(node.output()));
+        if !is_narrow(dtype) {
+            return Ok(Some(result));
+        }
+        wide.insert(node.output(), result);
+        cast(pass, result, dtype).map(Some)
+    })
+}
+
+fn computes(op: &Op) -> bool {
+    match op {
+        Op::Scatter { combine, .. } | Op::ScatterElements { combine, .. } => combine.is_some(),
+        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Attention { .. } => true,
+        Op::Reduce { .. } | Op::ArgReduce { .. } | Op::Scan { .. } | Op::Normalize { .. } | Op::Softmax { .. } => true,
+        Op::Resample(_) | Op::TopK { .. } | Op::SegmentReduce(_) => true,
+        _ => false,
+    }
+}
+
+fn cast(r: &mut Rewriter<'_>, x: Value, to: DType) -> Result<Value> {
+    r.emit(Op::Map(Expr::build(&[r.graph.dtype(x)], |e, args| Ok(e.cast(args[0], to)))?), &[x])
+}
+
+/// `expr` with `f32` in place of the narrow types.
+fn widened(expr: &Expr, is_narrow: impl Fn(DType) -> bool) -> Result<Expr> {
+    let wide = |dtype| if is_narrow(dtype) { DType::F32 } else { dtype };
+    let (mut builder, mut regs) = (ExprBuilder::default(), Vec::<Reg>::new());
+    for &(instr, dtype) in expr.instrs() {
+        let reg = match instr {
+            Instr::Arg(position) => builder.arg(position, wide(dtype)),
+            Instr::Const(value) => builder.constant(value.cast(wide(dtype))),
+            Instr::Bitcast(a) => {
+                let stored = builder.cast(regs[a.index()], expr.instrs()[a.index()].1);
+                builder.bitcast(stored, dtype)?
+            }
+            _ => builder.append(instr.map_operands(|reg| regs[reg.index()]), dtype)?,
+        };
+        regs.push(builder.cast(reg, wide(dtype)));
+    }
+    Ok(builder.finish(regs[expr.result().index()]))
+}
