@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use frit_simd::Epilogue;
 use frit_simd::attention::{Attention, AttentionSpec};
+use frit_simd::integer::{ByteDot, ByteRight, IntegerMatMul, IntegerSpec, PackedBytes};
 use frit_simd::matmul::{MatMul, Right};
 use frit_simd::pack::{MatrixSource, PackedMatrix};
 use frit_simd::tile::Storage;
@@ -50,6 +51,9 @@ const PRODUCTS: &[(&str, Form, [usize; 3], usize)] = &[
     ("inputs", Form::RightTransposed, [1024, 1024, 1024], 0),
     ("inputs", Form::LeftTransposed, [1024, 1024, 1024], 0),
 ];
+
+/// Rows, depth and columns of products of bytes.
+const INTEGER_PRODUCTS: &[[usize; 3]] = &[[128, 384, 384], [128, 384, 1536], [128, 1536, 384], [9, 384, 1536]];
 
 /// A name; heads, queries, keys and depth; and whether there is a bias for each query and key.
 const ATTENTIONS: &[(&str, [usize; 4], bool)] = &[
@@ -103,6 +107,31 @@ fn main() {
         }
         let name = format!("{name} {form:?} {rows}x{depth}x{columns}");
         report(name, 2 * rows * depth * columns, bytes, time(&runs, threads), runs[0].0.describe());
+    }
+
+    for &[rows, depth, columns] in INTEGER_PRODUCTS.iter().filter(|_| "int8".contains(&filter)) {
+        let (dot, layout) = (ByteDot::best(isa), Layout::dense(&[rows, columns]));
+        let (values, out) = (filled(depth * rows.max(columns), false), filled(rows * columns, false));
+        let (zeros, scales) = (Buffer::zeroed(4 * columns).expect("memory"), filled(columns, false));
+        let (right, team) = (Layout::dense(&[depth, columns]), Team::shared(threads));
+        let per_column = &Layout { strides: vec![0, 1], ..layout.clone() };
+        let run = |_| {
+            let matrix = Arc::new(PackedBytes::new(dot, values.as_slice(), 0, &right, true, team).expect("memory"));
+            let spec = IntegerSpec {
+                left: &Layout::dense(&[rows, depth]),
+                left_signed: false,
+                right: ByteRight::Packed { matrix, batch_strides: vec![] },
+                left_zero: &Layout { strides: vec![0, 0], ..layout.clone() },
+                right_zero: per_column,
+                scale: Some(per_column),
+                out: &layout,
+            };
+            let operands = [&values, &zeros, &zeros, &scales, &out].map(Buffer::as_ptr).to_vec();
+            (IntegerMatMul::new(dot, spec, Epilogue::none(isa), threads), operands)
+        };
+        let runs: Vec<_> = (0..16).map(run).collect();
+        let name = format!("int8 {rows}x{depth}x{columns}");
+        report(name, 2 * rows * depth * columns, depth * columns, time(&runs, threads), runs[0].0.describe());
     }
 
     for &(name, [heads, queries, keys, depth], has_bias) in ATTENTIONS.iter().filter(|case| case.0.contains(&filter)) {

@@ -79,3 +79,13 @@ pub enum Fault {
     /// An integer was divided by zero.
     DivisionByZero,
 }
+
+/// Cuts scratch memory into parts of the given numbers of four-byte elements.
+pub(crate) fn carve<const N: usize>(scratch: *mut u8, parts: [usize; N]) -> [*mut f32; N] {
+    let mut next = scratch.cast::<f32>();
+    parts.map(|elements| {
+        let part = next;
+        next = next.wrapping_add(elements);
+        part
+    })
+}

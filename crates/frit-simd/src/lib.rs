@@ -7,6 +7,7 @@ mod axes;
 mod buffer;
 pub mod cache;
 mod epilogue;
+pub mod integer;
 mod isa;
 mod kernel;
 mod lanes;

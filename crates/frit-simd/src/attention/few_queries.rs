@@ -3,8 +3,9 @@
 //! There may be fewer heads than threads, so the keys are cut into chunks whose results a second phase merges. The
 //! chunks depend only on the number of keys.
 
-use super::{Head, LINE, Problem, carve, weight};
+use super::{Head, LINE, Problem, weight};
 use crate::axes::pieces;
+use crate::kernel::carve;
 use crate::tile::{self, Rows, Strip};
 use crate::{Simd, Task, dispatch};
 

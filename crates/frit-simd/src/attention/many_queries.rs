@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
-use super::{Head, LINE, Matrix, Problem, carve, weight, weights};
+use super::{Head, LINE, Matrix, Problem, weight, weights};
 use crate::axes::pieces;
+use crate::kernel::carve;
 use crate::pack::MatrixBlock;
 use crate::tile::{self, Finish, Panel, Rows, Strip, TILE_ROWS};
 use crate::{Simd, Task, dispatch};

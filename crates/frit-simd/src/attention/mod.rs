@@ -225,13 +225,3 @@ impl Kernel for Attention {
         Ok(())
     }
 }
-
-/// Cuts scratch memory into parts of the given numbers of elements.
-fn carve<const N: usize>(scratch: *mut u8, parts: [usize; N]) -> [*mut f32; N] {
-    let mut next = scratch.cast::<f32>();
-    parts.map(|elements| {
-        let part = next;
-        next = next.wrapping_add(elements);
-        part
-    })
-}

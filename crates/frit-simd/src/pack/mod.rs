@@ -17,7 +17,7 @@ use crate::{Buffer, Isa, Layout, OutOfMemory, Team};
 /// The columns that one task packs: several cache lines of each source row.
 const TASK_COLUMNS: usize = 128;
 /// The fewest elements that are worth waking other threads for, and worth storing in 16 bits.
-const LARGE: usize = 1 << 16;
+pub(crate) const LARGE: usize = 1 << 16;
 
 /// Matrices to pack, as a view of some bytes that need no alignment.
 #[derive(Clone, Copy, Debug)]
@@ -232,7 +232,8 @@ impl<'a> Walk<'a> {
     fn new(source: &'a MatrixSource<'a>) -> Result<Self, OutOfMemory> {
         let Layout { shape, strides } = source.layout;
         assert!(source.batch_axes < shape.len(), "a matrix needs an axis for its columns");
-        assert!(lies_within(source), "a view of weights reaches outside their bytes");
+        let elements = source.bytes.len() / source.storage.size();
+        assert!(lies_within(source.layout, source.offset, elements), "a view of weights reaches outside their bytes");
         let (first, last) = (source.batch_axes, shape.len() - 1);
         let depth = shape[first..last].iter().fold(1usize, |depth, &length| depth.saturating_mul(length));
 
@@ -287,15 +288,14 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Whether every element of the view is one of its bytes.
-fn lies_within(source: &MatrixSource<'_>) -> bool {
-    let Layout { shape, strides } = source.layout;
-    let (mut lowest, mut highest) = (source.offset as i128, source.offset as i128);
+/// Whether every element of the view that starts at `offset` is among the first `elements`.
+pub(crate) fn lies_within(Layout { shape, strides }: &Layout, offset: usize, elements: usize) -> bool {
+    let (mut lowest, mut highest) = (offset as i128, offset as i128);
     for (&length, &stride) in shape.iter().zip(strides) {
         let reach = (length as i128 - 1) * stride as i128;
         (lowest, highest) = (lowest.saturating_add(reach.min(0)), highest.saturating_add(reach.max(0)));
     }
-    shape.contains(&0) || (lowest >= 0 && highest < (source.bytes.len() / source.storage.size()) as i128)
+    shape.contains(&0) || (lowest >= 0 && highest < elements as i128)
 }
 
 /// The offset of every element of some axes, given as lengths and strides, in row-major order.

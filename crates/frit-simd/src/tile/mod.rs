@@ -5,10 +5,13 @@
 //! bits do not depend on how a product is cut into strips, nor on how the panel is stored.
 
 mod registers;
+pub(crate) mod steps;
 #[cfg(test)]
 mod tests;
 
 use std::ptr;
+
+pub(crate) use registers::multiply_whole;
 
 use crate::{Isa, Simd, with_token};
 
@@ -166,6 +169,20 @@ impl Finish {
         let residual = moved(self.residual, row as isize * self.residual_stride + column as isize);
         Self { bias: moved(self.bias, column as isize), residual, ..self }
     }
+}
+
+/// What is done to integer sums before the [`Finish`]. Each has one value for each column of a whole panel.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rescale {
+    /// What to add.
+    pub offsets: *const i32,
+    /// What to multiply by, as `f32`; or null to leave the sums integers.
+    pub scales: *const f32,
+}
+
+impl Rescale {
+    /// For sums that are not integers.
+    pub const NONE: Self = Self { offsets: ptr::null(), scales: ptr::null() };
 }
 
 /// Bytes that will be read soon. They are only prefetched, so any address will do.

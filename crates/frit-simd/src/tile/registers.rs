@@ -1,6 +1,7 @@
 //! The tile's loop, compiled for each shape and each storage.
 
-use super::{ROW_VECTORS, Rows, Storage, Strip, TILE_ROWS, tile_vectors, widens};
+use super::steps::{BF16, F16, F32, Floats, Step};
+use super::{ROW_VECTORS, Rescale, Rows, Storage, Strip, TILE_ROWS, tile_vectors, widens};
 use crate::Simd;
 use crate::simd::{prefetch, prefetch_far};
 
@@ -8,10 +9,6 @@ use crate::simd::{prefetch, prefetch_far};
 const LINE: usize = 64;
 /// The steps along the depth between two bursts of prefetches.
 const BURST_DEPTH: usize = 16;
-
-const F32: u8 = Storage::F32 as u8;
-const BF16: u8 = Storage::Bf16 as u8;
-const F16: u8 = Storage::F16 as u8;
 
 /// How far the tiles of one strip have come.
 struct Progress {
@@ -24,6 +21,7 @@ struct Progress {
     ahead_end: *const u8,
     /// The bytes to prefetch at a time.
     burst: usize,
+    rescale: Rescale,
 }
 
 impl Progress {
@@ -31,14 +29,14 @@ impl Progress {
         let (start, bytes) = (strip.ahead.start, strip.ahead.bytes);
         let bursts = strip.rows.div_ceil(TILE_ROWS) * strip.terms.len() * strip.depth.div_ceil(BURST_DEPTH);
         let burst = if bytes == 0 { 0 } else { bytes.div_ceil(bursts.max(1)) };
-        Self { row: 0, panel_stride, ahead: start, ahead_end: start.wrapping_add(bytes), burst }
+        Self { row: 0, panel_stride, ahead: start, ahead_end: start.wrapping_add(bytes), burst, rescale: Rescale::NONE }
     }
 }
 
 /// # Safety
 /// As for [`super::multiply`].
 pub(super) unsafe fn strip<S: Simd>(s: S, strip: &Strip<'_>) {
-    let vectors = strip.panel.columns.div_ceil(S::LANES);
+    let (vectors, progress) = (strip.panel.columns.div_ceil(S::LANES), &mut Progress::new(strip, 0));
     debug_assert!((1..=tile_vectors::<S>()).contains(&vectors));
     debug_assert!(strip.panel.storage == Storage::F32 || (widens::<S>() && vectors == tile_vectors::<S>()));
     // The `const` conditions keep shapes that an instruction set never uses from being compiled for it.
@@ -46,20 +44,24 @@ pub(super) unsafe fn strip<S: Simd>(s: S, strip: &Strip<'_>) {
     unsafe {
         if const { tile_vectors::<S>() == 4 } {
             match (strip.panel.storage, vectors) {
-                (Storage::F32, 3) => return all_rows::<S, 3, F32>(s, strip),
-                (Storage::F32, 4) => return all_rows::<S, 4, F32>(s, strip),
-                (Storage::Bf16, _) => return all_rows::<S, 4, BF16>(s, strip),
-                (Storage::F16, _) => return all_rows::<S, 4, F16>(s, strip),
+                (Storage::F32, 3) => return all_rows::<_, 3>(Floats::<S, F32>(s), strip, progress),
+                (Storage::F32, 4) => return all_rows::<_, 4>(Floats::<S, F32>(s), strip, progress),
+                (Storage::Bf16, _) => return all_rows::<_, 4>(Floats::<S, BF16>(s), strip, progress),
+                (Storage::F16, _) => return all_rows::<_, 4>(Floats::<S, F16>(s), strip, progress),
                 (Storage::F32, _) => {}
             }
         } else if const { widens::<S>() } {
             match strip.panel.storage {
-                Storage::Bf16 => return all_rows::<S, 2, BF16>(s, strip),
-                Storage::F16 => return all_rows::<S, 2, F16>(s, strip),
+                Storage::Bf16 => return all_rows::<_, 2>(Floats::<S, BF16>(s), strip, progress),
+                Storage::F16 => return all_rows::<_, 2>(Floats::<S, F16>(s), strip, progress),
                 Storage::F32 => {}
             }
         }
-        if vectors == 1 { all_rows::<S, 1, F32>(s, strip) } else { all_rows::<S, 2, F32>(s, strip) }
+        if vectors == 1 {
+            all_rows::<_, 1>(Floats::<S, F32>(s), strip, progress)
+        } else {
+            all_rows::<_, 2>(Floats::<S, F32>(s), strip, progress)
+        }
     }
 }
 
@@ -71,21 +73,34 @@ pub(super) unsafe fn row<S: Simd>(s: S, strip: &Strip<'_>, panel_stride: isize) 
     unsafe {
         if const { widens::<S>() } {
             match strip.panel.storage {
-                Storage::Bf16 => return tiles::<S, 1, ROW_VECTORS, BF16>(s, strip, progress, 1),
-                Storage::F16 => return tiles::<S, 1, ROW_VECTORS, F16>(s, strip, progress, 1),
+                Storage::Bf16 => return tiles::<_, 1, ROW_VECTORS>(Floats::<S, BF16>(s), strip, progress, 1),
+                Storage::F16 => return tiles::<_, 1, ROW_VECTORS>(Floats::<S, F16>(s), strip, progress, 1),
                 Storage::F32 => {}
             }
         }
-        tiles::<S, 1, ROW_VECTORS, F32>(s, strip, progress, 1);
+        tiles::<_, 1, ROW_VECTORS>(Floats::<S, F32>(s), strip, progress, 1);
+    }
+}
+
+/// # Safety
+/// As for [`super::multiply`], with a whole panel, and words as `step` takes them. Integer steps also read `rescale`.
+pub(crate) unsafe fn multiply_whole<P: Step>(step: P, strip: &Strip<'_>, rescale: Rescale) {
+    let progress = &mut Progress { rescale, ..Progress::new(strip, 0) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { tile_vectors::<P::Token>() == 4 } {
+            all_rows::<P, 4>(step, strip, progress);
+        } else {
+            all_rows::<P, 2>(step, strip, progress);
+        }
     }
 }
 
 /// Covers the strip's rows with tiles.
 ///
 /// # Safety
-/// As for [`super::multiply`], with a panel of `VECTORS` vectors in `STORAGE`.
-unsafe fn all_rows<S: Simd, const VECTORS: usize, const STORAGE: u8>(s: S, strip: &Strip<'_>) {
-    let progress = &mut Progress::new(strip, 0);
+/// As for [`super::multiply`], with a panel of `VECTORS` vectors for `step`.
+unsafe fn all_rows<P: Step, const VECTORS: usize>(step: P, strip: &Strip<'_>, progress: &mut Progress) {
     while progress.row < strip.rows {
         // Under four rows a tile waits for loads and for its own sums, so the last two share their rows evenly.
         let (height, count) = match strip.rows - progress.row {
@@ -96,12 +111,12 @@ unsafe fn all_rows<S: Simd, const VECTORS: usize, const STORAGE: u8>(s: S, strip
         // SAFETY: the caller's promise, and these rows are the strip's.
         unsafe {
             match height {
-                1 => tiles::<S, 1, VECTORS, STORAGE>(s, strip, progress, count),
-                2 => tiles::<S, 2, VECTORS, STORAGE>(s, strip, progress, count),
-                3 => tiles::<S, 3, VECTORS, STORAGE>(s, strip, progress, count),
-                4 => tiles::<S, 4, VECTORS, STORAGE>(s, strip, progress, count),
-                5 => tiles::<S, 5, VECTORS, STORAGE>(s, strip, progress, count),
-                _ => tiles::<S, TILE_ROWS, VECTORS, STORAGE>(s, strip, progress, count),
+                1 => tiles::<P, 1, VECTORS>(step, strip, progress, count),
+                2 => tiles::<P, 2, VECTORS>(step, strip, progress, count),
+                3 => tiles::<P, 3, VECTORS>(step, strip, progress, count),
+                4 => tiles::<P, 4, VECTORS>(step, strip, progress, count),
+                5 => tiles::<P, 5, VECTORS>(step, strip, progress, count),
+                _ => tiles::<P, TILE_ROWS, VECTORS>(step, strip, progress, count),
             }
         }
     }
@@ -112,18 +127,18 @@ unsafe fn all_rows<S: Simd, const VECTORS: usize, const STORAGE: u8>(s: S, strip
 /// # Safety
 /// As for [`all_rows`], and the strip must have that many rows left.
 #[inline(always)]
-unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: u8>(
-    s: S,
+unsafe fn tiles<P: Step, const ROWS: usize, const VECTORS: usize>(
+    step: P,
     strip: &Strip<'_>,
     progress: &mut Progress,
     count: usize,
 ) {
-    s.enter(
+    step.enter(
         #[inline(always)]
         move || {
             for _ in 0..count {
                 // SAFETY: the caller's promise.
-                unsafe { tile::<S, ROWS, VECTORS, STORAGE>(s, strip, progress) };
+                unsafe { tile::<P, ROWS, VECTORS>(step, strip, progress) };
                 progress.row += ROWS;
             }
         },
@@ -134,14 +149,10 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE:
 /// As for [`tiles`].
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: u8>(
-    s: S,
-    strip: &Strip<'_>,
-    progress: &mut Progress,
-) {
-    let first = progress.row;
-    let whole = STORAGE != F32 || VECTORS > tile_vectors::<S>();
-    let edge = Edge::<VECTORS>(if whole { S::LANES } else { strip.panel.columns - (VECTORS - 1) * S::LANES });
+unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip: &Strip<'_>, progress: &mut Progress) {
+    let (s, first, lanes, panel_vectors) = (step.token(), progress.row, P::Token::LANES, tile_vectors::<P::Token>());
+    let whole = P::WHOLE || VECTORS > panel_vectors;
+    let edge = Edge::<VECTORS>(if whole { lanes } else { strip.panel.columns - (VECTORS - 1) * lanes });
     let (out_stride, finish) = (strip.out_stride, &strip.finish);
     let out = strip.out.wrapping_offset(first as isize * out_stride);
     let residual = finish.residual.wrapping_offset(first as isize * finish.residual_stride);
@@ -158,7 +169,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: 
         }
         if !finish.residual.is_null() {
             for r in 0..ROWS {
-                for column in (0..VECTORS * S::LANES).step_by(LINE / size_of::<f32>()) {
+                for column in (0..VECTORS * lanes).step_by(LINE / size_of::<f32>()) {
                     prefetch(residual.wrapping_offset(r as isize * finish.residual_stride + column as isize));
                 }
             }
@@ -188,18 +199,13 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: 
                 for _ in 0..steps {
                     let mut columns = [s.zero(); VECTORS];
                     for v in 0..VECTORS {
-                        let panel = right.offset((v / tile_vectors::<S>()) as isize * panel_stride);
-                        let column = v % tile_vectors::<S>() * S::LANES;
-                        columns[v] = match STORAGE {
-                            BF16 => s.load_bf16(panel.cast::<u16>().add(column)),
-                            F16 => s.load_f16(panel.cast::<u16>().add(column)),
-                            _ => s.load(panel.cast::<f32>().add(column)),
-                        };
+                        let panel = right.offset((v / panel_vectors) as isize * panel_stride);
+                        columns[v] = step.right(panel, v % panel_vectors * lanes);
                     }
                     for r in 0..ROWS {
                         let factor = s.splat(left[r].wrapping_offset(position).read_unaligned());
                         for v in 0..VECTORS {
-                            sums[r][v] = s.mul_add(factor, columns[v], sums[r][v]);
+                            sums[r][v] = step.mul_add(factor, columns[v], sums[r][v]);
                         }
                     }
                     position += left_step;
@@ -209,6 +215,23 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const STORAGE: 
         }
         progress.ahead = ahead;
 
+        if P::INTEGER {
+            let Rescale { offsets, scales } = progress.rescale;
+            for v in 0..VECTORS {
+                let offset = s.to_bits(s.load(offsets.add(v * lanes).cast()));
+                for r in 0..ROWS {
+                    sums[r][v] = s.with_bits(s.add_i32(s.to_bits(sums[r][v]), offset));
+                }
+            }
+            if !scales.is_null() {
+                for v in 0..VECTORS {
+                    let scale = s.load(scales.add(v * lanes));
+                    for r in 0..ROWS {
+                        sums[r][v] = s.mul(s.to_f32(s.to_bits(sums[r][v])), scale);
+                    }
+                }
+            }
+        }
         if !finish.bias.is_null() {
             for v in 0..VECTORS {
                 let bias = edge.load(s, finish.bias, v);

@@ -1,0 +1,193 @@
+//! Matrices of bytes, rearranged for the integer tile.
+
+use super::ByteDot;
+use crate::axes::Axes;
+use crate::pack::{LARGE, lies_within};
+use crate::simd::MAX_LANES;
+use crate::{Buffer, Layout, OutOfMemory, Team, dispatch};
+
+/// The columns of the widest panel.
+pub(super) const MAX_COLUMNS: usize = 4 * MAX_LANES;
+
+/// A block of a matrix of bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ByteBlock {
+    pub start: *const u8,
+    pub shape: [usize; 2],
+    pub strides: [isize; 2],
+    /// 0x80 to move every value by 128, from signed to unsigned or back; or else zero.
+    pub flip: u8,
+}
+
+impl ByteBlock {
+    /// Writes the block as a panel of signed bytes: the sum of each column as `i32`, then a row for each step.
+    ///
+    /// # Safety
+    /// The block must be readable and no wider than a panel. `to` must be aligned, with room for [`panel_bytes`].
+    pub unsafe fn write_panel(self, dot: ByteDot, to: *mut u8) {
+        let width = dot.isa().panel_columns();
+        // SAFETY: the caller's promise.
+        dispatch!(dot.isa(), |_s| unsafe {
+            if dot.group() == 4 { self.interleave::<4>(width, to) } else { self.interleave::<2>(width, to) }
+        });
+    }
+
+    /// # Safety
+    /// As for [`ByteBlock::write_panel`].
+    #[inline(always)]
+    unsafe fn interleave<const GROUP: usize>(self, width: usize, to: *mut u8) {
+        let [depth, columns] = self.shape;
+        let mut sums = [0i32; MAX_COLUMNS];
+        for step in 0..depth.div_ceil(GROUP) {
+            let mut rows = [[self.flip; MAX_COLUMNS]; GROUP];
+            for (row, bytes) in (step * GROUP..depth).zip(&mut rows) {
+                // SAFETY: the caller's promise.
+                unsafe { self.read_row(row, 0, &mut bytes[..columns]) };
+            }
+            // SAFETY: the caller's promise.
+            let words = unsafe {
+                std::slice::from_raw_parts_mut(to.add((4 + step * GROUP) * width).cast::<[u8; GROUP]>(), width)
+            };
+            for (column, (word, sum)) in words.iter_mut().zip(&mut sums).enumerate() {
+                for (byte, row) in word.iter_mut().zip(&rows) {
+                    *byte = row[column] ^ self.flip;
+                    *sum = sum.wrapping_add(byte.cast_signed().into());
+                }
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<i32>().copy_from_nonoverlapping(sums.as_ptr(), width) };
+    }
+
+    /// Copies part of a row as it is.
+    ///
+    /// # Safety
+    /// The part must be readable.
+    #[inline(always)]
+    unsafe fn read_row(self, row: usize, first: usize, to: &mut [u8]) {
+        let from = self.start.wrapping_offset(row as isize * self.strides[0] + first as isize * self.strides[1]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.strides[1] == 1 {
+                return to.as_mut_ptr().copy_from_nonoverlapping(from, to.len());
+            }
+            for (column, byte) in to.iter_mut().enumerate() {
+                *byte = *from.offset(column as isize * self.strides[1]);
+            }
+        }
+    }
+
+    /// Writes the block as rows of words that are `stride` words apart. A word has `group` unsigned numbers.
+    ///
+    /// # Safety
+    /// The block must be readable, and the rows aligned and writable. The end of a last word is left as it is: it
+    /// meets zeros in the panel.
+    pub unsafe fn write_words(self, dot: ByteDot, to: *mut u32, stride: usize) {
+        #[inline(always)]
+        unsafe fn rows<T: From<u8>>(block: ByteBlock, to: *mut u32, stride: usize) {
+            for row in 0..block.shape[0] {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let (from, to) =
+                        (block.start.offset(row as isize * block.strides[0]), to.add(row * stride).cast::<T>());
+                    if block.strides[1] == 1 {
+                        for k in 0..block.shape[1] {
+                            *to.add(k) = (*from.add(k) ^ block.flip).into();
+                        }
+                    } else {
+                        for k in 0..block.shape[1] {
+                            *to.add(k) = (*from.offset(k as isize * block.strides[1]) ^ block.flip).into();
+                        }
+                    }
+                }
+            }
+        }
+        // SAFETY: the caller's promise.
+        dispatch!(dot.isa(), |_s| unsafe {
+            if dot.group() == 4 { rows::<u8>(self, to, stride) } else { rows::<u16>(self, to, stride) }
+        });
+    }
+
+    /// The sum of each row's unsigned values, which wraps.
+    ///
+    /// # Safety
+    /// The block must be readable.
+    pub unsafe fn row_sums(self, sums: &mut [i32]) {
+        let mut bytes = [0; 256];
+        for (row, sum) in sums.iter_mut().enumerate() {
+            *sum = 0;
+            for (first, count) in crate::axes::pieces(self.shape[1], bytes.len()) {
+                // SAFETY: the caller's promise.
+                unsafe { self.read_row(row, first, &mut bytes[..count]) };
+                *sum = sum.wrapping_add(bytes[..count].iter().map(|&byte| i32::from(byte ^ self.flip)).sum());
+            }
+        }
+    }
+}
+
+/// The bytes of one panel, which are whole cache lines.
+pub(super) fn panel_bytes(dot: ByteDot, depth: usize) -> usize {
+    (depth.div_ceil(8).saturating_add(1)).saturating_mul(8 * dot.isa().panel_columns())
+}
+
+/// A batch of right sides of bytes, in panels that are padded with zeros to their whole width.
+#[derive(Debug)]
+pub struct PackedBytes {
+    pub(super) dot: ByteDot,
+    /// The depth and the columns.
+    pub(super) shape: [usize; 2],
+    pub(super) signed: bool,
+    buffer: Buffer,
+}
+
+impl PackedBytes {
+    /// Packs the view `[batch.., depth, columns]` of `bytes`, whose element zero is at `offset`.
+    ///
+    /// # Errors
+    /// When the memory can't be allocated.
+    ///
+    /// # Panics
+    /// If the view has fewer than two axes, or reaches outside its bytes.
+    pub fn new(
+        dot: ByteDot,
+        bytes: &[u8],
+        offset: usize,
+        layout: &Layout,
+        signed: bool,
+        team: &Team,
+    ) -> Result<Self, OutOfMemory> {
+        assert!(lies_within(layout, offset, bytes.len()), "a view of weights reaches outside their bytes");
+        let last = layout.rank() - 1;
+        let (depth, columns, width) = (layout.shape[last - 1], layout.shape[last], dot.isa().panel_columns());
+        let (batch, panels) = (Axes::new(&layout.shape[..last - 1], &[(layout, 1)], |_| true), columns.div_ceil(width));
+        let count = batch.count().saturating_mul(panels);
+        let buffer = Buffer::zeroed(count.saturating_mul(panel_bytes(dot, depth)))?;
+        let packed = Self { dot, shape: [depth, columns], signed, buffer };
+
+        let strides = [layout.strides[last - 1], layout.strides[last]];
+        let task = |index: usize| {
+            let ([matrix], column) = (batch.offsets(index / panels), index % panels * width);
+            let start = bytes.as_ptr().wrapping_offset(offset as isize + matrix + column as isize * strides[1]);
+            let (shape, flip) = ([depth, width.min(columns - column)], if signed { 0 } else { 0x80 });
+            // SAFETY: the view's extent was checked above, and only this task writes this panel.
+            unsafe { ByteBlock { start, shape, strides, flip }.write_panel(dot, packed.panel(0, index)) };
+        };
+        if packed.bytes() < LARGE {
+            (0..count).for_each(task)
+        } else {
+            team.for_each(count, &task)
+        }
+        Ok(packed)
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// A panel, as [`ByteBlock::write_panel`] wrote it.
+    pub(super) fn panel(&self, batch: usize, index: usize) -> *mut u8 {
+        let panels = self.shape[1].div_ceil(self.dot.isa().panel_columns());
+        self.buffer.as_ptr().wrapping_add((batch * panels + index) * panel_bytes(self.dot, self.shape[0]))
+    }
+}

@@ -1,0 +1,147 @@
+use frit_ir::{Binary, Expr, Unary};
+
+use super::*;
+use crate::views::View;
+use crate::{Launch, Team};
+
+/// Bytes over the whole range, half of them at its ends, where 16-bit sums would saturate.
+fn bytes(view: &View) -> Vec<u8> {
+    view.values
+        .iter()
+        .map(
+            |value| {
+                if *value > 0.0 { (value * 256.0) as u8 } else { [0x7f, 0x80, 0xff, 0xff][(value * -4.0) as usize % 4] }
+            },
+        )
+        .collect()
+}
+
+struct Case {
+    /// Rows, depth and columns.
+    sizes: [usize; 3],
+    signed: [bool; 2],
+    /// The order in memory of the left side's axes, of the right side's and of the output's.
+    orders: [&'static [usize]; 3],
+    /// The axes that the left zero point varies along.
+    left_zero: &'static [usize],
+    /// The axes that the right one varies along, unless it is the middle of the range.
+    right_zero: Option<&'static [usize]>,
+    scaled: bool,
+}
+
+const PLAIN: Case = Case {
+    sizes: [13, 37, 70],
+    signed: [false, true],
+    orders: [&[0, 1, 2], &[1, 2], &[0, 1, 2]],
+    left_zero: &[],
+    right_zero: None,
+    scaled: false,
+};
+
+impl Case {
+    #[track_caller]
+    fn check(&self) {
+        let [rows, depth, columns] = self.sizes;
+        let shape = [2, rows, columns];
+        let left = View::random(1, &[2, rows, depth], self.orders[0], 0);
+        let right = View::random(2, &[2, depth, columns], self.orders[1], 0);
+        let out = View::random(3, &shape, self.orders[2], 1);
+        let (left_zero, right_zero) =
+            (View::random(4, &shape, self.left_zero, 0), View::random(5, &shape, self.right_zero.unwrap_or(&[2]), 0));
+        let (scale, bias) = (View::random(6, &shape, &[2], 0), View::random(7, &shape, &[2], 0));
+        let (left_bytes, right_bytes) = (bytes(&left), bytes(&right));
+        let number = |byte: u8, signed: bool| if signed { i32::from(byte.cast_signed()) } else { i32::from(byte) };
+        let left_zeros: Vec<i32> = bytes(&left_zero).into_iter().map(|byte| number(byte, self.signed[0])).collect();
+        let middle = if self.signed[1] { 0 } else { 128 };
+        let right_zeros: Vec<i32> = bytes(&right_zero)
+            .into_iter()
+            .map(|byte| self.right_zero.map_or(middle, |_| number(byte, self.signed[1])))
+            .collect();
+
+        let mut expected: Vec<u32> = bytemuck::cast_slice(&out.values).to_vec();
+        for (batch, row, column) in out.cells() {
+            let at = |view: &View| view.position(batch, row, column);
+            let product = |k| {
+                (number(left_bytes[left.position(batch, row, k)], self.signed[0]) - left_zeros[at(&left_zero)])
+                    * (number(right_bytes[right.position(batch, k, column)], self.signed[1])
+                        - right_zeros[at(&right_zero)])
+            };
+            let sum: i32 = (0..depth).map(product).sum();
+            let scaled = (sum as f32 * scale.values[at(&scale)] + bias.values[at(&bias)]).abs();
+            expected[at(&out)] = if self.scaled { scaled.to_bits() } else { sum.cast_unsigned() };
+        }
+
+        let biased = Expr::build(&[DType::F32; 2], |e, args| {
+            let sum = e.binary(Binary::Add, args[0], args[1])?;
+            e.unary(Unary::Abs, sum)
+        });
+        let (expr, extra) = if self.scaled {
+            (biased.unwrap(), vec![bias.layout.clone()])
+        } else {
+            (Expr::identity(DType::I32), vec![])
+        };
+        for (dot, packs, threads) in ByteDot::for_tests().into_iter().flat_map(|dot| [(dot, true, 3), (dot, false, 1)])
+        {
+            let mut operands = vec![left_bytes.as_ptr()];
+            let side = if packs {
+                let matrix = PackedBytes::new(dot, &right_bytes, 0, &right.layout, self.signed[1], Team::shared(2));
+                ByteRight::Packed {
+                    matrix: Arc::new(matrix.unwrap()),
+                    batch_strides: vec![right.layout.strides[0].signum()],
+                }
+            } else {
+                operands.push(right_bytes.as_ptr());
+                ByteRight::Operand { layout: right.layout.clone(), signed: self.signed[1] }
+            };
+            operands.extend([left_zeros.as_ptr().cast::<u8>(), right_zeros.as_ptr().cast()]);
+            if self.scaled {
+                operands.extend([scale.values.as_ptr().cast::<u8>(), bias.values.as_ptr().cast()]);
+            }
+            let spec = IntegerSpec {
+                left: &left.layout,
+                left_signed: self.signed[0],
+                right: side,
+                left_zero: &left_zero.layout,
+                right_zero: &right_zero.layout,
+                scale: self.scaled.then_some(&scale.layout),
+                out: &out.layout,
+            };
+            let kernel =
+                IntegerMatMul::new(dot, spec, Epilogue::new(dot.isa(), &expr, &shape, &extra).unwrap(), threads);
+            let mut found: Vec<u32> = bytemuck::cast_slice(&out.values).to_vec();
+            let operands: Vec<_> =
+                operands.into_iter().map(<*const u8>::cast_mut).chain([found.as_mut_ptr().cast()]).collect();
+            // SAFETY: the kernel was built from the layouts of these operands.
+            unsafe { Launch::new(&kernel, &operands, threads).unwrap().run().unwrap() };
+            assert!(found == expected, "{dot:?}, packed: {packs}, {:?} {:?}", self.sizes, self.signed);
+        }
+    }
+}
+
+#[test]
+fn awkward_sizes_are_exact() {
+    for sizes in
+        [[1, 1, 1], [0, 3, 4], [3, 0, 70], [3, 4, 0], [1, 300, 200], [11, 64, 128], [170, 12, 150], [2, 1031, 17]]
+    {
+        for scaled in [false, true] {
+            Case { sizes, scaled, ..PLAIN }.check();
+        }
+    }
+}
+
+#[test]
+fn any_signs_and_zero_points_are_exact() {
+    for signed in [[false, false], [false, true], [true, false], [true, true]] {
+        for (left_zero, right_zero) in [(&[][..], None), (&[], Some(&[][..])), (&[0, 1], None), (&[1], Some(&[0, 2]))] {
+            Case { signed, left_zero, right_zero, scaled: signed[0], ..PLAIN }.check();
+        }
+    }
+}
+
+#[test]
+fn any_strides_are_exact() {
+    let orders: [[&[usize]; 3]; 2] = [[&[2, 1], &[0, 2, 1], &[0, 2, 1]], [&[1, 0, 2], &[0, 1, 2], &[1, 0, 2]]];
+    for orders in orders {
+        Case { sizes: [9, 20, 70], orders, right_zero: Some(&[2]), scaled: true, ..PLAIN }.check();
+    }
+}

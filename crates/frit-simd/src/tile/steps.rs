@@ -1,0 +1,74 @@
+//! What a tile does in one step along the depth, for each kind of number.
+
+use super::Storage;
+use crate::Simd;
+
+/// One step multiplies a 32-bit word of each left row with one row of a panel.
+///
+/// A word holds one `f32`, or a few narrower numbers that neighbour each other along the depth. Words and sums travel
+/// as the bits of `f32` vectors whatever they are, so that one loop serves every kind.
+pub(crate) trait Step: Copy {
+    type Token: Simd;
+    /// Whether panels are always whole.
+    const WHOLE: bool = true;
+    /// Whether the sums are `i32`.
+    const INTEGER: bool = false;
+
+    fn token(self) -> Self::Token;
+
+    /// Like [`Simd::enter`], with any further instructions that the step needs.
+    #[inline(always)]
+    fn enter(self, body: impl FnOnce()) {
+        self.token().enter(body);
+    }
+
+    /// The vector that starts at `column` of a panel's row.
+    ///
+    /// # Safety
+    /// It must be readable.
+    #[inline(always)]
+    unsafe fn right(self, row: *const u8, column: usize) -> Vector<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { self.token().load(row.cast::<f32>().add(column)) }
+    }
+
+    /// `sum + left · right`.
+    fn mul_add(self, left: Vector<Self>, right: Vector<Self>, sum: Vector<Self>) -> Vector<Self>;
+}
+
+pub(crate) type Vector<P> = <<P as Step>::Token as Simd>::F32;
+
+pub(super) const F32: u8 = Storage::F32 as u8;
+pub(super) const BF16: u8 = Storage::Bf16 as u8;
+pub(super) const F16: u8 = Storage::F16 as u8;
+
+/// `f32` arithmetic, on a panel that is stored as `STORAGE`.
+#[derive(Clone, Copy)]
+pub(super) struct Floats<S, const STORAGE: u8>(pub S);
+
+impl<S: Simd, const STORAGE: u8> Step for Floats<S, STORAGE> {
+    type Token = S;
+    const WHOLE: bool = STORAGE != F32;
+
+    #[inline(always)]
+    fn token(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn right(self, row: *const u8, column: usize) -> S::F32 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match STORAGE {
+                BF16 => self.0.load_bf16(row.cast::<u16>().add(column)),
+                F16 => self.0.load_f16(row.cast::<u16>().add(column)),
+                _ => self.0.load(row.cast::<f32>().add(column)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, left: S::F32, right: S::F32, sum: S::F32) -> S::F32 {
+        self.0.mul_add(left, right, sum)
+    }
+}
