@@ -6,6 +6,7 @@ pub mod attention;
 mod axes;
 mod buffer;
 pub mod cache;
+pub mod conv;
 mod epilogue;
 pub mod integer;
 mod isa;

@@ -116,7 +116,7 @@ impl Grid {
 
 /// The length of the blocks that the depth is summed in. Two blocks of a panel, the one in use and the one being
 /// prefetched, take at most three eighths of the second-level cache.
-pub(super) fn block_depth(isa: Isa, depth: usize) -> usize {
+pub(crate) fn block_depth(isa: Isa, depth: usize) -> usize {
     let most = (l2_bytes() * 3 / 16 / (isa.panel_columns() * size_of::<f32>())).clamp(256, 1024);
     depth.div_ceil(depth.div_ceil(most).max(1)).next_multiple_of(16).max(16)
 }

@@ -1,0 +1,216 @@
+//! Filters, arranged for the methods that read them. The arrangement never depends on the input's size.
+
+use std::sync::Arc;
+
+use crate::axes::Axes;
+use crate::pack::{MatrixBlock, MatrixSource, PackedMatrix};
+use crate::tile::{Panel, Storage};
+use crate::{Isa, Layout, OutOfMemory, Team};
+
+/// How filters connect channels, and so what their axes mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Connections {
+    /// The number of separate convolutions that the channels are split into.
+    pub groups: usize,
+    /// Filters are `[inputs, taps.., outputs / groups]` if so, and else `[outputs, taps.., inputs / groups]`.
+    pub transposed: bool,
+}
+
+/// Constant filters, as a view of some bytes that need no alignment.
+#[derive(Clone, Copy, Debug)]
+pub struct FilterSource<'a> {
+    /// The memory that the view lies in.
+    pub bytes: &'a [u8],
+    /// The type of the elements.
+    pub storage: Storage,
+    /// The position of element zero in `bytes`, in elements.
+    pub offset: usize,
+    /// The axes that [`Connections`] describes.
+    pub layout: &'a Layout,
+}
+
+/// Constant filters, packed once for inputs of any size.
+#[derive(Debug)]
+pub struct PackedFilters {
+    arrangement: Arrangement,
+    matrix: PackedMatrix,
+}
+
+impl PackedFilters {
+    /// Packs `source`.
+    ///
+    /// # Errors
+    /// When the memory can't be allocated.
+    ///
+    /// # Panics
+    /// If the view has fewer than two axes, does not divide into the groups, or reaches outside its bytes.
+    pub fn new(isa: Isa, source: FilterSource<'_>, connections: Connections, team: &Team) -> Result<Self, OutOfMemory> {
+        let FilterSource { bytes, storage, offset, layout } = source;
+        let arrangement = Arrangement::new(isa, layout, connections);
+        let (layout, batch_axes) = (&arrangement.view, arrangement.batch_axes);
+        let matrix = PackedMatrix::new(isa, &MatrixSource { bytes, storage, offset, layout, batch_axes }, team)?;
+        assert_eq!(matrix.bytes(), arrangement.panels(std::ptr::null()).bytes());
+        Ok(Self { arrangement, matrix })
+    }
+
+    /// The memory that they take.
+    pub fn bytes(&self) -> usize {
+        self.matrix.bytes()
+    }
+
+    pub(super) fn start(&self) -> *const f32 {
+        if self.bytes() == 0 { std::ptr::dangling() } else { self.matrix.panel(0, 0).start.cast() }
+    }
+}
+
+/// A convolution's filters.
+#[derive(Clone, Debug)]
+pub enum Filters {
+    /// Constants.
+    Packed(Arc<PackedFilters>),
+    /// An operand of `f32`, which every run packs anew.
+    Operand(Layout, Connections),
+}
+
+impl Filters {
+    pub(super) fn arrangement(&self, isa: Isa) -> Arrangement {
+        match self {
+            Self::Packed(filters) => {
+                assert_eq!(filters.arrangement.isa, isa);
+                filters.arrangement.clone()
+            }
+            Self::Operand(layout, connections) => Arrangement::new(isa, layout, *connections),
+        }
+    }
+}
+
+/// What the packed matrices are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    /// For each group, `[taps × inputs, outputs]`.
+    Matrices,
+    /// For each output and tap, one row of inputs. It serves groups whose outputs would leave a vector mostly empty.
+    Rows,
+    /// For each tap, one row of all outputs. It serves groups of one input.
+    Channels,
+}
+
+/// Filters as a batch of matrices.
+#[derive(Clone, Debug)]
+pub(super) struct Arrangement {
+    isa: Isa,
+    pub form: Form,
+    pub transposed: bool,
+    pub groups: usize,
+    /// The input and the output channels of one group.
+    pub inputs: usize,
+    pub outputs: usize,
+    pub taps: usize,
+    /// The source as `[batch.., depth.., columns]`.
+    view: Layout,
+    batch_axes: usize,
+    /// The axes of `view` but its columns and, if it has a depth, that depth's last axis.
+    runs: Axes,
+}
+
+impl Arrangement {
+    fn new(isa: Isa, layout: &Layout, Connections { groups, transposed }: Connections) -> Self {
+        let axes: Vec<(usize, isize)> = layout.shape.iter().copied().zip(layout.strides.iter().copied()).collect();
+        let &[first, ref taps @ .., last] = &axes[..] else { panic!("filters need axes for both channels") };
+        assert!(groups > 0 && first.0.is_multiple_of(groups));
+        let share = (first.0 / groups, first.1);
+        let group = (groups, share.0 as isize * share.1);
+        let (input, output) = if transposed { (share, last) } else { (last, share) };
+
+        let (form, view, batch_axes) = if groups > 1 && input.0 == 1 && (output.0 == 1 || !transposed) {
+            (Form::Channels, [taps, &[first]].concat(), taps.len())
+        } else if 4 * output.0 <= isa.lanes() && input.0 >= isa.lanes() {
+            (Form::Rows, [&[group, output], taps, &[input]].concat(), taps.len() + 2)
+        } else {
+            (Form::Matrices, [&[group], taps, &[input, output]].concat(), 1)
+        };
+        let (shape, strides) = view.into_iter().unzip();
+        let view = Layout { shape, strides };
+        let run_axes = view.rank() - if form == Form::Matrices { 2 } else { 1 };
+        let runs = Axes::new(&view.shape, &[(&view, size_of::<f32>())], |axis| axis < run_axes);
+        let taps = taps.iter().map(|&(taps, _)| taps).product();
+        Self { isa, form, transposed, groups, inputs: input.0, outputs: output.0, taps, view, batch_axes, runs }
+    }
+
+    /// The packed matrices, if they are at `start`.
+    pub fn panels(&self, start: *const f32) -> Panels {
+        let (shape, last) = (&self.view.shape, self.view.rank() - 1);
+        let (matrices, depth) =
+            (shape[..self.batch_axes].iter().product(), shape[self.batch_axes..last].iter().product());
+        let (columns, width) = (shape[last], self.isa.panel_columns());
+        Panels { start, matrices, depth, columns, padded: columns.next_multiple_of(self.isa.lanes()), width }
+    }
+
+    /// One for each panel of each tap.
+    pub fn packing_tasks(&self) -> usize {
+        let panels = self.panels(std::ptr::null());
+        if panels.bytes() == 0 { 0 } else { self.runs.count() * panels.count() }
+    }
+
+    /// Packs one task's part of filters that are an operand.
+    ///
+    /// # Safety
+    /// `source` must be the operand, and `packed` must have room for all panels.
+    pub unsafe fn pack(&self, task: usize, source: *const u8, packed: *mut u8) {
+        let panels = self.panels(packed.cast());
+        let (run, index, last) = (task / panels.count(), task % panels.count(), self.view.rank() - 1);
+        let (rows, row_stride, panel) = match self.form {
+            Form::Matrices => {
+                let panel = panels.panel(run / self.taps, index).skip(run % self.taps * self.inputs);
+                (self.inputs, self.view.strides[last - 1], panel)
+            }
+            Form::Rows | Form::Channels => (1, 0, panels.panel(run, index)),
+        };
+        let column_stride = self.view.strides[last];
+        let start = source.wrapping_offset(self.runs.offset(0, run)).cast::<f32>();
+        let start = start.wrapping_offset((index * panels.width) as isize * column_stride);
+        let block = MatrixBlock::of_f32(start, [rows, panel.columns], [row_stride, column_stride]);
+        // SAFETY: the block is a part of the operand, and only this task writes these rows of the panel.
+        unsafe { block.copy_to(self.isa, panel.start.cast_mut().cast(), panel.step as usize / size_of::<f32>()) }
+    }
+}
+
+/// Matrices of `f32` that are laid out as in a [`PackedMatrix`], wherever they are.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Panels {
+    start: *const f32,
+    matrices: usize,
+    depth: usize,
+    columns: usize,
+    /// The columns, rounded up to whole vectors.
+    pub padded: usize,
+    /// The columns of a whole panel.
+    width: usize,
+}
+
+impl Panels {
+    /// What a pool has.
+    pub const NONE: Self = Self { start: std::ptr::null(), matrices: 0, depth: 0, columns: 0, padded: 0, width: 1 };
+
+    pub fn bytes(&self) -> usize {
+        self.matrices * self.depth * self.padded * size_of::<f32>()
+    }
+
+    /// The panels of each matrix.
+    pub fn count(&self) -> usize {
+        self.columns.div_ceil(self.width)
+    }
+
+    #[inline]
+    pub fn panel(&self, matrix: usize, index: usize) -> Panel {
+        let first = index * self.width;
+        let start = self.start.wrapping_add((matrix * self.padded + first) * self.depth);
+        Panel::of_f32(start, self.width.min(self.padded - first) as isize, self.width.min(self.columns - first))
+    }
+
+    /// A matrix of one row, whose panels are therefore contiguous.
+    #[inline(always)]
+    pub fn row(&self, matrix: usize) -> *const f32 {
+        self.start.wrapping_add(matrix * self.padded)
+    }
+}

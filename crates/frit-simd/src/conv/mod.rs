@@ -1,0 +1,338 @@
+//! Convolutions, transposed convolutions and pools in `f32`, with channels last.
+//!
+//! [`Convolution`] picks one of three methods when sizes are bound. All of them read the same packed filters.
+//!
+//! | Method | Serves |
+//! |---|---|
+//! | `winograd` | 3×3 and one-dimensional filters with stride one, where it saves work |
+//! | `depthwise` | one filter for each channel, with a common width and stride |
+//! | `listed` | everything else, through a table of the pixels that each tap reads |
+
+mod depthwise;
+mod filters;
+mod geometry;
+mod listed;
+mod staging;
+mod sums;
+#[cfg(test)]
+mod tests;
+mod winograd;
+
+use std::fmt::Debug;
+use std::ops::Range;
+
+use frit_ir::{DType, Result, ensure};
+
+pub use filters::{Connections, FilterSource, Filters, PackedFilters};
+pub use geometry::Slide;
+
+use crate::epilogue::{Block, Epilogue};
+use crate::tile::Finish;
+use crate::{Buffer, Fault, Isa, Kernel, Layout, Simd, Task, math};
+use depthwise::Depthwise;
+use filters::{Arrangement, Form, Panels};
+use geometry::Geometry;
+use listed::{Listed, Operation};
+use staging::Staging;
+use winograd::Winograd;
+
+/// With fewer channels than this, one tap is too short a sum to pay for finding its pixels.
+const THIN: usize = 16;
+
+/// What a pool takes of each window. Padding has no part in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pool {
+    /// The sum.
+    Sum,
+    /// The largest value, or NaN if there is one.
+    Max,
+}
+
+/// The tensors that a window slides over, and how.
+#[derive(Clone, Copy, Debug)]
+pub struct Sliding<'a> {
+    /// The input, `[batch, space.., channels]`, with any strides.
+    pub input: &'a Layout,
+    /// The output, `[batch, space.., channels]`. Its pixels are evenly spaced, and its channels are contiguous.
+    pub output: &'a Layout,
+    /// One entry for each spatial axis.
+    pub slides: &'a [Slide],
+}
+
+/// `output = epilogue(window(input))`, where the window is a convolution's or a pool's.
+///
+/// The operands are the input, the filters if they are [`Filters::Operand`], those of the epilogue, and the output.
+#[derive(Debug)]
+pub struct Convolution {
+    /// The first phase may copy the input and pack the filters, both into shared memory.
+    staging: Option<Staging>,
+    filters: Option<(Filters, Arrangement)>,
+    method: Box<dyn Method>,
+    epilogue: Epilogue,
+    output_pitch: isize,
+}
+
+impl Convolution {
+    /// A convolution or a transposed one. The epilogue is over the output's shape.
+    ///
+    /// # Errors
+    /// When there are more than three spatial axes, the output is not laid out as [`Sliding`] says or is not `f32`,
+    /// or positions are too large to compute with.
+    ///
+    /// # Panics
+    /// If the shapes do not agree, or the filters were packed for another instruction set.
+    pub fn new(isa: Isa, sliding: Sliding<'_>, filters: Filters, epilogue: Epilogue, threads: usize) -> Result<Self> {
+        let arrangement = filters.arrangement(isa);
+        let Arrangement { form, groups, inputs, outputs, transposed, .. } = arrangement;
+        let mut geometry = Geometry::new(sliding, transposed)?;
+        assert_eq!((geometry.channels, geometry.output_channels), (groups * inputs, groups * outputs));
+        assert_eq!(geometry.taps(), arrangement.taps);
+
+        let is_thin = form == Form::Matrices && groups == 1 && inputs < THIN && geometry.could_join_taps();
+        let copies = if form == Form::Channels { outputs } else { 1 };
+        let staging = Staging::if_needed(isa, &mut geometry, copies, is_thin, threads)?;
+        let depth = inputs * if is_thin { geometry.join_taps() } else { 1 };
+        let listed = |operation| Box::new(Listed::new(isa, geometry, operation, threads));
+        let method: Box<dyn Method> = match form {
+            Form::Channels => match Depthwise::new(isa, geometry, threads) {
+                Some(depthwise) => Box::new(depthwise),
+                None => listed(Operation::Channels),
+            },
+            Form::Rows => listed(Operation::Dots { groups }),
+            Form::Matrices => match (groups == 1 && !is_thin).then(|| Winograd::new(isa, geometry, threads)) {
+                Some(Some(winograd)) => Box::new(winograd),
+                _ => listed(Operation::Tiles { groups, depth }),
+            },
+        };
+        Self::assemble(staging, Some((filters, arrangement)), method, epilogue, &geometry)
+    }
+
+    /// A pool. The epilogue is over the output's shape.
+    ///
+    /// # Errors
+    /// As for [`Convolution::new`].
+    ///
+    /// # Panics
+    /// If the shapes do not agree.
+    pub fn pool(isa: Isa, sliding: Sliding<'_>, pool: Pool, epilogue: Epilogue, threads: usize) -> Result<Self> {
+        let mut geometry = Geometry::new(sliding, false)?;
+        assert_eq!(geometry.channels, geometry.output_channels);
+        let staging = Staging::if_needed(isa, &mut geometry, 1, false, threads)?;
+        let method = Box::new(Listed::new(isa, geometry, Operation::Pool(pool), threads));
+        Self::assemble(staging, None, method, epilogue, &geometry)
+    }
+
+    fn assemble(
+        staging: Option<Staging>,
+        filters: Option<(Filters, Arrangement)>,
+        method: Box<dyn Method>,
+        epilogue: Epilogue,
+        geometry: &Geometry,
+    ) -> Result<Self> {
+        ensure!(epilogue.output_type() == DType::F32, Unsupported, "a convolution or a pool writes only f32");
+        Ok(Self { staging, filters, method, epilogue, output_pitch: geometry.output_pitch })
+    }
+
+    /// The arrangement of the filters, if each run must pack them.
+    fn packing(&self) -> Option<&Arrangement> {
+        self.filters.as_ref().and_then(|(filters, packing)| matches!(filters, Filters::Operand(..)).then_some(packing))
+    }
+
+    /// The phases that come before the method's own.
+    fn preparations(&self) -> usize {
+        usize::from(self.staging.is_some() || self.packing().is_some())
+    }
+
+    fn staging_tasks(&self) -> usize {
+        self.staging.as_ref().map_or(0, Staging::tasks)
+    }
+
+    /// Where the packed filters and the method's own part start in shared memory. The staged input comes first.
+    fn shared_offsets(&self) -> [usize; 2] {
+        let staged = self.staging.as_ref().map_or(0, Staging::bytes).next_multiple_of(Buffer::ALIGN);
+        let packed = self.packing().map_or(0, |arrangement| arrangement.panels(std::ptr::null()).bytes());
+        [staged, staged + packed.next_multiple_of(Buffer::ALIGN)]
+    }
+}
+
+impl Kernel for Convolution {
+    fn phases(&self) -> usize {
+        self.preparations() + self.method.phases()
+    }
+
+    fn tasks(&self, phase: usize) -> usize {
+        match phase.checked_sub(self.preparations()) {
+            Some(phase) => self.method.tasks(phase),
+            None => self.staging_tasks() + self.packing().map_or(0, Arrangement::packing_tasks),
+        }
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.method.scratch_bytes()
+    }
+
+    fn shared_bytes(&self) -> usize {
+        self.shared_offsets()[1] + self.method.shared_bytes()
+    }
+
+    fn describe(&self) -> String {
+        let staged = if self.staging.is_some() { ", input staged" } else { "" };
+        let packed = if self.packing().is_some() { ", filters packed on the fly" } else { "" };
+        format!("{}{staged}{packed}", self.method.describe())
+    }
+
+    unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
+        let Task { operands, index, scratch, shared, .. } = task;
+        let [packed, rest] = self.shared_offsets().map(|offset| shared.wrapping_add(offset));
+        let Some(phase) = task.phase.checked_sub(self.preparations()) else {
+            // SAFETY: the caller vouches for the operands, and shared memory has room for both copies.
+            unsafe {
+                match (&self.staging, self.packing()) {
+                    (Some(staging), _) if index < staging.tasks() => staging.run(index, operands[0], shared),
+                    (_, Some(packing)) => packing.pack(index - self.staging_tasks(), operands[1], packed),
+                    _ => unreachable!("the first phase has no other tasks"),
+                }
+            }
+            return Ok(());
+        };
+        let filters = match &self.filters {
+            Some((Filters::Packed(filters), arrangement)) => arrangement.panels(filters.start()),
+            Some((Filters::Operand(..), arrangement)) => arrangement.panels(packed.cast()),
+            None => Panels::NONE,
+        };
+        let last = operands.len() - 1;
+        let epilogue_operands = &operands[last - self.epilogue.operand_count()..last];
+        let output = Output {
+            start: operands[last].cast(),
+            pitch: self.output_pitch,
+            head: Finish::of_head(&self.epilogue, epilogue_operands),
+            epilogue: &self.epilogue,
+            operands: epilogue_operands,
+        };
+        let input = if self.staging.is_some() { shared } else { operands[0] }.cast_const().cast();
+        // SAFETY: the caller's promise, and the first phase has put the input and the filters where the method's
+        // geometry expects them.
+        unsafe { self.method.run(&Job { phase, index, input, filters, output, scratch, shared: rest }) };
+        Ok(())
+    }
+}
+
+/// A way to compute the windows of an input with contiguous channels. The methods mean what [`Kernel`]'s do.
+trait Method: Debug + Send + Sync {
+    fn phases(&self) -> usize {
+        1
+    }
+    fn tasks(&self, phase: usize) -> usize;
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+    fn shared_bytes(&self) -> usize {
+        0
+    }
+    fn describe(&self) -> String;
+    /// # Safety
+    /// As for [`Kernel::run`], with the tensors that the method's geometry describes.
+    unsafe fn run(&self, job: &Job<'_>);
+}
+
+/// A [`Task`] with its operands resolved.
+struct Job<'a> {
+    phase: usize,
+    index: usize,
+    input: *const f32,
+    filters: Panels,
+    output: Output<'a>,
+    scratch: *mut u8,
+    shared: *mut u8,
+}
+
+/// The output as a matrix with a row for each pixel, and its epilogue.
+#[derive(Clone, Copy)]
+struct Output<'a> {
+    start: *mut f32,
+    pitch: isize,
+    head: Finish,
+    epilogue: &'a Epilogue,
+    operands: &'a [*mut u8],
+}
+
+impl Output<'_> {
+    #[inline(always)]
+    fn at(&self, pixel: usize, channel: usize) -> *mut f32 {
+        self.start.wrapping_offset(pixel as isize * self.pitch + channel as isize)
+    }
+
+    /// Applies the epilogue's head to the first `count` lanes of `sums`, and stores them.
+    ///
+    /// # Safety
+    /// The pixel and the channels must be the output's, and the task's to write.
+    #[inline(always)]
+    unsafe fn finish<S: Simd>(&self, s: S, pixel: usize, channel: usize, count: usize, mut sums: S::F32) {
+        let Finish { bias, residual, residual_stride, clamp } = self.head;
+        // SAFETY: the caller's promise, and the head's operands have the output's shape.
+        unsafe {
+            if !bias.is_null() {
+                sums = s.add(sums, load_some(s, bias.add(channel), count));
+            }
+            if !residual.is_null() {
+                let offset = pixel as isize * residual_stride + channel as isize;
+                sums = s.add(sums, load_some(s, residual.offset(offset), count));
+            }
+            if let Some((low, high)) = clamp {
+                sums = math::clamp(s, sums, low, high);
+            }
+            store_some(s, self.at(pixel, channel), sums, count);
+        }
+    }
+
+    fn block(&self, pixels: Range<usize>, channels: Range<usize>) -> Block {
+        let (row, column) = (pixels.start, channels.start);
+        let (rows, columns) = (pixels.len(), channels.len());
+        Block { values: self.at(row, column), stride: self.pitch, row, column, rows, columns }
+    }
+
+    /// Applies the epilogue's tail to results that have been through its head.
+    ///
+    /// # Safety
+    /// As for [`Output::finish`].
+    unsafe fn apply_tail(&self, pixels: Range<usize>, channels: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.epilogue.apply_tail(self.operands, self.block(pixels, channels)) }
+    }
+
+    /// Applies the whole epilogue to plain sums.
+    ///
+    /// # Safety
+    /// As for [`Output::finish`].
+    unsafe fn apply(&self, pixels: Range<usize>, channels: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.epilogue.apply(self.operands, self.block(pixels, channels)) }
+    }
+}
+
+/// # Safety
+/// As for [`Simd::load_partial`].
+#[inline(always)]
+unsafe fn load_some<S: Simd>(s: S, from: *const f32, count: usize) -> S::F32 {
+    // SAFETY: the caller's promise.
+    unsafe { if count == S::LANES { s.load(from) } else { s.load_partial(from, count) } }
+}
+
+/// # Safety
+/// As for [`Simd::store_partial`].
+#[inline(always)]
+unsafe fn store_some<S: Simd>(s: S, to: *mut f32, value: S::F32, count: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { if count == S::LANES { s.store(to, value) } else { s.store_partial(to, value, count) } }
+}
+
+/// The offset of each of some parts of scratch memory, each on a cache line, given their bytes; and the total.
+fn lay_out<const N: usize>(parts: [usize; N]) -> ([usize; N], usize) {
+    let mut end = 0usize;
+    let offsets = parts.map(|bytes| {
+        let start = end;
+        end = end.saturating_add(bytes.div_ceil(Buffer::ALIGN).saturating_mul(Buffer::ALIGN));
+        start
+    });
+    (offsets, end)
+}

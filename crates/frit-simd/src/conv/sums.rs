@@ -1,0 +1,159 @@
+//! Loops over a table of pixels whose vectors lie along the input's channels, where the register tile does not fit.
+
+use super::filters::Panels;
+use super::{Pool, load_some, store_some};
+use crate::axes::pieces;
+use crate::{Isa, Simd, dispatch};
+
+/// The independent sums that hide the latency of one.
+const CHAINS: usize = 4;
+
+/// One tap of a window.
+#[derive(Clone, Copy)]
+pub(super) struct Tap {
+    /// Its number among the filters' taps.
+    pub index: usize,
+    /// How far it reads from the start of its window, along each axis.
+    pub shifts: [isize; 3],
+}
+
+/// For each tap, the input pixel that each of some output pixels reads.
+pub(super) struct Table<'a> {
+    pub entries: *mut *const f32,
+    /// The entries from one tap to the next.
+    pub capacity: usize,
+    /// The number of output pixels.
+    pub rows: usize,
+    pub taps: &'a [Tap],
+    /// What stands for a pixel outside the input.
+    pub padding: *const f32,
+}
+
+impl Table<'_> {
+    /// The entries of the tap at this position.
+    #[inline(always)]
+    pub fn of_tap(&self, position: usize) -> *const *const f32 {
+        self.entries.wrapping_add(position * self.capacity)
+    }
+}
+
+/// A row of results for each of a table's pixels.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub start: *mut f32,
+    pub stride: isize,
+    pub columns: usize,
+}
+
+impl Rows {
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> *mut f32 {
+        self.start.wrapping_offset(row as isize * self.stride + column as isize)
+    }
+}
+
+/// Computes each result as a dot product. `shape` is a group's inputs and outputs, and the filters' taps.
+///
+/// # Safety
+/// The table's pixels must be readable, the filters must be `Form::Rows` of that shape, and `to` must be writable.
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: [usize; 3], to: Rows) {
+    #[inline(always)]
+    unsafe fn all<S: Simd>(s: S, table: &Table<'_>, filters: &Panels, [inputs, outputs, taps]: [usize; 3], to: Rows) {
+        for first in (0..table.rows).step_by(CHAINS) {
+            // Beyond the last pixel, it is computed again.
+            let rows: [usize; CHAINS] = std::array::from_fn(|at| (first + at).min(table.rows - 1));
+            for column in 0..to.columns {
+                let (offset, mut sums) = (column / outputs * inputs, [s.zero(); CHAINS]);
+                // SAFETY: the caller's promise. The filters' rows are padded to whole vectors.
+                unsafe {
+                    for (position, tap) in table.taps.iter().enumerate() {
+                        let weights = filters.row(column * taps + tap.index);
+                        let pixels = rows.map(|row| (*table.of_tap(position).add(row)).add(offset));
+                        for (channel, count) in pieces(inputs, S::LANES) {
+                            let weight = s.load(weights.add(channel));
+                            for at in 0..CHAINS {
+                                sums[at] = s.mul_add(load_some(s, pixels[at].add(channel), count), weight, sums[at]);
+                            }
+                        }
+                    }
+                    for at in 0..CHAINS {
+                        to.at(rows[at], column).write(s.sum_lanes(sums[at]));
+                    }
+                }
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    dispatch!(isa, |s| unsafe { all(s, table, filters, shape, to) });
+}
+
+const WEIGHTED: u8 = 0;
+const SUM: u8 = 1;
+const MAX: u8 = 2;
+
+/// Combines the taps of each channel by itself: as a pool, or else weighted by the filters.
+///
+/// # Safety
+/// The table's pixels must be readable, any filters must be `Form::Channels`, and `to` must be writable.
+pub(super) unsafe fn channels(isa: Isa, table: &Table<'_>, filters: &Panels, pool: Option<Pool>, to: Rows) {
+    #[inline(always)]
+    unsafe fn all<S: Simd, const KIND: u8>(s: S, table: &Table<'_>, filters: &Panels, to: Rows) {
+        let wide = to.columns - to.columns % (CHAINS * S::LANES);
+        for row in 0..table.rows {
+            // SAFETY: the caller's promise, and these are the row's columns.
+            unsafe {
+                for column in (0..wide).step_by(CHAINS * S::LANES) {
+                    combine::<S, KIND, CHAINS>(s, table, filters, [row, column], S::LANES, to);
+                }
+                for (column, count) in pieces(to.columns - wide, S::LANES) {
+                    combine::<S, KIND, 1>(s, table, filters, [row, wide + column], count, to);
+                }
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    dispatch!(isa, |s| unsafe {
+        match pool {
+            None => all::<_, WEIGHTED>(s, table, filters, to),
+            Some(Pool::Sum) => all::<_, SUM>(s, table, filters, to),
+            Some(Pool::Max) => all::<_, MAX>(s, table, filters, to),
+        }
+    });
+}
+
+/// Computes `VECTORS` vectors of `count` lanes of one pixel.
+///
+/// # Safety
+/// As for [`channels`], and those must be columns of `to`.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the results in registers")]
+unsafe fn combine<S: Simd, const KIND: u8, const VECTORS: usize>(
+    s: S,
+    table: &Table<'_>,
+    filters: &Panels,
+    [row, column]: [usize; 2],
+    count: usize,
+    to: Rows,
+) {
+    let mut results = [s.splat(if KIND == MAX { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
+    // SAFETY: the caller's promise. The filters' rows are padded to whole vectors.
+    unsafe {
+        for (position, tap) in table.taps.iter().enumerate() {
+            let pixel = *table.of_tap(position).add(row);
+            for v in 0..VECTORS {
+                let at = column + v * S::LANES;
+                let value = load_some(s, pixel.add(at), count);
+                results[v] = match KIND {
+                    WEIGHTED => s.mul_add(value, s.load(filters.row(tap.index).add(at)), results[v]),
+                    SUM => s.add(results[v], value),
+                    // `max` keeps an earlier NaN, and the selection lets a new one in.
+                    _ => s.select(s.eq(value, value), s.max(value, results[v]), value),
+                };
+            }
+        }
+        for v in 0..VECTORS {
+            store_some(s, to.at(row, column + v * S::LANES), results[v], count);
+        }
+    }
+}

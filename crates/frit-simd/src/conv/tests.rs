@@ -1,0 +1,290 @@
+use std::sync::Arc;
+
+use frit_ir::{Binary, Expr, Unary};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::Team;
+use crate::tile::Storage;
+use crate::views::{View, assert_close};
+
+/// A window over an input of this size. Each axis is `(length, taps, stride, dilation, before, after)`.
+#[derive(Clone, Debug)]
+struct Case {
+    batch: usize,
+    axes: Vec<(usize, usize, usize, usize, isize, isize)>,
+    /// The inputs and outputs of one group.
+    channels: [usize; 2],
+    connections: Connections,
+    planar: bool,
+}
+
+impl Case {
+    fn new(axes: &[(usize, usize, usize, usize, isize, isize)], channels: [usize; 2]) -> Self {
+        let connections = Connections { groups: 1, transposed: false };
+        Self { batch: 1, axes: axes.to_vec(), channels, connections, planar: false }
+    }
+
+    fn grouped(mut self, groups: usize) -> Self {
+        self.connections.groups = groups;
+        self
+    }
+
+    fn transposed(mut self) -> Self {
+        self.connections.transposed = true;
+        self
+    }
+
+    fn random(random: &mut SmallRng, channels: [usize; 2]) -> Self {
+        let rank = random.random_range(1..=3);
+        let axes = Vec::from_iter((0..rank).map(|_| {
+            let mut below = |limit: usize| random.random_range(0..limit);
+            (below(18 / rank + 2), 1 + below(3), 1 + below(3), 1 + below(2), below(3) as isize, below(3) as isize)
+        }));
+        Self { batch: random.random_range(1..=2), planar: random.random_bool(0.3), ..Self::new(&axes, channels) }
+    }
+
+    fn slides(&self) -> Vec<Slide> {
+        self.axes
+            .iter()
+            .map(|&(_, taps, stride, dilation, before, _)| Slide { taps, stride, dilation, before })
+            .collect()
+    }
+
+    fn input(&self) -> View {
+        let space = self.axes.iter().map(|axis| axis.0);
+        let shape =
+            Vec::from_iter([self.batch].into_iter().chain(space).chain([self.connections.groups * self.channels[0]]));
+        let mut order = Vec::from_iter(0..shape.len());
+        order[1..].rotate_right(usize::from(self.planar));
+        View::random(1, &shape, &order, self.batch.saturating_sub(1))
+    }
+
+    /// An output whose pixels are wider than its channels.
+    fn output(&self, seed: u64) -> View {
+        let space = self.axes.iter().map(|&(length, taps, stride, dilation, before, after)| {
+            let (length, stride, reach) = (length as isize, stride as isize, ((taps - 1) * dilation + 1) as isize);
+            match self.connections.transposed {
+                true => (length - 1) * stride + reach - before - after,
+                false => (length + before + after - reach).div_euclid(stride) + 1,
+            }
+        });
+        let space = space.map(|length| length.max(0) as usize);
+        let channels = self.connections.groups * self.channels[1];
+        let mut view = View::dense(seed, &Vec::from_iter([self.batch].into_iter().chain(space).chain([channels + 3])));
+        *view.layout.shape.last_mut().unwrap() = channels;
+        view
+    }
+
+    /// Filters that are stored with their taps last, as files have them.
+    fn filters(&self) -> View {
+        let [first, last] =
+            if self.connections.transposed { self.channels } else { [self.channels[1], self.channels[0]] };
+        let taps = self.axes.iter().map(|axis| axis.1);
+        let shape = Vec::from_iter([self.connections.groups * first].into_iter().chain(taps).chain([last]));
+        let mut order = Vec::from_iter(0..shape.len());
+        order[1..].rotate_right(1);
+        View::random(2, &shape, &order, 0)
+    }
+
+    /// The taps that reach the output at `at`, each with the input position that it reads.
+    fn window(&self, at: &[usize]) -> Vec<(Vec<usize>, Vec<usize>)> {
+        let source = |axis: usize, tap: usize| {
+            let (length, _, stride, dilation, before, _) = self.axes[axis];
+            let links = |from: usize, to: usize| (from * stride + tap * dilation) as isize - before == to as isize;
+            (0..length).find(|&i| if self.connections.transposed { links(i, at[axis]) } else { links(at[axis], i) })
+        };
+        let sources =
+            |taps: &[usize]| taps.iter().enumerate().map(|(axis, &tap)| source(axis, tap)).collect::<Option<_>>();
+        let taps = positions(&Vec::from_iter(self.axes.iter().map(|axis| axis.1)));
+        taps.filter_map(|taps| Some((sources(&taps)?, taps))).collect()
+    }
+
+    /// Checks both forms of filters, with every part of an epilogue, against sums in `f64`. Returns the descriptions.
+    #[track_caller]
+    fn check(&self) -> String {
+        let (input, filters, output, residual) = (self.input(), self.filters(), self.output(3), self.output(4));
+        let (shape, [inputs, outputs]) = (&output.layout.shape, self.channels);
+        let last = shape.len() - 1;
+        let bias = View::random(5, shape, &[last], 0);
+        let (x_step, w) = (input.layout.strides[last] as usize, &filters.layout.strides);
+        let (w_first, w_last) = (w[0] as usize, w[last] as usize);
+
+        let mut expected = output.values.clone();
+        for pixel in positions(&shape[..last]) {
+            let window = self.window(&pixel[1..]).into_iter();
+            let window = Vec::from_iter(window.map(|(from, taps)| {
+                (offset(&input, &[&pixel[..1], &from].concat()), offset(&filters, &[&[0], &taps[..]].concat()))
+            }));
+            for channel in 0..shape[last] {
+                let mut sum = 0.0;
+                for (&(x, w), i) in window.iter().flat_map(|tap| (0..inputs).map(move |i| (tap, i))) {
+                    let source = channel / outputs * inputs + i;
+                    let (first, last) =
+                        if self.connections.transposed { (source, channel % outputs) } else { (channel, i) };
+                    let weight = filters.values[w + first * w_first + last * w_last];
+                    sum += f64::from(input.values[x + source * x_step]) * f64::from(weight);
+                }
+                let at = offset(&output, &pixel) + channel;
+                expected[at] = -(sum as f32 + bias.values[channel] + residual.values[at]).max(-2.0);
+            }
+        }
+
+        let expr = Expr::build(&[DType::F32; 3], |e, args| {
+            let sum = e.add(args[0], args[1])?;
+            let sum = e.add(sum, args[2])?;
+            let clamped = e.binary(Binary::Max, sum, -2.0)?;
+            e.unary(Unary::Neg, clamped)
+        });
+        let sliding = Sliding { input: &input.layout, output: &output.layout, slides: &self.slides() };
+        let (expr, mut descriptions) = (expr.unwrap(), String::new());
+        for isa in Isa::for_tests() {
+            let epilogue = Epilogue::new(isa, &expr, shape, &[bias.layout.clone(), residual.layout.clone()]).unwrap();
+            let (bytes, layout) = (bytemuck::cast_slice(&filters.values), &filters.layout);
+            let source = FilterSource { bytes, storage: Storage::F32, offset: 0, layout };
+            let packed =
+                Filters::Packed(Arc::new(PackedFilters::new(isa, source, self.connections, Team::shared(1)).unwrap()));
+            let operand = Filters::Operand(layout.clone(), self.connections);
+            let kernel = |form: &Filters, threads| {
+                Convolution::new(isa, sliding, form.clone(), epilogue.clone(), threads).unwrap()
+            };
+            let from_packed = output.written_by(&[&input, &bias, &residual], |threads| kernel(&packed, threads));
+            let from_operand =
+                output.written_by(&[&input, &filters, &bias, &residual], |threads| kernel(&operand, threads));
+
+            let description = kernel(&packed, 1).describe();
+            let terms = (inputs * self.axes.iter().map(|axis| axis.1).product::<usize>()) as f32;
+            let tolerance = 1e-6 + if description.contains("Winograd") { 1e-5 * terms.sqrt() } else { 1e-7 * terms };
+            assert_close(&from_packed, &expected, tolerance, &format!("{description}: {self:?}"));
+            assert_close(&from_operand, &from_packed, 0.0, &format!("{description}: {self:?}"));
+            descriptions += &format!("{description}\n");
+        }
+        descriptions
+    }
+
+    /// Like [`Case::check`], and some instruction set must use this method.
+    #[track_caller]
+    fn check_by(&self, method: &str) {
+        let descriptions = self.check();
+        assert!(descriptions.contains(method), "{self:?} did not use {method}:\n{descriptions}");
+    }
+}
+
+/// Every position in a shape, in row-major order.
+fn positions(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> + use<> {
+    let dense = Layout::dense(shape);
+    (0..dense.count()).map(move |i| dense.shape.iter().zip(&dense.strides).map(|(n, &s)| i / s as usize % n).collect())
+}
+
+/// The offset of a position along the first axes of a view.
+fn offset(view: &View, position: &[usize]) -> usize {
+    position.iter().zip(&view.layout.strides).map(|(at, &stride)| at * stride as usize).sum()
+}
+
+#[test]
+fn random_windows_match_plain_sums() {
+    let random = &mut SmallRng::seed_from_u64(1);
+    let channels = [[1, 1], [1, 3], [3, 17], [5, 2], [17, 1], [19, 3], [16, 33], [2, 67], [0, 2], [2, 0]];
+    for round in 0..240 {
+        let case = Case::random(random, channels[round % channels.len()]).grouped([1, 1, 2, 19][round / 10 % 4]);
+        let case = if case.channels[0] * case.channels[1] > 60 { case.grouped(1 + round / 10 % 2) } else { case };
+        if round < 120 { case } else { case.transposed() }.check();
+    }
+}
+
+#[test]
+fn deep_filters_are_summed_in_blocks() {
+    Case::new(&[(7, 3, 2, 1, 1, 1); 2], [130, 70]).check_by("direct");
+    Case::new(&[(9, 2, 2, 1, 0, 1)], [1031, 20]).check_by("direct");
+    Case::new(&[(11, 1, 2, 1, 0, 0); 2], [40, 600]).check_by("direct");
+    Case::new(&[(5, 4, 2, 1, 1, 1)], [600, 9]).transposed().check_by("2 phases");
+}
+
+#[test]
+fn stems_read_planar_and_interleaved_images() {
+    for planar in [false, true] {
+        Case { planar, ..Case::new(&[(45, 7, 2, 1, 3, 3), (38, 7, 2, 1, 3, 2)], [3, 20]) }.check_by("staged");
+        let patches = Case { planar, ..Case::new(&[(32, 16, 16, 1, 0, 0); 2], [3, 20]) };
+        assert_eq!(patches.check().contains("staged"), planar);
+    }
+    Case::new(&[(3, 2, 1 << 40, 1, 1 << 40, 0)], [2, 5]).check_by("direct");
+    Case::new(&[(30, 3, 2, 1, -3, 2)], [2, 5]).check_by("staged");
+}
+
+#[test]
+fn long_signals_cross_many_tasks() {
+    Case::new(&[(700, 7, 1, 3, 9, 9)], [32, 1]).check_by("dot products");
+    Case::new(&[(400, 3, 1, 9, 9, 9)], [1, 1]).grouped(70).check_by("depthwise, blocks");
+    Case::new(&[(330, 8, 4, 1, 2, -3)], [9, 18]).transposed().check_by("4 phases");
+    Case::new(&[(13, 4, 2, 1, 1, 1), (40, 3, 2, 1, -1, 0)], [6, 7]).transposed().check_by("4 phases");
+    Case { batch: 0, ..Case::new(&[(9, 3, 1, 1, 1, 1)], [3, 4]) }.check();
+}
+
+#[test]
+fn depthwise_loops_match_plain_sums() {
+    for (taps, stride) in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)] {
+        let axis = |length| (length, taps, stride, 1, taps as isize / 2, taps as isize / 2 + 1);
+        let depthwise = |axes: &[_], outputs, groups| Case::new(axes, [1, outputs]).grouped(groups);
+        Case { batch: 2, ..depthwise(&[axis(9), axis(31)], 1, 37) }.check_by("at a time");
+        depthwise(&[axis(4), axis(2)], 1, 453).check_by("at a time");
+        depthwise(&[(3, 2, 1, 2, 4, 1), axis(3), axis(8)], 3, 6).check_by("at a time, input staged");
+    }
+}
+
+#[test]
+fn winograd_matches_plain_sums() {
+    let same = |length, taps: usize, dilation: usize| {
+        let pad = ((taps - 1) * dilation / 2) as isize;
+        (length, taps, 1, dilation, pad, pad)
+    };
+    Case::new(&[same(14, 3, 1), same(11, 3, 1)], [149, 70]).check_by("4x4");
+    Case { batch: 2, ..Case::new(&[(37, 3, 1, 1, 0, 2), (43, 3, 1, 1, 2, 1)], [33, 35]) }.check_by("transformed once");
+    Case { planar: true, ..Case::new(&[same(23, 3, 2), same(22, 3, 3)], [40, 33]) }.check_by("4x4");
+    Case::new(&[same(301, 3, 2)], [70, 65]).check_by("1 x F(6, 3)");
+    Case { batch: 3, ..Case::new(&[same(203, 5, 6)], [48, 33]) }.check_by("1 x F(4, 5)");
+    Case::new(&[same(3, 1, 1), same(173, 7, 12)], [64, 40]).check_by("2 x F(5, 4)");
+    Case::new(&[same(1200, 4, 1)], [530, 17]).check_by("transformed once");
+}
+
+#[test]
+fn pools_leave_out_padding_and_keep_nan() {
+    let random = &mut SmallRng::seed_from_u64(2);
+    for round in 0..60 {
+        let (channels, pool) = ([1, 7, 16, 83, 130][round % 5], [Pool::Sum, Pool::Max][round % 2]);
+        let case = Case::random(random, [channels; 2]);
+        let (mut input, output) = (case.input(), case.output(3));
+        input.values.iter_mut().step_by(41).for_each(|value| *value = f32::NAN);
+        let (last, mut expected) = (case.axes.len() + 1, output.values.clone());
+        for at in positions(&output.layout.shape) {
+            let window = case.window(&at[1..last]).into_iter();
+            let values = window.map(|(from, _)| input.values[offset(&input, &[&at[..1], &from, &at[last..]].concat())]);
+            expected[offset(&output, &at)] = match pool {
+                Pool::Sum => values.fold(0.0, |a, b| a + b),
+                Pool::Max => values.fold(f32::NEG_INFINITY, |a, b| if b > a || b.is_nan() { b } else { a }),
+            };
+        }
+        let sliding = Sliding { input: &input.layout, output: &output.layout, slides: &case.slides() };
+        for isa in Isa::for_tests() {
+            let kernel = |threads| Convolution::pool(isa, sliding, pool, Epilogue::none(isa), threads).unwrap();
+            let found = output.written_by(&[&input], kernel);
+            let same = |(a, b): (&f32, &f32)| a == b || (a.is_nan() && b.is_nan());
+            assert!(found.iter().zip(&expected).all(same), "{isa} {pool:?} {case:?}");
+        }
+    }
+}
+
+#[test]
+fn what_no_method_serves_is_refused() {
+    let isa = Isa::best();
+    let refuses = |shape: &[usize], output: &Layout, slide: Slide| {
+        let sliding = Sliding { input: &Layout::dense(shape), output, slides: &vec![slide; shape.len() - 2] };
+        Convolution::pool(isa, sliding, Pool::Sum, Epilogue::none(isa), 1).is_err()
+    };
+    let (slide, shape) = (Slide { taps: 1, stride: 1, dilation: 1, before: 0 }, [1, 4, 3]);
+    assert!(!refuses(&shape, &Layout::dense(&shape), slide));
+    assert!(refuses(&[2; 6], &Layout::dense(&[2; 6]), slide));
+    assert!(refuses(&shape, &Layout { shape: shape.to_vec(), strides: vec![12, 1, 4] }, slide));
+    assert!(refuses(&shape, &Layout::dense(&shape), Slide { stride: usize::MAX, ..slide }));
+    assert!(refuses(&shape, &Layout::dense(&shape), Slide { taps: 1 << 30, ..slide }));
+}

@@ -1,0 +1,394 @@
+//! Winograd's minimal filtering: F(4×4, 3×3) on images, and F(6, 3), F(5, 4) and F(4, 5) along lines.
+//!
+//! Transformed filters are up to four times as large as plain ones, and reading them from memory would cost more than
+//! they save on small images. So only the plain filters are kept, and each run transforms them in the cache. The
+//! method thus takes no time to load, holds no memory, and can be chosen anew for each size of the input.
+//!
+//! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. With dilation `d`,
+//! a tile takes every `d`-th pixel, and a *cell* of `d` tiles covers a run of neighbouring pixels.
+
+mod plan;
+mod transforms;
+
+use std::ops::Range;
+
+use super::geometry::{Axis, Geometry};
+use super::{Job, Method, lay_out};
+use crate::axes::{divide, runs};
+use crate::cache::l2_bytes;
+use crate::tile::{self, Panel, Region, Rows, Strip};
+use crate::{Isa, Simd, with_token};
+use plan::{Plan, Products};
+use transforms::{Loops, MAX_TAPS, MAX_VALUES, Maps, Place, Values};
+
+/// The elements of a cache line.
+const LINE: usize = 16;
+/// Wider cells would make blocks that outgrow the cache.
+const MAX_DILATION: usize = 64;
+/// The largest share of the direct method's cost for which the loss of a few bits is accepted.
+const WORTHWHILE: f64 = 0.85;
+
+/// A tile's size along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Side {
+    points: usize,
+    taps: usize,
+}
+
+impl Side {
+    const UNIT: Self = Self { points: 1, taps: 1 };
+
+    fn outputs(self) -> usize {
+        self.points + 1 - self.taps
+    }
+
+    /// The number of cells along `axis`.
+    fn cells(self, axis: &Axis) -> usize {
+        axis.output.div_ceil(self.outputs() * axis.dilation)
+    }
+
+    /// The first output of a cell's tile, and how many of its outputs exist.
+    fn locate(self, axis: &Axis, cell: usize, tile: usize) -> (usize, usize) {
+        let first = cell * self.outputs() * axis.dilation + tile;
+        let left = axis.output.saturating_sub(first);
+        (first, if left >= self.outputs() * axis.dilation { self.outputs() } else { left.div_ceil(axis.dilation) })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Winograd {
+    isa: Isa,
+    geometry: Geometry,
+    /// The tile across lines, and along them.
+    sides: [Side; 2],
+    chunks: usize,
+    products: Products,
+    plan: Plan,
+    /// The channels that one pass of the products sums. The last pass takes the remainder too.
+    block_depth: usize,
+    scratch: ([usize; 5], usize),
+}
+
+impl Winograd {
+    /// Nothing if the method does not apply or does not pay. The answer never depends on `threads`.
+    pub fn new(isa: Isa, mut geometry: Geometry, threads: usize) -> Option<Self> {
+        if geometry.axes[1].taps == 1 {
+            geometry.axes[1].dilation = 1;
+        }
+        let Geometry { axes: [z, y, x], channels, output_channels: columns, .. } = geometry;
+        let applies = z.is_unit() && (y.step, x.step) == (1, 1) && x.dilation.max(y.dilation) <= MAX_DILATION;
+        if !applies || geometry.transposed || channels < LINE || geometry.pixels() == 0 {
+            return None;
+        }
+        let candidates: &[[Side; 2]] = match (y.taps, x.taps) {
+            (3, 3) => &[[Side { points: 6, taps: 3 }; 2]],
+            (1, 3..) => &[3, 4, 5].map(|taps| [Side::UNIT, Side { points: 8, taps }]),
+            _ => return None,
+        };
+        let products = |[across, along]: [Side; 2]| Products {
+            values: across.points * along.points,
+            cells: geometry.batch * across.cells(&y) * y.dilation * along.cells(&x),
+            cell_tiles: x.dilation,
+            depth: x.taps.div_ceil(along.taps) * channels,
+            columns,
+        };
+        let costs = candidates.iter().map(|&sides| (Plan::new(isa, products(sides), 1).cost, sides));
+        let (cost, sides) = costs.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let direct = geometry.pixels() as f64 * (geometry.taps() * channels * columns.div_ceil(isa.lanes())) as f64;
+        if cost > WORTHWHILE * direct {
+            return None;
+        }
+
+        let (products, chunks, width) = (products(sides), x.taps.div_ceil(sides[1].taps), isa.panel_columns());
+        let plan = Plan::new(isa, products, threads);
+        let cached_depth = (l2_bytes() / 4 / (products.values * width * size_of::<f32>())).next_power_of_two().max(32);
+        let block_depth = channels.min(if plan.shares_filters { 256 } else { cached_depth });
+        let mut winograd = Self { isa, geometry, sides, chunks, products, plan, block_depth, scratch: ([0; 5], 0) };
+        let (tiles, bytes) = (winograd.block_tiles(), products.values * size_of::<f32>());
+        let longest = winograd.longest_block();
+        winograd.scratch = lay_out([
+            channels * size_of::<f32>(),
+            tiles * size_of::<Place>(),
+            chunks * winograd.depth_blocks() * spaced(tiles * longest.next_multiple_of(LINE)) * bytes,
+            usize::from(!plan.shares_filters) * spaced(longest * width) * bytes,
+            spaced(tiles * width) * bytes,
+        ]);
+        Some(winograd)
+    }
+
+    fn block_tiles(&self) -> usize {
+        self.plan.block_cells * self.products.cell_tiles
+    }
+
+    /// The number of blocks that one chunk's channels are summed in.
+    fn depth_blocks(&self) -> usize {
+        self.geometry.channels / self.block_depth
+    }
+
+    fn longest_block(&self) -> usize {
+        self.block_depth + self.geometry.channels % self.block_depth
+    }
+
+    /// The chunk and the channels of each block of the depth.
+    fn blocks(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let (count, depth, channels) = (self.depth_blocks(), self.block_depth, self.geometry.channels);
+        let channels =
+            move |block: usize| block * depth..if block + 1 == count { channels } else { (block + 1) * depth };
+        (0..self.chunks).flat_map(move |chunk| (0..count).map(move |block| (chunk, channels(block))))
+    }
+
+    fn panels(&self) -> usize {
+        self.products.columns.div_ceil(self.isa.panel_columns())
+    }
+
+    /// The transformed inputs of one block of the depth, and the elements from one tile to the next.
+    fn inputs(&self, job: &Job<'_>, block: usize) -> (Values, usize) {
+        let pitch = self.longest_block().next_multiple_of(LINE);
+        let stride = spaced(self.block_tiles() * pitch);
+        let start = job.scratch.wrapping_add(self.scratch.0[2]).cast::<f32>();
+        (Values { start: start.wrapping_add(block * self.products.values * stride), stride }, pitch)
+    }
+
+    /// Where one block of one panel of the transformed filters is kept.
+    fn filters(&self, job: &Job<'_>, panel: usize, block: usize) -> Values {
+        let stride = spaced(self.longest_block() * self.isa.panel_columns());
+        let start = if self.plan.shares_filters {
+            let before = (panel * self.chunks * self.depth_blocks() + block) * self.products.values * stride;
+            job.shared.cast::<f32>().wrapping_add(before)
+        } else {
+            job.scratch.wrapping_add(self.scratch.0[3]).cast()
+        };
+        Values { start, stride }
+    }
+
+    /// The plain filters of each tap of a chunk, from `channel` on. Taps beyond the filter's end are null.
+    fn taps(&self, panel: Panel, chunk: usize, channel: usize) -> [*const f32; MAX_TAPS] {
+        std::array::from_fn(|tap| match chunk * self.sides[1].taps + tap {
+            tap if tap < self.geometry.taps() => panel.skip(tap * self.geometry.channels + channel).start.cast(),
+            _ => std::ptr::null(),
+        })
+    }
+
+    /// The image of a line of cells, its first output line there, and how many of its output lines exist.
+    fn locate(&self, cell_line: usize) -> (usize, usize, usize) {
+        let (across, y) = (self.sides[0], &self.geometry.axes[1]);
+        let (image, within) = divide(cell_line, across.cells(y) * y.dilation);
+        let (cell, tile) = divide(within, y.dilation);
+        let (row, rows) = across.locate(y, cell, tile);
+        (image, row, rows)
+    }
+
+    /// Transforms the inputs of some cells, and notes where each tile's outputs go.
+    ///
+    /// # Safety
+    /// As for [`Method::run`]. The result lies in scratch memory.
+    unsafe fn transform_inputs<'a, S: Simd>(
+        &self,
+        s: S,
+        loops: &Loops<S>,
+        job: &Job<'_>,
+        cells: Range<usize>,
+    ) -> &'a [Place] {
+        let (Geometry { axes: [_, y, x], batch_pitch, channels, .. }, [across, along]) = (&self.geometry, self.sides);
+        let (zeros, places) = (job.scratch.cast::<f32>(), job.scratch.wrapping_add(self.scratch.0[1]).cast::<Place>());
+        let (steps, mut count) = ([y.dilation * x.output, x.dilation], 0);
+        let mut pixels = [zeros.cast_const(); MAX_VALUES];
+        // SAFETY: the caller's promise. Padding reads the zeros, and scratch memory has room for a block's tiles.
+        unsafe {
+            zeros.write_bytes(0, *channels);
+            for (line, first, length) in runs(cells, along.cells(x)) {
+                let (image, row, rows) = self.locate(line);
+                let input = job.input.wrapping_offset(image as isize * batch_pitch);
+                for (cell, tile) in
+                    (first..first + length).flat_map(|cell| (0..x.dilation).map(move |tile| (cell, tile)))
+                {
+                    let (column, columns) = along.locate(x, cell, tile);
+                    if rows == 0 || columns == 0 {
+                        continue;
+                    }
+                    let pixel = (image * y.output + row) * x.output + column;
+                    places.add(count).write(Place { pixel, steps, rows, columns });
+                    for (block, (chunk, channels)) in self.blocks().enumerate() {
+                        // The last chunk's missing taps are zeros, which must not meet an infinity beyond the window.
+                        let needed = columns + along.taps.min(x.taps - chunk * along.taps) - 1;
+                        for i in (0..across.points).filter(|_| channels.start == 0) {
+                            let row = (row + i * y.dilation) as isize - y.before;
+                            for j in 0..along.points {
+                                let column = (column + (chunk * along.taps + j) * x.dilation) as isize - x.before;
+                                let inside = j < needed && y.holds(row) && x.holds(column);
+                                pixels[i * along.points + j] =
+                                    if inside { input.offset(row * y.pitch + column * x.pitch) } else { zeros };
+                            }
+                        }
+                        let (to, pitch) = self.inputs(job, block);
+                        (loops.inputs)(s, &pixels, channels.start, channels.len(), to.skip(count * pitch));
+                    }
+                    count += 1;
+                }
+            }
+            std::slice::from_raw_parts(places, count)
+        }
+    }
+
+    /// Sums the products of `tiles` transformed tiles and one panel of the filters into `sums`.
+    ///
+    /// # Safety
+    /// As for [`Method::run`], after [`Winograd::transform_inputs`].
+    unsafe fn multiply<S: Simd>(
+        &self,
+        s: S,
+        loops: &Loops<S>,
+        job: &Job<'_>,
+        tiles: usize,
+        index: usize,
+        sums: Values,
+    ) {
+        let (panel, width) = (job.filters.panel(0, index), self.isa.panel_columns());
+        let (values, taps) = (self.products.values, self.sides[0].taps * self.sides[1].taps);
+        let row = panel.step as usize / size_of::<f32>();
+        let mut blocks = self.blocks().enumerate().peekable();
+        while let Some((block, (chunk, channels))) = blocks.next() {
+            let ((inputs, pitch), filters) = (self.inputs(job, block), self.filters(job, index, block));
+            let bytes = channels.len() * row * size_of::<f32>();
+            let next_taps = match blocks.peek() {
+                Some((_, (chunk, channels))) => self.taps(panel, *chunk, channels.start),
+                None => self.taps(job.filters.panel(0, (index + 1) % self.panels()), 0, 0),
+            };
+            // Each value's product brings in the next one's filters, or else its share of the next plain block.
+            let ahead = |value: usize| {
+                if self.plan.shares_filters {
+                    return Region { start: filters.at(value + 1, 0).cast(), bytes };
+                }
+                let (tap, part, share) = (value % taps, value / taps, bytes / (values / taps));
+                let start = next_taps[tap].cast::<u8>();
+                let is_needed = !start.is_null() && part < values / taps;
+                if is_needed { Region { start: start.wrapping_add(part * share), bytes: share } } else { Region::NONE }
+            };
+            // SAFETY: the caller's promise, and each array has room for the longest block.
+            unsafe {
+                if !self.plan.shares_filters {
+                    (loops.filters)(s, &self.taps(panel, chunk, channels.start), channels.len() * row, filters);
+                }
+                for value in 0..values {
+                    let left = Rows::Strided { start: inputs.at(value, 0), stride: pitch as isize };
+                    let right = Panel::of_f32(filters.at(value, 0), row as isize, row);
+                    let strip = Strip::new(tiles, channels.len(), left, right, sums.at(value, 0), width as isize);
+                    tile::multiply(self.isa, &Strip { accumulate: block > 0, ahead: ahead(value), ..strip });
+                }
+            }
+        }
+    }
+
+    /// Applies the epilogue's tail to the outputs of some cells.
+    ///
+    /// # Safety
+    /// As for [`Method::run`], and they must be this task's.
+    unsafe fn apply_tail(&self, job: &Job<'_>, cells: Range<usize>, channels: Range<usize>) {
+        let ([_, y, x], along) = (&self.geometry.axes, self.sides[1]);
+        for (line, first, length) in runs(cells, along.cells(x)) {
+            let (image, row, rows) = self.locate(line);
+            let [begin, end] = [first, first + length].map(|cell| x.output.min(cell * along.outputs() * x.dilation));
+            for start in (0..rows).map(|at| (image * y.output + row + at * y.dilation) * x.output) {
+                // SAFETY: the caller's promise.
+                unsafe { job.output.apply_tail(start + begin..start + end, channels.clone()) };
+            }
+        }
+    }
+
+    /// The tasks that share the transform of one panel: each takes a cache line's worth of channels.
+    fn filter_tasks(&self) -> usize {
+        self.geometry.channels.div_ceil(LINE)
+    }
+
+    /// # Safety
+    /// As for [`Method::run`].
+    unsafe fn transform_filters<S: Simd>(&self, s: S, loops: &Loops<S>, job: &Job<'_>) {
+        let (index, part) = divide(job.index, self.filter_tasks());
+        let panel = job.filters.panel(0, index);
+        let (row, first) = (panel.step as usize / size_of::<f32>(), part * LINE);
+        for (block, (chunk, channels)) in self.blocks().enumerate().filter(|(_, block)| block.1.contains(&first)) {
+            let to = self.filters(job, index, block).skip((first - channels.start) * row);
+            // SAFETY: the caller's promise, and only this task writes these rows.
+            unsafe { (loops.filters)(s, &self.taps(panel, chunk, first), LINE.min(channels.end - first) * row, to) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`Method::run`].
+    unsafe fn run_with<S: Simd>(&self, s: S, job: &Job<'_>) {
+        let loops = &match self.sides[1] {
+            Side { points: 6, .. } => Maps::<6, 3, true>::loops(),
+            Side { taps: 3, .. } => Maps::<8, 3, false>::loops(),
+            Side { taps: 4, .. } => Maps::<8, 4, false>::loops(),
+            _ => Maps::<8, 5, false>::loops(),
+        };
+        if job.phase + 1 < self.phases() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.transform_filters(s, loops, job) };
+        }
+        let (Plan { block_cells, group_panels, groups, .. }, width) = (self.plan, self.isa.panel_columns());
+        let (block, group) = divide(job.index, groups);
+        let cells = block * block_cells..self.products.cells.min((block + 1) * block_cells);
+        let panels = group * group_panels..self.panels().min((group + 1) * group_panels);
+        let start = job.scratch.wrapping_add(self.scratch.0[4]).cast();
+        let sums = Values { start, stride: spaced(self.block_tiles() * width) };
+        // SAFETY: the caller's promise, and these cells and panels are the task's.
+        unsafe {
+            let places = self.transform_inputs(s, loops, job, cells.clone());
+            for index in panels.clone() {
+                self.multiply(s, loops, job, places.len(), index, sums);
+                let count = width.min(self.products.columns - index * width);
+                for (tile, place) in places.iter().enumerate() {
+                    (loops.outputs)(s, sums.skip(tile * width), place, &job.output, index * width, count);
+                }
+            }
+            if job.output.epilogue.has_tail() {
+                self.apply_tail(job, cells, panels.start * width..self.products.columns.min(panels.end * width));
+            }
+        }
+    }
+}
+
+impl Method for Winograd {
+    fn phases(&self) -> usize {
+        1 + usize::from(self.plan.shares_filters)
+    }
+
+    fn tasks(&self, phase: usize) -> usize {
+        if phase + 1 < self.phases() {
+            self.panels() * self.filter_tasks()
+        } else {
+            self.plan.blocks * self.plan.groups
+        }
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch.1
+    }
+
+    fn shared_bytes(&self) -> usize {
+        let arrays = self.panels() * self.chunks * self.depth_blocks() * self.products.values;
+        let elements = arrays * spaced(self.longest_block() * self.isa.panel_columns());
+        usize::from(self.plan.shares_filters) * elements * size_of::<f32>()
+    }
+
+    fn describe(&self) -> String {
+        let (outputs, taps) = (self.sides[1].outputs(), self.sides[1].taps);
+        let form = match self.sides[0] {
+            Side::UNIT => format!("{} x F({outputs}, {taps})", self.chunks),
+            _ => format!("F({outputs}x{outputs}, {taps}x{taps})"),
+        };
+        let when = if self.plan.shares_filters { "once" } else { "by each block" };
+        format!("{} Winograd {form}, blocks of {} tiles, filters transformed {when}", self.isa, self.block_tiles())
+    }
+
+    unsafe fn run(&self, job: &Job<'_>) {
+        // SAFETY: the caller's promise.
+        with_token!(self.isa, |s| unsafe { self.run_with(s, job) });
+    }
+}
+
+/// The distance between arrays of this length: an odd number of cache lines, so that they spread over the cache's sets.
+fn spaced(elements: usize) -> usize {
+    elements.next_multiple_of(LINE) | LINE
+}
