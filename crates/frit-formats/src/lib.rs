@@ -4,3 +4,5 @@
 
 pub mod mapped;
 pub mod onnx;
+#[cfg(feature = "tensor-files")]
+pub mod tensors;

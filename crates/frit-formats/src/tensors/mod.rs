@@ -1,0 +1,75 @@
+//! Tensor files: NumPy's `.npy` and `.npz`, and `.safetensors`, whole or in shards.
+
+mod npy;
+mod npz;
+mod safetensors;
+#[cfg(test)]
+mod tests;
+mod whole;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use frit_ir::{Context, Limits, Result, Storage, Tensor, bail, ensure};
+
+pub use self::safetensors::read_checkpoint;
+pub use self::whole::write_whole;
+use crate::mapped::MappedFile;
+
+/// A kind of tensor file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// One NumPy array, with no name.
+    Npy,
+    /// A zip archive of NumPy arrays.
+    Npz,
+    /// Hugging Face's format for weights.
+    Safetensors,
+}
+
+impl Format {
+    /// The format that a file name's extension stands for.
+    pub fn of(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "npy" => Some(Self::Npy),
+            "npz" => Some(Self::Npz),
+            "safetensors" => Some(Self::Safetensors),
+            _ => None,
+        }
+    }
+}
+
+/// The named tensors in a file, in its order. The one array of an `.npy` file has the empty name.
+///
+/// Where they can, the tensors refer to the mapped file, which must not change while they are in use.
+pub fn read(path: &Path, limits: &Limits) -> Result<Vec<(String, Tensor)>> {
+    from_memory(MappedFile::open(path)?, limits).context(|| path.display())
+}
+
+/// As [`read`], from a file's contents. The format is told by its first bytes.
+pub fn from_memory(storage: Arc<dyn Storage>, limits: &Limits) -> Result<Vec<(String, Tensor)>> {
+    let bytes = storage.bytes();
+    match bytes {
+        _ if bytes.starts_with(npy::MAGIC) => Ok(vec![(String::new(), npy::map(storage, limits)?)]),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => npz::read(bytes, limits),
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => safetensors::read(&storage, limits),
+        [] => bail!(Invalid, "the file is empty"),
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            bail!(Invalid, "this is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        }
+        _ if bytes.trim_ascii_start().starts_with(b"<") => bail!(Invalid, "this is an HTML page, not a tensor file"),
+        _ => bail!(Invalid, "this is not an .npy, .npz or .safetensors file"),
+    }
+}
+
+/// Writes named tensors to a file, whole or not at all.
+pub fn write(path: &Path, format: Format, tensors: &[(&str, &Tensor)]) -> Result<()> {
+    write_whole(path, |file| match format {
+        Format::Npy => {
+            ensure!(tensors.len() == 1, Invalid, "an .npy file holds one tensor, not {}", tensors.len());
+            npy::write(file, tensors[0].1)
+        }
+        Format::Npz => npz::write(file, tensors),
+        Format::Safetensors => safetensors::write(file, tensors),
+    })
+}
