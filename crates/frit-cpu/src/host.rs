@@ -1,0 +1,107 @@
+//! Steps that run on the calling thread, on dense copies of their operands.
+
+use frit_compiler::{Engine, Step, View};
+use frit_ir::{DType, Expr, Limits, Op, Result, Sizes, Tensor, ensure, error, eval};
+use frit_simd::{Launch, Layout, Map};
+
+use crate::binding::resolve;
+use crate::out_of_memory;
+use crate::runner::Runner;
+
+/// Whether a step with no kernel is on the host by design.
+pub fn engine(step: &Step) -> Engine {
+    match step.op {
+        Op::ReadSizes(_) | Op::NonZero(_) | Op::If { .. } | Op::Loop { .. } | Op::Custom { .. } => Engine::Host,
+        _ => Engine::Fallback,
+    }
+}
+
+impl Runner {
+    /// Computes the results of the step at `position`, and the symbols that it defines.
+    pub(crate) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Tensor>> {
+        let loaded = std::sync::Arc::clone(&self.loaded);
+        let step = &loaded.program.steps[position];
+        let mut inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<Vec<_>>>()?;
+        let operands = inputs.split_off(step.inputs.len());
+        let (children, sizes) = (&mut self.children[position], &mut self.sizes);
+        let mut results = match &step.op {
+            Op::If { results, .. } => eval::run_if(results, &inputs, sizes, |taken, captures, outer| {
+                children[usize::from(!taken)].call(captures, outer, limits)
+            })?,
+            Op::Loop { carried, results, .. } => {
+                eval::run_loop(*carried, results, &inputs, sizes, limits, |args, outer| {
+                    children[0].call(args, outer, limits)
+                })?
+            }
+            Op::NonZero(count) => {
+                let set = inputs[0].bytes().iter().zip(0i64..).filter(|(byte, _)| **byte != 0);
+                let positions: Vec<_> = set.map(|(_, position)| position).collect();
+                sizes.set(count, positions.len() as i64);
+                vec![Tensor::vector(positions)]
+            }
+            op => eval::evaluate_op(op, &inputs, sizes, limits)?,
+        };
+        if let Some(epilogue) = &step.epilogue {
+            results.extend(operands);
+            results = eval::evaluate_op(&Op::Map(epilogue.expr.clone()), &results, sizes, limits)?;
+        }
+        Ok(results)
+    }
+
+    fn call(&mut self, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
+        let mut outputs = vec![Tensor::scalar(false); self.loaded.program.outputs.len()];
+        self.run_nested(inputs, outer, &mut outputs, limits).map(|()| outputs)
+    }
+
+    /// Stores the results of the step at `position` in its outputs.
+    pub(crate) fn write_results(&self, position: usize, results: &[Tensor]) -> Result<()> {
+        for (view, tensor) in self.loaded.program.steps[position].outputs.iter().zip(results) {
+            let (start, layout) = self.locate(view)?;
+            ensure!(
+                tensor.dtype() == view.dtype && tensor.shape() == layout.shape,
+                Internal,
+                "{tensor:?} does not fit {view}"
+            );
+            // SAFETY: the tensor is dense and has the view's type and shape, and the view lies in a buffer of this run.
+            unsafe {
+                self.copy(view.dtype, (tensor.bytes().as_ptr(), &Layout::dense(tensor.shape())), (start, &layout))?
+            };
+        }
+        Ok(())
+    }
+
+    fn read(&self, view: &View, limits: &Limits) -> Result<Tensor> {
+        let (start, layout) = self.locate(view)?;
+        let mut tensor = Tensor::zeros(view.dtype, &layout.shape, limits)?;
+        // SAFETY: the view lies in a buffer of this run, and the new tensor is dense and has its type and shape.
+        unsafe {
+            self.copy(view.dtype, (start, &layout), (tensor.bytes_mut()?.as_mut_ptr(), &Layout::dense(&layout.shape)))?
+        };
+        Ok(tensor)
+    }
+
+    fn locate(&self, view: &View) -> Result<(*mut u8, Layout)> {
+        let (offset, layout) = resolve(&self.loaded.program, view, &self.sizes)?;
+        Ok((self.bases[view.buffer.0].wrapping_add(offset * view.dtype.size()), layout))
+    }
+
+    /// # Safety
+    /// Both sides must be tensors of `dtype` with these layouts and one shape, and must not overlap.
+    unsafe fn copy(&self, dtype: DType, from: (*const u8, &Layout), to: (*mut u8, &Layout)) -> Result<()> {
+        let (count, machine) = (to.1.count(), self.loaded.machine);
+        if count == 0 {
+            return Ok(());
+        }
+        if count == 1 || from.1 == to.1 {
+            // SAFETY: one side is always dense, so here both are.
+            unsafe { to.0.copy_from_nonoverlapping(from.0, count * dtype.size()) };
+            return Ok(());
+        }
+        let kernel =
+            Map::new(machine.isa, &Expr::identity(dtype), std::slice::from_ref(from.1), to.1, machine.threads())?;
+        let operands = [from.0.cast_mut(), to.0];
+        // SAFETY: the caller vouches for the operands that the kernel was just built for.
+        let mut launch = unsafe { Launch::new(&kernel, &operands, machine.threads()) }.map_err(out_of_memory)?;
+        launch.run().map_err(|fault| error!(Internal, "a copy failed: {fault:?}"))
+    }
+}

@@ -1,0 +1,58 @@
+//! Describes and times the steps of a run.
+
+use frit_compiler::{Engine, Inputs, Report, Runner as _};
+use frit_ir::{Limits, Result, Tensor};
+
+use crate::binding::{Binding, Stage};
+use crate::host;
+use crate::runner::Runner;
+
+pub fn inspect(runner: &mut Runner, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
+    let steps = runner.loaded.program.steps.len();
+    let mut outputs = vec![Tensor::scalar(false); runner.loaded.program.outputs.len()];
+    runner.run(inputs, &mut outputs, limits)?;
+
+    let mut samples = vec![Vec::new(); steps];
+    for _ in 0..timed_runs {
+        runner.times = Some(vec![0.0; steps]);
+        let outcome = runner.run(inputs, &mut outputs, limits);
+        let times = runner.times.take().unwrap_or_default();
+        outcome?;
+        samples.iter_mut().zip(times).for_each(|(samples, seconds)| samples.push(seconds));
+    }
+    let median = |mut samples: Vec<f64>| {
+        samples.sort_by(f64::total_cmp);
+        samples.get(samples.len() / 2).copied()
+    };
+    let mut report = Report { weight_bytes: runner.loaded.weight_bytes, ..Report::default() };
+    describe(runner, &samples.into_iter().map(median).collect::<Vec<_>>(), 0, &mut report)?;
+    Ok(report)
+}
+
+/// Adds the steps of the runner's last run. A subprogram that has never run has none.
+fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut Report) -> Result<()> {
+    let Some(bindings) = runner.bindings.iter().map(|bindings| bindings.first()).collect::<Option<Vec<_>>>() else {
+        return Ok(());
+    };
+    let (loaded, sizes) = (&runner.loaded, &runner.sizes);
+    let scratch = |binding: &&Binding| binding.scratch_bytes * loaded.machine.threads() + binding.shared_bytes;
+    report.arena_bytes += bindings.iter().map(|binding| binding.plan.bytes).sum::<usize>();
+    report.live_bytes += loaded.planner.live_bytes(&loaded.program, sizes)?;
+    report.scratch_bytes += bindings.iter().map(scratch).max().unwrap_or(0);
+
+    let mut ran = Vec::new();
+    for binding in bindings {
+        ran.extend(binding.thunks.iter().map(|thunk| (thunk.step, Engine::Kernel, thunk.kernel.describe())));
+        let on_host =
+            binding.stages.iter().filter_map(|stage| if let Stage::Host(step) = stage { Some(*step) } else { None });
+        ran.extend(on_host.map(|step| (step, host::engine(&loaded.program.steps[step]), String::new())));
+    }
+    ran.sort_by_key(|&(position, ..)| position);
+    for (position, engine, kernel) in ran {
+        let mut step = loaded.program.steps[position].report(sizes, engine, kernel);
+        (step.depth, step.seconds) = (depth, seconds.get(position).copied().flatten());
+        report.steps.push(step);
+        runner.children[position].iter().try_for_each(|child| describe(child, &[], depth + 1, report))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Frit's CPU back end: turns a program into thunks over one arena, and runs them.
+//!
+//! Work is done at three rates. [`Cpu`] loads a program once, packing its weights. A session binds it once for each set
+//! of sizes, which builds kernels and plans the arena. A run only resolves pointers and enters the thread team.
+//!
+//! This crate is internal: its API changes without notice. Use the `frit` crate.
+
+mod binding;
+mod host;
+mod inspect;
+mod loaded;
+mod ops;
+mod runner;
+mod target;
+#[cfg(test)]
+mod testing;
+mod weights;
+
+use std::sync::Arc;
+
+use frit_compiler::{Backend, Executable, Program};
+use frit_ir::{Error, Limits, Result, error};
+pub use frit_simd::{Isa, default_threads};
+use frit_simd::{OutOfMemory, Team};
+
+/// What kernels are built for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Machine {
+    pub isa: Isa,
+    pub team: &'static Team,
+}
+
+impl Machine {
+    pub fn threads(self) -> usize {
+        self.team.threads()
+    }
+}
+
+/// The CPU, with the weights of the programs that it has loaded.
+pub struct Cpu {
+    machine: Machine,
+    weights: weights::Store,
+}
+
+impl Cpu {
+    /// A back end that uses this instruction set on this many threads, counting the caller's.
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        Self { machine: Machine { isa, team: Team::shared(threads) }, weights: weights::Store::default() }
+    }
+}
+
+impl Backend for Cpu {
+    fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
+        self.weights.prune();
+        Ok(loaded::Loaded::new(program, &mut weights::Loader::new(self, limits))?)
+    }
+}
+
+pub(crate) fn out_of_memory(OutOfMemory { bytes }: OutOfMemory) -> Error {
+    error!(Memory, "out of memory: the system has no block of {} to give", frit_ir::Bytes(bytes))
+}

@@ -1,0 +1,65 @@
+//! Chooses a kernel for each step. One file here joins a family of primitives to its kernels.
+
+mod map;
+mod sizes;
+
+use frit_compiler::{Program, Step};
+use frit_ir::{Op, Result, Sizes};
+use frit_simd::{Epilogue, Kernel, Layout};
+
+use crate::Machine;
+use crate::weights::Loader;
+
+/// What a step needs for any sizes, such as its packed weights.
+pub trait Prepared: Send + Sync {
+    /// The kernel for one set of sizes. At least one output is not empty.
+    ///
+    /// It gets pointers to the step's inputs (but those that it holds), the epilogue's operands and the outputs. They are
+    /// aligned to their elements, except for the inputs of a map and the table of a gather.
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>>;
+
+    /// Whether it has packed the input at this position, so that its kernels take no pointer to it.
+    fn holds(&self, _position: usize) -> bool {
+        false
+    }
+}
+
+/// A step with nothing to prepare is a function.
+impl<F: Fn(&Bound<'_>) -> Result<Box<dyn Kernel>> + Send + Sync> Prepared for F {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        self(bound)
+    }
+}
+
+/// A step at one set of sizes.
+pub struct Bound<'a> {
+    pub machine: Machine,
+    pub step: &'a Step,
+    pub sizes: &'a Sizes,
+    /// One for each of the step's inputs, held or not. An axis that broadcasts has length 1 and stride 0.
+    pub inputs: &'a [Layout],
+    /// Those of the epilogue's operands.
+    pub operands: &'a [Layout],
+    pub outputs: &'a [Layout],
+}
+
+impl Bound<'_> {
+    /// The step's epilogue, which may do nothing.
+    pub fn epilogue(&self) -> Result<Epilogue> {
+        match &self.step.epilogue {
+            Some(epilogue) => Epilogue::new(self.machine.isa, &epilogue.expr, &self.outputs[0].shape, self.operands),
+            None => Ok(Epilogue::none(self.machine.isa)),
+        }
+    }
+}
+
+/// Nothing if there is no kernel for the step, which then runs on the host.
+pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
+    let _ = (program, &loader);
+    Ok(match &step.op {
+        Op::Map(_) => Some(Box::new(map::bind)),
+        Op::Sizes(_) => Some(Box::new(sizes::bind)),
+
+        _ => None,
+    })
+}

@@ -1,0 +1,284 @@
+//! One session's memory, and the loop that runs a program in it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use frit_compiler::{Home, Inputs, Report, TensorRef};
+use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, ensure, error};
+use frit_simd::{Buffer, Fault, Halt, Rounds, Task};
+
+use crate::binding::{Binding, Round, Stage};
+use crate::loaded::{Loaded, Method};
+use crate::out_of_memory;
+
+/// How many sets of sizes a session keeps kernels for, in each segment.
+const BINDINGS: usize = 32;
+
+pub struct Runner {
+    pub(crate) loaded: Arc<Loaded>,
+    pub(crate) sizes: Sizes,
+    /// For each segment, the most recently used first.
+    pub(crate) bindings: Vec<Vec<Binding>>,
+    /// For each step, a runner for each of its subprograms.
+    pub(crate) children: Vec<Vec<Runner>>,
+    /// Where each buffer starts in this run, once its segment has.
+    pub(crate) bases: Vec<*mut u8>,
+    /// While steps are timed, the seconds that each has taken.
+    pub(crate) times: Option<Vec<f64>>,
+    /// The arena, with one chunk for each segment.
+    chunks: Vec<Buffer>,
+    /// One for each thread, and then the shared one.
+    scratch: Vec<Buffer>,
+    /// Copies of the inputs that came unaligned.
+    aligned: Vec<Buffer>,
+    /// The current binding's operands.
+    pointers: Vec<*mut u8>,
+}
+
+// SAFETY: the pointers are only used during a run, which borrows all that they point at and sets them afresh.
+unsafe impl Send for Runner {}
+
+impl Runner {
+    pub fn new(loaded: Arc<Loaded>) -> Self {
+        let children = loaded.methods.iter().map(|method| match method {
+            Method::Host(subprograms) => subprograms.iter().cloned().map(Self::new).collect(),
+            Method::Kernel(_) => Vec::new(),
+        });
+        let base =
+            |weight: &Option<Arc<Tensor>>| weight.as_ref().map_or(std::ptr::null(), |tensor| tensor.bytes().as_ptr());
+        let empty = |count: usize| (0..count).map(|_| Buffer::default()).collect();
+        Self {
+            sizes: Sizes::default(),
+            bindings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
+            children: children.collect(),
+            bases: loaded.weights.iter().map(|weight| base(weight).cast_mut()).collect(),
+            times: None,
+            chunks: empty(loaded.program.segments.len()),
+            scratch: empty(loaded.machine.threads() + 1),
+            aligned: empty(loaded.program.inputs.len()),
+            pointers: Vec::new(),
+            loaded,
+        }
+    }
+
+    /// Runs a subprogram, whose sizes may mention the `outer` ones.
+    pub fn run_nested(
+        &mut self,
+        inputs: &[Tensor],
+        outer: &Sizes,
+        outputs: &mut [Tensor],
+        limits: &Limits,
+    ) -> Result<()> {
+        self.sizes.clear();
+        outer.entries().iter().for_each(|(symbol, value)| self.sizes.set(symbol, *value));
+        self.execute(&|position| (&inputs[position]).into(), outputs, limits)
+    }
+
+    fn execute(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
+        let loaded = Arc::clone(&self.loaded);
+        ensure!(outputs.len() == loaded.program.outputs.len(), Internal, "there are {} outputs", outputs.len());
+        self.take_inputs(&loaded, inputs)?;
+        let mut needed = loaded.weight_bytes;
+        // The results of the step that ended a segment, which have no place until the next one starts.
+        let mut waiting: Option<(usize, Vec<Tensor>)> = None;
+        for segment in 0..loaded.program.segments.len() {
+            self.enter(&loaded, segment, outputs, &mut needed, limits)?;
+            if let Some((step, results)) = waiting.take() {
+                self.write_results(step, &results)?;
+            }
+            for stage in 0..self.bindings[segment][0].stages.len() {
+                match self.bindings[segment][0].stages[stage] {
+                    Stage::Rounds(ref rounds) => self.run_rounds(segment, rounds.clone(), limits)?,
+                    Stage::Host(position) => {
+                        let step = &loaded.program.steps[position];
+                        let results = self
+                            .timed(position, |runner| runner.run_on_host(position, limits))
+                            .context(|| step.label())?;
+                        if step.op.defines().is_empty() {
+                            self.write_results(position, &results)?;
+                        } else {
+                            waiting = Some((position, results));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Learns the sizes from the inputs, and points their buffers at them.
+    fn take_inputs(&mut self, loaded: &Loaded, inputs: Inputs<'_, '_>) -> Result<()> {
+        let declared = || loaded.program.inputs.iter().enumerate();
+        for (position, input) in declared().filter(|(position, input)| inputs(*position).shape.len() == input.ty.rank())
+        {
+            self.sizes.learn(&input.ty.shape, inputs(position).shape).context(|| format!("input {:?}", input.name))?;
+        }
+        for (position, input) in declared() {
+            let TensorRef { dtype, shape, bytes } = inputs(position);
+            self.sizes.check(&input.ty.shape, shape).context(|| format!("input {:?}", input.name))?;
+            let is_whole = dtype == input.ty.dtype && frit_ir::byte_size(dtype, shape)? == bytes.len();
+            ensure!(is_whole, Internal, "input {:?} does not hold {}", input.name, input.ty);
+            self.bases[input.buffer.0] = if bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
+                bytes.as_ptr().cast_mut()
+            } else {
+                grow(&mut self.aligned[position], bytes.len())?;
+                self.aligned[position].as_mut_slice()[..bytes.len()].copy_from_slice(bytes);
+                self.aligned[position].as_ptr()
+            };
+        }
+        Ok(())
+    }
+
+    /// Brings the binding for the current sizes to the front, and gives the segment its memory.
+    fn enter(
+        &mut self,
+        loaded: &Loaded,
+        segment: usize,
+        outputs: &mut [Tensor],
+        needed: &mut usize,
+        limits: &Limits,
+    ) -> Result<()> {
+        let bindings = &mut self.bindings[segment];
+        match bindings.iter().position(|binding| binding.sizes == self.sizes) {
+            Some(found) => bindings[..=found].rotate_right(1),
+            None => {
+                let mut binding = Binding::plan(loaded, segment, &self.sizes)?;
+                limits.check_memory(needed.saturating_add(binding.bytes), "the run")?;
+                binding.build_kernels(loaded, segment)?;
+                bindings.truncate(BINDINGS - 1);
+                bindings.insert(0, binding);
+            }
+        }
+        let (binding, threads) = (&bindings[0], loaded.machine.threads());
+        *needed = needed.saturating_add(binding.bytes);
+        let scratch = binding.scratch_bytes.saturating_mul(threads).saturating_add(binding.shared_bytes);
+        limits.check_memory(needed.saturating_add(scratch), "the run")?;
+
+        self.scratch[..threads].iter_mut().try_for_each(|scratch| grow(scratch, binding.scratch_bytes))?;
+        grow(&mut self.scratch[threads], binding.shared_bytes)?;
+        grow(&mut self.chunks[segment], binding.plan.bytes)?;
+        for &(buffer, offset) in &binding.plan.offsets {
+            self.bases[buffer.0] = self.chunks[segment].as_ptr().wrapping_add(offset);
+        }
+        for (position, shape) in &binding.outputs {
+            let (output, tensor) = (&loaded.program.outputs[*position], &mut outputs[*position]);
+            debug_assert!(matches!(loaded.program.buffers[output.buffer.0].home, Home::Output(_)));
+            tensor.reset(output.ty.dtype, shape, limits)?;
+            self.bases[output.buffer.0] = tensor.bytes_mut()?.as_mut_ptr();
+        }
+        self.pointers.clear();
+        self.pointers
+            .extend(binding.operands.iter().map(|&(buffer, offset)| self.bases[buffer.0].wrapping_add(offset)));
+        Ok(())
+    }
+
+    fn run_rounds(&mut self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
+        if self.times.is_none() {
+            return self.enter_team(segment, rounds, limits);
+        }
+        rounds.into_iter().try_for_each(|round| {
+            let binding = &self.bindings[segment][0];
+            let step = binding.thunks[binding.rounds[round].thunk].step;
+            self.timed(step, |runner| runner.enter_team(segment, round..round + 1, limits))
+        })
+    }
+
+    fn enter_team(&self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
+        let binding = &self.bindings[segment][0];
+        let work =
+            Work { binding, rounds: &binding.rounds[rounds], pointers: &self.pointers, scratch: &self.scratch, limits };
+        match self.loaded.machine.team.run(&work) {
+            Ok(()) => Ok(()),
+            Err(Halt::Cancelled) => limits.check_time().and(Err(error!(Cancelled, "the run was cancelled"))),
+            Err(Halt::Fault { round, fault }) => {
+                let step = binding.thunks[work.rounds[round].thunk].step;
+                Err(explain(fault).context(self.loaded.program.steps[step].label()))
+            }
+        }
+    }
+
+    fn timed<T>(&mut self, step: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        let start = self.times.is_some().then(Instant::now);
+        let result = work(self);
+        if let Some((times, start)) = self.times.as_mut().zip(start) {
+            times[step] += start.elapsed().as_secs_f64();
+        }
+        result
+    }
+}
+
+impl frit_compiler::Runner for Runner {
+    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
+        self.sizes.clear();
+        self.execute(inputs, outputs, limits)
+    }
+
+    fn inspect(&mut self, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
+        crate::inspect::inspect(self, inputs, timed_runs, limits)
+    }
+
+    fn memory(&self) -> usize {
+        let own: usize = self.chunks.iter().chain(&self.scratch).chain(&self.aligned).map(Buffer::len).sum();
+        own + self.children.iter().flatten().map(Self::memory).sum::<usize>()
+    }
+}
+
+/// Makes `buffer` hold at least `bytes`. Its contents are lost.
+fn grow(buffer: &mut Buffer, bytes: usize) -> Result<()> {
+    if buffer.len() < bytes {
+        // Sizes that creep up, as in decoding, would otherwise fault in a new arena on every run. Untouched pages are free.
+        let roomy = bytes.max(buffer.len().saturating_add(buffer.len() / 4));
+        *buffer = Buffer::default();
+        *buffer = Buffer::zeroed(roomy).or_else(|_| Buffer::zeroed(bytes)).map_err(out_of_memory)?;
+    }
+    Ok(())
+}
+
+fn explain(fault: Fault) -> Error {
+    match fault {
+        Fault::IndexOutOfRange { index, bound } => {
+            error!(Input, "index {index} is out of range for an axis of length {bound}")
+        }
+        Fault::BrokenOffsets { position, offset, entries } => {
+            error!(Input, "row offset {position} is {offset}, but the offsets must rise from 0 to {entries}")
+        }
+        Fault::DivisionByZero => error!(Input, "an integer is divided by zero"),
+    }
+}
+
+/// Some rounds of a binding, as the thread team sees them.
+struct Work<'a> {
+    binding: &'a Binding,
+    rounds: &'a [Round],
+    pointers: &'a [*mut u8],
+    scratch: &'a [Buffer],
+    limits: &'a Limits,
+}
+
+// SAFETY: the pointers are only used by kernels, whose tasks in one round never write what another touches.
+unsafe impl Sync for Work<'_> {}
+
+impl Rounds for Work<'_> {
+    fn rounds(&self) -> usize {
+        self.rounds.len()
+    }
+
+    fn tasks(&self, round: usize) -> usize {
+        self.rounds[round].tasks
+    }
+
+    fn run(&self, round: usize, index: usize, thread: usize) -> Result<(), Fault> {
+        let Round { thunk, phase, .. } = self.rounds[round];
+        let thunk = &self.binding.thunks[thunk];
+        let (scratch, shared) = (self.scratch[thread].as_ptr(), self.scratch[self.scratch.len() - 1].as_ptr());
+        let task = Task { phase, index, operands: &self.pointers[thunk.operands.clone()], scratch, shared };
+        // SAFETY: the kernel was built for these views, each proved to lie in its buffer, and the plan's checker proved
+        // that live buffers are apart. The scratch was sized for this binding, and the team orders the tasks.
+        unsafe { thunk.kernel.run(task) }
+    }
+
+    fn cancelled(&self) -> bool {
+        self.limits.check_time().is_err()
+    }
+}
