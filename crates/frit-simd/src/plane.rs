@@ -44,7 +44,7 @@ impl Plane {
 /// Evaluates an expression with the name of an integer type of `$size` bytes: one, two, four or eight.
 macro_rules! with_word {
     ($size:expr, |$word:ident| $body:expr) => {
-        with_word!($size, $word, $body, 1 => u8, 2 => u16, 4 => u32, _ => u64)
+        $crate::plane::with_word!($size, $word, $body, 1 => u8, 2 => u16, 4 => u32, _ => u64)
     };
     ($size:expr, $word:ident, $body:expr, $($bytes:pat => $type:ty),*) => {
         match $size {$(
@@ -61,7 +61,18 @@ pub(crate) use with_word;
 ///
 /// # Safety
 /// Both blocks must be valid, and must not overlap.
-pub(crate) unsafe fn copy(isa: Isa, size: usize, mut from: Plane, mut to: Plane, mut rows: usize, mut columns: usize) {
+#[inline(always)]
+pub(crate) unsafe fn copy(isa: Isa, size: usize, from: Plane, to: Plane, rows: usize, columns: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match rows == 1 && from.column == size as isize && to.column == size as isize {
+            true => to.start.copy_from_nonoverlapping(from.start, columns * size),
+            false => copy_block(isa, size, from, to, rows, columns),
+        }
+    }
+}
+
+unsafe fn copy_block(isa: Isa, size: usize, mut from: Plane, mut to: Plane, mut rows: usize, mut columns: usize) {
     let unit = size as isize;
     if columns == 1 || (rows > 1 && to.column != unit && to.row == unit) {
         (from, to, rows, columns) = (from.transposed(), to.transposed(), columns, rows);
@@ -114,7 +125,9 @@ unsafe fn copy_rows(from: Plane, to: Plane, rows: usize, bytes: usize) {
     }
 }
 
-unsafe fn fill_rows<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
+/// Fills contiguous rows, each with its one value in `from`.
+#[inline]
+pub(crate) unsafe fn fill_rows<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
     for row in 0..rows {
         // SAFETY: the caller vouches for the rows.
         unsafe {

@@ -226,7 +226,7 @@ impl Epilogue {
                         }
                     };
                     // SAFETY: the caller vouches for the block, and this is a part of it.
-                    let outcome = unsafe { program.run(&operand, to.shifted(done + row, column), rows, columns) };
+                    let outcome = unsafe { program.run(operand, to.shifted(done + row, column), rows, columns) };
                     debug_assert!(outcome.is_ok(), "only integer division fails");
                 }
             }

@@ -10,7 +10,7 @@ use super::{Action, CHUNK, MAX_REGISTERS, Program, REGISTER_FILE_BYTES, Repeated
 use crate::Isa;
 
 /// Enough lanes to hide the cost of a step, and few enough that a handful of registers share the cache with the data.
-const MAX_LANES: usize = 512;
+const MAX_LANES: usize = 1024;
 /// The work for one element of a step that asks the evaluator, where a copy counts as one.
 const EVALUATOR_COST: usize = 100;
 

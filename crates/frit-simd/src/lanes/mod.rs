@@ -32,15 +32,15 @@ struct RegisterFile {
 struct Repeated([u8; CHUNK * 8]);
 
 /// One instruction's operands. Each input's columns are contiguous, or else a chunk of copies with a stride of zero.
-struct Call {
+struct Call<'a> {
     isa: Isa,
     rows: usize,
     columns: usize,
-    inputs: [Plane; 3],
-    output: Plane,
+    inputs: [&'a Plane; 3],
+    output: &'a Plane,
 }
 
-type Routine = unsafe fn(&Call) -> Result<(), Fault>;
+type Routine = unsafe fn(&Call<'_>) -> Result<(), Fault>;
 
 #[derive(Clone, Copy, Debug)]
 enum Action {
@@ -119,44 +119,73 @@ impl Program {
     ///
     /// # Safety
     /// Every plane must be valid for the block. The output may be exactly one of the operands, and overlap no other.
+    #[inline(always)]
     pub unsafe fn run(
         &self,
-        operand: &dyn Fn(usize) -> Plane,
+        operand: impl Fn(usize) -> Plane,
         output: Plane,
         rows: usize,
         columns: usize,
     ) -> Result<(), Fault> {
+        // Planes are written field by field where they are needed. A copy would stall on those stores.
+        let locate = |position: usize, plane: &mut MaybeUninit<Plane>| _ = plane.write(operand(position));
+        // SAFETY: the caller's promise.
+        unsafe { self.run_steps(&locate, &output, rows, columns) }
+    }
+
+    unsafe fn run_steps(
+        &self,
+        locate: &dyn Fn(usize, &mut MaybeUninit<Plane>),
+        output: &Plane,
+        rows: usize,
+        columns: usize,
+    ) -> Result<(), Fault> {
         debug_assert!((1..=self.lanes).contains(&(rows * columns)));
-        let isa = self.isa;
+        let (isa, last) = (self.isa, self.steps.len() - 1);
         let mut file = MaybeUninit::<RegisterFile>::uninit();
         let mut values = [MaybeUninit::<Plane>::uninit(); MAX_REGISTERS];
-        for (position, step) in self.steps.iter().enumerate() {
-            let (is_last, size) = (position + 1 == self.steps.len(), step.size);
-            let register = file.as_mut_ptr().cast::<u8>().wrapping_add(step.output * self.register_bytes);
-            let value = match step.action {
-                Action::Load(position) if is_last => operand(position),
-                // SAFETY: the caller vouches for the operand, and a register holds a block.
-                Action::Load(position) => unsafe { stage(isa, size, operand(position), register, rows, columns) },
-                Action::Constant(position) => {
-                    Plane { start: self.constants[position].0.as_ptr().cast_mut(), row: 0, column: 0 }
+        // SAFETY: the caller vouches for the operands and the output, and a register holds a block. A step reads only
+        // registers that earlier steps have set, in the types that its action was chosen for.
+        unsafe {
+            for (position, step) in self.steps.iter().enumerate() {
+                let (register, size) =
+                    (file.as_mut_ptr().cast::<u8>().add(step.output * self.register_bytes), step.size);
+                match step.action {
+                    Action::Load(operand) => {
+                        locate(operand, &mut values[step.output]);
+                        let value = values[step.output].assume_init_mut();
+                        if position < last && !suits_routines(value, size, rows, columns) {
+                            stage(isa, size, value, register, rows, columns);
+                        }
+                    }
+                    Action::Constant(at) => {
+                        values[step.output].write(Plane {
+                            start: self.constants[at].0.as_ptr().cast_mut(),
+                            row: 0,
+                            column: 0,
+                        });
+                    }
+                    Action::Routine(_) | Action::Evaluate(..) => {
+                        let [a, b, c] = step.inputs;
+                        let inputs =
+                            [values[a].assume_init_ref(), values[b].assume_init_ref(), values[c].assume_init_ref()];
+                        if position == last && suits_routines(output, size, rows, columns) {
+                            return Call { isa, rows, columns, inputs, output }.perform(&step.action);
+                        }
+                        // What is the same in every row or column is computed only once.
+                        let [a, b, c] = inputs;
+                        let (one_row, one_column) = (a.row | b.row | c.row == 0, a.column | b.column | c.column == 0);
+                        let (rows, columns) =
+                            (if one_row { 1 } else { rows }, if one_column { CHUNK } else { columns });
+                        let result = Plane::packed(register, columns, size);
+                        Call { isa, rows, columns, inputs, output: &result }.perform(&step.action)?;
+                        values[step.output].write(result.repeating(one_row, one_column));
+                    }
                 }
-                action => {
-                    // SAFETY: a step reads only registers that earlier steps have set.
-                    let inputs = step.inputs.map(|input| unsafe { values[input].assume_init() });
-                    let call = match is_last && suits_routines(output, size, rows, columns) {
-                        true => Call { isa, rows, columns, inputs, output },
-                        false => Call::without_repeats(isa, inputs, register, size, rows, columns),
-                    };
-                    let value = call.output;
-                    // SAFETY: the inputs are staged, and have the types that the action was chosen for.
-                    unsafe { call.flattened(size).perform(action)? };
-                    value
-                }
-            };
-            values[step.output].write(value);
-            if is_last && value.start != output.start {
-                // SAFETY: the caller vouches for the output, and the value is elsewhere.
-                unsafe { plane::copy(isa, size, value, output, rows, columns) };
+            }
+            let result = values[self.steps[last].output].assume_init_ref();
+            if result.start != output.start {
+                plane::copy(isa, self.steps[last].size, *result, *output, rows, columns);
             }
         }
         Ok(())
@@ -181,61 +210,39 @@ pub(crate) fn sized_operands<'a>(
 
 /// Whether routines can work on `plane` where it lies. Short rows must join up, or most lanes would be idle.
 #[inline]
-fn suits_routines(plane: Plane, size: usize, rows: usize, columns: usize) -> bool {
+fn suits_routines(plane: &Plane, size: usize, rows: usize, columns: usize) -> bool {
     plane.column == size as isize && (columns >= CHUNK || rows == 1 || plane.row == (columns * size) as isize)
 }
 
-/// `operand` in a form that routines can read, which is built in `register` if need be.
-#[inline]
-unsafe fn stage(isa: Isa, size: usize, operand: Plane, register: *mut u8, rows: usize, columns: usize) -> Plane {
-    if suits_routines(operand, size, rows, columns) {
-        return operand;
-    }
+/// Replaces `operand` by a copy in `register` that routines can read.
+#[inline(never)]
+unsafe fn stage(isa: Isa, size: usize, operand: &mut Plane, register: *mut u8, rows: usize, columns: usize) {
     let same_rows = rows == 1 || operand.row == 0;
-    let same_columns = operand.column == 0 && (same_rows || columns >= CHUNK);
-    let one_row = same_rows && (same_columns || columns >= CHUNK);
-    let (rows, columns) = (if one_row { 1 } else { rows }, if same_columns { CHUNK } else { columns });
+    let one_column = operand.column == 0 && (same_rows || columns >= CHUNK);
+    let one_row = same_rows && (one_column || columns >= CHUNK);
+    let (rows, columns) = (if one_row { 1 } else { rows }, if one_column { CHUNK } else { columns });
     let staged = Plane::packed(register, columns, size);
     // SAFETY: this reads only the operand's elements, and writes no more than a block or a chunk.
-    unsafe { plane::copy(isa, size, operand, staged, rows, columns) };
-    staged.repeating(one_row, same_columns)
+    unsafe {
+        match one_column {
+            true => plane::with_word!(size, |Word| plane::fill_rows::<Word>(*operand, staged, rows, CHUNK)),
+            false => plane::copy(isa, size, *operand, staged, rows, columns),
+        }
+    }
+    *operand = staged.repeating(one_row, one_column);
 }
 
-impl Call {
-    /// A call that writes to `register`, and computes only once what is the same in every row or column.
-    #[inline]
-    fn without_repeats(
-        isa: Isa,
-        inputs: [Plane; 3],
-        register: *mut u8,
-        size: usize,
-        rows: usize,
-        columns: usize,
-    ) -> Self {
-        let same_rows = inputs.iter().all(|input| input.row == 0);
-        let same_columns = inputs.iter().all(|input| input.column == 0);
-        let (rows, columns) = (if same_rows { 1 } else { rows }, if same_columns { CHUNK } else { columns });
-        let output = Plane::packed(register, columns, size).repeating(same_rows, same_columns);
-        Self { isa, rows, columns, inputs, output }
-    }
-
-    /// The same call as one long row, if the rows of every plane join up.
-    #[inline]
-    fn flattened(mut self, size: usize) -> Self {
+impl Call<'_> {
+    #[inline(always)]
+    unsafe fn perform(mut self, action: &Action) -> Result<(), Fault> {
         let joins = |plane: &Plane| plane.row == plane.column * self.columns as isize;
-        if self.rows > 1 && self.inputs.iter().all(joins) && joins(&self.output) {
+        if self.rows > 1 && joins(self.output) && self.inputs.into_iter().all(joins) {
             (self.rows, self.columns) = (1, self.rows * self.columns);
         }
-        self.output.column = size as isize;
-        self
-    }
-
-    #[inline]
-    unsafe fn perform(&self, action: Action) -> Result<(), Fault> {
         // SAFETY: the caller vouches for the planes.
         unsafe {
-            match action {
-                Action::Routine(routine) => routine(self),
+            match *action {
+                Action::Routine(routine) => routine(&self),
                 Action::Evaluate(instr, from, to) => self.evaluate(instr, from, to),
                 Action::Load(_) | Action::Constant(_) => Ok(()),
             }

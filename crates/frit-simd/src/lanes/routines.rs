@@ -4,6 +4,10 @@ use frit_ir::{Binary, DType, Unary};
 use half::{bf16, f16};
 
 use super::{CHUNK, Call, Routine};
+use crate::axes::pieces;
+use crate::math::{Arithmetic, Pair};
+use crate::plane::Plane;
+use crate::rows::{load, store};
 use crate::{Fault, Simd, dispatch, math};
 
 /// A type that routines compute in. A `bool` is the `f32` zero or one, which vectors compare and select by.
@@ -40,37 +44,56 @@ impl Lane {
     }
 }
 
-/// Applies `function` to vectors of four-byte lanes.
+/// A function of `N` vectors of four-byte lanes.
+trait Function<const N: usize> {
+    fn apply<S: Arithmetic>(s: S, inputs: [S::F32; N]) -> S::F32;
+}
+
 #[inline(always)]
-unsafe fn each_vector<S: Simd, const N: usize>(s: S, call: &Call, function: impl Fn([S::F32; N]) -> S::F32) {
-    let &Call { rows, columns, inputs, output, .. } = call;
-    let whole = columns - columns % S::LANES;
-    let mut vectors = [s.zero(); N];
-    for row in 0..rows {
-        let to = output.at(row, 0).cast::<f32>();
+unsafe fn each_vector<S: Simd, F: Function<N>, const N: usize>(s: S, call: &Call<'_>) {
+    // Without real vectors, four at a time would only make more code.
+    let in_fours = const { S::LANES > 4 || S::REGISTERS > 16 };
+    let (rows, columns, output) = (call.rows, call.columns, *call.output);
+    let inputs: [Plane; N] = std::array::from_fn(|at| *call.inputs[at]);
+    let mut top = 0;
+    while top < rows {
+        // The four vectors lie side by side, unless rows would then have some left over.
+        let downwards = in_fours && rows - top >= 4 && columns % (4 * S::LANES) != 0;
+        let (height, width) = if downwards { (4, S::LANES) } else { (1, 4 * S::LANES) };
+        let gap = |plane: &Plane| if downwards { plane.row } else { plane.column * S::LANES as isize };
+        let mut done = 0;
         // SAFETY: the caller vouches for `columns` lanes of each row, or for a chunk where the stride is zero.
         unsafe {
-            let mut column = 0;
-            while column < whole {
-                for (vector, input) in vectors.iter_mut().zip(&inputs) {
-                    *vector = s.load(input.at(row, column).cast());
+            while in_fours && done + width <= columns {
+                let mut fours = [[[Simd::zero(s); 2]; 2]; N];
+                for (four, input) in fours.iter_mut().zip(&inputs) {
+                    for way in 0..4 {
+                        four[way / 2][way % 2] = s.load(input.at(top, done).offset(way as isize * gap(input)).cast());
+                    }
                 }
-                s.store(to.add(column), function(vectors));
-                column += S::LANES;
+                let four = F::apply(Pair(Pair(s)), fours);
+                for way in 0..4 {
+                    s.store(output.at(top, done).offset(way as isize * gap(&output)).cast(), four[way / 2][way % 2]);
+                }
+                done += width;
             }
-            if whole < columns {
-                for (vector, input) in vectors.iter_mut().zip(&inputs) {
-                    *vector = s.load_partial(input.at(row, whole).cast(), columns - whole);
+            for row in (top..top + height).take_while(|_| done < columns) {
+                for (column, lanes) in pieces(columns - done, S::LANES) {
+                    let mut vectors = [Simd::zero(s); N];
+                    for (vector, input) in vectors.iter_mut().zip(&inputs) {
+                        *vector = load(s, input.at(row, done + column).cast(), lanes);
+                    }
+                    store(s, output.at(row, done + column).cast(), F::apply(s, vectors), lanes);
                 }
-                s.store_partial(to.add(whole), function(vectors), columns - whole);
             }
         }
+        top += height;
     }
 }
 
 /// Applies `function` to lanes of any types. It reads a chunk before it writes it, so the compiler can use vectors.
 #[inline(always)]
-unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call, function: impl Fn(A, B, C) -> R) {
+unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call<'_>, function: impl Fn(A, B, C) -> R) {
     #[inline(always)]
     unsafe fn apply<const N: usize, A: Copy, B: Copy, C: Copy, R: Copy + Default>(
         [a, b, c, to]: [*mut u8; 4],
@@ -86,7 +109,7 @@ unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call, f
             to.cast::<[R; N]>().write_unaligned(results);
         }
     }
-    let &Call { rows, columns, inputs: [a, b, c], output, .. } = call;
+    let &Call { rows, columns, inputs: [&a, &b, &c], output: &output, .. } = call;
     for row in 0..rows {
         let at = |column| [a.at(row, column), b.at(row, column), c.at(row, column), output.at(row, column)];
         // SAFETY: as in `each_vector`.
@@ -103,7 +126,7 @@ unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call, f
 
 /// Applies a function that no vector would speed up, and that gives nothing for a divisor of zero.
 #[inline(never)]
-unsafe fn one_by_one<T: Copy>(call: &Call, function: fn(T, T) -> Option<T>) -> Result<(), Fault> {
+unsafe fn one_by_one<T: Copy>(call: &Call<'_>, function: fn(T, T) -> Option<T>) -> Result<(), Fault> {
     for row in 0..call.rows {
         for column in 0..call.columns {
             // SAFETY: the caller vouches for the planes.
@@ -119,7 +142,7 @@ unsafe fn one_by_one<T: Copy>(call: &Call, function: fn(T, T) -> Option<T>) -> R
 /// A routine from the body of its function.
 macro_rules! routine {
     (|$call:ident| $body:expr) => {{
-        unsafe fn routine($call: &Call) -> Result<(), Fault> {
+        unsafe fn routine($call: &Call<'_>) -> Result<(), Fault> {
             // SAFETY: whoever runs a routine vouches for its planes.
             unsafe { $body }
         }
@@ -129,12 +152,20 @@ macro_rules! routine {
 
 /// A routine from what it does to vectors.
 macro_rules! vectors {
-    (|$s:ident, $($input:ident),+| $body:expr) => {
+    (|$s:ident, $($input:ident),+| $body:expr) => {{
+        const INPUTS: usize = [$(stringify!($input)),+].len();
+        struct Body;
+        impl Function<INPUTS> for Body {
+            #[inline(always)]
+            fn apply<S: Arithmetic>($s: S, [$($input),+]: [S::F32; INPUTS]) -> S::F32 {
+                $body
+            }
+        }
         routine!(|call| {
-            dispatch!(call.isa, |$s| each_vector($s, call, #[inline(always)] |[$($input),+]| $body));
+            dispatch!(call.isa, |s| each_vector::<_, Body, INPUTS>(s, call));
             Ok(())
         })
-    };
+    }};
 }
 
 /// A routine from what it does to one lane. After `wide`, it is compiled for each instruction set.
@@ -160,7 +191,7 @@ macro_rules! lanes {
 }
 
 #[inline(always)]
-fn truths<S: Simd>(s: S, mask: S::Mask) -> S::F32 {
+fn truths<S: Arithmetic>(s: S, mask: S::Mask) -> S::F32 {
     s.select(mask, s.splat(1.0), s.zero())
 }
 
@@ -375,8 +406,8 @@ pub(super) fn narrow(dtype: DType) -> Option<Routine> {
 }
 
 #[inline(always)]
-unsafe fn convert_f16<S: Simd, const WIDEN: bool>(s: S, call: &Call) {
-    let &Call { rows, columns, inputs: [input, ..], output, .. } = call;
+unsafe fn convert_f16<S: Simd, const WIDEN: bool>(s: S, call: &Call<'_>) {
+    let &Call { rows, columns, inputs: [&input, ..], output: &output, .. } = call;
     for row in 0..rows {
         // SAFETY: as in `each_vector`.
         unsafe {

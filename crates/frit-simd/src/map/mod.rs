@@ -103,7 +103,7 @@ impl Kernel for Map {
                     match copied.map(operand) {
                         Some(from) if from.start == to.start => {}
                         Some(from) => plane::copy(self.isa, self.size, from, to, rows, columns),
-                        None => self.program.run(&operand, to, rows, columns)?,
+                        None => self.program.run(operand, to, rows, columns)?,
                     }
                 }
             }

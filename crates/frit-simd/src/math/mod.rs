@@ -6,12 +6,13 @@
 //! Intel cores take over a hundred cycles to make a subnormal number, so functions that often see very negative
 //! arguments (softmax's exponential, the activations) go straight to zero where the result would be under about 1e-38.
 
+mod arithmetic;
 #[cfg(test)]
 mod tests;
 
 use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LOG2_E};
 
-use crate::Simd;
+pub use arithmetic::{Arithmetic, Pair};
 
 /// Adding this rounds a small number to a whole `n`, and leaves the biased exponent of `2^n` in the low bits.
 const ROUND_TO_EXPONENT: f32 = 12_582_912.0 + 127.0;
@@ -24,7 +25,7 @@ const EXP_FLUSHES: f32 = -88.0;
 const EXP2_NEAR_ZERO: [f32; 6] = [1.0, 0.693_147, 0.240_222_47, 0.055_507_112, 0.009_671_294, 0.001_326_940_6];
 
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(s: S, x: S::F32, coefficients: [f32; N]) -> S::F32 {
+fn polynomial<S: Arithmetic, const N: usize>(s: S, x: S::F32, coefficients: [f32; N]) -> S::F32 {
     let mut sum = s.splat(coefficients[N - 1]);
     for power in (0..N - 1).rev() {
         sum = s.mul_add(sum, x, s.splat(coefficients[power]));
@@ -34,25 +35,25 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::F32, coefficients: [f32; N]) 
 
 /// `x` held within `low..=high`. NaN stays NaN.
 #[inline(always)]
-pub fn clamp<S: Simd>(s: S, x: S::F32, low: f32, high: f32) -> S::F32 {
+pub fn clamp<S: Arithmetic>(s: S, x: S::F32, low: f32, high: f32) -> S::F32 {
     s.min(s.splat(high), s.max(s.splat(low), x))
 }
 
 /// `magnitude`, which must have no sign bit, with the sign of `x`.
 #[inline(always)]
-fn with_sign_of<S: Simd>(s: S, magnitude: S::F32, x: S::F32) -> S::F32 {
+fn with_sign_of<S: Arithmetic>(s: S, magnitude: S::F32, x: S::F32) -> S::F32 {
     s.or(magnitude, s.and(x, s.splat(-0.0)))
 }
 
 /// `x - n ln 2`.
 #[inline(always)]
-fn subtract_ln2<S: Simd>(s: S, x: S::F32, n: S::F32) -> S::F32 {
+fn subtract_ln2<S: Arithmetic>(s: S, x: S::F32, n: S::F32) -> S::F32 {
     s.neg_mul_add(n, s.splat(LN_2_PARTS[1]), s.neg_mul_add(n, s.splat(LN_2_PARTS[0]), x))
 }
 
 /// `2^n` and `r` such that `e^x = 2^n e^r` and `|r| <= ln(2) / 2`. The power is zero at -127 and infinite at 128.
 #[inline(always)]
-fn split_exp<S: Simd>(s: S, x: S::F32) -> (S::F32, S::F32) {
+fn split_exp<S: Arithmetic>(s: S, x: S::F32) -> (S::F32, S::F32) {
     let rounded = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUND_TO_EXPONENT));
     let power = s.with_bits(s.shl_i32(s.to_bits(rounded), 23));
     (power, subtract_ln2(s, x, s.sub(rounded, s.splat(ROUND_TO_EXPONENT))))
@@ -60,13 +61,13 @@ fn split_exp<S: Simd>(s: S, x: S::F32) -> (S::F32, S::F32) {
 
 /// `e^r` for `|r| <= ln(2) / 2`.
 #[inline(always)]
-fn exp_near_zero<S: Simd>(s: S, r: S::F32) -> S::F32 {
+fn exp_near_zero<S: Arithmetic>(s: S, r: S::F32) -> S::F32 {
     polynomial(s, r, [1.0, 0.999_999_7, 0.499_991_5, 0.166_676_5, 0.041_897_826, 0.008_289_434])
 }
 
 /// `e^x`, down to the last subnormal number.
 #[inline(always)]
-pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn exp<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let vanishes = s.lt(x, s.splat(-104.0));
     let x = s.min(s.splat(89.0), s.select(vanishes, s.zero(), x));
     let n = s.round(s.mul(x, s.splat(LOG2_E)));
@@ -75,20 +76,20 @@ pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `e^x` for `x <= 88`, as in a softmax. Exactly one at zero, and exactly zero from -88 down.
 #[inline(always)]
-pub fn exp_nonpositive<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn exp_nonpositive<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let (power, r) = split_exp(s, s.max(s.splat(EXP_FLUSHES), x));
     s.mul(exp_near_zero(s, r), power)
 }
 
 /// `2^x` for `x <= 127`: the cheapest exponential. Exactly one at zero, and exactly zero from -127 down.
 #[inline(always)]
-pub fn exp2_nonpositive<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn exp2_nonpositive<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     exp2_in_range(s, s.max(s.splat(-127.0), x))
 }
 
 /// [`exp2_nonpositive`] of several vectors, step by step. One alone is a chain too long for a core to overlap many.
 #[inline(always)]
-pub fn exp2_nonpositive_each<S: Simd, const N: usize>(s: S, mut x: [S::F32; N]) -> [S::F32; N] {
+pub fn exp2_nonpositive_each<S: Arithmetic, const N: usize>(s: S, mut x: [S::F32; N]) -> [S::F32; N] {
     let (mut rounded, mut result) = (x, [s.splat(EXP2_NEAR_ZERO[5]); N]);
     for i in 0..N {
         x[i] = s.max(s.splat(-127.0), x[i]);
@@ -110,7 +111,7 @@ pub fn exp2_nonpositive_each<S: Simd, const N: usize>(s: S, mut x: [S::F32; N]) 
 
 /// `2^x` for `|x| < 127.5`, flushed to zero below -126.5.
 #[inline(always)]
-fn exp2_in_range<S: Simd>(s: S, x: S::F32) -> S::F32 {
+fn exp2_in_range<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let rounded = s.add(x, s.splat(ROUND_TO_EXPONENT));
     let r = s.sub(x, s.sub(rounded, s.splat(ROUND_TO_EXPONENT)));
     let fraction = polynomial(s, r, EXP2_NEAR_ZERO);
@@ -119,7 +120,7 @@ fn exp2_in_range<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `e^x - 1` for `x <= 88`, with no cancellation near zero. Zero loses its sign.
 #[inline(always)]
-pub fn exp_m1_nonpositive<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn exp_m1_nonpositive<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let (power, r) = split_exp(s, s.max(s.splat(-20.0), x));
     let curve = polynomial(s, r, [0.499_999_97, 0.166_665_46, 0.041_667_44, 0.008_366_251, 0.001_387_027_6]);
     s.mul_add(s.mul_add(curve, s.mul(r, r), r), power, s.sub(power, s.splat(1.0)))
@@ -127,7 +128,7 @@ pub fn exp_m1_nonpositive<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The natural logarithm.
 #[inline(always)]
-pub fn log<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn log<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let subnormal = s.lt(x, s.splat(f32::MIN_POSITIVE));
     let bits = s.to_bits(s.select(subnormal, s.mul(x, s.splat(8_388_608.0)), x));
     // x = 2^n (1 + m), with 1 + m between the square roots of one half and two.
@@ -152,33 +153,33 @@ pub fn log<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The hyperbolic tangent.
 #[inline(always)]
-pub fn tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn tanh<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let e = exp_m1_nonpositive(s, s.mul(s.abs(x), s.splat(-2.0)));
     with_sign_of(s, s.div(s.abs(e), s.add(e, s.splat(2.0))), x)
 }
 
 /// `1 + e^-x`, which is infinite from -89 down.
 #[inline(always)]
-fn sigmoid_denominator<S: Simd>(s: S, x: S::F32) -> S::F32 {
+fn sigmoid_denominator<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let (power, r) = split_exp(s, clamp(s, s.neg(x), -20.0, 89.0));
     s.mul_add(exp_near_zero(s, r), power, s.splat(1.0))
 }
 
 /// `1 / (1 + e^-x)`.
 #[inline(always)]
-pub fn sigmoid<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn sigmoid<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     s.div(s.splat(1.0), sigmoid_denominator(s, x))
 }
 
 /// `x sigmoid(x)`.
 #[inline(always)]
-pub fn silu<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn silu<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     s.div(x, sigmoid_denominator(s, x))
 }
 
 /// `ln(1 + e^x)`.
 #[inline(always)]
-pub fn softplus<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn softplus<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     const LOG_1P_OVER_E: [f32; 10] = [
         1.0,
         -0.499_999_3,
@@ -197,7 +198,7 @@ pub fn softplus<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The error function.
 #[inline(always)]
-pub fn erf<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn erf<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     const NEAR: [f32; 6] = [0.128_379_15, -0.376_125_04, 0.112_819_08, -0.026_769_552, 0.004_996_998, -6.008_231_4e-4];
     const LOG2_ERFC: [f32; 7] =
         [-2.560_656_6e-4, -1.626_998_8, -0.919_082_7, -0.150_094_5, 0.032_139_234, -0.004_408_364_6, 2.844_787_4e-4];
@@ -212,7 +213,7 @@ pub fn erf<S: Simd>(s: S, x: S::F32) -> S::F32 {
 /// For negative `x` the error is under 3e-7 in absolute terms, much as for `x (1 + erf(x / √2)) / 2` in `f32`.
 /// The result at -∞ is the limit, zero.
 #[inline(always)]
-pub fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn gelu<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     // x Φ(x) = max(x, 0) - |x| Φ(-|x|), and the logarithm of that tail is smooth enough for one short polynomial.
     const LOG2_TAIL: [f32; 7] =
         [-1.0, -1.151_121_9, -0.459_041_48, -0.053_027_727, 0.007_823_546, -6.893_547e-4, 2.386_318e-5];
@@ -224,7 +225,7 @@ pub fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`, with an absolute error under 1e-7 for negative `x`.
 #[inline(always)]
-pub fn gelu_tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn gelu_tanh<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     // (1 + tanh(u)) / 2 = 1 / (1 + 2^(-2u log2 e))
     const LINEAR: f32 = -2.302_208_2;
     let exponent = s.mul(x, s.mul_add(s.mul(x, x), s.splat(LINEAR * 0.044_715), s.splat(LINEAR)));
@@ -233,7 +234,7 @@ pub fn gelu_tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The sine.
 #[inline(always)]
-pub fn sin<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn sin<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let turns = s.round(s.mul(x, s.splat(FRAC_1_PI)));
     let sine = s.select(s.eq(x, s.zero()), x, shifted_sin(s, x, turns, turns));
     or_when_huge(s, x, sine, f32::sin)
@@ -241,14 +242,14 @@ pub fn sin<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The cosine.
 #[inline(always)]
-pub fn cos<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn cos<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     let turns = s.round(s.mul_add(x, s.splat(FRAC_1_PI), s.splat(0.5)));
     or_when_huge(s, x, shifted_sin(s, x, s.sub(turns, s.splat(0.5)), turns), f32::cos)
 }
 
 /// `sin(x - shift π)`, negated where `turns` is odd.
 #[inline(always)]
-fn shifted_sin<S: Simd>(s: S, x: S::F32, shift: S::F32, turns: S::F32) -> S::F32 {
+fn shifted_sin<S: Arithmetic>(s: S, x: S::F32, shift: S::F32, turns: S::F32) -> S::F32 {
     // All parts but the last have so few bits that their products with `shift` are exact.
     const PI_PARTS: [f32; 4] = [3.140_625, 9.675_026e-4, 1.509_906_7e-7, 5.126_688e-12];
     let mut r = x;
@@ -262,15 +263,6 @@ fn shifted_sin<S: Simd>(s: S, x: S::F32, shift: S::F32, turns: S::F32) -> S::F32
 
 /// `result`, except that angles too large for [`shifted_sin`] go through `exact` one by one.
 #[inline(always)]
-fn or_when_huge<S: Simd>(s: S, x: S::F32, result: S::F32, exact: fn(f32) -> f32) -> S::F32 {
-    let huge = s.lt(s.splat(8192.0), s.abs(x));
-    if !s.any(huge) {
-        return result;
-    }
-    let mut lanes = s.to_array(x);
-    for lane in &mut lanes[..S::LANES] {
-        *lane = exact(*lane);
-    }
-    // SAFETY: `lanes` holds any vector.
-    s.select(huge, unsafe { s.load(lanes.as_ptr()) }, result)
+fn or_when_huge<S: Arithmetic>(s: S, x: S::F32, result: S::F32, exact: fn(f32) -> f32) -> S::F32 {
+    s.patch(s.lt(s.splat(8192.0), s.abs(x)), exact, x, result)
 }

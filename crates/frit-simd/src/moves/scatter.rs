@@ -71,7 +71,7 @@ impl Update {
             };
             pieces(columns, program.lanes()).try_for_each(|(column, columns)| {
                 let operands = [place.shifted(0, column), update.shifted(0, column)];
-                program.run(&|at| operands[at], operands[0], 1, columns)
+                program.run(|at| operands[at], operands[0], 1, columns)
             })
         }
     }

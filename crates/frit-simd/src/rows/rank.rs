@@ -89,7 +89,11 @@ impl Rank {
         let offers =
             values.iter().zip(first as i64..).map(|(&bits, position)| (self.key(bits), position ^ self.flips.1));
         if self.k == 1 {
-            selection.bar = offers.fold(selection.bar, |best, offer| if offer < best { offer } else { best });
+            for offer in offers {
+                if offer.0 <= selection.bar.0 {
+                    selection.bar = selection.bar.min(offer);
+                }
+            }
             (selection.count, candidates[0]) = (1, selection.bar);
             return;
         }
@@ -136,7 +140,7 @@ impl Kernel for Rank {
                 let block = Plane::packed(task.scratch, columns, 8);
                 // SAFETY: the block lies within the input, and the scratch holds it.
                 let values = unsafe {
-                    self.widen.run(&|_| group.input.shifted(0, column), block, group.rows, columns)?;
+                    self.widen.run(|_| group.input.shifted(0, column), block, group.rows, columns)?;
                     std::slice::from_raw_parts(task.scratch.cast::<i64>(), group.rows * columns)
                 };
                 let lines = selections.iter_mut().zip(candidates.chunks_exact_mut(self.capacity));

@@ -149,11 +149,11 @@ impl Reduce {
                         Some(at) => operand(at),
                         None if self.along => {
                             let block = Plane::packed(task.scratch, count, size);
-                            self.values.run(&operand, block, rows, count).map(|()| block)?
+                            self.values.run(operand, block, rows, count).map(|()| block)?
                         }
                         None => {
                             let block = Plane::packed(task.scratch, rows, size);
-                            self.values.run(&|at| operand(at).transposed(), block, count, rows)?;
+                            self.values.run(|at| operand(at).transposed(), block, count, rows)?;
                             block.transposed()
                         }
                     };
@@ -194,7 +194,7 @@ impl Reduce {
                 let start = task.operands[output].wrapping_offset(self.kept_outer.offset(output, line));
                 let to = Plane { start, row: 0, column: self.kept.strides[output] }.shifted(0, first);
                 let from = Plane::packed(totals.as_mut_ptr().cast(), count, 8);
-                self.finish.run(&|_| from, to, 1, count)?;
+                self.finish.run(|_| from, to, 1, count)?;
             }
         }
         Ok(())

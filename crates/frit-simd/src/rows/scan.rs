@@ -55,7 +55,7 @@ impl Scan {
                 let block = Plane::packed(task.scratch, columns, 8);
                 // SAFETY: the block lies within both operands, and the scratch holds it and a total for each row.
                 unsafe {
-                    self.widen.run(&|_| group.input.shifted(0, column), block, group.rows, columns)?;
+                    self.widen.run(|_| group.input.shifted(0, column), block, group.rows, columns)?;
                     for row in 0..group.rows {
                         let mut total = if column == 0 { T::from_bits(self.identity) } else { totals.add(row).read() };
                         for value in std::slice::from_raw_parts_mut(block.at(row, 0).cast::<T>(), columns) {
@@ -64,7 +64,7 @@ impl Scan {
                         }
                         totals.add(row).write(total);
                     }
-                    self.narrow.run(&|_| block, group.output.shifted(0, column), group.rows, columns)?;
+                    self.narrow.run(|_| block, group.output.shifted(0, column), group.rows, columns)?;
                 }
             }
         }
