@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use frit_ir::{DType, Limits, Op, Result, Tensor};
+use frit_ir::{DType, Expr, Limits, Op, Result, Tensor};
 
 use crate::{Program, Step, View};
 
@@ -15,6 +15,11 @@ pub trait Target {
 
     /// Whether `op`, giving elements of type `dtype`, can run an epilogue that gives `result`.
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool;
+
+    /// Whether `expr` can be the epilogue of any step that takes one.
+    fn runs_as_epilogue(&self, _expr: &Expr) -> bool {
+        true
+    }
 
     /// Whether `op` can read its input at `position` through `view`. It must accept a dense one.
     fn reads(&self, op: &Op, position: usize, view: &View, is_weight: bool) -> bool;

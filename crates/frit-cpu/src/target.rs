@@ -1,13 +1,18 @@
 //! The layouts and fusions that the CPU's kernels take. The compiler copies around the rest.
 
 use frit_compiler::{Step, Target, View};
-use frit_ir::{DType, Op};
+use frit_ir::{DType, Expr, Op};
+use frit_simd::Epilogue;
 
 use crate::Cpu;
 
 impl Target for Cpu {
     fn widens(&self, _: DType) -> bool {
         true
+    }
+
+    fn runs_as_epilogue(&self, expr: &Expr) -> bool {
+        Epilogue::accepts(expr)
     }
 
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
@@ -29,6 +34,10 @@ impl Target for Cpu {
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => position == 1 || view.is_matrix(),
 
+            // Copying first is quicker than statistics across memory, which take three passes.
+            Op::Normalize { axes, .. } if axes[..] == [view.rank().wrapping_sub(1)] => view.has_dense_rows(),
+            Op::Softmax { axis, .. } if axis + 1 == view.rank() => view.has_dense_rows(),
+
             Op::SortEdges(_) | Op::SegmentReduce(_) => view.is_dense(),
 
             _ => true,
@@ -41,13 +50,18 @@ impl Target for Cpu {
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => view.is_matrix(),
 
-            Op::Map(_) => true,
+            Op::Map(_) | Op::Reduce { .. } | Op::Iota(_) | Op::CheckIndices(_) | Op::Pad { .. } => true,
+            Op::Normalize { .. } | Op::Softmax { .. } | Op::Gather(_) | Op::Resample(_) => view.has_dense_rows(),
 
             _ => view.is_dense(),
         }
     }
 
-    fn overwrites(&self, step: &Step, _position: usize) -> bool {
-        matches!(step.op, Op::Map(_))
+    fn overwrites(&self, step: &Step, position: usize) -> bool {
+        match step.op {
+            Op::Map(_) | Op::Normalize { .. } | Op::Softmax { .. } | Op::Scan { .. } => true,
+            Op::Scatter { .. } | Op::ScatterElements { .. } => position == 0,
+            _ => false,
+        }
     }
 }

@@ -135,6 +135,7 @@ impl<'a> Lowering<'a> {
                 && !self.is_weight(operand)
                 && self.graph.shape(operand) == self.graph.shape(map.output())
                 && self.target.takes_epilogue(&producer.op, self.graph.dtype(operand), expr.dtype())
+                && self.target.runs_as_epilogue(expr)
         };
         let operands = map.inputs.iter().enumerate().filter(|_| self.options.fusion);
         operands.filter(fits).max_by_key(|&(_, operand)| operand).map(|(position, _)| position)

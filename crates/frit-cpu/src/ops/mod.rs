@@ -1,6 +1,8 @@
 //! Chooses a kernel for each step. One file here joins a family of primitives to its kernels.
 
 mod map;
+mod moves;
+mod rows;
 mod sizes;
 
 use frit_compiler::{Program, Step};
@@ -57,7 +59,10 @@ impl Bound<'_> {
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
     let _ = (program, &loader);
     Ok(match &step.op {
-        Op::Map(_) => Some(Box::new(map::bind)),
+        Op::Map(expr) if frit_simd::Map::accepts(expr) => Some(Box::new(map::bind)),
+        Op::Reduce { .. } | Op::ArgReduce { .. } | Op::TopK { .. } | Op::Scan { .. } => Some(Box::new(rows::bind)),
+        Op::Normalize { .. } | Op::Softmax { .. } => Some(Box::new(rows::bind)),
+        _ if moves::takes(step) => Some(Box::new(moves::bind)),
         Op::Sizes(_) => Some(Box::new(sizes::bind)),
 
         _ => None,

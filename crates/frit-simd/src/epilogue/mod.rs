@@ -90,10 +90,7 @@ impl Epilogue {
     /// # Errors
     /// When the expression could fail, keeps too many values alive, or does not fit the operands.
     pub fn new(isa: Isa, expr: &Expr, shape: &[usize], operands: &[Layout]) -> Result<Self> {
-        let divides = |&(instr, dtype): &(Instr, DType)| {
-            dtype.is_integer() && matches!(instr, Instr::Binary(Binary::Div | Binary::Rem | Binary::Mod, ..))
-        };
-        ensure!(!expr.instrs().iter().any(divides), Unsupported, "an epilogue can't divide integers");
+        ensure!(!divides_integers(expr), Unsupported, "an epilogue can't divide integers");
         let input = expr.args().find(|&(position, _)| position == 0).map_or(DType::F32, |(_, dtype)| dtype);
         ensure!(input.size() == 4, Unsupported, "an epilogue starts from four-byte values");
         let sized = crate::lanes::sized_operands(expr, 1, shape, operands)?;
@@ -112,6 +109,11 @@ impl Epilogue {
         };
         let (output, expr) = (expr.dtype(), Some(expr.clone()));
         Ok(Self { isa, input, output, head, whole, tail, outer, rows, column_strides, expr })
+    }
+
+    /// Whether the expression can neither fail nor keep too many values alive.
+    pub fn accepts(expr: &Expr) -> bool {
+        !divides_integers(expr) && Program::fits(expr)
     }
 
     /// The number of operands besides the kernel's result.
@@ -233,6 +235,12 @@ impl Epilogue {
             done += count;
         }
     }
+}
+
+fn divides_integers(expr: &Expr) -> bool {
+    expr.instrs().iter().any(|&(instr, dtype)| {
+        dtype.is_integer() && matches!(instr, Instr::Binary(Binary::Div | Binary::Rem | Binary::Mod, ..))
+    })
 }
 
 /// The longest head that `expr` starts with, and the instruction that gives its result unless it is empty.

@@ -11,6 +11,7 @@ use std::mem::MaybeUninit;
 use frit_ir::{DType, Expr, ExprBuilder, Instr, Reg, Result, Scalar, ensure, eval};
 
 use crate::plane::{self, Plane};
+use crate::simd::Portable;
 use crate::{Fault, Isa, Layout};
 pub(crate) use compile::bounded;
 
@@ -77,6 +78,12 @@ pub(crate) struct Program {
 impl Program {
     pub fn new(isa: Isa, expr: &Expr) -> Result<Self> {
         compile::compile(isa, expr)
+    }
+
+    /// Whether there are enough registers for `expr`, which is all that [`Program::new`] needs.
+    pub fn fits(expr: &Expr) -> bool {
+        // An instruction holds two at most: its result as stored, and in its lane type.
+        expr.instrs().len() < MAX_REGISTERS / 4 || Self::new(Isa::Portable(Portable), expr).is_ok()
     }
 
     /// The program for `expr`, with its result cast to `dtype`.

@@ -34,6 +34,11 @@ pub struct Map {
 }
 
 impl Map {
+    /// Whether the expression keeps few enough values alive.
+    pub fn accepts(expr: &Expr) -> bool {
+        Program::fits(expr)
+    }
+
     /// The operands are `inputs`, which all have the output's shape, and then the output. The output may be exactly one
     /// of the inputs, with the same layout and element size.
     ///

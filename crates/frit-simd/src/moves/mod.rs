@@ -15,4 +15,4 @@ pub use gather::Gather;
 pub use indices::{CheckIndices, Indexing, Iota};
 pub use pad::Pad;
 pub use resample::Resample;
-pub use scatter::scatter;
+pub use scatter::{can_scatter, scatter};

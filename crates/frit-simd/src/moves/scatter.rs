@@ -12,6 +12,11 @@ use crate::plane::{self, Plane, with_word};
 use crate::sequence::{Sequence, Source};
 use crate::{Fault, Isa, Kernel, Layout, Map, Task};
 
+/// Whether the type is wide enough to keep its own running sums or products.
+pub fn can_scatter(dtype: DType, combine: Option<Reduction>) -> bool {
+    !matches!((dtype, combine), (DType::F16 | DType::BF16, Some(Reduction::Sum | Reduction::Product)))
+}
+
 /// A copy of the table, with `updates` written or combined at the places that the indices pick, in row-major order.
 ///
 /// The operands are the table, the indices, the updates and the output, which may be exactly the table.
@@ -27,9 +32,7 @@ pub fn scatter(
     threads: usize,
 ) -> Result<Box<dyn Kernel>> {
     let dtype = indexing.dtype;
-    let rounds =
-        matches!(dtype, DType::F16 | DType::BF16) && matches!(combine, Some(Reduction::Sum | Reduction::Product));
-    ensure!(!rounds, Unsupported, "combining {dtype} in place would round at every update");
+    ensure!(can_scatter(dtype, combine), Unsupported, "combining {dtype} in place would round at every update");
     let join = match combine.map(Reduction::binary) {
         None => None,
         Some(function) => {

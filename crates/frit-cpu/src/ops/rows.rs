@@ -1,0 +1,79 @@
+//! Steps that combine or compare the elements along some axes.
+
+use frit_ir::{Expr, Op, Result, bail};
+use frit_simd::Kernel;
+use frit_simd::rows::{Normalization, Rank, Reduce, Scan, normalize, softmax};
+
+use super::Bound;
+
+pub fn bind(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+    let Bound { step, machine, inputs, operands, .. } = *bound;
+    let (isa, threads, dtype) = (machine.isa, machine.threads(), step.inputs[0].dtype);
+    let (input, output, identity) = (&inputs[0], &bound.outputs[0], &Expr::identity(dtype));
+    Ok(match step.op {
+        Op::Reduce { kind, ref axes } => Box::new(Reduce::new(isa, kind, axes, identity, inputs, output, threads)?),
+        Op::Scan { kind, axis } => Box::new(Scan::new(isa, kind, axis, dtype, input, output, threads)?),
+        Op::TopK { axis, largest, .. } => Box::new(Rank::top(isa, axis, largest, dtype, input, output, threads)?),
+        Op::ArgReduce { axis, largest, last } => {
+            Box::new(Rank::top(isa, axis, largest, dtype, input, output, threads)?.preferring_nan(last))
+        }
+        Op::Softmax { axis, log } => softmax(isa, axis, log, dtype, input, output, threads)?,
+        Op::Normalize { ref axes, epsilon, center } => {
+            let epilogue = step.epilogue.as_ref().map_or(identity, |epilogue| &epilogue.expr);
+            let epsilon = epsilon.to_f64() as f32;
+            normalize(isa, &Normalization { dtype, input, axes, epsilon, center, epilogue, operands, output }, threads)?
+        }
+        ref op => bail!(Internal, "{op} is not a row operator"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use frit_ir::{DType, Graph, Reduction, TensorType, Unary};
+    use rand::SeedableRng;
+    use rand::rngs::SmallRng;
+
+    use super::*;
+    use crate::testing::{assert_matches_evaluator, random};
+
+    #[test]
+    fn row_operators_match_the_evaluator() -> Result<()> {
+        let mut rng = SmallRng::seed_from_u64(1);
+        for (axis, order) in [(2, [0, 1, 2]), (1, [0, 1, 2]), (2, [0, 2, 1]), (0, [2, 0, 1])] {
+            let (mut graph, tensor) = (Graph::new(), random(&mut rng, DType::F32, &[5, 19, 37]));
+            let x = graph.input("x", TensorType::of(&tensor))?;
+            let ops = [
+                Op::Reduce { kind: Reduction::Mean, axes: vec![axis] },
+                Op::Scan { kind: Reduction::Sum, axis },
+                Op::TopK { axis, k: 3.into(), largest: false },
+                Op::ArgReduce { axis, largest: true, last: true },
+                Op::Softmax { axis, log: axis == 1 },
+                Op::Normalize { axes: vec![axis], epsilon: 1e-5f32.into(), center: axis != 1 },
+            ];
+            for (op, number) in ops.into_iter().zip(1..) {
+                // Maps on both sides let the step run in place, and give it an epilogue where it takes one.
+                let scaled = graph.map(&[x], |e, x| e.mul(x[0], f64::from(1 << number)))?;
+                let turned = graph.transpose(scaled, &order)?;
+                let result = graph.apply(op, &[turned])?;
+                let result = graph.unary(Unary::Neg, result)?;
+                graph.output(number.to_string(), result);
+            }
+            assert_matches_evaluator(&graph, &[tensor]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn an_integer_division_is_not_taken_as_an_epilogue() -> Result<()> {
+        let (mut graph, tensor) = (Graph::new(), random(&mut SmallRng::seed_from_u64(2), DType::F32, &[3, 8]));
+        let x = graph.input("x", TensorType::of(&tensor))?;
+        let y = graph.apply(Op::Normalize { axes: vec![1], epsilon: 1e-5f32.into(), center: true }, &[x])?;
+        let y = graph.map(&[y], |e, y| {
+            let whole = e.mul(y[0], 9.0).map(|y| e.cast(y, DType::I32))?;
+            e.div(whole, 3.0).map(|y| e.cast(y, DType::F32))
+        })?;
+        graph.output("y", y);
+        assert_eq!(assert_matches_evaluator(&graph, &[tensor]).steps.len(), 2);
+        Ok(())
+    }
+}
