@@ -13,6 +13,11 @@ pub trait Target {
     /// Whether arithmetic on this 16-bit float type should be done in `f32`.
     fn widens(&self, dtype: DType) -> bool;
 
+    /// Whether it has a kernel for [`Op::ByteMatMul`].
+    fn multiplies_bytes(&self) -> bool {
+        false
+    }
+
     /// Whether `op`, giving elements of type `dtype`, can run an epilogue that gives `result`.
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool;
 

@@ -11,13 +11,18 @@ impl Target for Cpu {
         true
     }
 
+    fn multiplies_bytes(&self) -> bool {
+        true
+    }
+
     fn runs_as_epilogue(&self, expr: &Expr) -> bool {
         Epilogue::accepts(expr)
     }
 
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
         match op {
-            Op::MatMul => dtype == DType::F32 && result == DType::F32,
+            Op::MatMul => dtype == DType::F32,
+            Op::ByteMatMul => true,
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
@@ -30,7 +35,7 @@ impl Target for Cpu {
     fn reads(&self, op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         match op {
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
-            Op::Attention { .. } => position == 3 || view.has_dense_rows(),
+            Op::Attention { .. } => position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => position == 1 || view.is_matrix(),
 
@@ -46,7 +51,8 @@ impl Target for Cpu {
 
     fn writes(&self, op: &Op, view: &View) -> bool {
         match op {
-            Op::MatMul | Op::Attention { .. } => view.has_dense_rows(),
+            Op::MatMul | Op::ByteMatMul => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
+            Op::Attention { .. } => view.has_dense_rows(),
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => view.is_matrix(),
 

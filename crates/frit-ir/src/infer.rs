@@ -164,6 +164,24 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             shape.extend([a.shape[row].clone(), b.shape[row + 1].clone()]);
             a.with_shape(shape)
         }
+        (Op::ByteMatMul, [a, b, _, _, scale @ ..]) if scale.len() <= 1 => {
+            let bytes = [a, b].iter().all(|side| matches!(side.dtype, DType::U8 | DType::I8));
+            let kinds = inputs[2..].iter().zip([DType::I32, DType::I32, DType::F32]).all(|(x, dtype)| x.dtype == dtype);
+            ensure!(
+                bytes && kinds,
+                Invalid,
+                "a product of bytes takes two of them, two i32 zero points and an f32 scale"
+            );
+            let product = single(&Op::MatMul, &[&a.with_dtype(DType::I32), &b.with_dtype(DType::I32)], assume)?;
+            for (parameter, even_axis) in inputs[2..].iter().zip([a.rank() - 1, a.rank() - 2, a.rank() - 2]) {
+                let wrong = format_args!("{parameter} is no zero point or scale for {product}");
+                ensure!(parameter.rank() == a.rank() && parameter.shape[even_axis] == 1, Invalid, "{wrong}");
+                for (dim, wanted) in parameter.shape.iter().zip(&product.shape).filter(|(dim, _)| **dim != 1) {
+                    assume.equal(dim, wanted, wrong)?;
+                }
+            }
+            if scale.is_empty() { product } else { product.with_dtype(DType::F32) }
+        }
         (Op::Attention { .. }, [q, k, v, bias @ ..]) if bias.len() <= 1 => {
             let mut shape = floats(inputs).and_then(|()| batch_axes(inputs, assume))?;
             let row = shape.len();

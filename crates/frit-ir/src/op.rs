@@ -120,6 +120,12 @@ pub enum Op {
 
     /// `(a [.., m, k], b [.., k, n])`: matrix products. The leading axes broadcast.
     MatMul,
+    /// `(a [.., m, k], b [.., k, n], a_zero [.., m, 1], b_zero [.., 1, n])`: `(a - a_zero) × (b - b_zero)` in `i32`.
+    ///
+    /// `a` and `b` are `u8` or `i8`, and the zero points `i32`. With a fifth input, an `f32` `scale [.., 1, n]`, it gives
+    /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. The
+    /// compiler makes it, for a device that asks.
+    ByteMatMul,
     /// `(x [batch, space.., in], w [out, taps.., in / groups])`: cross-correlation with channels last, padded by zeros.
     Conv {
         /// How the taps lie on `x`.

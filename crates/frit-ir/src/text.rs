@@ -66,6 +66,7 @@ impl Op {
             Self::ScatterElements { .. } => "scatter_elements",
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
+            Self::ByteMatMul => "byte_matmul",
             Self::Conv { .. } => "conv",
             Self::ConvTranspose { .. } => "conv_transpose",
             Self::Pool { .. } => "pool",

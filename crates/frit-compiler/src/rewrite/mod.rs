@@ -4,6 +4,7 @@
 //! something else in its place. A *pattern* looks at the old graph, where it can see who else reads a value.
 
 mod attention;
+mod bytes;
 mod elementwise;
 mod fuse;
 mod idioms;
@@ -36,6 +37,12 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options) -> Result
             &[elementwise::split, elementwise::identities, idioms::activation, idioms::normalization],
         )?;
         graph = attention::fuse_attention(&graph, options)?;
+        let has_bytes = |node: &frit_ir::Node| {
+            node.outputs().any(|value| graph.dtype(value).bits() == 8 && graph.dtype(value).is_integer())
+        };
+        if target.multiplies_bytes() && graph.nodes().any(has_bytes) {
+            graph = bytes::multiply_bytes(&graph, options)?;
+        }
     }
     graph = rules_only(&graph, &[attention::unmerge_heads, layout::flatten_products, layout::sink_views])?;
     if options.fusion {

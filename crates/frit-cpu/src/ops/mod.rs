@@ -1,6 +1,8 @@
 //! Chooses a kernel for each step. One file here joins a family of primitives to its kernels.
 
+mod attention;
 mod map;
+mod matmul;
 mod moves;
 mod rows;
 mod sizes;
@@ -57,13 +59,16 @@ impl Bound<'_> {
 
 /// Nothing if there is no kernel for the step, which then runs on the host.
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
-    let _ = (program, &loader);
     Ok(match &step.op {
         Op::Map(expr) if frit_simd::Map::accepts(expr) => Some(Box::new(map::bind)),
         Op::Reduce { .. } | Op::ArgReduce { .. } | Op::TopK { .. } | Op::Scan { .. } => Some(Box::new(rows::bind)),
         Op::Normalize { .. } | Op::Softmax { .. } => Some(Box::new(rows::bind)),
         _ if moves::takes(step) => Some(Box::new(moves::bind)),
         Op::Sizes(_) => Some(Box::new(sizes::bind)),
+
+        Op::MatMul => matmul::prepare(program, step, loader)?,
+        Op::ByteMatMul => Some(matmul::prepare_bytes(program, step, loader)?),
+        &Op::Attention { scale, zero_masked_rows } => attention::prepare(step, scale, zero_masked_rows),
 
         _ => None,
     })

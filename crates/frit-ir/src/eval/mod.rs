@@ -242,6 +242,9 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         }
         (&Op::Resample(axis), [x, at, weights]) => indexing::resample(x, at, weights, axis, out, clock),
         (Op::MatMul, [a, b]) => widened!(a, products::matmul(a, b, out, clock)),
+        (Op::ByteMatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
+            products::byte_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
+        }
         (&Op::Attention { scale, zero_masked_rows }, [q, k, v, bias @ ..]) => {
             products::attention([q, k, v], bias.first(), scale.to_f64(), zero_masked_rows, out, clock)
         }

@@ -66,6 +66,31 @@ pub(super) fn matmul<W: Wide>(a: &Tensor, b: &Tensor, out: &mut Tensor, clock: &
     Ok(())
 }
 
+pub(super) fn byte_matmul(
+    operands: [&Tensor; 4],
+    scale: Option<&Tensor>,
+    out: &mut Tensor,
+    clock: &mut Clock,
+) -> Result<()> {
+    let batch = out.shape()[..out.rank() - 2].to_vec();
+    let (operands, scale, mut writer) = (operands.map(Matrices::new), scale.map(Matrices::new), Writer::new(out)?);
+    let (rows, depth, columns) = (operands[0].rows, operands[0].columns, operands[1].columns);
+    for position in 0..batch.iter().product() {
+        let [a, b, a_zero, b_zero] = operands.each_ref().map(|operand| operand.matrix::<i128>(position, &batch));
+        let scale = scale.as_ref().map(|scale| scale.matrix::<f64>(position, &batch));
+        for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
+            let products = (0..depth).map(|k| (a(row, k) - a_zero(row, 0)) * (b(k, column) - b_zero(0, column)));
+            let (sum, at) = (products.sum::<i128>() as i32, (position * rows + row) * columns + column);
+            match &scale {
+                Some(scale) => writer.set(at, f64::from(sum as f32 * scale(0, column) as f32)),
+                None => writer.set(at, i128::from(sum)),
+            }
+            clock.tick(depth + 1)?;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn attention(
     operands: [&Tensor; 3],
     bias: Option<&Tensor>,

@@ -205,6 +205,11 @@ fn matmul_broadcasts_and_crosses_panels() {
     let wanted: Vec<i32> = (0..4 * 131).map(element).collect();
     check(Op::MatMul, &[counting(&[2, 2, 3]), counting(&[1, 3, 131])], &[2, 2, 131], &wanted);
     check(Op::MatMul, &[counting(&[2, 0]), counting(&[0, 1])], &[2, 1], &[0, 0]);
+
+    let (a, b) = (tensor(&[1, 2], &[255u8, 3]), tensor(&[2, 2], &[-128i8, 1, 127, 2]));
+    let bytes = [a, b, tensor(&[1, 1], &[5]), tensor(&[1, 2], &[0, 1]), tensor(&[1, 1], &[0.5f32])];
+    check(Op::ByteMatMul, &bytes[..4], &[1, 2], &[250 * -128 - 2 * 127, -2]);
+    check(Op::ByteMatMul, &bytes, &[1, 2], &[-16127f32, -1.0]);
 }
 
 #[test]

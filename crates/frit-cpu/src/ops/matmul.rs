@@ -1,0 +1,225 @@
+//! Matrix products, of floats and of bytes.
+
+use std::sync::Arc;
+
+use frit_compiler::{Program, Step};
+use frit_ir::{DType, Result};
+use frit_simd::integer::{ByteDot, ByteRight, IntegerMatMul, IntegerSpec, PackedBytes};
+use frit_simd::matmul::{MatMul, Right};
+use frit_simd::pack::{MatrixSource, PackedMatrix};
+use frit_simd::tile::Storage;
+use frit_simd::{Kernel, Layout};
+
+use super::{Bound, Prepared};
+use crate::weights::{Elements, Loader};
+use crate::{Machine, out_of_memory};
+
+/// A product, with its right side if that is a weight.
+struct Product<T>(Option<Arc<Weights<T>>>);
+
+/// A stack of packed matrices, in which one that repeats is there once.
+struct Weights<T> {
+    matrix: Arc<T>,
+    batch_strides: Vec<isize>,
+}
+
+/// A product of floats.
+pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
+    if step.inputs[0].dtype != DType::F32 {
+        return Ok(None);
+    }
+    let Machine { isa, team, .. } = loader.machine;
+    let weights = loader.pack(program, &step.inputs[1], "", |Elements { bytes, offset, layout, .. }| {
+        let (layout, batch_strides) = distinct_matrices(layout);
+        let batch_axes = batch_strides.len();
+        let source = MatrixSource { bytes, storage: Storage::F32, offset, layout: &layout, batch_axes };
+        let matrix = Arc::new(PackedMatrix::compact(isa, &source, team).map_err(out_of_memory)?);
+        let size = matrix.bytes();
+        Ok((Weights { matrix, batch_strides }, size))
+    })?;
+    Ok(Some(Box::new(Product(weights))))
+}
+
+/// A product of bytes.
+pub fn prepare_bytes(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Box<dyn Prepared>> {
+    let Machine { isa, team, .. } = loader.machine;
+    let weights = loader.pack(program, &step.inputs[1], "", |Elements { dtype, bytes, offset, layout }| {
+        let (layout, batch_strides) = distinct_matrices(layout);
+        let matrix = PackedBytes::new(ByteDot::best(isa), bytes, offset, &layout, dtype == DType::I8, team);
+        let matrix = Arc::new(matrix.map_err(out_of_memory)?);
+        let size = matrix.bytes();
+        Ok((Weights { matrix, batch_strides }, size))
+    })?;
+    Ok(Box::new(Product(weights)))
+}
+
+/// The view without its repeated matrices, and the matrices from one position to the next along each batch axis.
+fn distinct_matrices(mut layout: Layout) -> (Layout, Vec<isize>) {
+    let axes = layout.rank() - 2;
+    for (length, &stride) in layout.shape[..axes].iter_mut().zip(&layout.strides) {
+        *length = if stride == 0 { (*length).min(1) } else { *length };
+    }
+    let dense = Layout::dense(&layout.shape[..axes]);
+    let strides = dense.shape.iter().zip(dense.strides).map(|(&length, stride)| if length == 1 { 0 } else { stride });
+    (layout, strides.collect())
+}
+
+/// `view` with the batch axes of `out`, which it may have to be repeated along.
+pub(super) fn with_batch_of(view: &Layout, out: &Layout) -> Layout {
+    let axes = out.rank() - 2;
+    repeated(view, &[&out.shape[..axes], &view.shape[axes..]].concat())
+}
+
+/// `view` with its axes of length 1 repeated to `shape`.
+pub(super) fn repeated(view: &Layout, shape: &[usize]) -> Layout {
+    let strides = view.shape.iter().zip(&view.strides).map(|(&length, &stride)| if length == 1 { 0 } else { stride });
+    Layout { shape: shape.to_vec(), strides: strides.collect() }
+}
+
+impl Prepared for Product<PackedMatrix> {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        let (machine, out) = (bound.machine, &bound.outputs[0]);
+        let right = match self.0.as_deref() {
+            Some(weights) => {
+                Right::Packed { matrix: weights.matrix.clone(), batch_strides: weights.batch_strides.clone() }
+            }
+            None => Right::Operand(with_batch_of(&bound.inputs[1], out)),
+        };
+        let left = with_batch_of(&bound.inputs[0], out);
+        Ok(Box::new(MatMul::new(machine.isa, &left, right, out, bound.epilogue()?, machine.threads())))
+    }
+
+    fn holds(&self, position: usize) -> bool {
+        position == 1 && self.0.is_some()
+    }
+}
+
+impl Prepared for Product<PackedBytes> {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        let (machine, out) = (bound.machine, &bound.outputs[0]);
+        let is_signed = |position: usize| bound.step.inputs[position].dtype == DType::I8;
+        let right = match self.0.as_deref() {
+            Some(weights) => {
+                ByteRight::Packed { matrix: weights.matrix.clone(), batch_strides: weights.batch_strides.clone() }
+            }
+            None => ByteRight::Operand { layout: with_batch_of(&bound.inputs[1], out), signed: is_signed(1) },
+        };
+        let parameters: Vec<_> = bound.inputs[2..].iter().map(|view| repeated(view, &out.shape)).collect();
+        let spec = IntegerSpec {
+            left: &with_batch_of(&bound.inputs[0], out),
+            left_signed: is_signed(0),
+            right,
+            left_zero: &parameters[0],
+            right_zero: &parameters[1],
+            scale: parameters.get(2),
+            out,
+        };
+        Ok(Box::new(IntegerMatMul::new(ByteDot::best(machine.isa), spec, bound.epilogue()?, machine.threads())))
+    }
+
+    fn holds(&self, position: usize) -> bool {
+        position == 1 && self.0.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use frit_ir::{Binary, DType, Graph, Op, Tensor, TensorType, Unary, Value};
+    use rand::SeedableRng;
+    use rand::rngs::SmallRng;
+
+    use crate::testing::{assert_matches_evaluator, random};
+
+    struct Model {
+        graph: Graph,
+        inputs: Vec<Tensor>,
+        rng: SmallRng,
+    }
+
+    impl Model {
+        fn new() -> Self {
+            Self { graph: Graph::new(), inputs: Vec::new(), rng: SmallRng::seed_from_u64(7) }
+        }
+
+        fn random(&mut self, is_weight: bool, dtype: DType, shape: &[usize]) -> Value {
+            let tensor = random(&mut self.rng, dtype, shape);
+            if is_weight {
+                return self.graph.constant(tensor).unwrap();
+            }
+            let value = self.graph.input(format!("x{}", self.inputs.len()), TensorType::of(&tensor)).unwrap();
+            self.inputs.push(tensor);
+            value
+        }
+
+        /// Random bytes minus a random zero point, in `wide`.
+        fn centred(&mut self, is_weight: bool, [narrow, wide]: [DType; 2], shape: &[usize], zero: &[usize]) -> Value {
+            let [bytes, zero] = [shape, zero].map(|shape| {
+                let bytes = self.random(is_weight, narrow, shape);
+                self.graph.cast(bytes, wide).unwrap()
+            });
+            self.graph.binary(Binary::Sub, bytes, zero).unwrap()
+        }
+
+        fn scaled(&mut self, x: Value, is_weight: bool, shape: &[usize]) -> Value {
+            let (x, scale) = (self.graph.cast(x, DType::F32).unwrap(), self.random(is_weight, DType::F32, shape));
+            self.graph.binary(Binary::Mul, x, scale).unwrap()
+        }
+
+        /// Checks the result, and gives the step that has the product.
+        fn check(mut self, result: Value) -> String {
+            self.graph.output("y", result);
+            let steps = assert_matches_evaluator(&self.graph, &self.inputs).steps;
+            steps.into_iter().map(|step| step.operation).find(|operation| operation.contains("matmul")).unwrap()
+        }
+    }
+
+    #[test]
+    fn floats_broadcast_and_take_an_epilogue() {
+        let shapes: [(&[usize], &[usize]); 4] =
+            [(&[2, 7, 19], &[70, 19]), (&[2, 1, 7, 19], &[3, 70, 19]), (&[1, 19], &[2, 70, 19]), (&[7, 0], &[70, 0])];
+        for ((left, right), is_weight) in shapes.into_iter().flat_map(|shapes| [(shapes, true), (shapes, false)]) {
+            let mut model = Model::new();
+            let (a, b) = (model.random(false, DType::F32, left), model.random(is_weight, DType::F32, right));
+            let bias = model.random(true, DType::F32, &[70]);
+            let b = model.graph.move_axis(b, right.len() - 1, right.len() - 2).unwrap();
+            let product = model.graph.matmul(a, b).unwrap();
+            let biased = model.graph.binary(Binary::Add, product, bias).unwrap();
+            let result = model.graph.unary(Unary::Gelu, biased).unwrap();
+            assert!(model.check(result).contains("gelu"));
+        }
+    }
+
+    #[test]
+    fn centred_bytes_are_multiplied_as_bytes() {
+        let zeros: [(&[usize], &[usize]); 3] = [(&[], &[70]), (&[7, 1], &[]), (&[2, 1, 1], &[1, 70])];
+        for (left_zero, right_zero) in zeros {
+            for (narrow, is_weight, is_scaled) in [(DType::U8, false, false), (DType::I8, true, true)] {
+                let mut model = Model::new();
+                let a = model.centred(false, [DType::U8, DType::I32], &[2, 7, 19], left_zero);
+                let b = model.centred(is_weight, [narrow, DType::I32], &[19, 70], right_zero);
+                let product = model.graph.matmul(a, b).unwrap();
+                let result = if is_scaled { model.scaled(product, false, &[70]) } else { product };
+                assert_eq!(model.check(result), Op::ByteMatMul.name());
+            }
+        }
+    }
+
+    #[test]
+    fn dequantised_sides_are_multiplied_as_bytes_unless_a_scale_varies_along_the_depth() {
+        for (wide, scale, expected) in
+            [(DType::I32, [70, 1], "byte_matmul"), (DType::F32, [1, 1], "byte_matmul"), (DType::F32, [1, 19], "matmul")]
+        {
+            let mut model = Model::new();
+            let a = model.centred(true, [DType::U8, wide], &[], &[]);
+            let bytes = model.random(false, DType::U8, &[2, 7, 19]);
+            let bytes = model.graph.cast(bytes, wide).unwrap();
+            let a = model.graph.binary(Binary::Sub, bytes, a).unwrap();
+            let a = model.scaled(a, true, &[]);
+            let b = model.centred(true, [DType::I8, wide], &[70, 19], &[70, 1]);
+            let b = model.scaled(b, true, &scale);
+            let b = model.graph.transpose(b, &[1, 0]).unwrap();
+            let product = model.graph.matmul(a, b).unwrap();
+            assert_eq!(model.check(product), expected);
+        }
+    }
+}
