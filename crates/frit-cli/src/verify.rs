@@ -1,0 +1,69 @@
+//! `frit verify`. The cases run in a child process, so that one which kills it does not take the rest along.
+
+use std::env;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+
+use frit_tools::Result;
+use frit_tools::verify::{Outcome, Status, find_cases, verify};
+
+use crate::arguments::Verify;
+use crate::console;
+
+pub fn main(arguments: &Verify, worker_from: Option<usize>) -> Result<ExitCode> {
+    let cases = find_cases(&arguments.cases)?;
+    if let Some(start) = worker_from {
+        let settings = arguments.engine.settings();
+        for case in cases.iter().skip(start) {
+            // This fails once the parent is gone, which ends the work.
+            writeln!(std::io::stdout(), "{}", serde_json::json!(verify(case, &settings, arguments.tolerance())))?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let mut passed = 0;
+    supervise(&cases, |outcome| {
+        passed += usize::from(outcome.status == Status::Passed);
+        console::result(if arguments.json { serde_json::json!(outcome).to_string() } else { describe(outcome) })
+    })?;
+    let total = format!("{passed} passed, {} failed", cases.len() - passed);
+    if arguments.json {
+        console::remark("verify", total);
+    } else {
+        console::result(total)?;
+    }
+    Ok(if passed == cases.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Reports each case's outcome in order, and starts a new worker after the case in which one died.
+fn supervise(cases: &[PathBuf], mut report: impl FnMut(&Outcome) -> Result<()>) -> Result<()> {
+    let mut done = 0;
+    while done < cases.len() {
+        let mut command = Command::new(env::current_exe()?);
+        command.arg(format!("--worker-from={done}")).args(env::args_os().skip(1));
+        let mut worker = command.stdout(Stdio::piped()).spawn()?;
+        for line in worker.stdout.take().into_iter().flat_map(|pipe| BufReader::new(pipe).lines()) {
+            if let Ok(outcome) = serde_json::from_str(&line?) {
+                report(&outcome)?;
+                done += 1;
+            }
+        }
+        let ending = worker.wait()?;
+        if let Some(case) = cases.get(done) {
+            report(&Outcome::new(case, Status::Crashed, format!("the process ended with {ending}")))?;
+            done += 1;
+        }
+    }
+    Ok(())
+}
+
+fn describe(Outcome { case, status, message }: &Outcome) -> String {
+    let how = match status {
+        Status::Passed => return console::printable(format_args!("ok   {case}")),
+        Status::Wrong => "wrong",
+        Status::Refused => "refused",
+        Status::Crashed => "crashed",
+    };
+    console::printable(format_args!("FAIL {case}: {how}: {}", message.replace('\n', " ")))
+}
