@@ -1,7 +1,12 @@
 //! The operators. Each is one function, and one row in its file's `OPERATORS`.
 
 mod cast;
+mod compose;
+mod image;
+mod normalize;
+mod quantized;
 pub(super) mod ragged;
+mod random;
 
 use std::sync::LazyLock;
 
@@ -16,6 +21,17 @@ use super::syntax::OperatorName;
 const FAMILIES: &[&[Operator]] = &[
     // One line for each file, so that additions merge.
     cast::OPERATORS,
+    image::blocks::OPERATORS,
+    image::conv::OPERATORS,
+    image::pool::OPERATORS,
+    image::regions::OPERATORS,
+    image::resize::OPERATORS,
+    image::sample::OPERATORS,
+    image::suppress::OPERATORS,
+    normalize::OPERATORS,
+    quantized::linear::OPERATORS,
+    quantized::products::OPERATORS,
+    random::OPERATORS,
 ];
 
 /// A function that adds the current node to the graph, and gives its outputs in order.

@@ -1,0 +1,136 @@
+//! Interpolation as weighted sums of neighbouring cells.
+
+use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, Op, Reg, Result, Unary, Value};
+
+use super::window::flat_index;
+use crate::onnx::ops::compose::{Compose, clamp, within};
+
+/// How a cell's weight falls with its distance.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Filter {
+    Linear,
+    /// Keys' cubic convolution, with this coefficient.
+    Cubic(f64),
+}
+
+impl Filter {
+    /// The distance from which on the weight is zero.
+    pub fn radius(self) -> usize {
+        if self == Self::Linear { 1 } else { 2 }
+    }
+
+    fn weight(self, e: &mut ExprBuilder, distance: Reg) -> Result<Reg> {
+        let Self::Cubic(a) = self else { return e.sub(1.0, distance).and_then(|weight| e.max(weight, 0.0)) };
+        let mut cubic = |[first, rest @ ..]: [f64; 4]| {
+            let times_distance = |e: &mut ExprBuilder, sum: frit_ir::Operand| e.mul(sum, distance);
+            let start = times_distance(e, first.into()).and_then(|product| e.add(product, rest[0]))?;
+            rest[1..]
+                .iter()
+                .try_fold(start, |sum, &next| times_distance(e, sum.into()).and_then(|sum| e.add(sum, next)))
+        };
+        let (near, far) = (cubic([a + 2.0, -a - 3.0, 0.0, 1.0])?, cubic([a, -5.0 * a, 8.0 * a, -4.0 * a])?);
+        let (is_near, is_far) = (e.le(distance, 1.0)?, e.lt(distance, 2.0)?);
+        let outer = e.select(is_far, far, 0.0)?;
+        e.select(is_near, near, outer)
+    }
+}
+
+/// Cells of one axis and their weights. Both are floats, and have a last axis that counts the taps of each sum.
+#[derive(Clone, Copy)]
+pub(super) struct Taps {
+    /// Whole numbers, which may lie outside the axis.
+    pub cells: Value,
+    pub weights: Value,
+}
+
+impl Taps {
+    /// The cells that `filter` weighs for each of the `points`.
+    pub fn around(graph: &mut Graph, points: Value, filter: Filter) -> Result<Self> {
+        let one = graph.number(&Dim::ONE, graph.dtype(points))?;
+        Self::stretched(graph, points, filter, &filter.radius().into(), one)
+    }
+
+    /// The same with `reach` cells on either side, and every distance multiplied by `scale`.
+    pub fn stretched(graph: &mut Graph, points: Value, filter: Filter, reach: &Dim, scale: Value) -> Result<Self> {
+        let (dtype, rank) = (graph.dtype(points), graph.rank(points));
+        let points = graph.unsqueeze(points, rank)?;
+        let (taps, behind) = (graph.ramp(&(reach * 2), rank, rank + 1, dtype)?, graph.number(&(reach - 1), dtype)?);
+        let cells = graph.map(&[points, taps, behind], |e, args| {
+            let (floor, offset) = (e.unary(Unary::Floor, args[0])?, e.sub(args[1], args[2])?);
+            e.add(floor, offset)
+        })?;
+        let weights = graph.map(&[cells, points, scale], |e, args| {
+            let distance = e.sub(args[0], args[1]).and_then(|offset| e.unary(Unary::Abs, offset))?;
+            let distance = e.mul(distance, args[2])?;
+            filter.weight(e, distance)
+        })?;
+        Ok(Self { cells, weights })
+    }
+
+    /// Without weight on the cells outside an axis of this length.
+    pub fn inside(self, graph: &mut Graph, length: &Dim) -> Result<Self> {
+        let last = graph.number(&(length - 1), graph.dtype(self.cells))?;
+        let weights = graph.map(&[self.cells, last, self.weights], |e, args| {
+            within(e, args[0], 0.0, args[1]).and_then(|inside| e.select(inside, args[2], 0.0))
+        })?;
+        Ok(Self { weights, ..self })
+    }
+}
+
+/// Whole floats as indices into an axis of this length. Those outside move to its nearest end.
+pub(super) fn nearest_indices(graph: &mut Graph, cells: Value, length: &Dim) -> Result<Value> {
+    let last = graph.size(&(length - 1))?;
+    graph.map(&[cells, last], |e, args| {
+        let index = e.cast(args[0], DType::I64);
+        clamp(e, index, 0.0, args[1])
+    })
+}
+
+/// Weighted sums of the pixels of images `[batch, space.., channels]`.
+pub(super) struct Stencil {
+    /// Positions in the batch and the space, taken as one axis. The last axis counts the taps of each sum.
+    pub indices: Value,
+    pub weights: Value,
+}
+
+impl Stencil {
+    /// Every combination of one tap from each axis. The `i64` positions in the `batch` broadcast with the points.
+    pub fn new(graph: &mut Graph, batch: Value, space: &[Dim], axes: &[Taps]) -> Result<Self> {
+        let points = graph.rank(batch);
+        let spread = |graph: &mut Graph, x: Value, axis: usize| {
+            let mut taps = vec![Dim::ONE; axes.len()];
+            taps[axis] = graph.width(x)?;
+            graph.split_axis(x, points, &taps)
+        };
+        let batch = graph.reshape(batch, &[graph.shape(batch), &vec![Dim::ONE; axes.len()]].concat())?;
+        let (mut positions, mut weights) =
+            (vec![(batch, Dim::ONE)], graph.number(&Dim::ONE, graph.dtype(axes[0].weights))?);
+        for (axis, (taps, length)) in axes.iter().zip(space).enumerate() {
+            let indices = nearest_indices(graph, taps.cells, length)?;
+            positions.push((spread(graph, indices, axis)?, length.clone()));
+            let factor = spread(graph, taps.weights, axis)?;
+            weights = if axis == 0 { factor } else { graph.binary(Binary::Mul, weights, factor)? };
+        }
+        let indices = flat_index(graph, positions)?;
+        let weights = graph.broadcast(weights, graph.shape(indices).to_vec().as_slice())?;
+        let taps = points..points + axes.len();
+        Ok(Self { indices: graph.merge_axes(indices, taps.clone())?, weights: graph.merge_axes(weights, taps)? })
+    }
+
+    /// The sums, of shape `[points.., channels]`.
+    pub fn sum(&self, graph: &mut Graph, images: Value) -> Result<Value> {
+        let points = graph.rank(self.indices) - 1;
+        let shape = graph.shape(self.indices)[..points].to_vec();
+        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
+        let (indices, weights) =
+            (graph.merge_axes(self.indices, 0..points)?, graph.merge_axes(self.weights, 0..points)?);
+        let sums = graph.apply(Op::Resample(0), &[pixels, indices, weights])?;
+        graph.split_axis(sums, 0, &shape)
+    }
+
+    /// Each tap's pixel and its weight, of shapes `[points.., taps, channels]` and `[points.., taps, 1]`.
+    pub fn terms(&self, graph: &mut Graph, images: Value) -> Result<[Value; 2]> {
+        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
+        Ok([graph.gather(pixels, self.indices, 0)?, graph.unsqueeze(self.weights, graph.rank(self.weights))?])
+    }
+}

@@ -1,0 +1,4 @@
+//! Operators on quantised tensors.
+
+pub(super) mod linear;
+pub(super) mod products;
