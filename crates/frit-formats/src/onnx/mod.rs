@@ -80,6 +80,13 @@ impl OnnxModel {
         load::load(MappedFile::open(path)?, ExternalData::beside(path)).context(|| path.display())
     }
 
+    /// As [`OnnxModel::open`], but `fetch` first gets the path of each external file, relative to the model's folder.
+    pub fn open_fetching(path: &Path, fetch: impl FnMut(&Path) -> Result<()> + 'static) -> Result<Self> {
+        let mut external = ExternalData::beside(path);
+        external.fetch = Some(Box::new(fetch));
+        load::load(MappedFile::open(path)?, external).context(|| path.display())
+    }
+
     /// Reads a model from memory. `external` holds the files that it refers to, by the names that it gives them.
     pub fn from_memory(model: Arc<dyn Storage>, external: &BTreeMap<String, Arc<dyn Storage>>) -> Result<Self> {
         load::load(model, ExternalData::in_memory(external)?)

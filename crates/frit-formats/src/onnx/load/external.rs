@@ -18,16 +18,20 @@ pub(in crate::onnx) struct ExternalData {
     /// The model's path, unless it came from memory.
     model: Option<PathBuf>,
     files: BTreeMap<PathBuf, Arc<dyn Storage>>,
+    /// Puts a file in its place before it is opened.
+    pub fetch: Option<Fetch>,
 }
+
+type Fetch = Box<dyn FnMut(&Path) -> Result<()>>;
 
 impl ExternalData {
     pub fn beside(model: &Path) -> Self {
-        Self { model: Some(model.to_owned()), files: BTreeMap::new() }
+        Self { model: Some(model.to_owned()), files: BTreeMap::new(), fetch: None }
     }
 
     pub fn in_memory(files: &BTreeMap<String, Arc<dyn Storage>>) -> Result<Self> {
         let files = files.iter().map(|(name, bytes)| Ok((relative_path(name)?, bytes.clone())));
-        Ok(Self { model: None, files: files.collect::<Result<_>>()? })
+        Ok(Self { model: None, files: files.collect::<Result<_>>()?, fetch: None })
     }
 
     /// The tensor that `message` refers to.
@@ -66,6 +70,7 @@ impl ExternalData {
         let Some(model) = &self.model else {
             bail!(Io, "the external data file {location:?} is missing: pass its bytes along with the model's");
         };
+        self.fetch.iter_mut().try_for_each(|fetch| fetch(&relative))?;
         let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let path = match folder.join(&relative).canonicalize() {
             Err(cause) if cause.kind() == NotFound => {
