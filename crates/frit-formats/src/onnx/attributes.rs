@@ -4,7 +4,7 @@ use frit_ir::{Context as _, DType, List, Result, Tensor, bail, ensure, error};
 
 use super::context::Context;
 use super::syntax::{Attribute, Body, Weight};
-use super::types::{ValueType, dtype_from_code};
+use super::types::dtype_from_code;
 
 /// A type that an attribute can be read as.
 pub(crate) trait FromAttribute<'m>: Sized {
@@ -42,7 +42,6 @@ readers! {
     &'m [String], "a list of strings", { Attribute::Texts(values) => values }
     &'m Weight, "a tensor", { Attribute::Tensor(weight) => weight }
     &'m Body, "a graph", { Attribute::Body(body) => body }
-    &'m ValueType, "a type", { Attribute::Type(declared) => declared }
 }
 
 fn non_negative(value: i64) -> Result<usize> {

@@ -48,6 +48,13 @@ pub(super) struct Scope<'m> {
     depth: usize,
 }
 
+impl Scope<'_> {
+    /// An empty scope in the same function, and as deep.
+    pub fn beside(other: &Self) -> Self {
+        Self { names: FxHashMap::default(), arguments: other.arguments.clone(), ..*other }
+    }
+}
+
 /// The node that is being imported.
 #[derive(Default)]
 pub(super) struct Call<'m> {
@@ -56,6 +63,13 @@ pub(super) struct Call<'m> {
     pub label: Option<Arc<str>>,
     outputs: &'m [String],
     opset: i64,
+}
+
+impl Call<'_> {
+    /// The same node, for a graph in which its inputs mean nothing.
+    pub fn without_inputs(&self) -> Self {
+        Self { inputs: Vec::new(), attributes: self.attributes.clone(), label: self.label.clone(), ..*self }
+    }
 }
 
 /// A graph that is being built, and the node that is being added to it.
@@ -151,14 +165,13 @@ impl<'m> Context<'m> {
     }
 
     /// An empty scope for a graph attribute of the current node.
-    pub(super) fn inner_scope(&self) -> Result<Scope<'m>> {
-        let Scope { arguments, opsets, depth, .. } = &self.scope;
+    fn inner_scope(&self) -> Result<Scope<'m>> {
         ensure!(
-            *depth < MAX_NESTING,
+            self.scope.depth < MAX_NESTING,
             Unsupported,
             "graphs and function calls are nested deeper than the limit of {MAX_NESTING}, or a function calls itself"
         );
-        Ok(Scope { names: FxHashMap::default(), arguments: arguments.clone(), opsets, depth: depth + 1 })
+        Ok(Scope { depth: self.scope.depth + 1, ..Scope::beside(&self.scope) })
     }
 
     /// What `body` reads from the current scope.
@@ -197,7 +210,7 @@ impl<'m> Context<'m> {
     }
 
     /// Names a subgraph's inputs. Those after the given ones must have initializers.
-    pub(super) fn bind_inputs(&mut self, body: &'m Body, inputs: Vec<Item>) -> Result<()> {
+    fn bind_inputs(&mut self, body: &'m Body, inputs: Vec<Item>) -> Result<()> {
         let (wanted, given) = (body.inputs.len(), inputs.len());
         let has_weight = |name: &str| body.weights.iter().any(|weight| weight.0 == name);
         let fits = given <= wanted && body.inputs[given..].iter().all(|port| has_weight(&port.name));

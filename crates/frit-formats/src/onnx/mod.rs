@@ -15,6 +15,7 @@ mod ops;
 mod pins;
 mod proto;
 mod sizes;
+mod subgraph;
 mod support;
 mod syntax;
 mod tensor;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
 
-use frit_ir::{Context, List, Result, Tensor, bail, ensure, error};
+use frit_ir::{Context, List, MAX_RANK, Result, Tensor, bail, ensure, error};
 
 use super::{Axis, OnnxModel, OnnxValue, Port, ValueType};
 
@@ -73,6 +73,8 @@ pub struct Needs {
     pub values: BTreeSet<String>,
     /// Whether a length that depends on data may turn out to be a 1 that broadcasts.
     pub flexible_broadcast: bool,
+    /// Whether the values of all small inputs that are not floats matter.
+    pub small_values: bool,
 }
 
 impl Needs {
@@ -82,6 +84,7 @@ impl Needs {
         self.axes = self.axes.max(other.axes);
         self.values.extend(other.values.iter().cloned());
         self.flexible_broadcast |= other.flexible_broadcast;
+        self.small_values |= other.small_values;
         *self != before
     }
 
@@ -90,7 +93,8 @@ impl Needs {
         match self.axes {
             PinAxes::None => self.axes = PinAxes::Ones,
             PinAxes::Ones => self.axes = PinAxes::All,
-            PinAxes::All => return !std::mem::replace(&mut self.flexible_broadcast, true),
+            PinAxes::All if !self.flexible_broadcast => self.flexible_broadcast = true,
+            PinAxes::All => return !std::mem::replace(&mut self.small_values, true),
         }
         true
     }
@@ -108,8 +112,9 @@ impl OnnxModel {
                 (None, Some(index)) => (&self.overridable[index], true),
                 (None, None) => bail!(Input, "the model has no input {name:?}; its inputs are {}", names()),
             };
-            let pin = pin(&port.declared, value, needs.axes, needs.values.contains(name))
-                .context(|| format!("input {name:?}"))?;
+            let is_small = |tensor: &Tensor| !tensor.dtype().is_float() && tensor.count() <= MAX_RANK;
+            let by_value = needs.values.contains(name) || needs.small_values && value.tensors().iter().all(is_small);
+            let pin = pin(&port.declared, value, needs.axes, by_value).context(|| format!("input {name:?}"))?;
             let says_nothing = matches!(
                 (&port.declared, &pin),
                 (ValueType::Tensor { shape: Some(_), .. }, Pin::Axes(axes)) if axes.iter().all(Option::is_none)

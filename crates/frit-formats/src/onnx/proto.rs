@@ -150,8 +150,6 @@ pub struct AttributeProto {
     pub ints: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub strings: Vec<Bytes>,
-    #[prost(message, optional, tag = "14")]
-    pub tp: Option<TypeProto>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
     #[prost(bytes = "bytes", tag = "21")]

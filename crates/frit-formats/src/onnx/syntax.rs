@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use frit_ir::{Error, Limits, Result, Tensor};
 
 use super::tensor::densify;
-use super::types::{Port, ValueType};
+use super::types::Port;
 
 /// The version of each operator domain that a model or a function uses. The default domain is `""`.
 pub(crate) type Opsets = BTreeMap<String, i64>;
@@ -51,10 +51,9 @@ pub(crate) enum Attribute {
     Texts(Vec<String>),
     Tensor(Box<Weight>),
     Body(Box<Body>),
-    Type(ValueType),
     /// In a function, the caller's attribute of this name.
     Reference(String),
-    /// A list of tensors, graphs or types, which no operator takes.
+    /// A type, or a list of tensors or graphs, which no operator reads.
     Other,
 }
 

@@ -170,6 +170,9 @@ impl Known {
         let output = node.output();
         let total = count(graph, output).filter(|&count| count <= MAX_FOLDED)?;
         let (dtype, shape) = (graph.dtype(output), graph.ty(output).static_shape()?);
+        if total == 0 {
+            return Tensor::zeros(dtype, &shape, limits).ok().map(Fact::Constant);
+        }
         let constants: Option<Vec<_>> = node.inputs.iter().map(|&input| self.constant(input).cloned()).collect();
         let elements: Vec<_> = match (&node.op, constants) {
             (Op::Sizes(dims), _) => dims.iter().map(|dim| Element::from_dim(dtype, dim.clone())).collect(),

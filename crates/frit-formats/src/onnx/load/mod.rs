@@ -146,7 +146,6 @@ impl Loader {
             AttributeProto { g: Some(graph), kind: 0 | 5, .. } => Attribute::Body(Box::new(self.subgraph(&graph)?)),
             AttributeProto { t: Some(tensor), kind: 0 | 4, .. } => Attribute::Tensor(Box::new(self.weight(&tensor)?.1)),
             AttributeProto { sparse_tensor: Some(t), .. } => Attribute::Tensor(Box::new(self.sparse_weight(&t)?.1)),
-            AttributeProto { tp: Some(declared), .. } => Attribute::Type(ValueType::from_proto(Some(&declared))),
             AttributeProto { f, kind: 1, .. } | AttributeProto { f: f @ Some(_), kind: 0, .. } => {
                 Attribute::Float(f.unwrap_or_default())
             }

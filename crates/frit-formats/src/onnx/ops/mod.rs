@@ -1,12 +1,22 @@
 //! The operators. Each is one function, and one row in its file's `OPERATORS`.
 
+mod activation;
+mod arithmetic;
 mod cast;
 mod compose;
+mod control;
+mod generate;
 mod image;
+mod indexing;
+mod matrix;
 mod normalize;
 mod quantized;
 pub(super) mod ragged;
 mod random;
+mod reduce;
+mod sequence;
+mod shape;
+mod slicing;
 
 use std::sync::LazyLock;
 
@@ -20,7 +30,11 @@ use super::syntax::OperatorName;
 /// Every file's table.
 const FAMILIES: &[&[Operator]] = &[
     // One line for each file, so that additions merge.
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
     cast::OPERATORS,
+    control::OPERATORS,
+    generate::OPERATORS,
     image::blocks::OPERATORS,
     image::conv::OPERATORS,
     image::pool::OPERATORS,
@@ -28,10 +42,16 @@ const FAMILIES: &[&[Operator]] = &[
     image::resize::OPERATORS,
     image::sample::OPERATORS,
     image::suppress::OPERATORS,
+    indexing::OPERATORS,
+    matrix::OPERATORS,
     normalize::OPERATORS,
     quantized::linear::OPERATORS,
     quantized::products::OPERATORS,
     random::OPERATORS,
+    reduce::OPERATORS,
+    sequence::OPERATORS,
+    shape::OPERATORS,
+    slicing::OPERATORS,
 ];
 
 /// A function that adds the current node to the graph, and gives its outputs in order.

@@ -16,6 +16,18 @@ pub(in crate::onnx) fn outlines(dtype: DType) -> Vec<Outline> {
     vec![(dtype, vec![None]), (DType::I64, vec![None, Some(ROW.into())])]
 }
 
+fn row(shape: &[Dim]) -> impl Iterator<Item = Dim> {
+    [shape.len().into()].into_iter().chain(shape.iter().cloned()).chain(std::iter::repeat(Dim::ZERO)).take(ROW)
+}
+
+/// The sequence of the tensors along the first axis of `stack`, each in this shape.
+pub(super) fn uniform(cx: &mut Context, stack: Value, shape: &[Dim]) -> Result<Ragged> {
+    let ty = cx.graph.ty(stack).clone();
+    let row = cx.graph.sizes(&row(shape).collect::<Vec<_>>())?;
+    let shapes = cx.graph.broadcast(row, &[ty.shape[0].clone(), ROW.into()])?;
+    Ok(Ragged { data: cx.graph.reshape(stack, &[ty.count()])?, shapes, common: CommonShape::of(shape) })
+}
+
 /// A sequence of either kind in its packed form.
 pub(in crate::onnx) fn pack(cx: &mut Context, sequence: &Item) -> Result<Ragged> {
     let (dtype, values) = match sequence {
@@ -27,8 +39,7 @@ pub(in crate::onnx) fn pack(cx: &mut Context, sequence: &Item) -> Result<Ragged>
     for &value in values {
         let ty = cx.graph.ty(value).clone();
         parts.push(cx.graph.reshape(value, &[ty.count()])?);
-        let row = [ty.rank().into()].into_iter().chain(ty.shape.iter().cloned()).chain(std::iter::repeat(Dim::ZERO));
-        rows.extend(row.take(ROW));
+        rows.extend(row(&ty.shape));
         common = common.join(&CommonShape::of(&ty.shape));
     }
     let data = match parts.is_empty() {
