@@ -140,40 +140,50 @@ fn pad(cx: &mut Context) -> Result<Value> {
     let amounts = varying_ints(cx, name, 1)?.ok_or_else(|| error!(Invalid, "the pads are missing"))?;
     ensure!(amounts.len() == 2 * axes.len(), Invalid, "there are {} pads for {} axes", amounts.len(), axes.len());
 
-    // A negative amount cuts instead.
-    let (mut added, mut removed) = (Vec::new(), Vec::new());
-    for amount in &amounts {
-        let (add, remove) = match cx.is_negative(amount)? {
-            Some(false) => (amount.clone(), Dim::ZERO),
-            Some(true) => (Dim::ZERO, -amount),
-            None => (amount.maximum(0), (-amount).maximum(0)),
-        };
-        added.push(add);
-        removed.push(remove);
-    }
-    let both = cx.as_lengths([added, removed].concat())?;
-    let (added, removed) = both.split_at(amounts.len());
+    // A negative amount cuts instead. The other modes take their elements from what is left after that.
     let mut pads = vec![(Dim::ZERO, Dim::ZERO); rank];
+    let mut cuts = pads.clone();
     for (index, &axis) in axes.iter().enumerate() {
-        pads[axis] = (added[index].clone(), added[index + axes.len()].clone());
-    }
-    let cut = |cx: &mut Context, x: Value| {
-        axes.iter().enumerate().try_fold(x, |x, (index, &axis)| {
-            let kept = &cx.graph.shape(x)[axis] - &removed[index] - &removed[index + axes.len()];
-            cx.graph.slice(x, axis, &removed[index], kept)
-        })
-    };
-    if added.iter().all(|amount| *amount == 0) {
-        return cut(cx, x);
+        (pads[axis].0, cuts[axis].0) = by_sign(cx, &amounts[index])?;
+        (pads[axis].1, cuts[axis].1) = by_sign(cx, &amounts[index + axes.len()])?;
     }
     if mode != PadMode::Constant {
-        let x = cut(cx, x)?;
-        return cx.graph.apply(Op::Pad { pads, mode }, &[x]);
+        let x = cut(cx, x, &cuts)?;
+        return grow(cx, &[x], pads, mode);
     }
     let fill = match cx.optional(2)?.filter(|&fill| cx.graph.ty(fill).count() != 0) {
         Some(fill) => cx.single(fill)?,
         None => cx.graph.scalar(Scalar::from_f64(dtype, cx.attribute_or("value", 0.0)?))?,
     };
-    let padded = cx.graph.apply(Op::Pad { pads, mode }, &[x, fill])?;
-    cut(cx, padded)
+    let padded = grow(cx, &[x, fill], pads, mode)?;
+    cut(cx, padded, &cuts)
+}
+
+/// What a pad adds, and what it removes.
+fn by_sign(cx: &mut Context, amount: &Dim) -> Result<(Dim, Dim)> {
+    Ok(match cx.is_negative(amount)? {
+        Some(false) => (amount.clone(), Dim::ZERO),
+        Some(true) => (Dim::ZERO, -amount),
+        None => (amount.maximum(0), (-amount).maximum(0)),
+    })
+}
+
+fn grow(cx: &mut Context, inputs: &[Value], mut pads: Vec<(Dim, Dim)>, mode: PadMode) -> Result<Value> {
+    if pads.iter().all(|(before, after)| *before == 0 && *after == 0) {
+        return Ok(inputs[0]);
+    }
+    // The pads after are spelled so that each new length comes out in its short form.
+    let shape = cx.graph.shape(inputs[0]).to_vec();
+    let grown =
+        cx.as_lengths(shape.iter().zip(&pads).map(|(length, (before, after))| length + before + after).collect())?;
+    for (((before, after), length), grown) in pads.iter_mut().zip(&shape).zip(grown) {
+        *after = grown - length - &*before;
+    }
+    cx.graph.apply(Op::Pad { pads, mode }, inputs)
+}
+
+fn cut(cx: &mut Context, x: Value, cuts: &[(Dim, Dim)]) -> Result<Value> {
+    let kept = cx.graph.shape(x).iter().zip(cuts).map(|(length, (before, after))| length - before - after).collect();
+    let kept = cx.as_lengths(kept)?;
+    kept.into_iter().enumerate().try_fold(x, |x, (axis, length)| cx.graph.slice(x, axis, &cuts[axis].0, length))
 }
