@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::geometry::{Axis, Geometry};
-use super::{Job, Method};
+use super::{Job, Method, Run};
 use crate::axes::{Split, divide, pieces, runs};
 use crate::{Isa, Simd, with_token};
 
@@ -62,25 +62,35 @@ impl Depthwise {
         let mut unfinished: Option<Range<usize>> = None;
         for (line, first, count) in runs(self.spans.range(spans), self.line_spans) {
             let (image, [plane, row]) = self.geometry.locate(line);
-            let [(plane, planes), (row, rows)] = [inside(z, plane), inside(y, row)];
-            let offset = (image as isize * batch_pitch).wrapping_add(plane.wrapping_mul(z.pitch));
-            let start = job.input.wrapping_offset(offset.wrapping_add(row.wrapping_mul(y.pitch)));
+            let start = job.input.wrapping_offset(image as isize * batch_pitch);
+            let (rows, mut row_count) = (job.scratch.cast::<Row>(), 0);
+            for (z_tap, plane) in inside(z, plane) {
+                for (y_tap, row) in inside(y, row) {
+                    let inputs = start.wrapping_offset(plane * z.pitch + row * y.pitch);
+                    let weights = job.filters.row((z_tap * y.taps + y_tap) * x.taps);
+                    // SAFETY: scratch memory has room for all rows of a window.
+                    unsafe { rows.add(row_count).write(Row { inputs, weights }) };
+                    row_count += 1;
+                }
+            }
+            // SAFETY: they have just been written.
+            let rows = unsafe { std::slice::from_raw_parts(rows, row_count) };
             for (at, pixels) in pieces((count * SPAN).min(x.output - first * SPAN), SPAN) {
                 let position = first * SPAN + at;
                 let column = (position * x.step) as isize - x.before;
                 let below = |limit: isize| (1u32 << (limit - column).clamp(0, 31)) - 1;
                 let span = Span {
-                    start: start.wrapping_offset(column.wrapping_mul(x.pitch)),
-                    planes: planes.clone(),
-                    rows: rows.clone(),
+                    rows,
+                    offset: column.wrapping_mul(x.pitch),
+                    pitch: x.pitch,
                     columns: below(x.input as isize) & !below(0),
-                    pixel: line * x.output + position,
-                    pixels,
+                    run: Run { first: line * x.output + position, step: 1, count: pixels },
                 };
-                let pending = unfinished.take().map_or(span.pixel, |pending| pending.start)..span.pixel + pixels;
+                let pending =
+                    unfinished.take().map_or(span.run.first, |pending| pending.start)..span.run.first + pixels;
                 // SAFETY: the caller's promise. The span leaves out the padding, and its pixels are this task's.
                 unsafe {
-                    compute(s, &self.geometry, job, &span, channels.clone());
+                    compute(s, job, &span, channels.clone());
                     if pending.len() * channels.len() >= TAIL_VALUES {
                         job.output.apply_tail(pending, channels.clone());
                     } else {
@@ -101,6 +111,10 @@ impl Method for Depthwise {
         self.spans.tasks * self.pieces.tasks
     }
 
+    fn scratch_bytes(&self) -> usize {
+        self.geometry.axes[0].taps * self.geometry.axes[1].taps * size_of::<Row>()
+    }
+
     fn describe(&self) -> String {
         format!("{} depthwise, {SPAN} pixels at a time", self.isa)
     }
@@ -111,27 +125,29 @@ impl Method for Depthwise {
     }
 }
 
-/// Where the window of `output` starts, and those of its taps that are not padding.
-fn inside(axis: &Axis, output: usize) -> (isize, Range<usize>) {
-    let start = (output * axis.step) as isize - axis.before;
-    let taps_below = |limit: isize| {
-        let distance = (limit - start).max(0).unsigned_abs();
-        axis.taps.min(if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) })
-    };
-    (start, taps_below(0)..taps_below(axis.input as isize))
+/// The taps of the window of `output` that are not padding, each with the position that it reads.
+fn inside(axis: &Axis, output: usize) -> impl Iterator<Item = (usize, isize)> {
+    let position = move |tap: usize| (output * axis.step + tap * axis.dilation) as isize - axis.before;
+    (0..axis.taps).map(move |tap| (tap, position(tap))).filter(|&(_, position)| axis.holds(position))
+}
+
+/// An input line that a window covers, and the weights of the first tap along it.
+struct Row {
+    inputs: *const f32,
+    weights: *const f32,
 }
 
 /// Up to [`SPAN`] neighbouring outputs of a line.
-struct Span {
-    /// Where the first one's window starts, which may be in the padding.
-    start: *const f32,
-    /// The taps along the first two axes that are not padding.
-    planes: Range<usize>,
-    rows: Range<usize>,
-    /// A bit for each column from `start` on, which is set unless it is padding.
+#[derive(Clone, Copy)]
+struct Span<'a> {
+    rows: &'a [Row],
+    /// The elements from the start of a row to the first window, which may begin in the padding.
+    offset: isize,
+    /// The elements between a row's pixels.
+    pitch: isize,
+    /// A bit for each column from the first window on, which is set unless it is padding.
     columns: u32,
-    pixel: usize,
-    pixels: usize,
+    run: Run,
 }
 
 /// Repeats a statement with a constant, because the optimiser does not unroll loops this long by itself.
@@ -147,15 +163,12 @@ macro_rules! for_each_constant {
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
 unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
     s: S,
-    geometry: &Geometry,
     job: &Job<'_>,
-    span: &Span,
+    span: &Span<'_>,
     channels: Range<usize>,
 ) {
     const { assert!((SPAN - 1) * STEP + TAPS <= 17) };
-    let ([z, y, x], filters, output) = (geometry.axes, job.filters, job.output);
-    let (plane_pitch, row_pitch) =
-        (z.pitch.wrapping_mul(z.dilation as isize), y.pitch.wrapping_mul(y.dilation as isize));
+    let (span, tap_pitch, output) = (*span, job.filters.padded, job.output);
     s.enter(
         #[inline(always)]
         move || {
@@ -164,33 +177,25 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
                 let mut sums = [s.zero(); SPAN];
                 // SAFETY: the caller's promise, and only taps inside the input are read.
                 unsafe {
-                    for plane in span.planes.clone() {
-                        for row in span.rows.clone() {
-                            let mut weights = [s.zero(); TAPS];
-                            for tap in 0..TAPS {
-                                weights[tap] = s.load(filters.row((plane * y.taps + row) * TAPS + tap).add(channel));
-                            }
-                            let offset = (plane as isize).wrapping_mul(plane_pitch);
-                            let offset = offset.wrapping_add((row as isize).wrapping_mul(row_pitch));
-                            let line = span.start.wrapping_offset(offset).wrapping_add(channel);
-                            for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
-                                if const { (SPAN - 1) * STEP + TAPS > COLUMN } && span.columns >> COLUMN & 1 != 0 {
-                                    let value = s.load(line.wrapping_offset(x.pitch.wrapping_mul(COLUMN as isize)));
-                                    for pixel in 0..SPAN {
-                                        let tap = COLUMN.wrapping_sub(pixel * STEP);
-                                        if tap < TAPS {
-                                            sums[pixel] = s.mul_add(value, weights[tap], sums[pixel]);
-                                        }
+                    for row in span.rows {
+                        let mut weights = [s.zero(); TAPS];
+                        for tap in 0..TAPS {
+                            weights[tap] = s.load(row.weights.add(channel).add(tap * tap_pitch));
+                        }
+                        let line = row.inputs.wrapping_offset(span.offset).wrapping_add(channel);
+                        for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
+                            if const { (SPAN - 1) * STEP + TAPS > COLUMN } && span.columns & (1 << COLUMN) != 0 {
+                                let value = s.load(line.wrapping_offset(span.pitch.wrapping_mul(COLUMN as isize)));
+                                for pixel in 0..SPAN {
+                                    let tap = COLUMN.wrapping_sub(pixel * STEP);
+                                    if tap < TAPS {
+                                        sums[pixel] = s.mul_add(value, weights[tap], sums[pixel]);
                                     }
                                 }
-                            });
-                        }
+                            }
+                        });
                     }
-                    for_each_constant!(PIXEL in [0 1 2 3 4 5 6] {
-                        if span.pixels > PIXEL {
-                            output.finish(s, span.pixel + PIXEL, channel, S::LANES, sums[PIXEL]);
-                        }
-                    });
+                    output.finish(s, span.run, channel, S::LANES, sums);
                 }
             }
         },

@@ -256,32 +256,62 @@ struct Output<'a> {
     operands: &'a [*mut u8],
 }
 
+/// Evenly spaced output pixels.
+#[derive(Clone, Copy)]
+struct Run {
+    first: usize,
+    step: usize,
+    count: usize,
+}
+
 impl Output<'_> {
     #[inline(always)]
     fn at(&self, pixel: usize, channel: usize) -> *mut f32 {
         self.start.wrapping_offset(pixel as isize * self.pitch + channel as isize)
     }
 
-    /// Applies the epilogue's head to the first `count` lanes of `sums`, and stores them.
+    /// Applies the epilogue's head to `lanes` lanes of the first `run.count` of `sums`, and stores them.
     ///
     /// # Safety
-    /// The pixel and the channels must be the output's, and the task's to write.
+    /// The pixels and the channels must be the output's, and the task's to write.
     #[inline(always)]
-    unsafe fn finish<S: Simd>(&self, s: S, pixel: usize, channel: usize, count: usize, mut sums: S::F32) {
-        let Finish { bias, residual, residual_stride, clamp } = self.head;
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn finish<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        run: Run,
+        channel: usize,
+        lanes: usize,
+        mut sums: [S::F32; N],
+    ) {
+        let Finish { bias, residual, residual_stride, clamp } = self.head.at(run.first, channel);
         // SAFETY: the caller's promise, and the head's operands have the output's shape.
         unsafe {
             if !bias.is_null() {
-                sums = s.add(sums, load_some(s, bias.add(channel), count));
+                let bias = load_some(s, bias, lanes);
+                for at in 0..N {
+                    sums[at] = s.add(sums[at], bias);
+                }
             }
             if !residual.is_null() {
-                let offset = pixel as isize * residual_stride + channel as isize;
-                sums = s.add(sums, load_some(s, residual.offset(offset), count));
+                for at in 0..N {
+                    if at < run.count {
+                        let from = residual.offset((at * run.step) as isize * residual_stride);
+                        sums[at] = s.add(sums[at], load_some(s, from, lanes));
+                    }
+                }
             }
             if let Some((low, high)) = clamp {
-                sums = math::clamp(s, sums, low, high);
+                for at in 0..N {
+                    sums[at] = math::clamp(s, sums[at], low, high);
+                }
             }
-            store_some(s, self.at(pixel, channel), sums, count);
+            let start = self.at(run.first, channel);
+            for at in 0..N {
+                if at < run.count {
+                    store_some(s, start.offset((at * run.step) as isize * self.pitch), sums[at], lanes);
+                }
+            }
         }
     }
 

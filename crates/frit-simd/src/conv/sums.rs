@@ -70,10 +70,18 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
                     for (position, tap) in table.taps.iter().enumerate() {
                         let weights = filters.row(column * taps + tap.index);
                         let pixels = rows.map(|row| (*table.of_tap(position).add(row)).add(offset));
-                        for (channel, count) in pieces(inputs, S::LANES) {
+                        let mut channel = 0;
+                        while channel + S::LANES <= inputs {
                             let weight = s.load(weights.add(channel));
                             for at in 0..CHAINS {
-                                sums[at] = s.mul_add(load_some(s, pixels[at].add(channel), count), weight, sums[at]);
+                                sums[at] = s.mul_add(s.load(pixels[at].add(channel)), weight, sums[at]);
+                            }
+                            channel += S::LANES;
+                        }
+                        if channel < inputs {
+                            for at in 0..CHAINS {
+                                let values = s.load_partial(pixels[at].add(channel), inputs - channel);
+                                sums[at] = s.mul_add(values, s.load(weights.add(channel)), sums[at]);
                             }
                         }
                     }

@@ -13,13 +13,13 @@ mod transforms;
 use std::ops::Range;
 
 use super::geometry::{Axis, Geometry};
-use super::{Job, Method, lay_out};
+use super::{Job, Method, Run, lay_out};
 use crate::axes::{divide, runs};
 use crate::cache::l2_bytes;
 use crate::tile::{self, Panel, Region, Rows, Strip};
 use crate::{Isa, Simd, with_token};
 use plan::{Plan, Products};
-use transforms::{Loops, MAX_TAPS, MAX_VALUES, Maps, Place, Values};
+use transforms::{Loops, MAX_VALUES, Maps, Place, Taps, Values};
 
 /// The elements of a cache line.
 const LINE: usize = 16;
@@ -162,7 +162,7 @@ impl Winograd {
     }
 
     /// The plain filters of each tap of a chunk, from `channel` on. Taps beyond the filter's end are null.
-    fn taps(&self, panel: Panel, chunk: usize, channel: usize) -> [*const f32; MAX_TAPS] {
+    fn taps(&self, panel: Panel, chunk: usize, channel: usize) -> Taps {
         std::array::from_fn(|tap| match chunk * self.sides[1].taps + tap {
             tap if tap < self.geometry.taps() => panel.skip(tap * self.geometry.channels + channel).start.cast(),
             _ => std::ptr::null(),
@@ -191,7 +191,7 @@ impl Winograd {
     ) -> &'a [Place] {
         let (Geometry { axes: [_, y, x], batch_pitch, channels, .. }, [across, along]) = (&self.geometry, self.sides);
         let (zeros, places) = (job.scratch.cast::<f32>(), job.scratch.wrapping_add(self.scratch.0[1]).cast::<Place>());
-        let (steps, mut count) = ([y.dilation * x.output, x.dilation], 0);
+        let (row_step, mut count) = (y.dilation * x.output, 0);
         let mut pixels = [zeros.cast_const(); MAX_VALUES];
         // SAFETY: the caller's promise. Padding reads the zeros, and scratch memory has room for a block's tiles.
         unsafe {
@@ -206,8 +206,9 @@ impl Winograd {
                     if rows == 0 || columns == 0 {
                         continue;
                     }
-                    let pixel = (image * y.output + row) * x.output + column;
-                    places.add(count).write(Place { pixel, steps, rows, columns });
+                    let run =
+                        Run { first: (image * y.output + row) * x.output + column, step: x.dilation, count: columns };
+                    places.add(count).write(Place { run, row_step, rows });
                     for (block, (chunk, channels)) in self.blocks().enumerate() {
                         // The last chunk's missing taps are zeros, which must not meet an infinity beyond the window.
                         let needed = columns + along.taps.min(x.taps - chunk * along.taps) - 1;
@@ -254,20 +255,31 @@ impl Winograd {
                 Some((_, (chunk, channels))) => self.taps(panel, *chunk, channels.start),
                 None => self.taps(job.filters.panel(0, (index + 1) % self.panels()), 0, 0),
             };
-            // Each value's product brings in the next one's filters, or else its share of the next plain block.
+            // Each value's product brings in the next one's filters, or else its share of the next plain block's
+            // second half. The transform brings in the first, so that memory is busy all the time.
             let ahead = |value: usize| {
                 if self.plan.shares_filters {
                     return Region { start: filters.at(value + 1, 0).cast(), bytes };
                 }
-                let (tap, part, share) = (value % taps, value / taps, bytes / (values / taps));
+                let (tap, part, share) = (value % taps, value / taps, bytes / 2 / (values / taps));
                 let start = next_taps[tap].cast::<u8>();
                 let is_needed = !start.is_null() && part < values / taps;
-                if is_needed { Region { start: start.wrapping_add(part * share), bytes: share } } else { Region::NONE }
+                if is_needed {
+                    Region { start: start.wrapping_add(bytes / 2 + part * share), bytes: share }
+                } else {
+                    Region::NONE
+                }
             };
             // SAFETY: the caller's promise, and each array has room for the longest block.
             unsafe {
                 if !self.plan.shares_filters {
-                    (loops.filters)(s, &self.taps(panel, chunk, channels.start), channels.len() * row, filters);
+                    (loops.filters)(
+                        s,
+                        &self.taps(panel, chunk, channels.start),
+                        &next_taps,
+                        channels.len() * row,
+                        filters,
+                    );
                 }
                 for value in 0..values {
                     let left = Rows::Strided { start: inputs.at(value, 0), stride: pitch as isize };
@@ -308,8 +320,9 @@ impl Winograd {
         let (row, first) = (panel.step as usize / size_of::<f32>(), part * LINE);
         for (block, (chunk, channels)) in self.blocks().enumerate().filter(|(_, block)| block.1.contains(&first)) {
             let to = self.filters(job, index, block).skip((first - channels.start) * row);
+            let (taps, ahead) = (self.taps(panel, chunk, first), self.taps(panel, chunk, first + LINE));
             // SAFETY: the caller's promise, and only this task writes these rows.
-            unsafe { (loops.filters)(s, &self.taps(panel, chunk, first), LINE.min(channels.end - first) * row, to) };
+            unsafe { (loops.filters)(s, &taps, &ahead, LINE.min(channels.end - first) * row, to) };
         }
     }
 
@@ -337,10 +350,8 @@ impl Winograd {
             let places = self.transform_inputs(s, loops, job, cells.clone());
             for index in panels.clone() {
                 self.multiply(s, loops, job, places.len(), index, sums);
-                let count = width.min(self.products.columns - index * width);
-                for (tile, place) in places.iter().enumerate() {
-                    (loops.outputs)(s, sums.skip(tile * width), place, &job.output, index * width, count);
-                }
+                let channels = index * width..self.products.columns.min((index + 1) * width);
+                (loops.outputs)(s, sums, width, places, &job.output, channels);
             }
             if job.output.epilogue.has_tail() {
                 self.apply_tail(job, cells, panels.start * width..self.products.columns.min(panels.end * width));

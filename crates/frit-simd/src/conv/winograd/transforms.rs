@@ -3,16 +3,21 @@
 //! `N` values stand for a polynomial at zero, at pairs of opposite points, and at infinity, in that order. With `R`
 //! taps, `N` inputs give `N + 1 - R` outputs for `N` products. A `SQUARE` tile applies each map along both axes.
 
+use std::ops::Range;
+
+use super::LINE;
 use crate::Simd;
 use crate::axes::pieces;
-use crate::conv::Output;
+use crate::conv::{Output, Run};
+use crate::simd::prefetch_far;
 
 /// The most points along one axis.
 const MAX_POINTS: usize = 8;
 /// The most values of a tile.
 pub(super) const MAX_VALUES: usize = 36;
-/// The most taps of a tile.
-pub(super) const MAX_TAPS: usize = 9;
+
+/// The weights of each tap of a tile. Null stands for zeros.
+pub(super) type Taps = [*const f32; 9];
 
 /// The constants for `N` points.
 struct Points {
@@ -169,15 +174,20 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
         );
     }
 
-    /// Transforms `count` weights of each tap, where a null tap is all zeros.
+    /// Transforms `count` weights of each tap, and prefetches half as many of each of `ahead`.
     ///
     /// # Safety
     /// The weights must be whole vectors, readable in each tap, and writable in each value.
-    unsafe fn filters<S: Simd>(s: S, taps: &[*const f32; MAX_TAPS], count: usize, to: Values) {
+    unsafe fn filters<S: Simd>(s: S, taps: &Taps, ahead: &Taps, count: usize, to: Values) {
         s.enter(
             #[inline(always)]
             move || {
                 for at in (0..count).step_by(S::LANES) {
+                    if at % (2 * LINE) == 0 {
+                        for tap in 0..if SQUARE { R * R } else { R } {
+                            prefetch_far(ahead[tap].wrapping_add(at / 2));
+                        }
+                    }
                     let mut tile = [[s.zero(); N]; R];
                     // SAFETY: the caller's promise.
                     unsafe {
@@ -208,39 +218,50 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
         );
     }
 
-    /// Turns `count` channels of one tile's products into outputs from `channel` on, through the epilogue's head.
+    /// Turns the products of some tiles, `pitch` elements apart, into these channels of their outputs, through the
+    /// epilogue's head.
     ///
     /// # Safety
-    /// The products must be readable in whole vectors, and the place's pixels must be the task's to write.
-    unsafe fn outputs<S: Simd>(s: S, from: Values, place: &Place, output: &Output<'_>, channel: usize, count: usize) {
-        let (place, output) = (*place, *output);
+    /// The products must be readable in whole vectors, and the places' pixels must be the task's to write.
+    unsafe fn outputs<S: Simd>(
+        s: S,
+        from: Values,
+        pitch: usize,
+        places: &[Place],
+        output: &Output<'_>,
+        channels: Range<usize>,
+    ) {
+        let output = *output;
         s.enter(
             #[inline(always)]
             move || {
-                for (at, count) in pieces(count, S::LANES) {
-                    let mut tile = [[s.zero(); N]; N];
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        for column in 0..N {
-                            if SQUARE {
-                                let mut line = [s.zero(); N];
-                                for row in 0..N {
-                                    line[row] = s.load(from.at(column * N + row, at));
+                for (index, place) in places.iter().enumerate() {
+                    let run = Run { count: place.run.count.min(Self::OUTPUTS), ..place.run };
+                    for (at, lanes) in pieces(channels.len(), S::LANES) {
+                        let (from, mut tile) = (from.skip(index * pitch + at), [[s.zero(); N]; N]);
+                        // SAFETY: the caller's promise.
+                        unsafe {
+                            for column in 0..N {
+                                if SQUARE {
+                                    let mut line = [s.zero(); N];
+                                    for row in 0..N {
+                                        line[row] = s.load(from.at(column * N + row, 0));
+                                    }
+                                    let line = Self::map_products(s, &line);
+                                    for row in 0..Self::OUTPUTS {
+                                        tile[row][column] = line[row];
+                                    }
+                                } else {
+                                    tile[0][column] = s.load(from.at(column, 0));
                                 }
-                                let line = Self::map_products(s, &line);
-                                for row in 0..Self::OUTPUTS {
-                                    tile[row][column] = line[row];
-                                }
-                            } else {
-                                tile[0][column] = s.load(from.at(column, at));
                             }
-                        }
-                        for row in 0..place.rows.min(if SQUARE { Self::OUTPUTS } else { 1 }) {
-                            let line = Self::map_products(s, &tile[row]);
-                            for column in 0..Self::OUTPUTS {
-                                if column < place.columns {
-                                    let pixel = place.pixel + row * place.steps[0] + column * place.steps[1];
-                                    output.finish(s, pixel, channel + at, count, line[column]);
+                            for row in 0..if SQUARE { place.rows.min(Self::OUTPUTS) } else { 1 } {
+                                let run = Run { first: run.first + row * place.row_step, ..run };
+                                let line = Self::map_products(s, &tile[row]);
+                                if lanes == S::LANES {
+                                    output.finish(s, run, channels.start + at, S::LANES, line);
+                                } else {
+                                    output.finish(s, run, channels.start + at, lanes, line);
                                 }
                             }
                         }
@@ -258,8 +279,8 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
 /// The loops of one [`Maps`], which documents them.
 pub(super) struct Loops<S> {
     pub inputs: unsafe fn(S, &[*const f32; MAX_VALUES], usize, usize, Values),
-    pub filters: unsafe fn(S, &[*const f32; MAX_TAPS], usize, Values),
-    pub outputs: unsafe fn(S, Values, &Place, &Output<'_>, usize, usize),
+    pub filters: unsafe fn(S, &Taps, &Taps, usize, Values),
+    pub outputs: unsafe fn(S, Values, usize, &[Place], &Output<'_>, Range<usize>),
 }
 
 /// An array for each of a tile's values.
@@ -297,11 +318,10 @@ impl Values {
 /// The output pixels of one tile.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
-    /// The first.
-    pub pixel: usize,
-    /// The pixels from one row to the next, and from one column to the next.
-    pub steps: [usize; 2],
-    /// The rows and the columns that lie inside the output.
+    /// Those of its first row that lie inside the output.
+    pub run: Run,
+    /// The pixels from one row to the next.
+    pub row_step: usize,
+    /// The rows that lie inside the output.
     pub rows: usize,
-    pub columns: usize,
 }
