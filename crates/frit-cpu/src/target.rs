@@ -1,8 +1,9 @@
 //! The layouts and fusions that the CPU's kernels take. The compiler copies around the rest.
 
 use frit_compiler::{Step, Target, View};
-use frit_ir::{DType, Expr, Op};
+use frit_ir::{DType, Dim, Expr, Op};
 use frit_simd::Epilogue;
+use frit_simd::conv::THIN;
 
 use crate::Cpu;
 
@@ -37,7 +38,9 @@ impl Target for Cpu {
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
             Op::Attention { .. } => position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
-            Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => position == 1 || view.is_matrix(),
+            // A convolution makes its own, padded copy of an image with few channels.
+            Op::Conv { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(THIN - 1)) => true,
+            Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => position == 1 || view.has_dense_rows(),
 
             // Copying first is quicker than statistics across memory, which take three passes.
             Op::Normalize { axes, .. } if axes[..] == [view.rank().wrapping_sub(1)] => view.has_dense_rows(),

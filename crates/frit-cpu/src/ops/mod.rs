@@ -1,6 +1,7 @@
 //! Chooses a kernel for each step. One file here joins a family of primitives to its kernels.
 
 mod attention;
+mod conv;
 mod map;
 mod matmul;
 mod moves;
@@ -69,6 +70,8 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::MatMul => matmul::prepare(program, step, loader)?,
         Op::ByteMatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention { scale, zero_masked_rows } => attention::prepare(step, scale, zero_masked_rows),
+
+        Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => conv::prepare(program, step, loader)?,
 
         _ => None,
     })

@@ -37,7 +37,7 @@ use staging::Staging;
 use winograd::Winograd;
 
 /// With fewer channels than this, one tap is too short a sum to pay for finding its pixels.
-const THIN: usize = 16;
+pub const THIN: usize = 16;
 
 /// What a pool takes of each window. Padding has no part in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

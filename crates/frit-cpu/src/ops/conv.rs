@@ -1,0 +1,161 @@
+//! Convolutions, transposed convolutions and pools.
+
+use std::sync::Arc;
+
+use frit_compiler::{Program, Step};
+use frit_ir::{DType, Op, Reduction, Result, Window};
+use frit_simd::Kernel;
+use frit_simd::conv::{Connections, Convolution, FilterSource, Filters, PackedFilters, Pool, Slide, Sliding};
+use frit_simd::tile::Storage;
+
+use super::{Bound, Prepared};
+use crate::weights::{Elements, Loader};
+use crate::{Machine, out_of_memory};
+
+/// The most spatial axes that the kernels take.
+const MAX_AXES: usize = 3;
+
+struct Filtering {
+    window: Window,
+    connections: Connections,
+    /// Nothing unless the filters are a weight.
+    filters: Option<Arc<PackedFilters>>,
+}
+
+pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
+    if step.inputs[0].dtype != DType::F32 || step.inputs[0].rank() > MAX_AXES + 2 {
+        return Ok(None);
+    }
+    let (window, connections) = match step.op.clone() {
+        Op::Conv { window, groups } => (window, Connections { groups, transposed: false }),
+        Op::ConvTranspose { window, groups } => (window, Connections { groups, transposed: true }),
+        Op::Pool { kind, taps, window } => {
+            let pool = if kind == Reduction::Max { Pool::Max } else { Pool::Sum };
+            return Ok(Some(Box::new(move |bound: &Bound<'_>| bind_pool(bound, pool, &taps, &window))));
+        }
+        _ => return Ok(None),
+    };
+    let Machine { isa, team, .. } = loader.machine;
+    let form = format!("{connections:?}");
+    let filters = loader.pack(program, &step.inputs[1], &form, |Elements { bytes, offset, layout, .. }| {
+        let source = FilterSource { bytes, storage: Storage::F32, offset, layout: &layout };
+        let filters = PackedFilters::new(isa, source, connections, team).map_err(out_of_memory)?;
+        let size = filters.bytes();
+        Ok((filters, size))
+    })?;
+    Ok(Some(Box::new(Filtering { window, connections, filters })))
+}
+
+/// A window of `taps` at the step's sizes.
+fn slides(bound: &Bound<'_>, window: &Window, taps: &[usize]) -> Result<Vec<Slide>> {
+    let slide = |(axis, &taps): (usize, &usize)| {
+        let before = bound.sizes.value(&window.pads[axis].0)? as isize;
+        Ok(Slide { taps, stride: window.strides[axis], dilation: window.dilations[axis], before })
+    };
+    taps.iter().enumerate().map(slide).collect()
+}
+
+fn bind_pool(bound: &Bound<'_>, pool: Pool, taps: &[usize], window: &Window) -> Result<Box<dyn Kernel>> {
+    let (machine, slides) = (bound.machine, &slides(bound, window, taps)?);
+    let sliding = Sliding { input: &bound.inputs[0], output: &bound.outputs[0], slides };
+    Ok(Box::new(Convolution::pool(machine.isa, sliding, pool, bound.epilogue()?, machine.threads())?))
+}
+
+impl Prepared for Filtering {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        let (machine, layout) = (bound.machine, &bound.inputs[1]);
+        let slides = &slides(bound, &self.window, &layout.shape[1..layout.rank() - 1])?;
+        let sliding = Sliding { input: &bound.inputs[0], output: &bound.outputs[0], slides };
+        let filters =
+            self.filters.clone().map_or_else(|| Filters::Operand(layout.clone(), self.connections), Filters::Packed);
+        Ok(Box::new(Convolution::new(machine.isa, sliding, filters, bound.epilogue()?, machine.threads())?))
+    }
+
+    fn holds(&self, position: usize) -> bool {
+        position == 1 && self.filters.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use frit_ir::{Binary, Dim, Graph, Tensor, TensorType, Unary, Value};
+    use rand::SeedableRng;
+    use rand::rngs::SmallRng;
+
+    use super::*;
+    use crate::testing::{assert_matches_evaluator, random};
+
+    /// A graph whose tensors have their channels first, as in files.
+    struct Model {
+        graph: Graph,
+        inputs: Vec<Tensor>,
+        rng: SmallRng,
+    }
+
+    impl Model {
+        fn new() -> Self {
+            Self { graph: Graph::new(), inputs: Vec::new(), rng: SmallRng::seed_from_u64(7) }
+        }
+
+        fn random(&mut self, is_weight: bool, shape: &[usize]) -> Value {
+            let tensor = random(&mut self.rng, DType::F32, shape);
+            if is_weight {
+                return self.graph.constant(tensor).unwrap();
+            }
+            let value = self.graph.input(format!("x{}", self.inputs.len()), TensorType::of(&tensor)).unwrap();
+            self.inputs.push(tensor);
+            value
+        }
+
+        fn slide(&mut self, op: Op, inputs: &[Value]) -> Value {
+            let last = self.graph.rank(inputs[0]) - 1;
+            let inputs = Vec::from_iter(inputs.iter().map(|&input| self.graph.move_axis(input, 1, last).unwrap()));
+            let result = self.graph.add(op, &inputs).unwrap().output();
+            self.graph.move_axis(result, last, 1).unwrap()
+        }
+
+        /// Checks the result, and gives the operation of each step.
+        fn check(mut self, result: Value) -> Vec<String> {
+            self.graph.output("y", result);
+            assert_matches_evaluator(&self.graph, &self.inputs).steps.into_iter().map(|step| step.operation).collect()
+        }
+    }
+
+    fn window(rank: usize, stride: usize, dilation: usize, before: i64, after: i64) -> Window {
+        let pads = vec![(Dim::from(before), Dim::from(after)); rank];
+        Window { strides: vec![stride; rank], dilations: vec![dilation; rank], pads }
+    }
+
+    #[test]
+    fn convolutions_take_weights_or_operands_and_an_epilogue() {
+        let cases: [(Op, &[usize], &[usize]); 6] = [
+            (Op::Conv { window: window(2, 2, 1, 2, 1), groups: 1 }, &[2, 3, 13, 10], &[18, 3, 5, 4]),
+            (Op::Conv { window: window(2, 1, 1, 1, 1), groups: 1 }, &[1, 24, 12, 11], &[18, 24, 3, 3]),
+            (Op::Conv { window: window(1, 1, 1, 1, 1), groups: 18 }, &[2, 18, 11], &[18, 1, 3]),
+            (Op::Conv { window: window(3, 1, 2, 0, 1), groups: 2 }, &[1, 4, 3, 4, 5], &[18, 2, 2, 1, 2]),
+            (Op::ConvTranspose { window: window(2, 3, 2, 1, -2), groups: 3 }, &[1, 6, 3, 4], &[6, 6, 2, 3]),
+            (Op::ConvTranspose { window: window(1, 2, 1, 1, 1), groups: 18 }, &[2, 18, 5], &[18, 1, 4]),
+        ];
+        for ((op, x, w), is_weight) in cases.iter().flat_map(|case| [(case, true), (case, false)]) {
+            let mut model = Model::new();
+            let bias = model.random(true, &[18, 1, 1, 1][..x.len() - 1]);
+            let inputs = [model.random(false, x), model.random(is_weight, w)];
+            let sums = model.slide(op.clone(), &inputs);
+            let biased = model.graph.binary(Binary::Add, sums, bias).unwrap();
+            let result = model.graph.unary(Unary::Gelu, biased).unwrap();
+            assert!(model.check(result).iter().any(|step| step.contains("conv") && step.contains("gelu")));
+        }
+    }
+
+    #[test]
+    fn a_planar_image_and_a_concatenation_need_no_copies() {
+        let mut model = Model::new();
+        let inputs = [model.random(false, &[1, 3, 9, 8]), model.random(true, &[5, 3, 3, 3])];
+        let stem = model.slide(Op::Conv { window: window(2, 1, 1, 1, 1), groups: 1 }, &inputs);
+        let pool = |kind| Op::Pool { kind, taps: vec![3, 3], window: window(2, 1, 1, 1, 1) };
+        let parts = [stem, model.slide(pool(Reduction::Max), &[stem]), model.slide(pool(Reduction::Sum), &[stem])];
+        let joined = model.graph.concat(&parts, 1).unwrap();
+        let result = model.graph.move_axis(joined, 1, 3).unwrap();
+        assert_eq!(model.check(result).len(), 3);
+    }
+}
