@@ -8,6 +8,7 @@ mod backend;
 mod cost;
 mod lower;
 pub mod plan;
+mod precision;
 mod program;
 mod regroup;
 pub mod rewrite;
@@ -18,6 +19,7 @@ mod weight;
 use frit_ir::{Graph, Limits, Result};
 
 pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef};
+pub use precision::Precision;
 pub use program::{Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
 pub use view::View;
 pub use weight::Weight;

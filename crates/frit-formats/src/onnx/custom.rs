@@ -11,7 +11,6 @@ use super::syntax::{Attribute, OperatorName};
 
 /// The value of a node's attribute.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum AttributeValue {
     /// An integer.
     Int(i64),

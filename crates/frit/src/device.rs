@@ -1,0 +1,89 @@
+//! Where programs run.
+
+use std::fmt;
+use std::str::FromStr;
+
+use frit_compiler::Backend;
+use frit_cpu::{Cpu, Isa};
+use frit_ir::{bail, ensure, error};
+
+use crate::{Error, Precision, Profile, Result};
+
+/// Where a program runs. It prints and parses as `cpu`, `cuda:0`, `wgpu:1` or `reference`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The CPU, with the widest vectors that it has and that the `FRIT_ISA` environment variable allows.
+    #[default]
+    Cpu,
+    /// The NVIDIA GPU with this number.
+    Cuda(usize),
+    /// The GPU with this number, through Vulkan, Metal or DirectX 12.
+    Wgpu(usize),
+    /// The plain evaluator, with no optimisation: slow, and the standard that the others are tested against.
+    Reference,
+}
+
+/// A device that this machine has.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// How to ask for it.
+    pub device: Device,
+    /// What it is, for people.
+    pub description: String,
+}
+
+/// The devices that this machine has.
+///
+/// # Errors
+/// When `FRIT_ISA` names no instruction set.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    let info = |device, description| DeviceInfo { device, description };
+    let cpu = info(Device::Cpu, format!("{}, {} threads", isa()?, frit_cpu::default_threads()));
+    Ok(vec![cpu, info(Device::Reference, "the plain evaluator, with no optimisation".to_owned())])
+}
+
+fn isa() -> Result<Isa> {
+    Isa::from_env().map_err(|unknown| error!(Invalid, "{unknown}"))
+}
+
+impl Device {
+    /// Sets the device up for one model. The plain evaluator needs no back end.
+    pub(crate) fn backend(self, profile: &Profile) -> Result<Option<Box<dyn Backend>>> {
+        let (threads, precision) = (profile.thread_count()?, profile.precision);
+        match self {
+            Self::Cpu | Self::Reference => {
+                ensure!(precision == Precision::F32, Unsupported, "device {self} has no precision {precision}");
+                Ok(if self == Self::Cpu { Some(Box::new(Cpu::new(isa()?, threads))) } else { None })
+            }
+            Self::Cuda(_) | Self::Wgpu(_) => bail!(Device, "this build of Frit has no device {self}"),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(number) => f.pad(&format!("cuda:{number}")),
+            Self::Wgpu(number) => f.pad(&format!("wgpu:{number}")),
+            Self::Reference => f.pad("reference"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (kind, number) = text.split_once(':').unwrap_or((text, "0"));
+        match (text, kind, number.parse()) {
+            ("cpu", ..) => Ok(Self::Cpu),
+            ("reference", ..) => Ok(Self::Reference),
+            (_, "cuda", Ok(number)) => Ok(Self::Cuda(number)),
+            (_, "wgpu", Ok(number)) => Ok(Self::Wgpu(number)),
+            _ => bail!(Invalid, "device {text:?} is not cpu, cuda[:N], wgpu[:N] or reference"),
+        }
+    }
+}

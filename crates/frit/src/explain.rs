@@ -1,0 +1,85 @@
+//! What a compiled program does in one run.
+
+use frit_compiler::{Report, StepReport};
+
+/// What runs a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Engine {
+    /// One of the device's kernels.
+    Kernel,
+    /// The host, by design: sizes, control flow and custom operators.
+    Host,
+    /// The plain evaluator, or the host of a GPU, for want of a kernel.
+    Fallback,
+}
+
+/// One step of a run. Its texts are for people, and may change between releases.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepInfo {
+    /// How many branches and loop bodies enclose it.
+    pub depth: usize,
+    /// The operator, with its settings and the elementwise work that follows it.
+    pub operation: String,
+    /// The nodes of the model that were fused into it.
+    pub origins: Vec<String>,
+    /// The types that it reads.
+    pub inputs: Vec<String>,
+    /// The types that it writes.
+    pub outputs: Vec<String>,
+    /// What runs it.
+    pub engine: Engine,
+    /// The algorithm that was chosen.
+    pub kernel: String,
+    /// The arithmetic operations of the plain algorithm.
+    pub flops: f64,
+    /// The bytes that it reads and writes, each counted once.
+    pub bytes: f64,
+    /// Its median time, if it was timed.
+    pub seconds: Option<f64>,
+}
+
+/// The steps of one run, and the memory that it takes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The number of operators before any were fused.
+    pub nodes: usize,
+    /// The steps, in order.
+    pub steps: Vec<StepInfo>,
+    /// The size of the arena, which holds the intermediate results.
+    pub arena_bytes: usize,
+    /// The largest sum of intermediate results that are alive at once.
+    pub live_bytes: usize,
+    /// What kernels use beside the arena, while they run.
+    pub scratch_bytes: usize,
+    /// The weights, as the device holds them.
+    pub weight_bytes: usize,
+}
+
+impl Explanation {
+    pub(crate) fn new(nodes: usize, report: Report) -> Self {
+        let Report { arena_bytes, live_bytes, scratch_bytes, weight_bytes, .. } = report;
+        let steps = report.steps.into_iter().map(StepInfo::new).collect();
+        Self { nodes, steps, arena_bytes, live_bytes, scratch_bytes, weight_bytes }
+    }
+
+    /// The steps that have no kernel on the device.
+    pub fn fallbacks(&self) -> impl Iterator<Item = &StepInfo> {
+        self.steps.iter().filter(|step| step.engine == Engine::Fallback)
+    }
+}
+
+impl StepInfo {
+    fn new(step: StepReport) -> Self {
+        let StepReport { depth, operation, inputs, outputs, kernel, flops, bytes, seconds, .. } = step;
+        let engine = match step.engine {
+            frit_compiler::Engine::Kernel => Engine::Kernel,
+            frit_compiler::Engine::Host => Engine::Host,
+            frit_compiler::Engine::Fallback => Engine::Fallback,
+        };
+        let origins = step.origins.iter().map(ToString::to_string).collect();
+        Self { depth, operation, origins, inputs, outputs, engine, kernel, flops, bytes, seconds }
+    }
+}

@@ -1,0 +1,56 @@
+//! Frit compiles a tensor graph once, and runs it at any sizes.
+//!
+//! A [`Model`] comes from an ONNX file or from a [`Graph`] built in code. Compiling it for a [`Device`] gives a
+//! [`Program`], which holds the weights and is shared between threads. Each thread runs it in a [`Session`] of its own.
+//!
+//! ```no_run
+//! use frit::{Device, Model, Profile, Tensor};
+//!
+//! let program = Model::open("model.onnx")?.compile(Device::Cpu, Profile::default())?;
+//! let mut session = program.session();
+//! let ids = Tensor::new(&[1, 3], vec![101i64, 7592, 102])?;
+//! let outputs = session.run([("input_ids", ids.view())])?;
+//! let hidden = outputs.get("last_hidden_state")?.values::<f32>()?;
+//! # Ok::<(), frit::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod custom;
+mod data;
+mod device;
+mod explain;
+mod graph;
+mod memory;
+mod model;
+mod port;
+mod profile;
+mod program;
+mod reference;
+mod session;
+mod tensor;
+
+pub use custom::{Attribute, CustomNode, Operator};
+pub use data::{AsInput, Data, Outputs};
+pub use device::{Device, DeviceInfo, devices};
+pub use explain::{Engine, Explanation, StepInfo};
+pub use frit_compiler::Precision;
+pub use frit_formats::onnx::Metadata;
+pub use frit_ir::{DType, Dim, Element, Error, ErrorKind, Result};
+pub use graph::{Graph, PadMode, Reduce, Value, Window};
+pub use model::Model;
+pub use port::{Axis, Port};
+pub use profile::Profile;
+pub use program::Program;
+pub use session::{CancelToken, Session};
+pub use tensor::{Tensor, TensorView};
+
+/// For Frit's own crates. It changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::data::{from_onnx, to_onnx};
+    pub use crate::memory::{machine_memory, parse_size};
+    pub use crate::model::model_from_ir;
+    pub use crate::port::declared_type;
+    pub use crate::tensor::{from_ir, to_ir};
+}

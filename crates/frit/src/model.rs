@@ -1,0 +1,141 @@
+//! A model before it is compiled.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use frit_formats::mapped::InMemory;
+use frit_formats::onnx::{CustomOperators, OnnxModel};
+
+use crate::{CustomNode, Device, Metadata, Operator, Port, Profile, Program, Result};
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    Onnx(Arc<OnnxModel>),
+    Graph(Arc<frit_ir::Graph>),
+}
+
+/// A computation with its weights, from an ONNX file or a [`Graph`](crate::Graph). Cloning is cheap.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) source: Source,
+    pub(crate) operators: CustomOperators,
+    inputs: Arc<[Port]>,
+    overridable: Arc<[Port]>,
+    pub(crate) outputs: Arc<[Port]>,
+}
+
+impl Model {
+    /// Opens an ONNX file, and the external data beside it.
+    ///
+    /// The files are mapped, so they must not change while the model or a program from it is in use.
+    ///
+    /// # Errors
+    /// When a file is missing, or is not what it should be.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        OnnxModel::open(path).map(Self::from_onnx)
+    }
+
+    /// Reads an ONNX file from memory, without copying it.
+    ///
+    /// # Errors
+    /// When the bytes are not a model, or it has external data.
+    pub fn from_bytes(model: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        Self::from_parts(model, std::iter::empty::<(String, Vec<u8>)>())
+    }
+
+    /// Reads an ONNX file and its external data from memory. Each part has the file name that the model gives it.
+    ///
+    /// # Errors
+    /// When the bytes are not a model, or a part is missing.
+    pub fn from_parts(
+        model: impl AsRef<[u8]> + Send + Sync + 'static,
+        external: impl IntoIterator<Item = (impl Into<String>, impl AsRef<[u8]> + Send + Sync + 'static)>,
+    ) -> Result<Self> {
+        let external = external.into_iter().map(|(name, bytes)| (name.into(), InMemory::share(bytes))).collect();
+        OnnxModel::from_memory(InMemory::share(model), &external).map(Self::from_onnx)
+    }
+
+    fn from_onnx(model: OnnxModel) -> Self {
+        let [inputs, overridable, outputs] = [model.inputs(), model.overridable_inputs(), model.outputs()]
+            .map(|ports| ports.iter().cloned().map(Port).collect());
+        Self {
+            source: Source::Onnx(Arc::new(model)),
+            operators: CustomOperators::default(),
+            inputs,
+            overridable,
+            outputs,
+        }
+    }
+
+    /// The inputs that a run needs.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The inputs that have a default. They are constants, unless a run gives them, which compiles a variant.
+    pub fn overridable_inputs(&self) -> &[Port] {
+        &self.overridable
+    }
+
+    /// The outputs.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// What an ONNX file says about itself.
+    pub fn metadata(&self) -> Option<&Metadata> {
+        if let Source::Onnx(model) = &self.source { Some(model.metadata()) } else { None }
+    }
+
+    /// Has `make` supply the operator for each node of this domain and name, in place of any that Frit has.
+    ///
+    /// ```no_run
+    /// use frit::{DType, Model, Operator, Tensor};
+    ///
+    /// let mut model = Model::open("model.onnx")?;
+    /// model.register_operator("com.example", "Cube", |node| {
+    ///     let cube = Operator::new("cube", |inputs| {
+    ///         let cubes = inputs[0].values::<f32>()?.iter().map(|x| x * x * x).collect();
+    ///         Ok(vec![Tensor::new(inputs[0].shape(), cubes)?])
+    ///     });
+    ///     Ok(cube.output(DType::F32, node.input(0).map_or(&[][..], |(_, shape)| shape).to_vec()))
+    /// });
+    /// # Ok::<(), frit::Error>(())
+    /// ```
+    pub fn register_operator(
+        &mut self,
+        domain: &str,
+        name: &str,
+        make: impl Fn(CustomNode<'_>) -> Result<Operator> + Send + Sync + 'static,
+    ) {
+        self.operators.register(domain, name, move |node| make(CustomNode(node)).map(Operator::into_kernel));
+    }
+
+    /// Optimises the model for a device and packs its weights. The program serves inputs of any size.
+    ///
+    /// Where the model's structure depends on its inputs (their rank, or axes that they give), the first run with each
+    /// such structure compiles a variant that shares the weights.
+    ///
+    /// # Errors
+    /// When the model is ill-formed or has operators that Frit lacks, or the device or the profile can't be had.
+    pub fn compile(&self, device: Device, profile: Profile) -> Result<Program> {
+        Program::new(self.clone(), device, profile)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("inputs", &self.inputs).field("outputs", &self.outputs).finish_non_exhaustive()
+    }
+}
+
+/// A model of a graph in the compiler's own form.
+pub fn model_from_ir(graph: frit_ir::Graph) -> Result<Model> {
+    graph.verify()?;
+    let ports =
+        |ports: &[frit_ir::Port]| ports.iter().map(|port| Port::of_graph(&port.name, graph.ty(port.value))).collect();
+    let (inputs, outputs) = (ports(graph.inputs()), ports(graph.outputs()));
+    let source = Source::Graph(Arc::new(graph));
+    Ok(Model { source, operators: CustomOperators::default(), inputs, overridable: Arc::default(), outputs })
+}

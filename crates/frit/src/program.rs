@@ -1,0 +1,150 @@
+//! A compiled model, and the variants of it that some inputs need.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use frit_compiler::{Backend, Executable, Options};
+use frit_formats::onnx::{Import, Imported, Needs, OnnxModel, Pins};
+use frit_ir::{Graph, Limits, Op};
+
+use crate::memory::machine_memory;
+use crate::model::Source;
+use crate::reference::Reference;
+use crate::{Axis, Device, ErrorKind, Model, Port, Profile, Result, Session};
+
+/// How many variants a program keeps.
+const VARIANTS: usize = 32;
+
+/// The model, compiled for the inputs that fit some pins.
+pub(crate) struct Variant {
+    /// How the model's values map to the executable's tensors. A graph's are the same.
+    pub imported: Option<Imported>,
+    pub executable: Arc<dyn Executable>,
+    /// The number of tensors that it gives.
+    pub outputs: usize,
+    /// The number of operators before any were fused.
+    pub nodes: usize,
+}
+
+/// What compiling with some pins comes to.
+#[derive(Clone)]
+pub(crate) enum Outcome {
+    Ready(Arc<Variant>),
+    Needs(Needs),
+}
+
+struct Compiled {
+    model: Model,
+    device: Device,
+    profile: Profile,
+    backend: Option<Box<dyn Backend>>,
+    /// The variant for all ordinary inputs, if there is one.
+    general: Option<Arc<Variant>>,
+    /// The others, the most recently used first.
+    variants: Mutex<Vec<(Pins, Result<Outcome>)>>,
+}
+
+/// A model that is ready to run. Clones share one copy of the weights, and can be sent to other threads.
+#[derive(Clone)]
+pub struct Program(Arc<Compiled>);
+
+impl Program {
+    pub(crate) fn new(model: Model, device: Device, mut profile: Profile) -> Result<Self> {
+        profile.threads = Some(profile.thread_count()?);
+        profile.memory_limit = profile.memory_limit.or_else(machine_memory);
+        let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
+        let backend = device.backend(&profile)?;
+        let mut compiled = Compiled { model, device, profile, backend, general: None, variants: Mutex::default() };
+        let is_open =
+            |port: &Port| port.shape().is_none_or(|shape| shape.iter().any(|axis| !matches!(axis, Axis::Fixed(_))));
+        compiled.general = match &compiled.model.source {
+            Source::Graph(graph) => Some(compiled.load(graph, None, &limits)?),
+            Source::Onnx(onnx) => match compiled.variant(onnx, &Pins::default(), &limits) {
+                Ok(Outcome::Ready(variant)) => {
+                    Some(variant).filter(|variant| variant.imported.iter().all(Imported::is_plain))
+                }
+                Ok(Outcome::Needs(_)) => None,
+                // What was assumed of open sizes may be to blame, and real ones will tell.
+                Err(error) if error.kind() == ErrorKind::Shape && compiled.model.inputs().iter().any(is_open) => None,
+                Err(error) => return Err(error),
+            },
+        };
+        Ok(Self(Arc::new(compiled)))
+    }
+
+    /// New memory to run it in. Make one for each thread.
+    pub fn session(&self) -> Session {
+        Session::new(self.clone())
+    }
+
+    /// The model that it was compiled from.
+    pub fn model(&self) -> &Model {
+        &self.0.model
+    }
+
+    /// Where it runs.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// The profile that it was compiled with, with this machine's values in place of the defaults.
+    pub fn profile(&self) -> &Profile {
+        &self.0.profile
+    }
+
+    pub(crate) fn general(&self) -> Option<&Arc<Variant>> {
+        self.0.general.as_ref()
+    }
+
+    pub(crate) fn variant(&self, onnx: &OnnxModel, pins: &Pins, limits: &Limits) -> Result<Outcome> {
+        self.0.variant(onnx, pins, limits)
+    }
+}
+
+impl Compiled {
+    fn variant(&self, onnx: &OnnxModel, pins: &Pins, limits: &Limits) -> Result<Outcome> {
+        let variants = || self.variants.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = variants();
+        if let Some(found) = known.iter().position(|(other, _)| other == pins) {
+            known[..=found].rotate_right(1);
+            return known[0].1.clone();
+        }
+        // Other sessions go on meanwhile. Two that want the same variant both compile it.
+        drop(known);
+        tracing::debug!(?pins, "compiling");
+        let outcome = onnx.import(pins, &self.model.operators, limits).and_then(|import| match import {
+            Import::Ready(mut imported) => {
+                let graph = Arc::new(std::mem::take(&mut imported.graph));
+                self.load(&graph, Some(imported), limits).map(Outcome::Ready)
+            }
+            Import::Needs(needs) => Ok(Outcome::Needs(needs)),
+        });
+        if outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Shape) {
+            let mut known = variants();
+            known.truncate(VARIANTS - 1);
+            known.insert(0, (pins.clone(), outcome.clone()));
+        }
+        outcome
+    }
+
+    fn load(&self, graph: &Arc<Graph>, imported: Option<Imported>, limits: &Limits) -> Result<Arc<Variant>> {
+        let executable = match &self.backend {
+            Some(backend) => {
+                let options = Options { fusion: self.profile.fusion, limits: limits.clone() };
+                backend.load(frit_compiler::compile(graph, &**backend, &options)?, limits)?
+            }
+            None => Arc::new(Reference(Arc::clone(graph))),
+        };
+        let nodes = graph.nodes().filter(|node| !matches!(node.op, Op::Input(_) | Op::Constant(_))).count();
+        Ok(Arc::new(Variant { imported, executable, outputs: graph.outputs().len(), nodes }))
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Program")
+            .field("device", &self.0.device)
+            .field("profile", &self.0.profile)
+            .finish_non_exhaustive()
+    }
+}

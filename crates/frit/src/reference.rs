@@ -1,0 +1,55 @@
+//! The plain evaluator as a device.
+
+use std::sync::Arc;
+
+use frit_compiler::{Engine, Executable, Inputs, Report, Runner, StepReport};
+use frit_ir::{Graph, Limits, Op, Result, Tensor, Value, ensure, eval};
+
+#[derive(Clone)]
+pub struct Reference(pub Arc<Graph>);
+
+impl Executable for Reference {
+    fn runner(self: Arc<Self>) -> Box<dyn Runner> {
+        Box::new(Self::clone(&self))
+    }
+}
+
+impl Runner for Reference {
+    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
+        let inputs = (0..self.0.inputs().len())
+            .map(inputs)
+            .map(|input| Tensor::from_bytes(input.dtype, input.shape, input.bytes));
+        let results = eval::evaluate(&self.0, &inputs.collect::<Result<Vec<_>>>()?, limits)?;
+        outputs.iter_mut().zip(results).for_each(|(output, result)| *output = result);
+        Ok(())
+    }
+
+    fn inspect(&mut self, _: Inputs<'_, '_>, timed_runs: usize, _: &Limits) -> Result<Report> {
+        ensure!(timed_runs == 0, Unsupported, "the plain evaluator does not time its steps");
+        let mut report = Report::default();
+        let ty = |value: Value| self.0.ty(value).to_string();
+        for node in self.0.nodes() {
+            match &node.op {
+                Op::Input(_) => {}
+                Op::Constant(literal) => report.weight_bytes += literal.0.bytes().len(),
+                op => report.steps.push(StepReport {
+                    depth: 0,
+                    operation: op.to_string(),
+                    origins: node.origin.iter().cloned().collect(),
+                    inputs: node.inputs.iter().copied().map(ty).collect(),
+                    outputs: node.outputs().map(ty).collect(),
+                    engine: Engine::Fallback,
+                    kernel: String::new(),
+                    flops: 0.0,
+                    bytes: 0.0,
+                    seconds: None,
+                }),
+            }
+        }
+        Ok(report)
+    }
+
+    fn memory(&self) -> usize {
+        0
+    }
+}

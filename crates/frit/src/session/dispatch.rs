@@ -1,0 +1,165 @@
+//! Matches a run's inputs with the model's, and finds the variant that serves them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use frit_compiler::{Inputs, Runner};
+use frit_formats::onnx::{Needs, OnnxModel, Pins};
+use frit_ir::{Limits, bail, ensure, error};
+
+use super::state::State;
+use crate::data::sealed::{Input, Sealed};
+use crate::model::Source;
+use crate::port::names;
+use crate::program::{Outcome, Variant};
+use crate::{ErrorKind, Program, Result};
+
+/// How many variants a session keeps memory for.
+const RUNNERS: usize = 4;
+
+/// The caller's inputs, followed by the session's state.
+pub(super) struct Given<'call, 'a> {
+    pub count: usize,
+    pub get: &'call dyn Fn(usize) -> (&'a str, Input<'a>),
+    pub states: &'call [State],
+}
+
+impl Given<'_, '_> {
+    fn len(&self) -> usize {
+        self.count + self.states.len()
+    }
+
+    fn get(&self, position: usize) -> (&str, Input<'_>) {
+        match position.checked_sub(self.count) {
+            Some(state) => (&self.states[state].name, self.states[state].current.as_input()),
+            None => (self.get)(position),
+        }
+    }
+}
+
+pub(super) struct Dispatcher {
+    pub program: Program,
+    /// The position of each of the model's inputs, with the overridable ones last.
+    positions: HashMap<String, usize>,
+    /// For each of those, which of the given inputs it is in this run.
+    sources: Vec<Option<usize>>,
+    /// The most recently used first.
+    runners: Vec<(Arc<Variant>, Box<dyn Runner>)>,
+}
+
+impl Dispatcher {
+    pub fn new(program: Program) -> Self {
+        let ports = program.model().inputs().iter().chain(program.model().overridable_inputs());
+        let sources = ports.clone().map(|_| None).collect();
+        let positions = ports.enumerate().map(|(position, port)| (port.name().to_owned(), position)).collect();
+        Self { program, positions, sources, runners: Vec::new() }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.runners.iter().map(|(_, runner)| runner.memory()).sum()
+    }
+
+    pub fn release_memory(&mut self) {
+        self.runners.clear();
+    }
+
+    /// Calls `action` with the most general variant whose assumptions about sizes the inputs meet.
+    pub fn dispatch<T>(
+        &mut self,
+        given: &Given<'_, '_>,
+        limits: &Limits,
+        mut action: impl FnMut(&Variant, &mut dyn Runner, Inputs<'_, '_>) -> Result<T>,
+    ) -> Result<T> {
+        limits.check_time()?;
+        let is_ordinary = self.match_inputs(given)?;
+        let mut needs = Needs::default();
+        if let Some(variant) = self.program.general().filter(|_| is_ordinary) {
+            let sources = &self.sources;
+            let input = |position: usize| match sources[position].map(|source| given.get(source).1) {
+                Some(Input::Tensor(view)) => view.0,
+                _ => unreachable!("ordinary inputs are all tensors"),
+            };
+            match action(variant, runner(&mut self.runners, variant), &input) {
+                Err(error)
+                    if error.kind() == ErrorKind::Shape && matches!(self.program.model().source, Source::Onnx(_)) =>
+                {
+                    needs.escalate();
+                }
+                outcome => return outcome,
+            }
+        }
+        match self.program.model().source.clone() {
+            Source::Onnx(onnx) => self.specialise(&onnx, needs, given, limits, action),
+            Source::Graph(_) => bail!(Input, "a graph's inputs must all be tensors"),
+        }
+    }
+
+    /// Fills in `sources`, and says whether the inputs are tensors for just the ports that have no default.
+    fn match_inputs(&mut self, given: &Given<'_, '_>) -> Result<bool> {
+        let (ports, mut is_ordinary) = (self.program.model().inputs(), true);
+        self.sources.fill(None);
+        for source in 0..given.len() {
+            let (name, input) = given.get(source);
+            let unknown = || error!(Input, "the model has no input {name:?}; its inputs are {}", names(ports));
+            let position = *self.positions.get(name).ok_or_else(unknown)?;
+            let clash = if source < given.count { "twice" } else { "although the session keeps it as state" };
+            ensure!(self.sources[position].replace(source).is_none(), Input, "input {name:?} is given {clash}");
+            match (input, ports.get(position)) {
+                (Input::Tensor(tensor), Some(port)) => port.check(tensor)?,
+                _ => is_ordinary = false,
+            }
+        }
+        for (port, _) in ports.iter().zip(&self.sources).filter(|(_, source)| source.is_none()) {
+            ensure!(port.is_optional(), Input, "input {:?} is missing; it must be {}", port.name(), port.0.declared);
+            is_ordinary = false;
+        }
+        Ok(is_ordinary)
+    }
+
+    /// Pins more and more about the inputs, until a variant runs or nothing is left to assume.
+    fn specialise<T>(
+        &mut self,
+        onnx: &OnnxModel,
+        mut needs: Needs,
+        given: &Given<'_, '_>,
+        limits: &Limits,
+        mut action: impl FnMut(&Variant, &mut dyn Runner, Inputs<'_, '_>) -> Result<T>,
+    ) -> Result<T> {
+        let values: Vec<_> = (0..given.len()).map(|source| given.get(source).1.to_onnx()).collect::<Result<_>>()?;
+        let named: Vec<_> = values.iter().enumerate().map(|(source, value)| (given.get(source).0, value)).collect();
+        let mut failed: Option<(Pins, crate::Error)> = None;
+        loop {
+            let pins = onnx.pins(&needs, &named)?;
+            let outcome = match failed.take() {
+                Some((tried, error)) if tried == pins => Err(error),
+                _ => match self.program.variant(onnx, &pins, limits) {
+                    Ok(Outcome::Needs(more)) if needs.merge(&more) => continue,
+                    Ok(Outcome::Needs(_)) => bail!(Internal, "the importer needs nothing new, but gives no graph"),
+                    Ok(Outcome::Ready(variant)) => {
+                        let imported =
+                            variant.imported.as_ref().ok_or_else(|| error!(Internal, "a variant was not imported"))?;
+                        let flat = imported.flatten_inputs(&named)?;
+                        action(&variant, runner(&mut self.runners, &variant), &|position| (&flat[position]).into())
+                    }
+                    Err(error) => Err(error),
+                },
+            };
+            match outcome {
+                Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => failed = Some((pins, error)),
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+/// The runner for `variant`, moved to the front.
+fn runner<'a>(runners: &'a mut Vec<(Arc<Variant>, Box<dyn Runner>)>, variant: &Arc<Variant>) -> &'a mut dyn Runner {
+    match runners.iter().position(|(other, _)| Arc::ptr_eq(other, variant)) {
+        Some(found) => runners[..=found].rotate_right(1),
+        None => {
+            runners.truncate(RUNNERS - 1);
+            runners.insert(0, (Arc::clone(variant), Arc::clone(&variant.executable).runner()));
+        }
+    }
+    &mut *runners[0].1
+}

@@ -1,0 +1,181 @@
+//! Running a program.
+
+mod dispatch;
+mod state;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use frit_ir::Limits;
+
+use crate::data::sealed::Input;
+use crate::{AsInput, Data, Explanation, Outputs, Program, Result, Tensor};
+use dispatch::{Dispatcher, Given};
+use state::State;
+
+/// Stops runs from another thread. Once cancelled, it stays so.
+#[derive(Clone, Debug, Default)]
+pub struct CancelToken(Arc<AtomicBool>);
+
+impl CancelToken {
+    /// Makes every run that watches this token, or a clone of it, fail soon.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The memory that one thread runs a [`Program`] in.
+///
+/// It adapts to whatever sizes it is given, and still works after any run that fails.
+pub struct Session {
+    dispatcher: Dispatcher,
+    states: Vec<State>,
+    /// Where the device writes the outputs. Between runs, these are placeholders.
+    staging: Vec<frit_ir::Tensor>,
+    limits: Limits,
+    timeout: Option<Duration>,
+}
+
+impl Session {
+    pub(crate) fn new(program: Program) -> Self {
+        let limits = Limits { memory: program.profile().memory_limit, ..Limits::default() };
+        Self { dispatcher: Dispatcher::new(program), states: Vec::new(), staging: Vec::new(), limits, timeout: None }
+    }
+
+    /// The program that it runs.
+    pub fn program(&self) -> &Program {
+        &self.dispatcher.program
+    }
+
+    /// Computes the outputs from named inputs, given in any order.
+    ///
+    /// # Errors
+    /// When an input is missing, unknown, or of the wrong type or shape; when an index is out of range; when the run needs
+    /// more than the memory limit; and when it is cancelled or times out.
+    pub fn run<N: AsRef<str>, I: AsInput>(&mut self, inputs: impl AsRef<[(N, I)]>) -> Result<Outputs> {
+        let mut outputs = Outputs::default();
+        self.run_into(inputs, &mut outputs).map(|()| outputs)
+    }
+
+    /// As [`Session::run`], but reuses the memory of `outputs`.
+    ///
+    /// On the CPU, at sizes that the session has seen lately, this allocates nothing unless the model has control flow,
+    /// custom operators or sizes that depend on data, or needs a [variant](crate::Model::compile).
+    ///
+    /// # Errors
+    /// As [`Session::run`]. `outputs` is then empty.
+    pub fn run_into<N: AsRef<str>, I: AsInput>(
+        &mut self,
+        inputs: impl AsRef<[(N, I)]>,
+        outputs: &mut Outputs,
+    ) -> Result<()> {
+        let inputs = inputs.as_ref();
+        let outcome = self.compute(inputs.len(), &|position| entry(&inputs[position]), outputs);
+        outcome.inspect_err(|_| outputs.values.clear())
+    }
+
+    fn compute<'a>(
+        &mut self,
+        count: usize,
+        get: &dyn Fn(usize) -> (&'a str, Input<'a>),
+        outputs: &mut Outputs,
+    ) -> Result<()> {
+        self.start_clock();
+        let ports = &self.dispatcher.program.model().outputs;
+        outputs.ports.clone_from(ports);
+        outputs.values.resize(ports.len(), Data::Absent);
+        self.states.iter().for_each(|state| outputs.values[state.output] = Data::Absent);
+        self.staging.resize_with(ports.len(), || frit_ir::Tensor::scalar(false));
+
+        self.exchange(outputs);
+        let (given, staging, limits) = (Given { count, get, states: &self.states }, &mut self.staging, &self.limits);
+        let assembled = self.dispatcher.dispatch(&given, limits, |variant, runner, inputs| {
+            let Some(imported) = variant.imported.as_ref().filter(|imported| !imported.is_plain()) else {
+                return runner.run(inputs, staging, limits).map(|()| None);
+            };
+            let mut flat = vec![frit_ir::Tensor::scalar(false); variant.outputs];
+            runner.run(inputs, &mut flat, limits)?;
+            imported.assemble_outputs(flat).map(Some)
+        });
+        if let Ok(None) = assembled {
+            for (position, value) in outputs.values.iter_mut().enumerate() {
+                if !matches!(value, Data::Tensor(_)) && self.states.iter().all(|state| state.output != position) {
+                    *value = Data::Tensor(Tensor::scalar(false));
+                }
+            }
+        }
+        self.exchange(outputs);
+        if let Some(values) = assembled? {
+            outputs.values = values.into_iter().map(crate::data::from_onnx).collect();
+            self.states.iter_mut().try_for_each(|state| state.take_next(outputs))?;
+        }
+        self.states.iter_mut().for_each(|state| state.advance(outputs));
+        Ok(())
+    }
+
+    /// Swaps the tensors that results are wanted in with the placeholders.
+    fn exchange(&mut self, outputs: &mut Outputs) {
+        for (value, staged) in outputs.values.iter_mut().zip(&mut self.staging) {
+            if let Data::Tensor(tensor) = value {
+                std::mem::swap(&mut tensor.0, staged);
+            }
+        }
+        self.states.iter_mut().for_each(|state| std::mem::swap(&mut state.next.0, &mut self.staging[state.output]));
+    }
+
+    /// Runs once and describes each step. Then, if `timed_runs` is not zero, times the steps over that many more runs.
+    ///
+    /// State is read, and left as it is.
+    ///
+    /// # Errors
+    /// As [`Session::run`].
+    pub fn explain<N: AsRef<str>, I: AsInput>(
+        &mut self,
+        inputs: impl AsRef<[(N, I)]>,
+        timed_runs: usize,
+    ) -> Result<Explanation> {
+        self.start_clock();
+        let inputs = inputs.as_ref();
+        let given = Given { count: inputs.len(), get: &|position| entry(&inputs[position]), states: &self.states };
+        self.dispatcher.dispatch(&given, &self.limits, |variant, runner, inputs| {
+            Ok(Explanation::new(variant.nodes, runner.inspect(inputs, timed_runs, &self.limits)?))
+        })
+    }
+
+    /// Gives up on any later run that takes longer than `timeout`. The clock is read between kernels.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Has later runs watch `token`, in place of any other.
+    pub fn set_cancel_token(&mut self, token: Option<CancelToken>) {
+        self.limits.cancel = token.map(|token| token.0);
+    }
+
+    fn start_clock(&mut self) {
+        self.limits.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    }
+
+    /// The bytes that it holds for intermediate results, which is about what its largest run has needed.
+    pub fn memory(&self) -> usize {
+        self.dispatcher.memory()
+    }
+
+    /// Gives that memory back, as after one unusually large run. The next run takes what it needs. State is kept.
+    pub fn release_memory(&mut self) {
+        self.dispatcher.release_memory();
+        self.staging.clear();
+    }
+}
+
+fn entry<N: AsRef<str>, I: AsInput>((name, input): &(N, I)) -> (&str, Input<'_>) {
+    (name.as_ref(), input.as_input())
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("program", self.program()).finish_non_exhaustive()
+    }
+}
