@@ -1,9 +1,12 @@
 //! The commands and their flags.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use frit::{Device, Precision, Profile};
+use frit_tools::bench::Budget;
 use frit_tools::compare::Tolerance;
 use frit_tools::outputs::Destination;
 use frit_tools::runner::Settings;
@@ -23,17 +26,71 @@ pub struct Arguments {
 pub enum Command {
     /// Runs a model once, and prints or saves its outputs
     Run(Run),
+    /// Times a model
+    Bench(Bench),
+    /// Shows the steps that a model compiles to, and the memory that they take
+    Explain(Explain),
     /// Checks models against the outputs that are expected of them
     Verify(Verify),
+    /// Lists the devices that this machine has
+    Devices {
+        /// Prints a JSON list
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Args)]
 pub struct Run {
-    #[command(flatten)]
-    pub job: Job,
     /// An .npz, .safetensors or .npy file, or a folder/ that gets output_K.pb
     #[arg(short, long, value_name = "OUT", value_parser = |text: &str| Destination::of(Path::new(text)))]
     pub output: Option<Destination>,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub sizes: Sizes,
+    /// Keeps running for this long, and at least three times
+    #[arg(long, value_name = "S", value_parser = seconds, default_value = "2")]
+    seconds: Duration,
+    /// Runs this many times instead
+    #[arg(long, value_name = "N", conflicts_with = "seconds")]
+    runs: Option<NonZeroUsize>,
+    /// Prints one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+impl Bench {
+    pub fn budget(&self) -> Budget {
+        self.runs.map_or(Budget::Time(self.seconds), |runs| Budget::Runs(runs.get()))
+    }
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub sizes: Sizes,
+    /// Also times each step
+    #[arg(long)]
+    pub measure: bool,
+    /// Prints one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+#[derive(Args)]
+pub struct Sizes {
+    /// The length of a named axis, in the inputs that are made up because they were not given
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = named_length)]
+    pub chosen: Vec<(String, usize)>,
 }
 
 #[derive(Args)]
@@ -66,7 +123,6 @@ impl Verify {
 /// A model, its inputs, and how to run it.
 #[derive(Args)]
 pub struct Job {
-    /// An .onnx file, or hf:OWNER/REPO[/FILE] from the Hugging Face hub
     #[arg(help = "An .onnx file, or hf:OWNER/REPO[/FILE] from the Hugging Face hub")]
     pub model: PathBuf,
     /// A folder of input_K.pb, an .npz file or a .safetensors file
@@ -82,21 +138,42 @@ pub struct Job {
 #[derive(Args)]
 #[command(next_help_heading = "Compiling and running")]
 pub struct Engine {
-    /// The device
-    #[arg(long, value_name = "D", value_parser = ["reference"])]
-    device: Option<String>,
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    #[arg(help = "cpu, cuda[:N], wgpu[:N], or reference: the plain evaluator with no optimisation")]
+    device: Device,
+    /// f32 (the model's own types, never less), tf32, bf16 or f16 [default: f32]
+    #[arg(long, value_name = "P")]
+    precision: Option<Precision>,
+    /// The CPU threads of a run [default: the cores that the process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
     /// Refuses a run that needs more, such as 2GiB [default: what the machine has]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = frit::internal::parse_size)]
     memory_limit: Option<usize>,
+    /// A compile profile in TOML, which the other flags override
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Gives up on a run after this many seconds
     #[arg(long, value_name = "S", value_parser = seconds)]
     timeout: Option<Duration>,
+    /// Fails if a step has no kernel on the device
+    #[arg(long)]
+    strict: bool,
 }
 
 impl Engine {
-    pub fn settings(&self) -> Settings {
-        Settings { memory_limit: self.memory_limit.or(Some(4 << 30)), timeout: self.timeout }
+    pub fn settings(&self) -> frit::Result<Settings> {
+        let mut profile = self.profile.as_ref().map_or_else(|| Ok(Profile::default()), Profile::open)?;
+        profile.precision = self.precision.unwrap_or(profile.precision);
+        profile.threads = self.threads.map(NonZeroUsize::get).or(profile.threads);
+        profile.memory_limit = self.memory_limit.or(profile.memory_limit);
+        Ok(Settings { device: self.device, profile, timeout: self.timeout, strict: self.strict })
     }
+}
+
+fn named_length(text: &str) -> Result<(String, usize), &'static str> {
+    let parse = |(name, length): (&str, &str)| Some((name.to_owned(), length.parse().ok()?));
+    text.rsplit_once('=').and_then(parse).ok_or("it must be a name, `=` and a whole number, such as batch=8")
 }
 
 fn non_negative(text: &str) -> Result<f64, &'static str> {

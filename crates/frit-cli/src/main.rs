@@ -8,20 +8,25 @@ mod verify;
 
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use clap::Parser;
-use frit_tools::Result;
 use frit_tools::feed::Feed;
 use frit_tools::outputs::summary;
 use frit_tools::runner::Runner;
+use frit_tools::{Result, bench, explain, made_up};
+use serde_json::json;
 
-use crate::arguments::{Arguments, Command, Job, Run};
+use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    let done = match &arguments.command {
-        Command::Run(run_arguments) => run(run_arguments).map(|()| ExitCode::SUCCESS),
-        Command::Verify(verify_arguments) => verify::main(verify_arguments, arguments.worker_from),
+    let Arguments { command, worker_from } = Arguments::parse();
+    let done = match &command {
+        Command::Run(arguments) => run(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Verify(arguments) => verify::main(arguments, worker_from),
+        Command::Devices { json } => devices(*json).map(|()| ExitCode::SUCCESS),
     };
     done.unwrap_or_else(|error| {
         console::remark("error", error);
@@ -30,12 +35,10 @@ fn main() -> ExitCode {
 }
 
 fn run(Run { job, output }: &Run) -> Result<()> {
-    let mut model = Runner::open(&job.model, &job.engine.settings())?;
+    let (mut model, _) = open(job)?;
     output.iter().try_for_each(|output| output.check(model.outputs()))?;
-    let feed = read_inputs(job, &model)?;
-    feed.notes.iter().for_each(|note| console::remark("note", note));
-    feed.require_all(&model)?;
-    let values = model.run(&feed.values)?;
+    let feed = inputs(job, &model, None)?;
+    let values = model.run(&feed)?;
     match output {
         Some(output) => output.write(model.outputs(), &values),
         None => model
@@ -46,12 +49,49 @@ fn run(Run { job, output }: &Run) -> Result<()> {
     }
 }
 
-fn read_inputs(job: &Job, model: &Runner) -> Result<Feed> {
+fn bench(arguments: &Bench) -> Result<()> {
+    let (mut model, load) = open(&arguments.job)?;
+    let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
+    let timings = bench::bench(&mut model, &feed, load, arguments.budget())?;
+    if arguments.json { console::result(json!(timings)) } else { console::result(timings) }
+}
+
+fn explain(arguments: &Explain) -> Result<()> {
+    let (mut model, _) = open(&arguments.job)?;
+    let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
+    let explanation = explain::explain(&mut model, &feed, arguments.measure)?;
+    match arguments.json {
+        true => console::result(explain::to_json(&explanation)),
+        false => console::result(console::printable(explain::to_text(&explanation))),
+    }
+}
+
+fn devices(json: bool) -> Result<()> {
+    let devices = frit::devices()?;
+    if json {
+        let entry = |info: &frit::DeviceInfo| json!({"name": info.device.to_string(), "description": info.description});
+        return console::result(serde_json::Value::from_iter(devices.iter().map(entry)));
+    }
+    devices.iter().try_for_each(|info| console::result(format_args!("{:10} {}", info.device, info.description)))
+}
+
+/// The compiled model, and how long it took once its file was there.
+fn open(job: &Job) -> Result<(Runner, Duration)> {
+    let (settings, path) = (job.engine.settings()?, &job.model);
+    let start = Instant::now();
+    Ok((Runner::open(path, &settings)?, start.elapsed()))
+}
+
+/// The inputs that the job names. With `sizes`, the rest are made up.
+fn inputs(job: &Job, model: &Runner, sizes: Option<&Sizes>) -> Result<Feed> {
     let mut feed = Feed::default();
     job.inputs.iter().try_for_each(|path| feed.add_all(model, path))?;
     for argument in &job.named_inputs {
         let (name, path) = argument.split_once('=').map_or((None, &argument[..]), |(name, path)| (Some(name), path));
         feed.add_one(model, name, Path::new(path))?;
     }
+    sizes.iter().try_for_each(|sizes| made_up::complete(&mut feed, model, &sizes.chosen))?;
+    feed.notes.iter().for_each(|note| console::remark("note", note));
+    feed.require_all(model)?;
     Ok(feed)
 }

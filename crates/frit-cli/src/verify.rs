@@ -12,9 +12,8 @@ use crate::arguments::Verify;
 use crate::console;
 
 pub fn main(arguments: &Verify, worker_from: Option<usize>) -> Result<ExitCode> {
-    let cases = find_cases(&arguments.cases)?;
+    let (cases, settings) = (find_cases(&arguments.cases)?, arguments.engine.settings()?);
     if let Some(start) = worker_from {
-        let settings = arguments.engine.settings();
         for case in cases.iter().skip(start) {
             // This fails once the parent is gone, which ends the work.
             writeln!(std::io::stdout(), "{}", serde_json::json!(verify(case, &settings, arguments.tolerance())))?;

@@ -79,6 +79,14 @@ impl Feed {
             self.notes.push(format!("converted input {:?} from {} to {dtype}", port.name, tensor.dtype()));
             value = converted.into();
         }
+        // The elements in a `.pb` file lie anywhere, and a session would copy them for every run.
+        if let Value::Tensor(tensor) = &mut value
+            && !tensor.bytes().as_ptr().addr().is_multiple_of(tensor.dtype().size())
+        {
+            let mapped = tensor.clone();
+            tensor.bytes_mut()?;
+            mapped.release();
+        }
         self.values.retain(|(name, _)| *name != port.name);
         self.values.push((port.name.clone(), value));
         Ok(())

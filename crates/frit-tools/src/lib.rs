@@ -4,8 +4,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod bench;
 pub mod compare;
 mod convert;
+pub mod explain;
 pub mod feed;
 pub mod made_up;
 pub mod outputs;

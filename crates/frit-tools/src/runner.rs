@@ -1,78 +1,98 @@
 //! A model that is ready to run, under the settings that a front end was given.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use frit_formats::onnx::{CustomOperators, Import, Needs, OnnxModel};
-use frit_ir::{ErrorKind, Limits, Result, ensure};
+use frit::internal::{declared_type, from_onnx, to_onnx};
+use frit::{Data, Device, Explanation, Model, Profile, Program, Session};
+use frit_ir::{Limits, Result, bail};
 
+use crate::feed::Feed;
 use crate::{Port, Value};
 
 /// How to compile and run.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// The most bytes that a run may take.
-    pub memory_limit: Option<usize>,
+    /// Where to run.
+    pub device: Device,
+    /// How to compile.
+    pub profile: Profile,
     /// How long a run may take.
     pub timeout: Option<Duration>,
+    /// Whether a step that the device has no kernel for is an error.
+    pub strict: bool,
 }
 
-/// A model and a session of it.
+/// A compiled model and a session of it.
 pub struct Runner {
-    model: OnnxModel,
-    settings: Settings,
+    pub(crate) session: Session,
+    inputs: Vec<Port>,
+    overridable: Vec<Port>,
+    outputs: Vec<Port>,
+    strict: bool,
 }
 
 impl Runner {
-    /// Opens a model.
+    /// Opens and compiles a model.
     pub fn open(path: &Path, settings: &Settings) -> Result<Self> {
-        let model = OnnxModel::open(path)?;
-        model.check_operators(&CustomOperators::default())?;
-        Ok(Self { model, settings: settings.clone() })
+        let model = Model::open(path)?;
+        let port = |port: &frit::Port| Port { name: port.name().to_owned(), declared: declared_type(port).clone() };
+        let [inputs, overridable, outputs] =
+            [model.inputs(), model.overridable_inputs(), model.outputs()].map(|ports| ports.iter().map(port).collect());
+        let mut session = model.compile(settings.device, settings.profile.clone())?.session();
+        session.set_timeout(settings.timeout);
+        Ok(Self { session, inputs, overridable, outputs, strict: settings.strict })
+    }
+
+    /// The compiled model.
+    pub fn program(&self) -> &Program {
+        self.session.program()
     }
 
     /// The inputs that have no initializer.
     pub fn inputs(&self) -> &[Port] {
-        self.model.inputs()
+        &self.inputs
     }
 
     /// The input of this name, even if it has an initializer.
     pub fn input(&self, name: &str) -> Option<&Port> {
-        self.inputs().iter().chain(self.model.overridable_inputs()).find(|port| port.name == name)
+        self.inputs.iter().chain(&self.overridable).find(|port| port.name == name)
     }
 
     /// The outputs.
     pub fn outputs(&self) -> &[Port] {
-        self.model.outputs()
+        &self.outputs
     }
 
     /// The bound on what is read or made for a run.
     pub fn limits(&self) -> Limits {
-        Limits { memory: self.settings.memory_limit, ..Limits::default() }
+        Limits { memory: self.program().profile().memory_limit, ..Limits::default() }
     }
 
     /// The outputs for these inputs, in order.
-    pub fn run(&mut self, inputs: &[(String, Value)]) -> Result<Vec<Value>> {
-        let inputs: Vec<_> = inputs.iter().map(|(name, value)| (name.as_str(), value)).collect();
-        let limits = Limits { deadline: self.settings.timeout.map(|time| Instant::now() + time), ..self.limits() };
-        let (mut needs, mut first_error) = (Needs::default(), None);
-        loop {
-            let pins = self.model.pins(&needs, &inputs)?;
-            let imported = match self.model.import(&pins, &CustomOperators::default(), &limits)? {
-                Import::Ready(imported) => imported,
-                Import::Needs(more) => {
-                    ensure!(needs.merge(&more), Internal, "the importer asks for what it already has: {more:?}");
-                    continue;
-                }
-            };
-            imported.graph.verify()?;
-            match frit_ir::eval::evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, &limits) {
-                Ok(outputs) => return imported.assemble_outputs(outputs),
-                Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => {
-                    _ = first_error.get_or_insert(error)
-                }
-                Err(error) => return Err(first_error.unwrap_or(error)),
-            }
-        }
+    pub fn run(&mut self, feed: &Feed) -> Result<Vec<Value>> {
+        self.enforce_strictness(feed)?;
+        let outputs = self.session.run(arguments(feed))?.into_vec();
+        Ok(outputs.iter().zip(self.program().model().outputs()).map(|(data, port)| to_onnx(data, port)).collect())
     }
+
+    /// The steps of a run on these inputs, each timed over `timed_runs` more.
+    pub fn explain(&mut self, feed: &Feed, timed_runs: usize) -> Result<Explanation> {
+        let explanation = self.session.explain(arguments(feed), timed_runs)?;
+        let fallbacks: Vec<_> = explanation.fallbacks().map(crate::explain::title).collect();
+        if self.strict && !fallbacks.is_empty() {
+            bail!(Unsupported, "device {} has no kernel for {}", self.program().device(), fallbacks.join("; "));
+        }
+        Ok(explanation)
+    }
+
+    /// Which kernels are needed depends on the inputs, so this takes a run of its own.
+    pub(crate) fn enforce_strictness(&mut self, feed: &Feed) -> Result<()> {
+        if self.strict { self.explain(feed, 0).map(drop) } else { Ok(()) }
+    }
+}
+
+/// The inputs as a session takes them.
+pub(crate) fn arguments(feed: &Feed) -> Vec<(&str, Data)> {
+    feed.values.iter().map(|(name, value)| (name.as_str(), from_onnx(value.clone()))).collect()
 }

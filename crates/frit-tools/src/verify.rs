@@ -93,7 +93,7 @@ fn run_set(model: &mut Runner, folder: &Path, tolerance: Tolerance) -> Result<Op
         feed.set(model, port, value)?;
     }
     feed.require_all(model)?;
-    let outputs = model.run(&feed.values)?;
+    let outputs = model.run(&feed)?;
 
     let (ports, files) = (model.outputs(), numbered_files(folder, "output")?);
     ensure!(!files.is_empty(), Invalid, "there is no output_0.pb to compare with");

@@ -1,0 +1,97 @@
+//! Times a model.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use frit::Outputs;
+use frit_ir::Result;
+use serde::Serialize;
+
+use crate::feed::Feed;
+use crate::runner::{Runner, arguments};
+
+/// When to stop timing.
+#[derive(Clone, Copy, Debug)]
+pub enum Budget {
+    /// After this long, and at least three runs.
+    Time(Duration),
+    /// After this many runs, and at least one.
+    Runs(usize),
+}
+
+/// The figures of one benchmark.
+#[derive(Clone, Debug, Serialize)]
+pub struct Timings {
+    /// The median time of a run.
+    pub median_ms: f64,
+    /// The time that 99% of runs stay within.
+    pub p99_ms: f64,
+    /// The fastest run.
+    pub min_ms: f64,
+    /// From opening the model to its first answer.
+    pub first_ms: f64,
+    /// The part of that which opening and compiling took.
+    pub load_ms: f64,
+    /// The most memory that the process has had resident, in MiB, where the system tells.
+    pub peak_mb: Option<f64>,
+    /// The number of timed runs.
+    pub runs: usize,
+    /// Where they ran.
+    pub device: String,
+    /// The least precision that was allowed.
+    pub precision: String,
+    /// The CPU threads of each run.
+    pub threads: Option<usize>,
+}
+
+/// Times runs of a model that took `load` to open and has not run yet. Each computes its outputs afresh.
+pub fn bench(model: &mut Runner, feed: &Feed, load: Duration, budget: Budget) -> Result<Timings> {
+    let (inputs, mut outputs) = (arguments(feed), Outputs::default());
+    let mut timed_run = || {
+        let start = Instant::now();
+        model.session.run_into(&inputs, &mut outputs).map(|()| start.elapsed())
+    };
+    let first = timed_run()?;
+    let (mut samples, start) = (Vec::new(), Instant::now());
+    while match budget {
+        Budget::Time(time) => samples.len() < 3 || start.elapsed() < time,
+        Budget::Runs(runs) => samples.len() < runs.max(1),
+    } {
+        samples.push(timed_run()?);
+    }
+    let peak_mb = peak_mb();
+    model.enforce_strictness(feed)?;
+
+    samples.sort_unstable();
+    let (runs, program) = (samples.len(), model.program());
+    let ms = |time: Duration| time.as_nanos() as f64 / 1e6;
+    Ok(Timings {
+        median_ms: ms((samples[(runs - 1) / 2] + samples[runs / 2]) / 2),
+        p99_ms: ms(samples[runs - 1 - runs / 100]),
+        min_ms: ms(samples[0]),
+        first_ms: ms(load + first),
+        load_ms: ms(load),
+        peak_mb,
+        runs,
+        device: program.device().to_string(),
+        precision: program.profile().precision.to_string(),
+        threads: program.profile().threads,
+    })
+}
+
+fn peak_mb() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(kibibytes.parse::<f64>().ok()? / 1024.0)
+}
+
+impl fmt::Display for Timings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { median_ms, p99_ms, min_ms, first_ms, load_ms, runs, device, precision, .. } = self;
+        let threads = self.threads.map(|threads| format!(", threads: {threads}")).unwrap_or_default();
+        writeln!(f, "device        {device}, precision: {precision}{threads}")?;
+        writeln!(f, "median        {median_ms:.3} ms (fastest {min_ms:.3}, p99 {p99_ms:.3}, runs: {runs})")?;
+        write!(f, "first answer  {first_ms:.1} ms, of which {load_ms:.1} to open and compile")?;
+        self.peak_mb.map_or(Ok(()), |peak| write!(f, "\npeak memory   {peak:.1} MiB"))
+    }
+}
