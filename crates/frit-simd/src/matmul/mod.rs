@@ -10,8 +10,9 @@ use std::sync::Arc;
 use crate::axes::{Axes, pieces};
 use crate::cache::l2_bytes;
 use crate::epilogue::{Block, Epilogue, Target};
+use crate::kernel::carve;
 use crate::pack::{MatrixBlock, PackedMatrix};
-use crate::tile::{self, Finish, Panel, Region, Rows, Storage, Strip, TILE_ROWS};
+use crate::tile::{self, Finish, PairDot, Panel, Region, Rows, Storage, Strip, TILE_ROWS};
 use crate::{Fault, Isa, Kernel, Layout, Task};
 use plan::{Cell, Grid, Overheads, Sizes};
 
@@ -61,6 +62,8 @@ pub struct MatMul {
     block_depth: usize,
     /// Whether each block of the left side is copied, to make its rows contiguous.
     copies_left: bool,
+    /// If set, each block of the left side is also rounded to bf16, and whole panels are multiplied by this.
+    pairs: Option<PairDot>,
     /// Whether each block of a panel is copied, to make it contiguous `f32`.
     copies_panels: bool,
     /// Whether sums are gathered in scratch memory, because the output's columns are not neighbouring `f32`s.
@@ -111,10 +114,12 @@ impl MatMul {
         let sizes = Sizes { batches: batch.count(), rows, depth, columns };
 
         let width = isa.panel_columns();
-        let copies_left = left_strides[1] != 1 && rows > 1 && columns > 2 * width;
-        let mut block_depth = plan::block_depth(isa, depth);
+        let pairs = if let Panels::Packed(matrix) = &panels { matrix.pairs() } else { None };
+        let per_word = if pairs.is_some() { 2 } else { 1 };
+        let copies_left = left_strides[1] != 1 && (pairs.is_some() || rows > 1 && columns > 2 * width);
+        let mut block_depth = plan::block_depth(isa, depth / per_word) * per_word;
         let copies_panels = match &panels {
-            Panels::Packed(matrix) => matrix.storage() != Storage::F32 && rows > FEW_ROWS,
+            Panels::Packed(matrix) => matrix.storage() != Storage::F32 && pairs.is_none() && rows > FEW_ROWS,
             Panels::Operand([stride, 1]) if rows <= FEW_ROWS || stride.unsigned_abs() <= width => {
                 // A few long rows at a time are streams that the processor prefetches. A whole column is not.
                 if stride.unsigned_abs() > 16 * LINE {
@@ -126,9 +131,9 @@ impl MatMul {
         };
         let overheads = Overheads {
             rows: if copies_panels { 12 } else { 4 },
-            columns: if copies_left { 2 * isa.lanes() } else { isa.lanes() / 4 },
+            columns: if copies_left { 2 * isa.lanes() } else { per_word * per_word * isa.lanes() / 4 },
         };
-        let most_rows = plan::most_rows(block_depth * size_of::<f32>());
+        let most_rows = plan::most_rows(block_depth / per_word * size_of::<f32>());
         let grid = Grid::new(isa, sizes, most_rows, overheads, threads);
         let stages_sums = out_strides[1] != 1 || epilogue.output_type() != frit_ir::DType::F32;
         let streams_left = left_strides == [depth as isize, 1]
@@ -146,6 +151,7 @@ impl MatMul {
             grid,
             block_depth,
             copies_left,
+            pairs,
             copies_panels,
             stages_sums,
             streams_left,
@@ -157,13 +163,19 @@ impl MatMul {
         self.block_depth | LINE
     }
 
-    /// The elements of scratch memory for a block of a panel, a block of the left side, and a task's sums.
-    fn scratch_parts(&self) -> [usize; 3] {
+    /// The same for a block that is rounded to pairs.
+    fn left_pairs_stride(&self) -> usize {
+        (self.block_depth / 2) | LINE
+    }
+
+    /// The elements of scratch memory for a block of a panel, a block of the left side, its pairs, and a task's sums.
+    fn scratch_parts(&self) -> [usize; 4] {
         let (rows, columns) = (self.grid.block_rows, self.grid.group_panels * self.width);
         let may_copy_panels = self.copies_panels || matches!(self.panels, Panels::Operand(_));
         [
             usize::from(may_copy_panels) * self.block_depth * self.width,
             usize::from(self.copies_left) * rows * self.left_copy_stride(),
+            usize::from(self.pairs.is_some()) * rows * self.left_pairs_stride(),
             usize::from(self.stages_sums) * rows * columns,
         ]
     }
@@ -180,6 +192,7 @@ impl Kernel for MatMul {
 
     fn describe(&self) -> String {
         let right = match &self.panels {
+            Panels::Packed(_) if self.pairs.is_some() => "packed bf16, multiplied in bf16".to_owned(),
             Panels::Packed(matrix) => format!("packed {}", matrix.storage().name()),
             Panels::Operand(_) if self.copies_panels => "packed on the fly".to_owned(),
             Panels::Operand(_) => "read in place".to_owned(),
@@ -212,6 +225,7 @@ struct Work<'a> {
     epilogue_operands: &'a [*mut u8],
     panel_copy: *mut f32,
     left_copy: *mut f32,
+    left_pairs: *mut f32,
     /// Where column zero of the first row's sums is, or would be, and the elements between rows.
     sums: (*mut f32, isize),
 }
@@ -225,10 +239,9 @@ impl<'a> Work<'a> {
         let row = cell.rows.start as isize;
         let out_size = kernel.epilogue.output_type().size() as isize;
         let out = task.operands[last].wrapping_offset(out + row * kernel.out_strides[0] * out_size);
-        let [panel_part, left_part, _] = kernel.scratch_parts();
-        let scratch = task.scratch.cast::<f32>();
+        let [panel_copy, left_copy, left_pairs, staging] = carve(task.scratch, kernel.scratch_parts());
         let sums = if kernel.stages_sums {
-            let start = scratch.wrapping_add(panel_part + left_part).wrapping_sub(cell.panels.start * kernel.width);
+            let start = staging.wrapping_sub(cell.panels.start * kernel.width);
             (start, (kernel.grid.group_panels * kernel.width) as isize)
         } else {
             (out.cast(), kernel.out_strides[0])
@@ -242,8 +255,9 @@ impl<'a> Work<'a> {
             matrix: right as usize,
             out,
             epilogue_operands: &task.operands[inputs..last],
-            panel_copy: scratch,
-            left_copy: scratch.wrapping_add(panel_part),
+            panel_copy,
+            left_copy,
+            left_pairs,
             sums,
         }
     }
@@ -256,10 +270,10 @@ impl<'a> Work<'a> {
     /// # Safety
     /// As for [`Kernel::run`].
     unsafe fn run(&self) {
-        let MatMul { isa, width, sizes, block_depth, .. } = *self.kernel;
+        let MatMul { isa, width, sizes, block_depth, pairs, .. } = *self.kernel;
         let (rows, panels) = (self.cell.rows.len(), self.cell.panels.clone());
         let head = Finish::of_head(&self.kernel.epilogue, self.epilogue_operands);
-        let row_panels = if rows == 1 && !self.kernel.copies_panels { isa.row_panels() } else { 1 };
+        let row_panels = if rows == 1 && !self.kernel.copies_panels && pairs.is_none() { isa.row_panels() } else { 1 };
         let whole_panels = panels.end.min(sizes.columns / width);
 
         // A depth of zero still takes one pass, to write the results.
@@ -268,7 +282,12 @@ impl<'a> Work<'a> {
             let is_last = depths.end == sizes.depth;
             // SAFETY: every block lies within the operands, and the scratch memory has room for its copy.
             unsafe {
-                let (left, left_step) = self.left_block(&depths);
+                let (first, [stride, left_step]) = self.left_block(&depths);
+                let left = Rows::Strided { start: first, stride };
+                let pairs_stride = self.kernel.left_pairs_stride() as isize;
+                if let Some(dot) = pairs {
+                    dot.round_rows((first, stride), (self.left_pairs, pairs_stride), rows, depths.len());
+                }
                 let (mut index, mut finished) = (panels.start, panels.start * width);
                 while index < panels.end {
                     let count = if index + row_panels <= whole_panels { row_panels } else { 1 };
@@ -280,10 +299,15 @@ impl<'a> Work<'a> {
                         ahead: self.ahead(index, &depths),
                         ..Strip::new(rows, depths.len(), left, panel, self.sums.0.wrapping_add(column), self.sums.1)
                     };
-                    match &self.kernel.panels {
+                    match (&self.kernel.panels, pairs.filter(|_| index < whole_panels)) {
+                        (_, Some(dot)) => {
+                            let left = Rows::Strided { start: self.left_pairs, stride: pairs_stride };
+                            let panel = Panel { step: 2 * panel.step, ..panel };
+                            dot.multiply(&Strip { depth: strip.depth / 2, left, panel, ..strip });
+                        }
                         _ if count == 1 => tile::multiply(isa, &strip),
-                        Panels::Packed(matrix) => tile::multiply_row(isa, &strip, matrix.panel_stride() as isize),
-                        Panels::Operand(_) => tile::multiply_row(isa, &strip, (width * size_of::<f32>()) as isize),
+                        (Panels::Packed(matrix), _) => tile::multiply_row(isa, &strip, matrix.panel_stride() as isize),
+                        (Panels::Operand(_), _) => tile::multiply_row(isa, &strip, (width * size_of::<f32>()) as isize),
                     }
                     index += count;
                     let summed = sizes.columns.min(index * width);
@@ -296,21 +320,21 @@ impl<'a> Work<'a> {
         }
     }
 
-    /// The task's rows of the left side at `depths`, and the step along them.
+    /// The task's rows of the left side at `depths`: the first element, and the strides.
     ///
     /// # Safety
     /// As for [`Kernel::run`].
-    unsafe fn left_block(&self, depths: &Range<usize>) -> (Rows, isize) {
+    unsafe fn left_block(&self, depths: &Range<usize>) -> (*const f32, [isize; 2]) {
         let MatMul { isa, left_strides, .. } = *self.kernel;
         let start = self.left.wrapping_offset(depths.start as isize * left_strides[1]);
         if !self.kernel.copies_left {
-            return (Rows::Strided { start, stride: left_strides[0] }, left_strides[1]);
+            return (start, left_strides);
         }
         let stride = self.kernel.left_copy_stride();
         let block = MatrixBlock::of_f32(start, [self.cell.rows.len(), depths.len()], left_strides);
         // SAFETY: the caller's promise.
         unsafe { block.copy_to(isa, self.left_copy, stride) };
-        (Rows::Strided { start: self.left_copy, stride: stride as isize }, 1)
+        (self.left_copy, [stride as isize, 1])
     }
 
     /// The rows `depths` of panel `index`.

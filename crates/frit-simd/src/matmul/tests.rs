@@ -134,3 +134,31 @@ fn a_grid_covers_every_result_once() {
         assert!(counts.iter().flatten().all(|&count| count == 1), "{grid:?}");
     }
 }
+
+#[test]
+fn rounded_weights_meet_a_rounded_left_side_only_in_pairs() {
+    let round = |value: f64| half::bf16::from_f32(value as f32).to_f64();
+    let cases = [([13, 2210, 70], [0, 1]), ([1, 530, 128], [0, 1]), ([31, 34, 130], [1, 0]), ([7, 515, 128], [0, 1])];
+    for ([rows, depth, columns], order) in cases {
+        let (left, right) = (View::random(1, &[rows, depth], &order, 1), View::random(2, &[depth, columns], &order, 0));
+        let (out, bytes) = (View::dense(3, &[rows, columns]), bytemuck::cast_slice(&right.values));
+        let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout: &right.layout, batch_axes: 0 };
+        for isa in Isa::for_tests() {
+            let matrix = Arc::new(PackedMatrix::rounded(isa, &source, Team::shared(2)).unwrap());
+            assert_eq!(matrix.pairs().is_some(), PairDot::detect(isa).is_some() && depth % 2 == 0);
+            let sum = |(_, row, column): (usize, usize, usize)| {
+                let rounds = matrix.panel(0, column / isa.panel_columns()).storage == Storage::Bf16;
+                let product = |k| match (left.get(0, row, k), right.get(0, k, column)) {
+                    (a, b) if rounds && matrix.pairs().is_some() => round(a) * round(b),
+                    (a, b) if rounds => a * round(b),
+                    (a, b) => a * b,
+                };
+                (0..depth).map(product).sum::<f64>() as f32
+            };
+            let side = || Right::Packed { matrix: matrix.clone(), batch_strides: Vec::new() };
+            let kernel = |threads| MatMul::new(isa, &left.layout, side(), &out.layout, Epilogue::none(isa), threads);
+            let expected: Vec<f32> = out.cells().map(sum).collect();
+            assert_close(&out.written_by(&[&left], kernel), &expected, 1e-7 * depth as f32, &format!("{isa} {depth}"));
+        }
+    }
+}

@@ -11,7 +11,7 @@ use half::{bf16, f16};
 
 pub use block::MatrixBlock;
 
-use crate::tile::{Panel, Storage};
+use crate::tile::{PairDot, Panel, Storage};
 use crate::{Buffer, Isa, Layout, OutOfMemory, Team};
 
 /// The columns that one task packs: several cache lines of each source row.
@@ -47,6 +47,10 @@ pub struct PackedMatrix {
     width: usize,
     /// The storage of whole panels. The narrower one is always `f32`.
     storage: Storage,
+    /// Whether values are rounded to the storage, rather than required to fit it.
+    rounds: bool,
+    /// If set, each two rows of a whole panel are interleaved for it.
+    pairs: Option<PairDot>,
     /// The bytes of one matrix of the batch.
     matrix_bytes: usize,
     buffer: Buffer,
@@ -89,6 +93,27 @@ impl PackedMatrix {
         Self::new(isa, source, team)
     }
 
+    /// Like [`PackedMatrix::new`], but rounds the values to bf16 where that makes products faster. Where the machine
+    /// multiplies bf16 numbers itself, [`MatMul`](crate::matmul::MatMul) rounds its left side too. The panels are then
+    /// for that kernel alone.
+    ///
+    /// # Errors
+    /// When the memory can't be allocated.
+    ///
+    /// # Panics
+    /// If the view has no axis for the columns, or reaches outside its bytes.
+    pub fn rounded(isa: Isa, source: &MatrixSource<'_>, team: &Team) -> Result<Self, OutOfMemory> {
+        let walk = Walk::new(source)?;
+        let pairs = PairDot::detect(isa).filter(|_| walk.depth % 2 == 0);
+        let helps = pairs.is_some() || isa.widens_panels() && walk.depth.saturating_mul(walk.columns) >= LARGE;
+        if !helps || walk.columns < isa.panel_columns() || walk.places.is_some() || walk.runs.len() != 1 {
+            return Self::new(isa, source, team);
+        }
+        let packed = Self { rounds: true, pairs, ..Self::zeroed(isa, &walk, Storage::Bf16)? };
+        packed.fill(&walk, team);
+        Ok(packed)
+    }
+
     fn zeroed(isa: Isa, walk: &Walk<'_>, storage: Storage) -> Result<Self, OutOfMemory> {
         let (batches, depth, columns, width) = (walk.batches.len(), walk.depth, walk.columns, isa.panel_columns());
         let ragged = columns % width;
@@ -96,7 +121,7 @@ impl PackedMatrix {
         let row_bytes = row_bytes.saturating_add(ragged.next_multiple_of(isa.lanes()) * size_of::<f32>());
         let matrix_bytes = row_bytes.saturating_mul(depth);
         let buffer = Buffer::zeroed(matrix_bytes.saturating_mul(batches))?;
-        Ok(Self { isa, batches, depth, columns, width, storage, matrix_bytes, buffer })
+        Ok(Self { isa, batches, depth, columns, width, storage, rounds: false, pairs: None, matrix_bytes, buffer })
     }
 
     /// Writes all panels. Returns whether every value fits the storage.
@@ -139,17 +164,16 @@ impl PackedMatrix {
                     // `staged` holds a chunk of a whole panel.
                     unsafe {
                         if panel.storage == Storage::F32 {
-                            block.scatter_to(
-                                self.isa,
-                                to.cast(),
-                                stride,
-                                walk.places.as_ref().map(|all| &all[first..]),
-                            );
-                        } else {
-                            block.copy_to(self.isa, staged.as_mut_ptr(), stride);
-                            if !block::narrow(self.isa, &staged[..rows * stride], panel.storage, to.cast()) {
-                                return false;
-                            }
+                            let places = walk.places.as_ref().map(|all| &all[first..]);
+                            block.scatter_to(self.isa, to.cast(), stride, places);
+                            continue;
+                        }
+                        block.copy_to(self.isa, staged.as_mut_ptr(), stride);
+                        let values = &staged[..rows * stride];
+                        if self.rounds {
+                            block::round_to_bf16(self.isa, values, stride, self.pairs.is_some(), to.cast());
+                        } else if !block::narrow(self.isa, values, panel.storage, to.cast()) {
+                            return false;
                         }
                     }
                 }
@@ -186,6 +210,11 @@ impl PackedMatrix {
     /// How whole panels are stored.
     pub fn storage(&self) -> Storage {
         self.storage
+    }
+
+    /// What multiplies its whole panels, if their rows are interleaved in pairs.
+    pub(crate) fn pairs(&self) -> Option<PairDot> {
+        self.pairs
     }
 
     /// The memory that it takes.

@@ -4,6 +4,7 @@
 //! at a time, so it may have any strides. Each result is one chain of multiply-adds in the order of the depth, so its
 //! bits do not depend on how a product is cut into strips, nor on how the panel is stored.
 
+mod pairs;
 mod registers;
 pub(crate) mod steps;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 
 use std::ptr;
 
+pub(crate) use pairs::PairDot;
 pub(crate) use registers::multiply_whole;
 
 use crate::{Isa, Simd, with_token};

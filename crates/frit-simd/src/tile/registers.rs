@@ -163,7 +163,7 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
         if strip.accumulate {
             for r in 0..ROWS {
                 for v in 0..VECTORS {
-                    sums[r][v] = edge.load(s, out.offset(r as isize * out_stride), v);
+                    sums[r][v] = edge.load(s, out.wrapping_offset((r as isize).wrapping_mul(out_stride)), v);
                 }
             }
         }
@@ -199,7 +199,7 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
                 for _ in 0..steps {
                     let mut columns = [s.zero(); VECTORS];
                     for v in 0..VECTORS {
-                        let panel = right.offset((v / panel_vectors) as isize * panel_stride);
+                        let panel = right.wrapping_offset((v / panel_vectors) as isize * panel_stride);
                         columns[v] = step.right(panel, v % panel_vectors * lanes);
                     }
                     for r in 0..ROWS {
@@ -218,14 +218,14 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
         if P::INTEGER {
             let Rescale { offsets, scales } = progress.rescale;
             for v in 0..VECTORS {
-                let offset = s.to_bits(s.load(offsets.add(v * lanes).cast()));
+                let offset = s.to_bits(s.load(offsets.wrapping_add(v * lanes).cast()));
                 for r in 0..ROWS {
                     sums[r][v] = s.with_bits(s.add_i32(s.to_bits(sums[r][v]), offset));
                 }
             }
             if !scales.is_null() {
                 for v in 0..VECTORS {
-                    let scale = s.load(scales.add(v * lanes));
+                    let scale = s.load(scales.wrapping_add(v * lanes));
                     for r in 0..ROWS {
                         sums[r][v] = s.mul(s.to_f32(s.to_bits(sums[r][v])), scale);
                     }
@@ -243,7 +243,8 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
         if !finish.residual.is_null() {
             for r in 0..ROWS {
                 for v in 0..VECTORS {
-                    let addend = edge.load(s, residual.offset(r as isize * finish.residual_stride), v);
+                    let addend =
+                        edge.load(s, residual.wrapping_offset((r as isize).wrapping_mul(finish.residual_stride)), v);
                     sums[r][v] = s.add(sums[r][v], addend);
                 }
             }
@@ -257,7 +258,7 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
         }
         for r in 0..ROWS {
             for v in 0..VECTORS {
-                edge.store(s, out.offset(r as isize * out_stride), v, sums[r][v]);
+                edge.store(s, out.wrapping_offset((r as isize).wrapping_mul(out_stride)), v, sums[r][v]);
             }
         }
     }
@@ -274,7 +275,7 @@ impl<const VECTORS: usize> Edge<VECTORS> {
     unsafe fn load<S: Simd>(self, s: S, row: *const f32, vector: usize) -> S::F32 {
         // SAFETY: the caller's promise.
         unsafe {
-            let from = row.add(vector * S::LANES);
+            let from = row.wrapping_add(vector * S::LANES);
             if self.is_masked::<S>(vector) { s.load_partial(from, self.0) } else { s.load(from) }
         }
     }
@@ -285,7 +286,7 @@ impl<const VECTORS: usize> Edge<VECTORS> {
     unsafe fn store<S: Simd>(self, s: S, row: *mut f32, vector: usize, value: S::F32) {
         // SAFETY: the caller's promise.
         unsafe {
-            let to = row.add(vector * S::LANES);
+            let to = row.wrapping_add(vector * S::LANES);
             if self.is_masked::<S>(vector) { s.store_partial(to, value, self.0) } else { s.store(to, value) }
         }
     }

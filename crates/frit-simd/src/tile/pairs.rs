@@ -1,0 +1,174 @@
+//! Products of bf16 numbers, two to a lane, summed in `f32`: twice the work for each instruction.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+use super::Strip;
+use crate::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Avx512, Simd};
+
+/// Proof that the machine multiplies pairs of bf16 numbers faster than it does `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PairDot {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512Pairs),
+    #[cfg(test)]
+    Emulated,
+}
+
+impl PairDot {
+    pub fn detect(isa: Isa) -> Option<Self> {
+        match isa {
+            // Intel's cores have the instruction too, but at no more than half the rate of their multiply-adds.
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(s) if is_x86_feature_detected!("avx512bf16") && is_amd() => Some(Self::Avx512(Avx512Pairs(s))),
+            #[cfg(test)]
+            Isa::Emulated(_) => Some(Self::Emulated),
+            _ => None,
+        }
+    }
+
+    /// Rounds rows of `count` values to nearest, and writes them as pairs, padded with zeros to a whole vector.
+    ///
+    /// # Safety
+    /// Each is a first row and the elements between rows. They must be valid, and either the same or apart.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub unsafe fn round_rows(self, from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
+        // SAFETY: the caller's promise, and the proof is in `self`.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(Avx512Pairs(s)) => round_rows_avx512(s, from, to, rows, count),
+                #[cfg(test)]
+                Self::Emulated => emulated::round_rows(from, to, rows, count),
+            }
+        }
+    }
+
+    /// Computes a strip whose left side and whole panel are pairs, and whose depth counts them.
+    ///
+    /// # Safety
+    /// As for [`super::multiply`].
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub unsafe fn multiply(self, strip: &Strip<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(step) => super::multiply_whole(step, strip, super::Rescale::NONE),
+                #[cfg(test)]
+                Self::Emulated => super::multiply_whole(emulated::Pairs, strip, super::Rescale::NONE),
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_amd() -> bool {
+    // Asking traps to the hypervisor, so it is done once.
+    static IS_AMD: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| __cpuid(0).ebx == u32::from_le_bytes(*b"Auth"));
+    *IS_AMD
+}
+
+/// `vdpbf16ps`.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512Pairs(Avx512);
+
+#[cfg(target_arch = "x86_64")]
+impl super::steps::Step for Avx512Pairs {
+    type Token = Avx512;
+
+    #[inline(always)]
+    fn token(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter(self, body: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+        fn call(body: impl FnOnce()) {
+            body();
+        }
+        // SAFETY: the step is only made where the machine has these features.
+        unsafe { call(body) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, left: __m512, right: __m512, sum: __m512) -> __m512 {
+        use std::mem::transmute;
+        // SAFETY: as above, and any bits are a vector of either type.
+        unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(left), transmute::<__m512, __m512bh>(right)) }
+    }
+}
+
+/// # Safety
+/// As for [`PairDot::round_rows`], on a machine with these features.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+unsafe fn round_rows_avx512(s: Avx512, from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
+    const LANES: usize = Avx512::LANES;
+    let (whole, rest) = (count / (2 * LANES), count % (2 * LANES));
+    for row in 0..rows as isize {
+        // SAFETY: the caller's promise. A masked load touches none of the lanes that it leaves out.
+        unsafe {
+            let (from, to) = (from.0.offset(row * from.1), to.0.offset(row * to.1).cast::<__m512bh>());
+            for vector in 0..whole {
+                let (first, second) =
+                    (s.load(from.add(2 * vector * LANES)), s.load(from.add((2 * vector + 1) * LANES)));
+                // The instruction's second operand becomes the lower half.
+                to.add(vector).write_unaligned(_mm512_cvtne2ps_pbh(second, first));
+            }
+            if rest > 0 {
+                let from = from.add(2 * whole * LANES);
+                let first = s.load_partial(from, rest.min(LANES));
+                let second = s.load_partial(from.wrapping_add(LANES), rest.saturating_sub(LANES));
+                to.add(whole).write_unaligned(_mm512_cvtne2ps_pbh(second, first));
+            }
+        }
+    }
+}
+
+/// The same in plain Rust, so that everything around the two instructions is tested on any machine.
+#[cfg(test)]
+mod emulated {
+    use half::bf16;
+
+    use crate::simd::{Emulated, MAX_LANES};
+    use crate::tile::steps::Step;
+
+    #[derive(Clone, Copy)]
+    pub struct Pairs;
+
+    impl Step for Pairs {
+        type Token = Emulated;
+
+        fn token(self) -> Emulated {
+            Emulated
+        }
+
+        #[inline(never)]
+        fn mul_add(self, left: [f32; MAX_LANES], right: [f32; MAX_LANES], sum: [f32; MAX_LANES]) -> [f32; MAX_LANES] {
+            let halves = |word: f32| bytemuck::cast::<f32, [bf16; 2]>(word).map(bf16::to_f32);
+            std::array::from_fn(|i| {
+                let (a, b) = (halves(left[i]), halves(right[i]));
+                a[0].mul_add(b[0], a[1].mul_add(b[1], sum[i]))
+            })
+        }
+    }
+
+    pub unsafe fn round_rows(from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
+        for row in 0..rows as isize {
+            for k in 0..count.next_multiple_of(2 * MAX_LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let value = if k < count { *from.0.offset(row * from.1).add(k) } else { 0.0 };
+                    *to.0.offset(row * to.1).cast::<bf16>().add(k) = bf16::from_f32(value);
+                }
+            }
+        }
+    }
+}
