@@ -28,6 +28,8 @@ use frit_simd::{OutOfMemory, Team};
 pub(crate) struct Machine {
     pub isa: Isa,
     pub team: &'static Team,
+    /// Whether products by weights may round their operands to bf16.
+    pub allows_bf16: bool,
 }
 
 impl Machine {
@@ -45,7 +47,17 @@ pub struct Cpu {
 impl Cpu {
     /// A back end that uses this instruction set on this many threads, counting the caller's.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        Self { machine: Machine { isa, team: Team::shared(threads) }, weights: weights::Store::default() }
+        Self {
+            machine: Machine { isa, team: Team::shared(threads), allows_bf16: false },
+            weights: weights::Store::default(),
+        }
+    }
+
+    /// The same back end, whose products by weights may round their operands to bf16. Sums stay in `f32`.
+    #[must_use]
+    pub fn allowing_bf16(mut self, allowed: bool) -> Self {
+        self.machine.allows_bf16 = allowed;
+        self
     }
 }
 

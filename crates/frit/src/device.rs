@@ -54,8 +54,9 @@ impl Device {
         let (threads, precision) = (profile.thread_count()?, profile.precision);
         match self {
             Self::Cpu | Self::Reference => {
-                ensure!(precision == Precision::F32, Unsupported, "device {self} has no precision {precision}");
-                Ok(if self == Self::Cpu { Some(Box::new(Cpu::new(isa()?, threads))) } else { None })
+                let bf16 = self == Self::Cpu && precision == Precision::Bf16;
+                ensure!(bf16 || precision == Precision::F32, Unsupported, "device {self} has no precision {precision}");
+                Ok(if self == Self::Cpu { Some(Box::new(Cpu::new(isa()?, threads).allowing_bf16(bf16))) } else { None })
             }
             Self::Cuda(_) | Self::Wgpu(_) => bail!(Device, "this build of Frit has no device {self}"),
         }

@@ -28,12 +28,13 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
     if step.inputs[0].dtype != DType::F32 {
         return Ok(None);
     }
-    let Machine { isa, team, .. } = loader.machine;
+    let Machine { isa, team, allows_bf16, .. } = loader.machine;
+    let pack = if allows_bf16 { PackedMatrix::rounded } else { PackedMatrix::compact };
     let weights = loader.pack(program, &step.inputs[1], "", |Elements { bytes, offset, layout, .. }| {
         let (layout, batch_strides) = distinct_matrices(layout);
         let batch_axes = batch_strides.len();
         let source = MatrixSource { bytes, storage: Storage::F32, offset, layout: &layout, batch_axes };
-        let matrix = Arc::new(PackedMatrix::compact(isa, &source, team).map_err(out_of_memory)?);
+        let matrix = Arc::new(pack(isa, &source, team).map_err(out_of_memory)?);
         let size = matrix.bytes();
         Ok((Weights { matrix, batch_strides }, size))
     })?;
