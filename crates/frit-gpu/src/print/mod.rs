@@ -1,0 +1,200 @@
+//! Prints a kernel as source code. The two languages share their control flow, and a [`Dialect`] spells the rest.
+
+mod cuda;
+mod wgsl;
+
+use frit_ir::{Binary, DType, Scalar};
+
+use crate::lang::{Atomic, Function, Kernel, Place, Statement, Term};
+
+/// The name of every kernel's entry point.
+pub const ENTRY: &str = "frit_kernel";
+
+/// A language that kernels are printed in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Language {
+    /// CUDA C. The entry point takes a pointer for each buffer, then an `unsigned` for each parameter, and its shared
+    /// memory is dynamic.
+    Cuda,
+    /// WGSL. Binding 0 is a uniform array of the number of groups and then the parameters, and the buffers follow.
+    /// Groups are numbered row by row over the first two dimensions of the dispatch.
+    Wgsl,
+}
+
+impl Kernel {
+    /// Its source code.
+    pub fn print(&self, language: Language) -> String {
+        match language {
+            Language::Cuda => cuda::print(self),
+            Language::Wgsl => wgsl::print(self),
+        }
+    }
+}
+
+trait Dialect {
+    fn constant(&self, value: Scalar) -> String;
+    fn declare(&self, name: &str, dtype: DType, mutable: bool, value: &str) -> String;
+    /// `types` are those of the first argument and of the result.
+    fn function(&self, function: Function, types: (DType, DType), args: &[String]) -> String;
+    /// An expression for one word, or for a vector of `words`.
+    fn load(&self, buffer: Option<usize>, index: &str, words: usize) -> String;
+    fn store(&self, buffer: Option<usize>, index: &str, words: &[String]) -> String;
+    fn atomic(&self, operation: Atomic, buffer: usize, index: &str, value: &str) -> String;
+    fn barrier(&self) -> &'static str;
+    /// What declares a constant whose type is inferred.
+    fn inferred(&self) -> &'static str;
+}
+
+struct Printer<'a> {
+    kernel: &'a Kernel,
+    dialect: &'a dyn Dialect,
+    text: String,
+    depth: usize,
+}
+
+/// The statements of `kernel`, indented once.
+fn body(kernel: &Kernel, dialect: &dyn Dialect) -> String {
+    let mut printer = Printer { kernel, dialect, text: String::new(), depth: 0 };
+    printer.block(&kernel.body);
+    printer.text
+}
+
+impl Printer<'_> {
+    fn line(&mut self, line: &str) {
+        self.text.extend(std::iter::repeat_n("    ", self.depth).chain([line, "\n"]));
+    }
+
+    fn block(&mut self, statements: &[Statement]) {
+        self.depth += 1;
+        statements.iter().for_each(|statement| self.statement(statement));
+        self.depth -= 1;
+    }
+
+    fn term(&self, term: Term) -> String {
+        match term {
+            Term::Constant(value) => self.dialect.constant(value),
+            Term::Local(local) => format!("v{local}"),
+            Term::Parameter(position) => format!("p{position}"),
+            Term::Thread => "thread_index".to_owned(),
+            Term::Group => "group_index".to_owned(),
+        }
+    }
+
+    fn terms(&self, terms: &[Term]) -> Vec<String> {
+        terms.iter().map(|&term| self.term(term)).collect()
+    }
+
+    fn dtype(&self, term: Term) -> DType {
+        match term {
+            Term::Constant(value) => value.dtype(),
+            Term::Local(local) => self.kernel.locals[local],
+            Term::Parameter(_) | Term::Thread | Term::Group => DType::U32,
+        }
+    }
+
+    fn declaration(&self, local: usize, mutable: bool, value: &str) -> String {
+        self.dialect.declare(&format!("v{local}"), self.kernel.locals[local], mutable, value)
+    }
+
+    fn define(&mut self, local: usize, value: &str) {
+        self.line(&format!("{};", self.declaration(local, false, value)));
+    }
+
+    fn statement(&mut self, statement: &Statement) {
+        let dialect = self.dialect;
+        match statement {
+            Statement::Let { result, function, args } => {
+                let types = (self.dtype(args[0]), self.kernel.locals[*result]);
+                self.define(*result, &dialect.function(*function, types, &self.terms(args)));
+            }
+            Statement::Declare { variable, initial } => {
+                self.line(&format!("{};", self.declaration(*variable, true, &self.term(*initial))));
+            }
+            Statement::Assign { variable, value } => self.line(&format!("v{variable} = {};", self.term(*value))),
+            Statement::Load { results, place: Place { buffer, index } } => {
+                let loaded = dialect.load(*buffer, &self.term(*index), results.len());
+                if let [result] = results[..] {
+                    return self.define(result, &loaded);
+                }
+                let vector = format!("w{}", results[0]);
+                self.line(&format!("{} {vector} = {loaded};", dialect.inferred()));
+                results
+                    .iter()
+                    .zip("xyzw".chars())
+                    .for_each(|(&word, lane)| self.define(word, &format!("{vector}.{lane}")));
+            }
+            Statement::Store { place, words } => {
+                self.line(&dialect.store(place.buffer, &self.term(place.index), &self.terms(words)));
+            }
+            Statement::Atomic { result, operation, place, value } => {
+                let (index, value) = (self.term(place.index), self.term(*value));
+                self.define(*result, &dialect.atomic(*operation, place.buffer.unwrap_or(0), &index, &value));
+            }
+            Statement::Barrier => self.line(dialect.barrier()),
+            Statement::If { condition, then } => {
+                self.line(&format!("if ({}) {{", self.term(*condition)));
+                self.block(then);
+                self.line("}");
+            }
+            Statement::For { counter, start, end, step, body } => {
+                let (first, end, step) =
+                    (self.declaration(*counter, true, &self.term(*start)), self.term(*end), self.term(*step));
+                self.line(&format!("for ({first}; v{counter} < {end}; v{counter} += {step}) {{"));
+                self.block(body);
+                self.line("}");
+            }
+            Statement::Break => self.line("break;"),
+            Statement::Return => self.line("return;"),
+            Statement::Ptx { text, results, updated, args } => {
+                for &result in results {
+                    self.line(&format!("{};", self.declaration(result, true, "0")));
+                }
+                let operand =
+                    |mode, term| format!("\"{mode}{}\"({})", cuda::constraint(self.dtype(term)), self.term(term));
+                let written =
+                    results.iter().map(|&local| ("=", local)).chain(updated.iter().map(|&local| ("+", local)));
+                let written: Vec<_> = written.map(|(mode, local)| operand(mode, Term::Local(local))).collect();
+                let read: Vec<_> = args.iter().map(|&arg| operand("", arg)).collect();
+                self.line(&format!(
+                    "asm volatile({text:?} : {} : {} : \"memory\");",
+                    written.join(", "),
+                    read.join(", ")
+                ));
+            }
+        }
+    }
+}
+
+/// How both languages spell a function, if it is an operator.
+fn operator(function: Binary, dtype: DType) -> Option<&'static str> {
+    Some(match function {
+        Binary::Add => "+",
+        Binary::Sub => "-",
+        Binary::Mul => "*",
+        Binary::Div => "/",
+        Binary::Rem if dtype.is_integer() => "%",
+        Binary::And => "&",
+        Binary::Or => "|",
+        Binary::Xor if dtype == DType::Bool => "!=",
+        Binary::Xor => "^",
+        Binary::Shl => "<<",
+        Binary::Shr => ">>",
+        Binary::Eq => "==",
+        Binary::Lt => "<",
+        Binary::Le => "<=",
+        Binary::Rem | Binary::Mod | Binary::Pow | Binary::Min | Binary::Max => return None,
+    })
+}
+
+/// The definitions in `library` that `code` calls, directly or not. Blank lines part them, and each calls only earlier
+/// ones. Their names start with `frit_`.
+fn helpers(library: &str, code: &str) -> String {
+    let mut needed = String::new();
+    for definition in library.rsplit("\n\n") {
+        let name = definition.find("frit_").and_then(|start| definition[start..].split_inclusive('(').next());
+        if name.is_some_and(|name| code.contains(name) || needed.contains(name)) {
+            needed = format!("{}\n\n{needed}", definition.trim_end());
+        }
+    }
+    needed
+}

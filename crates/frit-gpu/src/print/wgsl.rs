@@ -1,0 +1,158 @@
+//! WGSL, which naga takes on to SPIR-V, MSL and HLSL.
+
+use std::fmt::Write;
+
+use frit_ir::{Binary, DType, Scalar, Unary};
+
+use super::{Dialect, ENTRY, body, helpers, operator};
+use crate::lang::{Atomic, BufferSlot, Function, Kernel};
+
+struct Wgsl<'a>(&'a [BufferSlot]);
+
+/// WGSL's smallest unit is the word, so threads that write parts of one must do so atomically.
+fn is_atomic(slot: BufferSlot) -> bool {
+    slot.atomic || slot.written && slot.bytes < 4
+}
+
+pub fn print(kernel: &Kernel) -> String {
+    let interface = kernel.interface();
+    let vectors = (interface.parameters.len() + 1).div_ceil(4);
+    let mut text = format!("@group(0) @binding(0) var<uniform> launch: array<vec4<u32>, {vectors}>;\n");
+    // One allocation holds a step's inputs and its outputs, and wgpu refuses to bind it as both read-only and writable.
+    for (position, &slot) in interface.buffers.iter().enumerate() {
+        let unit = match slot.bytes {
+            _ if is_atomic(slot) => "atomic<u32>",
+            16 => "vec4<u32>",
+            8 => "vec2<u32>",
+            _ => "u32",
+        };
+        _ = writeln!(text, "@group(0) @binding({}) var<storage, read_write> b{position}: array<{unit}>;", position + 1);
+    }
+    if interface.shared_words > 0 {
+        _ = writeln!(text, "var<workgroup> words: array<u32, {}>;", interface.shared_words);
+    }
+    let body = body(kernel, &Wgsl(&interface.buffers));
+    _ = write!(
+        text,
+        "
+{}@compute @workgroup_size({})
+fn {ENTRY}(
+    @builtin(local_invocation_index) thread_index: u32,
+    @builtin(workgroup_id) position: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {{
+    let group_index = position.y * grid.x + position.x;
+    if (group_index >= launch[0][0]) {{ return; }}
+",
+        helpers(include_str!("library.wgsl"), &body),
+        interface.threads
+    );
+    for position in 0..interface.parameters.len() {
+        _ = writeln!(text, "    let p{position} = launch[{}][{}];", (position + 1) / 4, (position + 1) % 4);
+    }
+    text + &body + "}\n"
+}
+
+/// The word that holds an access of one or two bytes, and the position of its lowest bit.
+fn part(buffer: usize, index: &str, bytes: usize) -> (String, String) {
+    (format!("b{buffer}[{index} / {}u]", 4 / bytes), format!("({index} % {}u * {}u)", 4 / bytes, 8 * bytes))
+}
+
+impl Dialect for Wgsl<'_> {
+    fn constant(&self, value: Scalar) -> String {
+        match value.dtype() {
+            DType::Bool => value.to_string(),
+            DType::U32 => format!("{value}u"),
+            DType::U64 => format!("{value}lu"),
+            DType::I64 if value == Scalar::lowest(DType::I64) => "i64(-9223372036854775807 - 1)".to_owned(),
+            DType::F32 if value.to_f64().is_finite() => format!("({value}f)"),
+            // A constant expression may not be infinite or NaN.
+            DType::F32 => format!("frit_float({:#x}u)", value.bits()),
+            dtype => format!("{dtype}({value})"),
+        }
+    }
+
+    fn declare(&self, name: &str, _: DType, mutable: bool, value: &str) -> String {
+        format!("{} {name} = {value}", if mutable { "var" } else { "let" })
+    }
+
+    fn function(&self, function: Function, (from, to): (DType, DType), args: &[String]) -> String {
+        let (a, list) = (&args[0], args.join(", "));
+        match function {
+            Function::Unary(Unary::Neg) => format!("-{a}"),
+            Function::Unary(Unary::Not) => format!("{}{a}", if to == DType::Bool { '!' } else { '~' }),
+            Function::Unary(
+                function @ (Unary::Abs
+                | Unary::Floor
+                | Unary::Ceil
+                | Unary::Round
+                | Unary::Sqrt
+                | Unary::Exp
+                | Unary::Atan),
+            ) => format!("{}({a})", function.name()),
+            Function::Unary(function) => format!("frit_{}({a})", function.name()),
+            Function::Binary(Binary::Div) if to.is_float() => format!("frit_div({list})"),
+            Function::Binary(function @ (Binary::Min | Binary::Max)) => format!("{}({list})", function.name()),
+            Function::Binary(function) => match operator(function, from) {
+                Some(sign) => format!("{a} {sign} {}", args[1]),
+                None => format!("frit_{}({list})", function.name()),
+            },
+            Function::Select => format!("select({}, {}, {a})", args[2], args[1]),
+            Function::Fma => format!("fma({list})"),
+            Function::Convert => format!("{to}({a})"),
+            Function::Bitcast => format!("bitcast<{to}>({a})"),
+            // A kernel that takes an address needs PTX, and is never given to a device that reads WGSL.
+            Function::Read | Function::Address(_) => a.clone(),
+            Function::FastExp2 => format!("exp2({a})"),
+            Function::FastDiv => format!("{a} / {}", args[1]),
+            Function::Log1p => format!("frit_log1p({a})"),
+            Function::PackHalves => format!("frit_half({a}) | (frit_half({}) << 16u)", args[1]),
+            Function::UnpackHalf => format!("unpack2x16float({a}).x"),
+            Function::ShuffleXor => format!("subgroupShuffleXor({list})"),
+        }
+    }
+
+    fn load(&self, buffer: Option<usize>, index: &str, words: usize) -> String {
+        let Some(buffer) = buffer else {
+            // Shared memory is an array of words, since threads that write lanes of one vector would race on Metal.
+            let rest: String = (1..words).map(|word| format!(", words[{index} + {word}u]")).collect();
+            return if words == 1 { format!("words[{index}]") } else { format!("vec{words}(words[{index}]{rest})") };
+        };
+        let slot = self.0[buffer];
+        let read = |word: String| if is_atomic(slot) { format!("atomicLoad(&{word})") } else { word };
+        if slot.bytes >= 4 {
+            return read(format!("b{buffer}[{index}]"));
+        }
+        let (word, shift) = part(buffer, index, slot.bytes);
+        format!("{} >> {shift}", read(word))
+    }
+
+    fn store(&self, buffer: Option<usize>, index: &str, words: &[String]) -> String {
+        let Some(buffer) = buffer else {
+            let stores = words.iter().enumerate().map(|(at, word)| format!("words[{index} + {at}u] = {word};"));
+            return stores.collect::<Vec<_>>().join(" ");
+        };
+        let (slot, list) = (self.0[buffer], words.join(", "));
+        match slot.bytes {
+            1 | 2 => {
+                let ((word, shift), mask) = (part(buffer, index, slot.bytes), (1u32 << (8 * slot.bytes)) - 1);
+                format!("atomicAnd(&{word}, ~({mask}u << {shift})); atomicOr(&{word}, {list} << {shift});")
+            }
+            4 if slot.atomic => format!("atomicStore(&b{buffer}[{index}], {list});"),
+            4 => format!("b{buffer}[{index}] = {list};"),
+            _ => format!("b{buffer}[{index}] = vec{}({list});", words.len()),
+        }
+    }
+
+    fn atomic(&self, operation: Atomic, buffer: usize, index: &str, value: &str) -> String {
+        format!("atomic{operation:?}(&b{buffer}[{index}], {value})")
+    }
+
+    fn barrier(&self) -> &'static str {
+        "workgroupBarrier();"
+    }
+
+    fn inferred(&self) -> &'static str {
+        "let"
+    }
+}

@@ -1,0 +1,63 @@
+//! Lists the adapters, and says what each can do.
+
+use frit_gpu::{Capabilities, DeviceInfo, Language};
+use frit_ir::{Result, ensure};
+use wgpu::{Adapter, Backends, DeviceType, Features};
+
+/// The optional features that kernels use.
+pub const FEATURES: Features = Features::SHADER_INT64.union(Features::SUBGROUP);
+
+/// The adapters that can run Frit's kernels: discrete GPUs first, and software last.
+pub fn adapters() -> Result<Vec<Adapter>> {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // A debug build would otherwise turn validation layers on. The `WGPU_*` variables still can.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+    adapters.retain(|adapter| describe(adapter).capabilities.threads >= 256);
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    ensure!(
+        !adapters.is_empty(),
+        Device,
+        "wgpu found no Vulkan, Metal or DirectX 12 adapter: install the GPU's driver (on Linux also the Vulkan loader, \
+         libvulkan1), or use the cpu device"
+    );
+    Ok(adapters)
+}
+
+/// The devices, in the order of their numbers.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    Ok(adapters()?.iter().map(describe).collect())
+}
+
+pub fn describe(adapter: &Adapter) -> DeviceInfo {
+    let (info, limits, features) = (adapter.get_info(), adapter.limits(), adapter.features());
+    let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX) / 16 * 16;
+    let capabilities = Capabilities {
+        // wgpu does not tell.
+        processors: match info.device_type {
+            DeviceType::DiscreteGpu => 96,
+            DeviceType::Cpu => 2,
+            _ => 24,
+        },
+        subgroup: if features.contains(Features::SUBGROUP) { 1 << info.subgroup_min_size.max(1).ilog2() } else { 1 },
+        threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
+        shared_bytes: limits.max_compute_workgroup_storage_size as usize,
+        // The launch's uniform takes one place.
+        buffers: (limits.max_storage_buffers_per_shader_stage as usize)
+            .min((limits.max_buffers_and_acceleration_structures_per_shader_stage as usize).saturating_sub(1)),
+        range_bytes: size(limits.max_storage_buffer_binding_size),
+        allocation_bytes: size(limits.max_buffer_size),
+        int64: features.contains(Features::SHADER_INT64),
+        ..Capabilities::typical(Language::Wgsl)
+    };
+    let kind = if info.device_type == DeviceType::Cpu { ", in software on the CPU" } else { "" };
+    let api = format!("{:?} ({}){kind}", info.backend, format!("{} {}", info.driver, info.driver_info).trim());
+    // The platforms keep their own caches of compiled pipelines.
+    DeviceInfo { name: info.name, api, memory_bytes: None, identity: None, capabilities }
+}

@@ -1,0 +1,301 @@
+//! Buffers, pipelines and dispatches.
+
+use std::num::NonZeroU64;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+
+use frit_gpu::driver::{ALIGNMENT, Command, Handle, downcast};
+use frit_gpu::lang::Interface;
+use frit_gpu::print::ENTRY;
+use frit_gpu::{DeviceInfo, Driver};
+use frit_ir::{Bytes, Error, Result, error};
+use wgpu::{BufferUsages, ErrorFilter};
+
+use crate::adapters::{FEATURES, adapters, describe};
+
+/// The most dispatches in one submission. The GPU runs one while the next is encoded.
+const BATCH: usize = 256;
+
+/// The most bytes that wait in staging memory, in either direction.
+const STAGING_BYTES: usize = 64 << 20;
+
+/// An open adapter.
+pub struct Wgpu {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    info: DeviceInfo,
+    /// The most groups along one dimension of a dispatch.
+    grid_width: u32,
+    pending: Mutex<Pending>,
+    /// Where reads pass through.
+    staging: Mutex<Option<wgpu::Buffer>>,
+    /// What went wrong outside any call, such as the loss of the device.
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+/// What has been accepted and not yet submitted. Submitting is slow, so single launches wait for company.
+#[derive(Default)]
+struct Pending {
+    commands: Vec<Command>,
+    written_bytes: usize,
+}
+
+struct Pipeline {
+    pipeline: wgpu::ComputePipeline,
+    layout: wgpu::BindGroupLayout,
+}
+
+/// A command with everything made that it needs.
+struct Dispatch {
+    pipeline: wgpu::ComputePipeline,
+    bindings: wgpu::BindGroup,
+    groups: u32,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Wgpu {
+    /// Opens the adapter with this number.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let adapters = adapters()?;
+        let adapter = adapters.get(ordinal).ok_or_else(|| {
+            error!(Device, "there is no wgpu:{ordinal}, as wgpu sees {} adapters: run `frit devices`", adapters.len())
+        })?;
+        let (info, limits) = (describe(adapter), adapter.limits());
+        if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
+            tracing::warn!("wgpu:{ordinal} is {}, which runs in software: the cpu device is far faster", info.name);
+        }
+        let grid_width = limits.max_compute_workgroups_per_dimension;
+        let required_features = adapter.features() & FEATURES;
+        let descriptor = wgpu::DeviceDescriptor { required_features, required_limits: limits, ..Default::default() };
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+            .map_err(|error| error!(Device, "wgpu could not open {}: {error}", info.name))?;
+
+        let failure = Arc::new(Mutex::new(None));
+        let (uncaptured, lost) = (Arc::clone(&failure), Arc::clone(&failure));
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| *lock(&uncaptured) = Some(error.to_string())));
+        device.set_device_lost_callback(move |_, cause| *lock(&lost) = Some(format!("the device was lost: {cause}")));
+        Ok(Self { device, queue, info, grid_width, pending: Mutex::default(), staging: Mutex::default(), failure })
+    }
+
+    /// Turns the errors that wgpu reports during `work` into a result.
+    fn attempt<T>(&self, action: impl std::fmt::Display, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let filters = [ErrorFilter::Internal, ErrorFilter::Validation, ErrorFilter::OutOfMemory];
+        let scopes = filters.map(|filter| self.device.push_error_scope(filter));
+        let result = work();
+        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        match (errors.first(), &*lock(&self.failure)) {
+            (Some(wgpu::Error::OutOfMemory { .. }), _) => Err(error!(
+                Memory,
+                "the GPU has too little free memory to {action}: use smaller inputs or f16 precision, or stop what else \
+                 uses it"
+            )),
+            (_, Some(failure)) => Err(error!(Device, "wgpu could not {action}: {failure}")),
+            (Some(error), None) => Err(error!(Device, "wgpu could not {action}: {error}")),
+            (None, None) => result,
+        }
+    }
+
+    fn buffer(&self, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
+        let descriptor = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
+        self.device.create_buffer(&descriptor)
+    }
+
+    /// Puts all the commands' parameters in one uniform buffer, and makes their bind groups.
+    fn prepare(&self, commands: &[Command]) -> Result<Vec<Dispatch>> {
+        let (mut words, mut spans) = (Vec::<u32>::new(), Vec::new());
+        for command in commands {
+            spans.push((4 * words.len(), (4 + 4 * command.parameters.len()).next_multiple_of(16)));
+            words.push(command.groups);
+            words.extend(&command.parameters);
+            words.resize(words.len().next_multiple_of(ALIGNMENT / 4), 0);
+        }
+        let uniforms = self.buffer(4 * words.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST);
+        self.queue.write_buffer(&uniforms, 0, bytemuck::cast_slice(&words));
+
+        let dispatch = |(command, (offset, bytes)): (&Command, _)| {
+            let Pipeline { pipeline, layout } = downcast(&command.function)?;
+            let mut entries = vec![entry(0, &uniforms, offset, bytes)];
+            for range in &command.buffers {
+                entries.push(entry(entries.len(), downcast(&range.memory)?, range.offset, range.bytes));
+            }
+            let bindings =
+                self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
+            Ok(Dispatch { pipeline: pipeline.clone(), bindings, groups: command.groups })
+        };
+        commands.iter().zip(spans).map(dispatch).collect()
+    }
+
+    fn submit(&self, mut dispatches: &[Dispatch]) {
+        // A short first batch gets the GPU going.
+        let mut batch = BATCH / 8;
+        while !dispatches.is_empty() {
+            let (now, later) = dispatches.split_at(batch.min(dispatches.len()));
+            let mut encoder = self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default());
+            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+            for Dispatch { pipeline, bindings, groups } in now {
+                let rows = groups.div_ceil(self.grid_width);
+                pass.set_pipeline(pipeline);
+                pass.set_bind_group(0, bindings, &[]);
+                pass.dispatch_workgroups(groups.div_ceil(rows), rows, 1);
+            }
+            drop(pass);
+            self.queue.submit([encoder.finish()]);
+            (dispatches, batch) = (later, BATCH.min(2 * batch));
+        }
+    }
+
+    /// Submits the launches that are waiting.
+    fn flush(&self, pending: &mut Pending) -> Result<()> {
+        if pending.commands.is_empty() {
+            return Ok(());
+        }
+        let commands = std::mem::take(&mut pending.commands);
+        self.attempt("launch a kernel", || self.prepare(&commands).map(|dispatches| self.submit(&dispatches)))
+    }
+
+    /// Submits the writes that are waiting and then `commands`, and waits for them.
+    fn finish(&self, commands: Option<wgpu::CommandBuffer>, after_submitting: impl FnOnce()) -> Result<()> {
+        let submission_index = self.queue.submit(commands);
+        after_submitting();
+        let waited = self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
+        waited.map(drop).map_err(|error| error!(Device, "the GPU did not finish its work: {error}"))
+    }
+}
+
+fn entry(binding: usize, buffer: &wgpu::Buffer, offset: usize, bytes: usize) -> wgpu::BindGroupEntry<'_> {
+    let range = wgpu::BufferBinding { buffer, offset: offset as u64, size: NonZeroU64::new(bytes as u64) };
+    wgpu::BindGroupEntry { binding: binding as u32, resource: wgpu::BindingResource::Buffer(range) }
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    error!(Device, "wgpu could not read from the device: {cause}")
+}
+
+impl Driver for Wgpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Handle> {
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        self.attempt(format_args!("allocate {}", Bytes(bytes)), || Ok(Arc::new(self.buffer(bytes, usage)) as Handle))
+    }
+
+    fn write(&self, memory: &Handle, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (buffer, mut pending) = (downcast::<wgpu::Buffer>(memory)?, lock(&self.pending));
+        self.flush(&mut pending)?;
+        self.attempt("copy to the device", || {
+            for (part, at) in bytes.chunks(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)) {
+                self.queue.write_buffer(buffer, at as u64, part);
+                pending.written_bytes += part.len();
+                if pending.written_bytes >= STAGING_BYTES {
+                    pending.written_bytes = 0;
+                    self.finish(None, || ())?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn read(&self, memory: &Handle, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (buffer, mut kept) = (downcast::<wgpu::Buffer>(memory)?, lock(&self.staging));
+        self.flush(&mut lock(&self.pending))?;
+        let needed = bytes.len().min(STAGING_BYTES).next_power_of_two().max(4096);
+        let reused = kept.take().filter(|staging| staging.size() >= needed as u64);
+        let staging = self.attempt("copy from the device", || {
+            let staging =
+                reused.unwrap_or_else(|| self.buffer(needed, BufferUsages::MAP_READ | BufferUsages::COPY_DST));
+            for (part, at) in bytes.chunks_mut(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)) {
+                let (size, (sender, mapped)) = (part.len().next_multiple_of(4) as u64, mpsc::channel());
+                let mut encoder = self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default());
+                encoder.copy_buffer_to_buffer(buffer, at as u64, &staging, 0, size);
+                self.finish(Some(encoder.finish()), || {
+                    staging.map_async(wgpu::MapMode::Read, ..size, move |outcome| _ = sender.send(outcome));
+                })?;
+                mapped.recv().map_err(unreadable)?.map_err(unreadable)?;
+                part.copy_from_slice(&staging.get_mapped_range(..size).map_err(unreadable)?[..part.len()]);
+                staging.unmap();
+            }
+            Ok(staging)
+        })?;
+        *kept = Some(staging);
+        Ok(())
+    }
+
+    fn compile(&self, source: &str) -> Result<Vec<u8>> {
+        Ok(source.into())
+    }
+
+    unsafe fn load(&self, binary: &[u8], interface: &Interface) -> Result<Handle> {
+        let slot = |binding: usize| {
+            let storage = wgpu::BufferBindingType::Storage { read_only: false };
+            let ty = if binding == 0 { wgpu::BufferBindingType::Uniform } else { storage };
+            // With a size in the layout, wgpu has nothing to check at each dispatch.
+            let least = if binding == 0 { (4 + 4 * interface.parameters.len()).next_multiple_of(16) } else { 16 };
+            wgpu::BindGroupLayoutEntry {
+                binding: binding as u32,
+                visibility: wgpu::ShaderStages::COMPUTE,
+                ty: wgpu::BindingType::Buffer {
+                    ty,
+                    has_dynamic_offset: false,
+                    min_binding_size: NonZeroU64::new(least as u64),
+                },
+                count: None,
+            }
+        };
+        let entries: Vec<_> = (0..=interface.buffers.len()).map(slot).collect();
+        self.attempt("compile a kernel", || {
+            let source = wgpu::ShaderSource::Wgsl(String::from_utf8_lossy(binary));
+            // A checked kernel's loops are its author's, and may not end, which would let a compiler drop its checks.
+            let checks = wgpu::ShaderRuntimeChecks {
+                force_loop_bounding: interface.checked,
+                ..wgpu::ShaderRuntimeChecks::unchecked()
+            };
+            // SAFETY: a kernel checks its own indices and divisors, or else whoever launches it vouches for them.
+            let module = unsafe {
+                self.device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label: None, source }, checks)
+            };
+            let layout = self
+                .device
+                .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+            let layouts =
+                wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+            let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: None,
+                layout: Some(&self.device.create_pipeline_layout(&layouts)),
+                module: &module,
+                entry_point: Some(ENTRY),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    zero_initialize_workgroup_memory: false,
+                    ..Default::default()
+                },
+                cache: None,
+            });
+            Ok(Arc::new(Pipeline { pipeline, layout }) as Handle)
+        })
+    }
+
+    unsafe fn launch(&self, commands: &[Command]) -> Result<()> {
+        let mut pending = lock(&self.pending);
+        pending.commands.extend_from_slice(commands);
+        if commands.len() > 1 || pending.commands.len() >= BATCH { self.flush(&mut pending) } else { Ok(()) }
+    }
+
+    fn record(&self, commands: &[Command]) -> Result<Handle> {
+        self.attempt("prepare a recording", || Ok(Arc::new(self.prepare(commands)?) as Handle))
+    }
+
+    unsafe fn replay(&self, recording: &Handle) -> Result<()> {
+        self.flush(&mut lock(&self.pending))?;
+        self.attempt("replay a recording", || {
+            downcast::<Vec<Dispatch>>(recording).map(|dispatches| self.submit(dispatches))
+        })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.flush(&mut lock(&self.pending))?;
+        self.attempt("finish its work", || self.finish(None, || ()))
+    }
+}
