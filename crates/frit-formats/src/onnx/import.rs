@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use frit_ir::{Context as _, DType, Dim, Graph, Limits, List, Result, Tensor, TensorType, Value, bail, ensure, error};
+use rustc_hash::FxHashSet;
 
 use super::context::{Binding, Context, Job, MAX_EXPANSION};
 use super::form::Form;
@@ -137,7 +138,7 @@ fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
     }
     let items = cx.run(&model.body)?;
     cx.graph.set_origin(None);
-    let mut outputs = Vec::new();
+    let (mut outputs, mut names) = (Vec::new(), FxHashSet::default());
     for (port, item) in model.outputs().iter().zip(items) {
         let item = match (&port.declared, item) {
             (ValueType::Optional(_), item @ Item::Optional { .. }) => item,
@@ -148,15 +149,16 @@ fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
             (_, item) => item,
         };
         let form = Form::of(&cx.graph, &item, &|_| true);
-        match item {
-            Item::Tensor(value) => cx.graph.output(port.name.as_str(), value),
-            _ => {
-                is_plain = false;
-                for (index, value) in form.flatten(&mut cx, &item)?.into_iter().enumerate() {
-                    cx.graph.output(format!("{}[{index}]", port.name), value);
-                }
+        for value in form.flatten(&mut cx, &item)? {
+            // A file may list an output twice, but a graph's outputs have different names.
+            let mut name = port.name.clone();
+            let mut is_free = matches!(item, Item::Tensor(_));
+            while !(is_free && names.insert(name.clone())) {
+                (name, is_free, is_plain) = (format!("{name}[{}]", names.len()), true, false);
             }
+            cx.graph.output(name, value);
         }
+        is_plain &= matches!(item, Item::Tensor(_));
         outputs.push(form);
     }
     Ok(Imported { graph: cx.graph, inputs, outputs, is_plain })

@@ -12,6 +12,7 @@ mod item;
 mod known;
 mod load;
 mod ops;
+mod page;
 mod pins;
 mod proto;
 mod sizes;
@@ -19,6 +20,8 @@ mod subgraph;
 mod support;
 mod syntax;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use std::collections::BTreeMap;
@@ -30,6 +33,7 @@ use frit_ir::{Context as _, Result, Storage};
 pub use self::custom::{AttributeValue, CustomKernel, CustomNode, CustomOperators};
 pub use self::import::{Import, Imported};
 use self::load::ExternalData;
+pub use self::page::operator_page;
 pub use self::pins::{Needs, Pin, PinAxes, Pins};
 use self::syntax::{Body, Function, OperatorName, Opsets};
 pub use self::tensor::{read_tensor, read_value, write_tensor, write_value};

@@ -38,10 +38,13 @@ fn cast(cx: &mut Context, to: DType) -> Result<Value> {
     }
     cx.graph.map(&[x], |e, args| match to {
         DType::F8E8M0 => to_power_of_two(e, args[0], rounding, saturate),
-        // As in NumPy, these wrap where they overflow.
-        _ if to.is_integer() && to.bits() < 8 => {
-            let whole = e.cast(args[0], DType::I64);
-            Ok(e.cast(whole, to))
+        // ONNX leaves a float that is out of range open, and its reference gives zero.
+        _ if to.is_integer() && to.bits() < 8 && e.dtype(args[0]).is_float() => {
+            let whole = e.cast(args[0], DType::I32);
+            let narrow = e.cast(whole, to);
+            let kept = e.cast(narrow, DType::I32);
+            let fits = e.eq(kept, whole)?;
+            e.select(fits, whole, 0.0).map(|whole| e.cast(whole, to))
         }
         _ if saturate => saturating_cast(e, args[0], to),
         _ => Ok(e.cast(args[0], to)),

@@ -1,0 +1,85 @@
+//! Tests of the importer, on models that are written as text.
+
+mod control;
+mod loading;
+mod notation;
+mod sizes;
+
+use std::collections::BTreeMap;
+
+use frit_ir::eval::evaluate;
+use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
+
+use super::{CustomOperators, Import, Imported, Needs, OnnxModel, OnnxValue, Pins};
+use crate::mapped::InMemory;
+
+fn load(bytes: Vec<u8>) -> Result<OnnxModel> {
+    OnnxModel::from_memory(InMemory::share(bytes), &BTreeMap::new())
+}
+
+fn model(text: &str) -> OnnxModel {
+    load(notation::encode(text)).unwrap()
+}
+
+/// The import with no pins, which must not need any.
+fn import(text: &str) -> Result<Imported> {
+    match load(notation::encode(text))?.import(&Pins::default(), &CustomOperators::default(), &Limits::default())? {
+        Import::Ready(imported) => Ok(imported),
+        Import::Needs(needs) => panic!("it needs {needs:?}"),
+    }
+}
+
+fn refusal(text: &str) -> String {
+    import(text).unwrap_err().to_string()
+}
+
+/// Runs a model as the `frit` crate does, and also gives what had to be pinned.
+fn run_values(model: &OnnxModel, values: &[OnnxValue]) -> Result<(Vec<OnnxValue>, Needs)> {
+    let inputs: Vec<_> = model.inputs().iter().map(|port| port.name.as_str()).zip(values).collect();
+    let (mut needs, limits) = (Needs::default(), Limits::default());
+    loop {
+        match model.import(&model.pins(&needs, &inputs)?, &CustomOperators::default(), &limits)? {
+            Import::Needs(more) => assert!(needs.merge(&more), "{more:?} is asked for again"),
+            Import::Ready(imported) => {
+                imported.graph.verify().unwrap();
+                match evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, &limits) {
+                    Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => {}
+                    outputs => return Ok((imported.assemble_outputs(outputs?)?, needs)),
+                }
+            }
+        }
+    }
+}
+
+/// The tensors in a run's outputs as text, and what had to be pinned.
+fn run(text: &str, inputs: &[Tensor]) -> (String, Needs) {
+    let values: Vec<_> = inputs.iter().cloned().map(OnnxValue::from).collect();
+    let (outputs, needs) = run_values(&model(text), &values).unwrap();
+    let tensors: Vec<_> = outputs.iter().flat_map(OnnxValue::tensors).map(|tensor| format!("{tensor:?}")).collect();
+    (tensors.join(" "), needs)
+}
+
+/// As [`run`], for a run that must need no pins.
+fn run_unpinned(text: &str, inputs: &[Tensor]) -> String {
+    let (outputs, needs) = run(text, inputs);
+    assert_eq!(needs, Needs::default());
+    outputs
+}
+
+/// The `i64` numbers 0, 1, 2, ... in this shape.
+fn counting(shape: &[usize]) -> Tensor {
+    Tensor::from_fn(frit_ir::DType::I64, shape, &Limits::default(), |index| Ok(Scalar::from(index as i64))).unwrap()
+}
+
+#[test]
+fn the_operator_page_is_current() {
+    // Rewrite it with `UPDATE_EXPECT=1 cargo test -p frit-formats operator_page`.
+    expect_test::expect_file!["../../../../../docs/operators.md"].assert_eq(&super::operator_page());
+}
+
+#[test]
+fn no_operator_has_two_rows() {
+    let mut names: Vec<_> = super::ops::all().map(|operator| (operator.domain, operator.name)).collect();
+    names.sort_unstable();
+    assert_eq!(names.windows(2).find(|pair| pair[0] == pair[1]), None);
+}

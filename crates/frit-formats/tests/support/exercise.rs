@@ -1,0 +1,54 @@
+//! Takes any bytes through loading, importing and running. The mutation test and the fuzz target share this.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use frit_formats::mapped::InMemory;
+use frit_formats::onnx::{Axis, CustomOperators, Import, Needs, OnnxModel, OnnxValue, ValueType};
+use frit_ir::eval::evaluate;
+use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
+
+/// Runs the model in `file` on made-up inputs, and says whether it got to the end.
+///
+/// # Panics
+/// If Frit breaks one of its own rules. Any other error is a proper answer to a bad file.
+pub fn exercise(file: &[u8]) -> bool {
+    let deadline = Some(Instant::now() + Duration::from_millis(200));
+    match run(file, &Limits { memory: Some(1 << 20), deadline, ..Limits::default() }) {
+        Err(error) if error.kind() == ErrorKind::Internal => panic!("{error}"),
+        outcome => outcome.is_ok(),
+    }
+}
+
+fn run(file: &[u8], limits: &Limits) -> Result<Vec<OnnxValue>> {
+    let model = OnnxModel::from_memory(InMemory::share(file.to_vec()), &BTreeMap::new())?;
+    let values: Vec<_> = model.inputs().iter().map(|port| make_up(&port.declared, limits)).collect::<Result<_>>()?;
+    let inputs: Vec<_> = model.inputs().iter().map(|port| port.name.as_str()).zip(&values).collect();
+    let mut needs = Needs::default();
+    loop {
+        match model.import(&model.pins(&needs, &inputs)?, &CustomOperators::default(), limits)? {
+            Import::Needs(more) => assert!(needs.merge(&more), "{more:?} is asked for again"),
+            Import::Ready(imported) => {
+                imported.graph.verify().expect("an imported graph is well formed");
+                match evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, limits) {
+                    Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => {}
+                    outputs => return imported.assemble_outputs(outputs?),
+                }
+            }
+        }
+    }
+}
+
+fn make_up(declared: &ValueType, limits: &Limits) -> Result<OnnxValue> {
+    let dtype = declared.dtype()?;
+    let tensor = |shape: &[usize]| Tensor::from_fn(dtype, shape, limits, |at| Ok(Scalar::from((at as i64 + 1) % 3)));
+    Ok(match declared {
+        ValueType::Tensor { shape: Some(axes), .. } => {
+            let length = |axis: &Axis| if let Axis::Fixed(length) = axis { *length } else { 3 };
+            tensor(&axes.iter().map(length).collect::<Vec<_>>())?.into()
+        }
+        ValueType::Optional(inner) => OnnxValue::Optional(Some(Box::new(make_up(inner, limits)?))),
+        ValueType::Sequence(_) => OnnxValue::Sequence(vec![tensor(&[2])?, tensor(&[3])?]),
+        _ => tensor(&[2, 3])?.into(),
+    })
+}
