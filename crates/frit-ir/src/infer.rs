@@ -2,8 +2,8 @@
 
 use crate::text::List;
 use crate::{
-    Assumptions, DType, Dim, Expr, Graph, MAX_RANK, Op, PadMode, Reduction, Result, Results, TensorType, Window, bail,
-    ensure,
+    Assumptions, DType, Dim, Expr, Graph, MAX_RANK, Message, Op, PadMode, Reduction, Result, Results, TensorType,
+    Window, bail, ensure,
 };
 
 /// The types of `op`'s outputs. Relations between sizes that can't be proved are added to `assume`.
@@ -230,13 +230,55 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             TensorType::new(DType::I64, [count.clone()])
         }
         (Op::SegmentReduce(kind), [x, offsets]) => {
-            x.axis(0).and(reducible(*kind, x)).and(indices(offsets))?;
-            ensure!(offsets.rank() == 1, Invalid, "the row offsets must be a vector");
-            assume.at_most(&Dim::ONE, &offsets.shape[0], "the row offsets are empty")?;
-            x.with_axis(0, &offsets.shape[0] - 1)
+            x.axis(0).and(reducible(*kind, x))?;
+            x.with_axis(0, rows_of(offsets, assume)?)
+        }
+        (Op::EntryRows(entries), [offsets]) => {
+            rows_of(offsets, assume).map(|_| TensorType::new(DType::I64, [entries]))?
+        }
+        (Op::Aggregate { message, .. }, [offsets, rest @ ..]) => {
+            messages(message, rest, assume)?.with_axis(0, rows_of(offsets, assume)?)
+        }
+        (Op::AggregateMatMul { message, finish, .. }, [w, offsets, rest @ ..]) => {
+            let (own, operands) = rest.split_at(message.input_count().min(rest.len()));
+            let aggregate = messages(message, own, assume)?.with_axis(0, rows_of(offsets, assume)?);
+            let left = map(finish, &[&[&aggregate], operands].concat(), assume)?;
+            ensure!(
+                left == aggregate && left.rank() == 2,
+                Invalid,
+                "the finished aggregate must be a matrix of its own type"
+            );
+            single(&Op::MatMul, &[&left, w], assume)?
+        }
+        (Op::MessageSums(message), _) => {
+            let messages = messages(message, inputs, assume)?;
+            ensure!(messages.rank() > 1, Invalid, "the messages have no axis to sum");
+            messages.with_axis(messages.rank() - 1, 1)
         }
         _ => bail!(Invalid, "{} does not take {} inputs", op.name(), inputs.len()),
     })
+}
+
+/// The number of rows that `offsets` delimits.
+fn rows_of(offsets: &TensorType, assume: &mut Assumptions) -> Result<Dim> {
+    indices(offsets)?;
+    ensure!(offsets.rank() == 1, Invalid, "the row offsets must be a vector");
+    assume.at_most(&Dim::ONE, &offsets.shape[0], "the row offsets are empty")?;
+    Ok(&offsets.shape[0] - 1)
+}
+
+/// The type of all entries' messages together.
+fn messages(message: &Message, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<TensorType> {
+    ensure!(!inputs.is_empty() && inputs.len() == message.input_count(), Invalid, "the message has other inputs");
+    let operand = |(position, at): (usize, Option<usize>)| match at.map(|at| inputs[at]) {
+        Some(at) if at.rank() != 1 => bail!(Invalid, "a gathered operand's indices must be a vector"),
+        Some(at) => gathered(inputs[position], at, 0),
+        None => Ok(inputs[position].clone()),
+    };
+    let operands: Vec<_> = message.operands().map(operand).collect::<Result<_>>()?;
+    let messages = map(&message.expr, &operands.iter().collect::<Vec<_>>(), assume)?;
+    messages.axis(0).and(floats(&[&messages]))?;
+    Ok(messages)
 }
 
 fn map(expr: &Expr, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<TensorType> {

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{Binary, DType, Dim, Expr, Graph, Limits, Literal, Result, Scalar, Symbol, Tensor, TensorType};
+use crate::{Binary, DType, Dim, Expr, Graph, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType};
 
 /// What a node computes.
 ///
@@ -183,6 +183,29 @@ pub enum Op {
     ///
     /// The offsets must rise from zero to `entries`. An empty row gives [`Reduction::identity`].
     SegmentReduce(Reduction),
+    /// `(offsets [rows + 1])`: the `i64` row of each of this many entries, with offsets as in [`Op::SegmentReduce`].
+    EntryRows(Dim),
+    /// `(offsets [rows + 1], the message's inputs...)`: [`Op::SegmentReduce`] of float messages.
+    Aggregate {
+        /// How a row's messages combine.
+        kind: Reduction,
+        /// What each entry contributes.
+        message: Message,
+    },
+    /// `(w [k, n], offsets [rows + 1], the message's inputs..., operands...)`: an [`Op::Aggregate`] that gives
+    /// `[rows, k]`, then a map, then a product with `w`.
+    AggregateMatMul {
+        /// How a row's messages combine.
+        kind: Reduction,
+        /// What each entry contributes.
+        message: Message,
+        /// Argument 0 is the aggregate, and argument `i + 1` is operand `i`, which broadcasts to it.
+        finish: Expr,
+    },
+    /// `(the message's inputs...)`: each float message summed over its last axis, which stays with length 1.
+    ///
+    /// Of the product of two gathered operands, this is the sampled dense-dense product.
+    MessageSums(Message),
 
     /// `(condition, captures...)`: the outputs of one of two graphs, which both take the captures as their inputs.
     If {
@@ -411,7 +434,8 @@ impl Op {
             | Self::Sizes(dims)
             | Self::Reshape(dims)
             | Self::Broadcast(dims) => dims.iter_mut().collect(),
-            Self::Iota(dim) | Self::CheckIndices(dim) | Self::SortEdges(dim) | Self::TopK { k: dim, .. } => vec![dim],
+            Self::Iota(dim) | Self::CheckIndices(dim) | Self::TopK { k: dim, .. } => vec![dim],
+            Self::SortEdges(dim) | Self::EntryRows(dim) => vec![dim],
             Self::Slice { start, len, .. } => vec![start, len],
             Self::Pad { pads, .. }
             | Self::Conv { window: Window { pads, .. }, .. }

@@ -75,6 +75,10 @@ impl Op {
             Self::NonZero(_) => "non_zero",
             Self::SortEdges(_) => "sort_edges",
             Self::SegmentReduce(_) => "segment_reduce",
+            Self::EntryRows(_) => "entry_rows",
+            Self::Aggregate { .. } => "aggregate",
+            Self::AggregateMatMul { .. } => "aggregate_matmul",
+            Self::MessageSums(_) => "message_sums",
             Self::If { .. } => "if",
             Self::Loop { .. } => "loop",
             Self::Custom { operator, .. } => operator.name(),
@@ -117,6 +121,11 @@ impl Op {
             }
             Self::TopK { axis, largest, .. } => format!(" axis={axis}{}", flag(*largest, "largest")),
             Self::SegmentReduce(kind) => format!(" {}", lower(kind)),
+            Self::Aggregate { kind, message } => format!(" {} {message}", lower(kind)),
+            Self::AggregateMatMul { kind, message, finish } => {
+                format!(" {} {message} finish={{{finish}}}", lower(kind))
+            }
+            Self::MessageSums(message) => format!(" {message}"),
             Self::Loop { carried, .. } => format!(" carried={carried}"),
             _ => String::new(),
         }

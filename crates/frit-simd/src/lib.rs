@@ -22,6 +22,7 @@ mod plane;
 pub mod rows;
 mod sequence;
 pub mod simd;
+pub mod sparse;
 #[cfg(test)]
 mod strided;
 mod team;

@@ -10,6 +10,7 @@ mod indexing;
 mod movement;
 mod products;
 mod reductions;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -169,6 +170,9 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
             Ok(vec![positions])
         }
         Op::SortEdges(rows) => indexing::sort_edges(&inputs[0], sizes.length(rows)?, limits),
+        Op::Aggregate { .. } | Op::AggregateMatMul { .. } | Op::MessageSums(_) => {
+            Ok(vec![sparse::fused(op, inputs, limits)?])
+        }
         Op::If { then, otherwise, results } => run_if(results, inputs, sizes, |taken, captures, sizes| {
             evaluate_nested(if taken { then } else { otherwise }, captures, sizes, limits)
         }),
@@ -229,6 +233,7 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         (&Op::Softmax { axis, log }, [x]) => reductions::softmax(x, axis, log, out, clock),
         (&Op::TopK { axis, largest, .. }, [x]) => widened!(x, reductions::top_k(x, axis, largest, out, clock)),
         (&Op::SegmentReduce(kind), [x, offsets]) => widened!(x, reductions::segments(kind, x, offsets, out, clock)),
+        (Op::EntryRows(_), [offsets]) => sparse::entry_rows(offsets, out),
         (&Op::Gather(axis), [x, at]) => indexing::gather(x, at, axis, indexing::Form::Slices, out, clock),
         (&Op::GatherElements(axis), [x, at]) => indexing::gather(x, at, axis, indexing::Form::Elements, out, clock),
         (Op::CheckIndices(bound), [at]) => indexing::check_indices(at, sizes.length(bound)?, out),

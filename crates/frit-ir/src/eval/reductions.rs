@@ -180,14 +180,11 @@ pub(super) fn segments<W: Wide>(
     clock: &mut Clock,
 ) -> Result<()> {
     let (Around { length: entries, inner, .. }, rows) = (Around::new(x.shape(), 0), offsets.count() - 1);
-    let offset = |row: usize| offsets.get(row).to_i128();
-    let (first, last) = (offset(0), offset(rows));
-    ensure!(first == 0 && last == entries as i128, Input, "row offsets go from {first} to {last}, not 0 to {entries}");
+    super::sparse::check_offsets(offsets, entries)?;
+    let offset = |row: usize| offsets.get(row).to_i128() as usize;
     let (reader, mut writer) = (Reader::new(x), Writer::new(out)?);
     for row in 0..rows {
-        let (start, end) = (offset(row), offset(row + 1));
-        ensure!(start <= end && end <= last, Input, "row {row} has entries {start} to {end}, of {entries}");
-        let span = start as usize..end as usize;
+        let span = offset(row)..offset(row + 1);
         for column in 0..inner {
             let values = span.clone().map(|entry| reader.get(entry * inner + column));
             let total = values.fold(W::from_scalar(kind.identity(x.dtype())), |a, b| a.combine(kind, b));

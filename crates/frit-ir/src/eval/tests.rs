@@ -196,7 +196,7 @@ fn edges_are_grouped_and_reduced() {
     let x = tensor(&[4], &[1f32, 2.0, 3.0, 5.0]);
     check(Op::SegmentReduce(Reduction::Mean), &[x.clone(), sorted[0].clone()], &[4], &[1.5f32, 0.0, 4.0, 0.0]);
     let falling = tensor(&[4], &[0, 3, 2, 4]);
-    fails(try_run(Op::SegmentReduce(Reduction::Sum), &[x, falling]), ErrorKind::Input, "row 1 has entries 3 to 2");
+    fails(try_run(Op::SegmentReduce(Reduction::Sum), &[x, falling]), ErrorKind::Input, "row offset 2 is 2");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::{Fault, Kernel, Layout, Task};
 
 /// Reads the indices into one axis.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct IndexReader {
+pub(crate) struct IndexReader {
     wide: bool,
     pub bound: usize,
 }

@@ -12,6 +12,7 @@ mod scatter;
 mod tests;
 
 pub use gather::Gather;
+pub(crate) use indices::IndexReader;
 pub use indices::{CheckIndices, Indexing, Iota};
 pub use pad::Pad;
 pub use resample::Resample;
