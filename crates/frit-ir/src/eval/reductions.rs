@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::walk::{Around, Clock, Rows, offset_of, strides};
 use super::wide::{Reader, Wide, Writer, scratch};
-use crate::{Reduction, Result, Tensor, ensure};
+use crate::{Reduction, Result, Tensor};
 
 /// The groups of a tensor's elements that differ only along some axes, in the row-major order of the other axes.
 struct Groups {
