@@ -16,7 +16,7 @@ impl Step {
         let from_end = |view: &View, axis: usize| volume([&view.shape[view.rank() - 1 - axis]], sizes);
         let written = self.outputs.first().map_or(0.0, count);
         match (&self.op, &self.inputs[..]) {
-            (Op::MatMul | Op::ByteMatMul, [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::MatMul | Op::ByteMatMul | Op::CodedMatMul, [a, ..]) => 2.0 * written * from_end(a, 0),
             (Op::Conv { .. }, [_, w]) => 2.0 * written * volume(&w.shape[1..], sizes),
             (Op::ConvTranspose { .. }, [x, w]) => 2.0 * count(x) * volume(&w.shape[1..], sizes),
             (Op::Attention { .. }, [q, k, v, ..]) => {

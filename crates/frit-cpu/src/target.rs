@@ -23,7 +23,7 @@ impl Target for Cpu {
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
         match op {
             Op::MatMul => dtype == DType::F32,
-            Op::ByteMatMul => true,
+            Op::ByteMatMul | Op::CodedMatMul => true,
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
@@ -54,7 +54,9 @@ impl Target for Cpu {
 
     fn writes(&self, op: &Op, view: &View) -> bool {
         match op {
-            Op::MatMul | Op::ByteMatMul => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
+            Op::MatMul | Op::ByteMatMul | Op::CodedMatMul => {
+                view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
+            }
             Op::Attention { .. } => view.has_dense_rows(),
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => view.is_matrix(),

@@ -126,6 +126,11 @@ pub enum Op {
     /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. The
     /// compiler makes it, for a device that asks.
     ByteMatMul,
+    /// `(a [.., m, k], codes [blocks, block, n], zero [blocks, 1, n], scale [blocks, 1, n])`: `a × ((codes - zero) scale)`.
+    ///
+    /// The blocks make up `k`, and the zero points and the scales may have one for all. The codes are `u8` or `i8`, and
+    /// the rest `f32`. The compiler makes it of constant codes, for a device that asks.
+    CodedMatMul,
     /// `(x [batch, space.., in], w [out, taps.., in / groups])`: cross-correlation with channels last, padded by zeros.
     Conv {
         /// How the taps lie on `x`.

@@ -67,6 +67,7 @@ impl Op {
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
             Self::ByteMatMul => "byte_matmul",
+            Self::CodedMatMul => "coded_matmul",
             Self::Conv { .. } => "conv",
             Self::ConvTranspose { .. } => "conv_transpose",
             Self::Pool { .. } => "pool",

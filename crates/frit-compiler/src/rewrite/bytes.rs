@@ -23,7 +23,7 @@ struct Side<'a> {
 }
 
 /// The operand, if `value` is a cast and nothing else.
-fn uncast(graph: &Graph, value: Value) -> Option<Value> {
+pub fn uncast(graph: &Graph, value: Value) -> Option<Value> {
     let node = graph.producer(value);
     let Op::Map(expr) = &node.op else { return None };
     if let &[(Instr::Arg(position), _), (Instr::Cast(_), _)] = expr.instrs() {
@@ -110,7 +110,7 @@ impl<'a> Side<'a> {
 }
 
 /// `term` in the new graph, in `dtype`.
-fn operand(pass: &mut Pass<'_>, term: Term, dtype: DType, rank: usize) -> Result<Value> {
+pub fn operand(pass: &mut Pass<'_>, term: Term, dtype: DType, rank: usize) -> Result<Value> {
     match term {
         Term::Number(value) => number(pass, Scalar::from_f64(dtype, value), rank),
         Term::Value(old) => {
@@ -179,7 +179,7 @@ pub fn multiply_bytes(graph: &Graph, options: &Options) -> Result<Graph> {
             let product = multiply(pass, node, &sides, Some(right))?;
             return pass.binary(Binary::Mul, product, left).map(Some);
         }
-        let Some((product, factor)) = scaled_product(pass, node) else { return Ok(None) };
+        let Some((product, factor)) = scaled_product(pass, node) else { return super::codes::keep_codes(pass, node) };
         let Some(sides) = sides(graph, product, DType::I32) else { return Ok(None) };
         let scale = operand(pass, factor, DType::F32, graph.rank(product.output()))?;
         multiply(pass, product, &sides, Some(scale)).map(Some)

@@ -5,6 +5,7 @@
 
 mod attention;
 mod bytes;
+mod codes;
 mod elementwise;
 mod fuse;
 mod idioms;
@@ -38,7 +39,7 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options) -> Result
         )?;
         graph = attention::fuse_attention(&graph, options)?;
         let has_bytes = |node: &frit_ir::Node| {
-            node.outputs().any(|value| graph.dtype(value).bits() == 8 && graph.dtype(value).is_integer())
+            node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
         };
         if target.multiplies_bytes() && graph.nodes().any(has_bytes) {
             graph = bytes::multiply_bytes(&graph, options)?;

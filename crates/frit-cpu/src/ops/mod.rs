@@ -68,6 +68,7 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::Sizes(_) => Some(Box::new(sizes::bind)),
 
         Op::MatMul => matmul::prepare(program, step, loader)?,
+        Op::CodedMatMul => matmul::prepare_codes(program, step, loader)?,
         Op::ByteMatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention { scale, zero_masked_rows } => attention::prepare(step, scale, zero_masked_rows),
 

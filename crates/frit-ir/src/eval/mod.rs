@@ -250,6 +250,7 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         (Op::ByteMatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
             products::byte_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
         }
+        (Op::CodedMatMul, [a, codes, zero, scale]) => products::coded_matmul(a, [codes, zero, scale], out, clock),
         (&Op::Attention { scale, zero_masked_rows }, [q, k, v, bias @ ..]) => {
             products::attention([q, k, v], bias.first(), scale.to_f64(), zero_masked_rows, out, clock)
         }

@@ -210,6 +210,10 @@ fn matmul_broadcasts_and_crosses_panels() {
     let bytes = [a, b, tensor(&[1, 1], &[5]), tensor(&[1, 2], &[0, 1]), tensor(&[1, 1], &[0.5f32])];
     check(Op::ByteMatMul, &bytes[..4], &[1, 2], &[250 * -128 - 2 * 127, -2]);
     check(Op::ByteMatMul, &bytes, &[1, 2], &[-16127f32, -1.0]);
+
+    let (a, codes) = (tensor(&[1, 4], &[1f32, 2.0, 3.0, 4.0]), tensor(&[2, 2, 1], &[-1i8, 2, 3, 5]));
+    let (zero, scale) = (tensor(&[1, 1, 1], &[1f32]), tensor(&[2, 1, 1], &[0.5f32, 10.0]));
+    check(Op::CodedMatMul, &[a, codes, zero, scale], &[1, 1], &[220f32]);
 }
 
 #[test]

@@ -2,7 +2,7 @@ use frit_ir::{Binary, DType, Expr, Unary};
 
 use super::*;
 use crate::Team;
-use crate::pack::MatrixSource;
+use crate::pack::{MatrixSource, PackedCodes};
 use crate::views::{View, assert_close};
 
 /// The right side as an operand, and packed with its broadcast axes left out.
@@ -159,6 +159,50 @@ fn rounded_weights_meet_a_rounded_left_side_only_in_pairs() {
             let kernel = |threads| MatMul::new(isa, &left.layout, side(), &out.layout, Epilogue::none(isa), threads);
             let expected: Vec<f32> = out.cells().map(sum).collect();
             assert_close(&out.written_by(&[&left], kernel), &expected, 1e-7 * depth as f32, &format!("{isa} {depth}"));
+        }
+    }
+}
+
+#[test]
+fn coded_weights_give_the_bits_of_decoded_ones() {
+    // The lowest code and their number; the blocks, their length and the columns; whether each block has a zero point.
+    let cases = [
+        (0, 16, [33, 32, 140], true),
+        (-8, 16, [1, 1048, 130], false),
+        (0, 256, [3, 8, 67], true),
+        (-128, 256, [2, 24, 256], false),
+    ];
+    for (lowest, count, shape @ [blocks, block, columns], zero_per_block) in cases {
+        let (depth, team) = (blocks * block, Team::shared(2));
+        let mut codes = View::random(1, &shape, &[2, 0, 1], 0);
+        let mut zeros = View::dense(2, &[if zero_per_block { blocks } else { 1 }, columns]);
+        for value in codes.values.iter_mut().chain(&mut zeros.values) {
+            *value = lowest as f32 + (value.abs() * count as f32).floor().min(count as f32 - 1.0);
+        }
+        let (scales, mut decoded) = (View::dense(3, &[blocks, columns]), View::dense(4, &[depth, columns]));
+        for (_, k, column) in decoded.cells() {
+            let steps =
+                codes.get(k / block, k % block, column) - zeros.get(0, k / block % zeros.layout.shape[0], column);
+            decoded.values[k * columns + column] = (steps * scales.get(0, k / block, column)) as f32;
+        }
+        let bytes: Vec<u8> = codes.values.iter().map(|&code| code as i32 as u8).collect();
+        for (isa, rows) in Isa::for_tests().into_iter().flat_map(|isa| [(isa, 1), (isa, 7)]) {
+            let grid = |view: &View| {
+                let (bytes, layout) = (bytemuck::cast_slice(&view.values), &view.layout);
+                let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout, batch_axes: 0 };
+                Arc::new(PackedMatrix::new(isa, &source, team).unwrap())
+            };
+            let packed = Arc::new(PackedCodes::new(isa, &bytes, 0, &codes.layout, lowest < 0, team).unwrap());
+            let matrix = CodedMatrix::new(packed, grid(&zeros), grid(&scales));
+            assert_eq!(1 << matrix.bits(), count);
+            let (left, out) = (View::random(5, &[rows, depth], &[1, 0], 1), View::dense(6, &[rows, columns]));
+            let product = |side: Right| {
+                let kernel =
+                    |threads| MatMul::new(isa, &left.layout, side.clone(), &out.layout, Epilogue::none(isa), threads);
+                out.written_by(&[&left], kernel)
+            };
+            let plain = Right::Packed { matrix: grid(&decoded), batch_strides: Vec::new() };
+            assert_close(&product(Right::Coded(matrix)), &product(plain), 0.0, &format!("{isa} {rows} {shape:?}"));
         }
     }
 }

@@ -24,7 +24,7 @@ pub const TILE_ROWS: usize = 6;
 const ROW_VECTORS: usize = 8;
 
 /// The vectors in one row of a whole tile, which leave registers for one row of the panel and one broadcast.
-const fn tile_vectors<S: Simd>() -> usize {
+pub(crate) const fn tile_vectors<S: Simd>() -> usize {
     if S::REGISTERS >= 32 { 4 } else { 2 }
 }
 
