@@ -5,6 +5,7 @@
 mod arguments;
 mod console;
 mod verify;
+mod warnings;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -21,6 +22,7 @@ use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
 
 fn main() -> ExitCode {
     let Arguments { command, worker_from } = Arguments::parse();
+    let _listening = tracing::subscriber::set_default(warnings::Warnings::default());
     let done = match &command {
         Command::Run(arguments) => run(arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
@@ -77,9 +79,9 @@ fn devices(json: bool) -> Result<()> {
 
 /// The compiled model, and how long it took once its file was there.
 fn open(job: &Job) -> Result<(Runner, Duration)> {
-    let (settings, path) = (job.engine.settings()?, &job.model);
+    let (settings, path) = (job.engine.settings()?, frit_tools::locate(&job.model)?);
     let start = Instant::now();
-    Ok((Runner::open(path, &settings)?, start.elapsed()))
+    Ok((Runner::open(&path, &settings)?, start.elapsed()))
 }
 
 /// The inputs that the job names. With `sizes`, the rest are made up.

@@ -16,11 +16,22 @@ pub fn engine(step: &Step) -> Engine {
     }
 }
 
+/// Logs a fallback that does enough work to show in a run's time.
+fn warn_if_costly(step: &Step, sizes: &Sizes) {
+    const COSTLY: f64 = 4e6;
+    let heard = tracing::event_enabled!(tracing::Level::WARN);
+    if heard && engine(step) == Engine::Fallback && step.flops(sizes) + step.bytes(sizes) >= COSTLY {
+        let types: Vec<_> = step.inputs.iter().map(|view| view.dtype.name()).collect();
+        tracing::warn!("the CPU has no kernel for {} of {}, so it runs slowly", step.op.name(), types.join(", "));
+    }
+}
+
 impl Runner {
     /// Computes the results of the step at `position`, and the symbols that it defines.
     pub(crate) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Tensor>> {
         let loaded = std::sync::Arc::clone(&self.loaded);
         let step = &loaded.program.steps[position];
+        warn_if_costly(step, &self.sizes);
         let mut inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<Vec<_>>>()?;
         let operands = inputs.split_off(step.inputs.len());
         let (children, sizes) = (&mut self.children[position], &mut self.sizes);

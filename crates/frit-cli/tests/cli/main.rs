@@ -1,0 +1,8 @@
+//! The `frit` command, run as a user runs it.
+
+mod bad_input;
+mod commands;
+#[cfg(feature = "hub")]
+mod hub;
+mod models;
+mod shell;
