@@ -5,7 +5,7 @@ use std::ops::Range;
 use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, List, Op, PadMode, Reg, Result, Scalar, Value, ensure, error};
 
 /// The float type in which to compute with elements of type `dtype`.
-pub(super) fn working_type(dtype: DType) -> DType {
+pub(super) fn float_type(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
@@ -38,7 +38,7 @@ pub(super) trait Compose {
     fn ramp(&mut self, length: &Dim, axis: usize, rank: usize, dtype: DType) -> Result<Value>;
     fn zeros(&mut self, dtype: DType, shape: &[Dim]) -> Result<Value>;
 
-    /// In its [`working_type`].
+    /// In its [`float_type`].
     fn widen(&mut self, x: Value) -> Result<Value>;
     /// Each element combined with a number.
     fn with_number(&mut self, function: Binary, x: Value, number: f64) -> Result<Value>;
@@ -112,7 +112,7 @@ impl Compose for Graph {
     }
 
     fn widen(&mut self, x: Value) -> Result<Value> {
-        self.cast(x, working_type(self.dtype(x)))
+        self.cast(x, float_type(self.dtype(x)))
     }
 
     fn with_number(&mut self, function: Binary, x: Value, number: f64) -> Result<Value> {

@@ -2,21 +2,29 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod cast;
+mod classical;
 mod compose;
 mod control;
 mod generate;
 mod image;
 mod indexing;
+mod matrices;
 mod matrix;
+mod microsoft;
 mod normalize;
 mod quantized;
 pub(super) mod ragged;
 mod random;
+mod recurrent;
 mod reduce;
 mod sequence;
 mod shape;
+mod signal;
 mod slicing;
+mod training;
+mod unique;
 
 use std::sync::LazyLock;
 
@@ -32,7 +40,11 @@ const FAMILIES: &[&[Operator]] = &[
     // One line for each file, so that additions merge.
     activation::OPERATORS,
     arithmetic::OPERATORS,
+    attention::OPERATORS,
     cast::OPERATORS,
+    classical::features::OPERATORS,
+    classical::models::OPERATORS,
+    classical::ngrams::OPERATORS,
     control::OPERATORS,
     generate::OPERATORS,
     image::blocks::OPERATORS,
@@ -43,15 +55,29 @@ const FAMILIES: &[&[Operator]] = &[
     image::sample::OPERATORS,
     image::suppress::OPERATORS,
     indexing::OPERATORS,
+    matrices::OPERATORS,
     matrix::OPERATORS,
+    microsoft::attention::OPERATORS,
+    microsoft::fused::OPERATORS,
+    microsoft::grouped_query::OPERATORS,
+    microsoft::normalize::OPERATORS,
+    microsoft::qlinear::OPERATORS,
+    microsoft::weights::OPERATORS,
     normalize::OPERATORS,
+    quantized::gguf::OPERATORS,
     quantized::linear::OPERATORS,
+    quantized::packing::OPERATORS,
     quantized::products::OPERATORS,
     random::OPERATORS,
+    recurrent::layers::OPERATORS,
+    recurrent::linear_attention::OPERATORS,
     reduce::OPERATORS,
     sequence::OPERATORS,
     shape::OPERATORS,
+    signal::OPERATORS,
     slicing::OPERATORS,
+    training::OPERATORS,
+    unique::OPERATORS,
 ];
 
 /// A function that adds the current node to the graph, and gives its outputs in order.

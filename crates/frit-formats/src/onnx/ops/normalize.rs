@@ -3,7 +3,7 @@
 use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value, Window, ensure};
 
 use super::Operator;
-use super::compose::{Compose, working_type};
+use super::compose::{Compose, float_type};
 use crate::onnx::attributes::resolve_axes;
 use crate::onnx::context::Context;
 
@@ -51,7 +51,7 @@ impl Norm {
     }
 }
 
-/// The mean and the variance, in the working type. Without `center`, the variance is that around zero.
+/// The mean and the variance, in at least `f32`. Without `center`, the variance is that around zero.
 fn moments(graph: &mut Graph, x: Value, axes: &[usize], center: bool) -> Result<[Value; 2]> {
     let x = graph.widen(x)?;
     let mean = graph.reduce(Reduction::Mean, x, axes)?;
@@ -145,7 +145,7 @@ fn batch_normalization(cx: &mut Context) -> Result<Vec<Value>> {
     let given = [cx.input(1)?, cx.input(2)?, cx.input(3)?, cx.input(4)?];
     let g = &mut cx.graph;
     let x = if g.rank(input) == 1 { g.unsqueeze(input, 1)? } else { input };
-    let (dtype, mut parameters) = (working_type(g.dtype(x)), given);
+    let (dtype, mut parameters) = (float_type(g.dtype(x)), given);
     for (parameter, role) in parameters.iter_mut().zip(["the scale", "the bias", "the mean", "the variance"]) {
         let wide = g.cast(*parameter, dtype)?;
         *parameter = if by_channel { per_channel(g, x, wide, role)? } else { g.raise_rank(wide, g.rank(x))? };

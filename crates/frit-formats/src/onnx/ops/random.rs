@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
 use super::Operator;
-use super::compose::{Compose, working_type};
+use super::compose::{Compose, float_type};
 use crate::onnx::context::Context;
 
 const NOTE: &str = "draws on the host, and not the same numbers as other runtimes";
@@ -61,13 +61,13 @@ impl CustomOp for Noise {
     }
 }
 
-/// New numbers on every run, in the working type of `dtype`.
+/// New numbers on every run, in the float type for `dtype`.
 fn noise(cx: &mut Context, distribution: Distribution, dtype: DType, shape: &[Dim]) -> Result<Value> {
     let seed = cx.attribute::<f64>("seed")?.map_or_else(|| RandomState::new().hash_one(()), f64::to_bits);
     let operator = Arc::new(Noise { distribution, stream: Mutex::new(SmallRng::seed_from_u64(seed)) });
     let lengths = cx.graph.sizes(shape)?;
     let noise = cx.host(operator, &[lengths], vec![(DType::F32, shape.iter().cloned().map(Some).collect())])?[0];
-    cx.graph.cast(noise, working_type(dtype))
+    cx.graph.cast(noise, float_type(dtype))
 }
 
 fn draw(cx: &mut Context, distribution: Distribution, default_type: DType, shape: &[Dim]) -> Result<Value> {

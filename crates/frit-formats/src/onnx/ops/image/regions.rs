@@ -6,7 +6,7 @@ use super::taps::{Filter, Stencil, Taps};
 use super::window::per_axis;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp, within, working_type};
+use crate::onnx::ops::compose::{Compose, clamp, float_type, within};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] =
     &[Operator::one("MaxRoiPool", max_roi_pool), Operator::one("RoiAlign", roi_align)];
@@ -52,7 +52,7 @@ fn roi_align(cx: &mut Context) -> Result<Value> {
     let (scale, ratio) = (cx.attribute_or("spatial_scale", 1.0)?, cx.attribute_or("sampling_ratio", 0usize)?);
     let ([_, _, height, width], [count]) = (cx.graph.axes(x, "the input")?, cx.graph.axes(batch, "the batch indices")?);
     cx.graph.require_shape(regions, &[count, 4.into()], "the regions")?;
-    let dtype = working_type(cx.graph.dtype(x));
+    let dtype = float_type(cx.graph.dtype(x));
     let (regions, mut axes) = (cx.graph.cast(regions, dtype)?, Vec::new());
     for (axis, (name, length)) in [("output_height", height), ("output_width", width)].into_iter().enumerate() {
         let (bins, g) = (cx.attribute_or(name, 1usize)?, &mut cx.graph);
@@ -99,7 +99,7 @@ fn max_roi_pool(cx: &mut Context) -> Result<Value> {
     ensure!(cx.attribute::<&[i64]>("pooled_shape")?.is_some(), Invalid, "attribute \"pooled_shape\" is missing");
     let ([_, _, height, width], [count, _]) = (cx.graph.axes(x, "the input")?, cx.graph.axes(regions, "the regions")?);
     cx.graph.require_shape(regions, &[count, 5.into()], "the regions")?;
-    let dtype = working_type(cx.graph.dtype(x));
+    let dtype = float_type(cx.graph.dtype(x));
     let (regions, mut axes) = (cx.graph.cast(regions, dtype)?, Vec::new());
     for (axis, (bins, length)) in per_axis(cx, "pooled_shape", 2, 1)?.into_iter().zip([height, width]).enumerate() {
         let g = &mut cx.graph;

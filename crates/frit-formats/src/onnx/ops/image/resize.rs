@@ -6,7 +6,7 @@ use super::taps::{Filter, Taps, nearest_indices};
 use crate::onnx::attributes::resolve_axes;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, within, working_type};
+use crate::onnx::ops::compose::{Compose, float_type, within};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("Resize", |cx| if cx.opset() < 11 { upsample(cx) } else { resize(cx) }),
@@ -119,7 +119,7 @@ fn resize(cx: &mut Context) -> Result<Value> {
     };
     if method.coordinates == Coordinates::CropAndResize {
         let roi = match filled(cx, 1)? {
-            Some(roi) => cx.graph.cast(roi, working_type(cx.graph.dtype(x)))?,
+            Some(roi) => cx.graph.cast(roi, float_type(cx.graph.dtype(x)))?,
             None => bail!(Invalid, "tf_crop_and_resize needs a region of interest"),
         };
         cx.graph.require_shape(roi, &[(2 * axes.len()).into()], "the region of interest")?;
@@ -165,7 +165,7 @@ fn by_sizes(cx: &mut Context, x: Value, axes: &[usize], sizes: Value) -> Result<
     let policies = [("stretch", None), ("not_larger", Some(Binary::Min)), ("not_smaller", Some(Binary::Max))];
     let policy = cx.choice("keep_aspect_ratio_policy", &policies)?;
     cx.graph.require_shape(sizes, &[axes.len().into()], "the sizes")?;
-    let (shape, dtype) = (cx.graph.shape(x).to_vec(), working_type(cx.graph.dtype(x)));
+    let (shape, dtype) = (cx.graph.shape(x).to_vec(), float_type(cx.graph.dtype(x)));
     let mut stretches = Vec::new();
     for (&axis, length) in axes.iter().zip(cx.lengths(sizes)?) {
         let (new, old) = if length == shape[axis] { (&Dim::ONE, &Dim::ONE) } else { (&length, &shape[axis]) };
@@ -202,7 +202,7 @@ impl Method {
         let mut crops = Vec::new();
         for stretch in &stretches {
             let (old, scale) =
-                (cx.graph.shape(y)[stretch.axis].clone(), cx.graph.cast(stretch.scale, working_type(dtype))?);
+                (cx.graph.shape(y)[stretch.axis].clone(), cx.graph.cast(stretch.scale, float_type(dtype))?);
             let points = self.points(&mut cx.graph, stretch, &old, scale)?;
             y = match self.filter {
                 Some(filter) => self.interpolate(cx, filter, y, stretch.axis, points, scale)?,

@@ -7,7 +7,7 @@ use super::taps::{Filter, Stencil, Taps};
 use super::window::space;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp, working_type};
+use crate::onnx::ops::compose::{Compose, clamp, float_type};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("AffineGrid", affine_grid),
@@ -20,7 +20,7 @@ fn affine_grid(cx: &mut Context) -> Result<Value> {
     let size = cx.lengths(size)?;
     ensure!(matches!(size.len(), 4 | 5), Invalid, "the size must have 4 or 5 lengths, not {}", size.len());
     let (g, space) = (&mut cx.graph, &size[2..]);
-    let (rank, dtype) = (space.len(), working_type(g.dtype(theta)));
+    let (rank, dtype) = (space.len(), float_type(g.dtype(theta)));
     g.require_shape(theta, &[size[0].clone(), rank.into(), (rank + 1).into()], "theta")?;
     let columns =
         g.widen(theta).and_then(|theta| g.split_axis(theta, 0, &[&size[..1], &vec![Dim::ONE; rank]].concat()))?;
@@ -114,7 +114,7 @@ fn grid_sample(cx: &mut Context) -> Result<Value> {
     let rank = space.len();
     ensure!(places.len() == rank, Invalid, "the input and the grid differ in rank");
     g.require_shape(grid, &[&[batch.clone()][..], &places, &[rank.into()]].concat(), "the grid")?;
-    let grid = g.cast(grid, working_type(g.dtype(x)))?;
+    let grid = g.cast(grid, float_type(g.dtype(x)))?;
     let mut axes = Vec::new();
     for (axis, length) in space.iter().enumerate() {
         let coordinates = g.part(grid, rank + 1, rank - 1 - axis)?;
@@ -140,7 +140,7 @@ fn deform_conv(cx: &mut Context) -> Result<Value> {
     let sliding = filter_window(cx, images, filters)?;
     let (groups, sets) = (Dim::from(groups(cx)?), Dim::from(cx.attribute_or("offset_group", 1usize)?));
     let g = &mut cx.graph;
-    let (batch, channels, dtype) = (g.shape(x)[0].clone(), g.shape(x)[1].clone(), working_type(g.dtype(x)));
+    let (batch, channels, dtype) = (g.shape(x)[0].clone(), g.shape(x)[1].clone(), float_type(g.dtype(x)));
     let (rank, places, taps) = (sliding.space.len(), sliding.places(), Dim::product(&sliding.taps));
 
     // From `[batch, sets * taps * each, places..]` to `[batch * sets, places, taps, each]`.

@@ -5,7 +5,7 @@ use frit_ir::{Binary, DType, Dim, Graph, Reduction, Result, Unary, Value, ensure
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
 use crate::onnx::ops::cast::saturating_cast;
-use crate::onnx::ops::compose::{Compose, working_type};
+use crate::onnx::ops::compose::{Compose, float_type};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("DequantizeLinear", dequantize_linear),
@@ -50,7 +50,7 @@ impl Grid {
     pub fn dequantize(self, graph: &mut Graph, codes: Value, to: DType) -> Result<Value> {
         let operands: Vec<_> = [codes, self.scale].into_iter().chain(self.zero).collect();
         graph.map(&operands, |e, args| {
-            let wide: Vec<_> = args.iter().map(|&arg| e.cast(arg, working_type(to))).collect();
+            let wide: Vec<_> = args.iter().map(|&arg| e.cast(arg, float_type(to))).collect();
             let steps = wide.get(2).map_or(Ok(wide[0]), |&zero| e.sub(wide[0], zero))?;
             e.mul(steps, wide[1]).map(|number| e.cast(number, to))
         })
@@ -67,7 +67,7 @@ impl Grid {
     pub fn encode(self, graph: &mut Graph, steps: Value, to: DType, saturate: bool) -> Result<Value> {
         let operands: Vec<_> = [steps].into_iter().chain(self.zero).collect();
         graph.map(&operands, |e, args| {
-            let wide: Vec<_> = args.iter().map(|&arg| e.cast(arg, working_type(e.dtype(args[0])))).collect();
+            let wide: Vec<_> = args.iter().map(|&arg| e.cast(arg, float_type(e.dtype(args[0])))).collect();
             let steps = if to.is_float() { wide[0] } else { e.unary(Unary::Round, wide[0])? };
             let code = wide.get(1).map_or(Ok(steps), |&zero| e.add(steps, zero))?;
             if to.is_float() && saturate { saturating_cast(e, code, to) } else { Ok(e.cast(code, to)) }
@@ -151,7 +151,7 @@ pub(in crate::onnx::ops) fn quantize_linear(cx: &mut Context) -> Result<Value> {
     let to = chosen.or(of_zero).unwrap_or(DType::U8);
     ensure!(of_zero.is_none_or(|dtype| dtype == to), Invalid, "the zero point is not of the output's type, {to}");
     let (of_x, of_scale) = (cx.graph.dtype(cx.input(0)?), cx.graph.dtype(cx.input(1)?));
-    let usual = if of_scale == of_x && of_x.is_float() { of_x } else { working_type(of_x) };
+    let usual = if of_scale == of_x && of_x.is_float() { of_x } else { float_type(of_x) };
     let (precision, saturate) = (chosen_type(cx, "precision")?.unwrap_or(usual), cx.attribute_or("saturate", true)?);
     ensure!(precision.is_float(), Invalid, "attribute \"precision\" is {precision}, but must be a float");
     on_grid(cx, |g, x, grid| {

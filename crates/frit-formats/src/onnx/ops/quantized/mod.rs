@@ -1,4 +1,6 @@
 //! Operators on quantised tensors.
 
+pub(super) mod gguf;
 pub(super) mod linear;
+pub(super) mod packing;
 pub(super) mod products;

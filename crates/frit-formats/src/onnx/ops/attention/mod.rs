@@ -1,0 +1,157 @@
+//! Attention, and what surrounds it in a transformer. Heads have the axes `[batch, heads, tokens, width]`.
+
+pub(super) mod mask;
+pub(super) mod rotary;
+pub(super) mod scores;
+
+use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, bail, ensure};
+
+use self::mask::{Band, Bias};
+use self::rotary::Rotation;
+use self::scores::{Heads, Weighing};
+use super::Operator;
+use super::compose::{Compose, float_type};
+use super::image::window::flat_index;
+use crate::onnx::context::Context;
+use crate::onnx::item::Item;
+use crate::onnx::syntax::Body;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::many("Attention", attention),
+    Operator::one("FlexAttention", flex_attention).domain("ai.onnx.preview"),
+    Operator::one("RotaryEmbedding", rotary_embedding),
+    Operator::one("TensorScatter", tensor_scatter),
+];
+
+/// From `[batch, tokens, heads * width]` to heads.
+pub(super) fn split_heads(graph: &mut Graph, x: Value, heads: impl Into<Dim>) -> Result<Value> {
+    let (heads, [_, _, hidden]) = (heads.into(), graph.axes(x, "a tensor of joined heads")?);
+    let width = graph.quotient(&hidden, &heads, "the hidden size")?;
+    graph.split_axis(x, 2, &[heads, width]).and_then(|x| graph.move_axis(x, 2, 1))
+}
+
+/// The inverse of [`split_heads`].
+pub(super) fn join_heads(graph: &mut Graph, x: Value) -> Result<Value> {
+    graph.move_axis(x, 1, 2).and_then(|x| graph.merge_axes(x, 2..4))
+}
+
+/// Two inputs of the node that come together or not at all.
+pub(super) fn pair(cx: &Context, first: usize, role: &str) -> Result<Option<[Value; 2]>> {
+    match (cx.optional(first)?, cx.optional(first + 1)?) {
+        (Some(a), Some(b)) => Ok(Some([a, b])),
+        (None, None) => Ok(None),
+        _ => bail!(Invalid, "{role} must be given together"),
+    }
+}
+
+/// `cache` with `update` written along `axis`, at `i64` positions that broadcast to `[batch, tokens]`.
+pub(super) fn write_cache(
+    graph: &mut Graph,
+    cache: Value,
+    update: Value,
+    positions: Value,
+    axis: usize,
+) -> Result<Value> {
+    let (ty, tokens) = (graph.ty(cache).clone(), graph.ty(update).axis(axis)?.clone());
+    let (room, inner) = (ty.axis(axis)?, Dim::product(&ty.shape[1..axis]));
+    graph.require_shape(update, &ty.with_axis(axis, &tokens).shape, "the update")?;
+    let positions = graph.apply(Op::CheckIndices(room.clone()), &[positions]).and_then(|at| graph.unsqueeze(at, 1))?;
+    let (batch, planes) = (graph.iota(&ty.shape[0], 0, 3)?, graph.iota(&inner, 1, 3)?);
+    let rows = flat_index(graph, [(batch, Dim::ONE), (planes, inner), (positions, room.clone())])?;
+    let operands =
+        [graph.merge_axes(cache, 0..axis + 1)?, graph.merge_axes(rows, 0..3)?, graph.merge_axes(update, 0..axis + 1)?];
+    graph.apply(Op::Scatter { axis: 0, combine: None }, &operands).and_then(|written| graph.reshape(written, &ty.shape))
+}
+
+/// `starts + 0`, `starts + 1` and so on, as `i64[batch, tokens]`. There may be one start for all.
+pub(super) fn positions_from(graph: &mut Graph, starts: Value, tokens: &Dim) -> Result<Value> {
+    let (starts, steps) =
+        (graph.along(starts, 0, 2).and_then(|starts| graph.cast(starts, DType::I64))?, graph.iota(tokens, 1, 2)?);
+    graph.binary(Binary::Add, starts, steps)
+}
+
+fn tensor_scatter(cx: &mut Context) -> Result<Value> {
+    let (cache, update, starts) = (cx.input(0)?, cx.input(1)?, cx.optional(2)?);
+    let (axis, wraps) =
+        (cx.axis(-2, cx.graph.rank(cache))?, cx.choice("mode", &[("linear", false), ("circular", true)])?);
+    ensure!(axis > 0, Invalid, "the axis must not be that of the batch");
+    let g = &mut cx.graph;
+    let (starts, tokens) = (starts.map_or_else(|| g.scalar(0i64), Ok)?, g.ty(update).axis(axis)?.clone());
+    let mut positions = positions_from(g, starts, &tokens)?;
+    if wraps {
+        positions = g.size(&g.shape(cache)[axis].clone()).and_then(|room| g.binary(Binary::Mod, positions, room))?;
+    }
+    write_cache(g, cache, update, positions, axis)
+}
+
+fn rotary_embedding(cx: &mut Context) -> Result<Value> {
+    let tables = [cx.input(1)?, cx.input(2)?];
+    let rotation = match cx.optional(3)? {
+        Some(positions) => Rotation::at(&mut cx.graph, tables, positions)?,
+        None => Rotation(tables),
+    };
+    rotation.apply_to_input(cx)
+}
+
+/// A bound of a sliding window, where -1 is none.
+fn reach(cx: &Context, name: &str) -> Result<Option<usize>> {
+    if cx.attribute_or(name, -1i64)? == -1 { Ok(None) } else { cx.attribute(name) }
+}
+
+fn attention(cx: &mut Context) -> Result<Vec<Value>> {
+    let is_joined = cx.graph.rank(cx.input(0)?) == 3;
+    let mut read = |index: usize, count: &str| match cx.input(index)? {
+        x if is_joined => cx.required::<usize>(count).and_then(|heads| split_heads(&mut cx.graph, x, heads)),
+        x => cx.graph.axes::<4>(x, "queries, keys and values").map(|_| x),
+    };
+    let mut heads = Heads { q: read(0, "q_num_heads")?, k: read(1, "kv_num_heads")?, v: read(2, "kv_num_heads")? };
+    let (mask, past, lengths) = (cx.optional(3)?, pair(cx, 4, "the past keys and values")?, cx.optional(6)?);
+    ensure!(past.is_none() || lengths.is_none(), Invalid, "a past state and nonpad_kv_seqlen exclude each other");
+    let ahead = if cx.attribute_or("is_causal", false)? { Some(0) } else { reach(cx, "right_window_size")? };
+    let band = Band { behind: reach(cx, "left_window_size")?, ahead };
+    let (scale, softcap) = (cx.attribute("scale")?, cx.attribute_or("softcap", 0.0)?);
+    let (precision, stage) = (cx.attribute("softmax_precision")?, cx.attribute_or("qk_matmul_output_mode", 0usize)?);
+    ensure!(stage < 4, Invalid, "attribute \"qk_matmul_output_mode\" is {stage}, but must be less than 4");
+
+    let (shows_scores, g) = (cx.wants(3), &mut cx.graph);
+    let seen = heads.recall(g, past)?;
+    let mut bias = Bias::new(g, heads)?;
+    if let Some(mask) = mask {
+        let is_boolean = g.dtype(mask) == DType::Bool;
+        let mask = if is_boolean { mask } else { g.cast(mask, g.dtype(heads.q))? };
+        g.require_at_most(&g.width(mask)?, &bias.keys, "the mask is longer than the keys")?;
+        let mask = g.fit_axis(mask, g.rank(mask) - 1, &bias.keys, if is_boolean { 0.0 } else { f64::NEG_INFINITY })?;
+        if is_boolean { bias.allow(g, mask)? } else { bias.add(g, mask)? }
+    }
+    let mut first_query = g.size(&seen)?;
+    if let Some(lengths) = lengths {
+        bias.keys_before(g, lengths).and_then(|allowed| bias.allow(g, allowed))?;
+        first_query = g.size(&bias.queries).and_then(|queries| g.binary(Binary::Sub, lengths, queries))?;
+    }
+    bias.confine(g, band, first_query)?;
+    let weighing = Weighing { scale, softcap, bias: bias.finish(g)?, precision, sinks: None };
+    let (y, stages) = weighing.attend(g, heads, shows_scores)?;
+    let y = if is_joined { join_heads(g, y)? } else { y };
+    Ok([y, heads.k, heads.v].into_iter().chain(stages.map(|stages| stages[stage])).collect())
+}
+
+fn flex_attention(cx: &mut Context) -> Result<Value> {
+    let heads = Heads { q: cx.input(0)?, k: cx.input(1)?, v: cx.input(2)? };
+    let (scale, precision) = (cx.attribute("scale")?, cx.attribute("softmax_precision")?);
+    if cx.attribute::<&Body>("score_mod")?.or(cx.attribute("prob_mod")?).is_none() {
+        return Ok(Weighing { scale, precision, ..Weighing::default() }.attend(&mut cx.graph, heads, false)?.0);
+    }
+    let modify = |cx: &mut Context, name: &str, x: Value| {
+        let Some(body) = cx.attribute(name)? else { return Ok(x) };
+        let [Item::Tensor(y)] = cx.inline(body, vec![Item::Tensor(x)])?[..] else {
+            bail!(Invalid, "a modifier must give one tensor");
+        };
+        let shape = cx.graph.shape(x).to_vec();
+        cx.graph.require_shape(y, &shape, "a modifier's result").map(|()| y)
+    };
+    let precision = precision.unwrap_or(float_type(cx.graph.dtype(heads.q)));
+    let scores = heads.scores(&mut cx.graph, scale).and_then(|scores| cx.graph.cast(scores, precision))?;
+    let weights = modify(cx, "score_mod", scores).and_then(|scores| cx.graph.softmax(scores, 3))?;
+    let weights = modify(cx, "prob_mod", weights)?;
+    heads.mix(&mut cx.graph, weights).and_then(|y| cx.graph.cast(y, cx.graph.dtype(heads.v)))
+}

@@ -1,0 +1,202 @@
+//! Fourier transforms, and the windows and filter banks that go with them.
+
+use std::f64::consts::TAU;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use frit_ir::{Binary, CustomOp, DType, Dim, Limits, Result, Scalar, Tensor, Unary, Value, byte_size, ensure};
+use rustfft::num_complex::Complex64;
+use rustfft::{Fft, FftDirection, FftPlanner};
+
+use super::Operator;
+use super::compose::{Compose, float_type};
+use crate::onnx::attributes::resolve_axis;
+use crate::onnx::context::Context;
+
+const NOTE: &str = "runs on the host, in f64";
+
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::one("BlackmanWindow", |cx| cosine_window(cx, &[0.42, -0.5, 0.08])),
+    Operator::one("DFT", dft).note(NOTE),
+    Operator::one("HammingWindow", hamming_window),
+    Operator::one("HannWindow", |cx| cosine_window(cx, &[0.5, -0.5])),
+    Operator::one("MelWeightMatrix", mel_weight_matrix),
+    Operator::one("STFT", stft).note(NOTE),
+];
+
+/// The length in an input of one element.
+fn length_input(cx: &mut Context, index: usize) -> Result<Option<Dim>> {
+    cx.optional(index)?.map(|value| cx.dim(value).and_then(|length| cx.as_length(length))).transpose()
+}
+
+/// The sum of `cos(k * angle)` times the `k`th weight, as the angle goes once around.
+fn cosine_window(cx: &mut Context, weights: &[f64]) -> Result<Value> {
+    let (dtype, is_periodic) = (cx.attribute_or("output_datatype", DType::F32)?, cx.attribute_or("periodic", true)?);
+    let size = cx.input(0).and_then(|size| cx.dim(size)).and_then(|size| cx.as_length(size))?;
+    let (g, wide) = (&mut cx.graph, float_type(dtype));
+    let operands = [g.ramp(&size, 0, 1, wide)?, g.number(&(&size - i64::from(!is_periodic)), wide)?];
+    g.map(&operands, |e, args| {
+        let (turns, mut sum) = (e.div(args[0], args[1])?, e.constant(Scalar::from_f64(wide, weights[0])));
+        for (k, &weight) in weights.iter().enumerate().skip(1) {
+            let cosine = e.mul(turns, TAU * k as f64).and_then(|angle| e.unary(Unary::Cos, angle))?;
+            sum = e.mul(cosine, weight).and_then(|term| e.add(sum, term))?;
+        }
+        Ok(e.cast(sum, dtype))
+    })
+}
+
+fn hamming_window(cx: &mut Context) -> Result<Value> {
+    let (alpha, beta): (f64, f64) = match cx.opset() {
+        ..29 => (25.0 / 46.0, 21.0 / 46.0),
+        _ => (cx.attribute_or("alpha", 0.54)?, cx.attribute_or("beta", 0.46)?),
+    };
+    cosine_window(cx, &[alpha, -beta])
+}
+
+fn mel_weight_matrix(cx: &mut Context) -> Result<Value> {
+    let dtype = cx.attribute_or("output_datatype", DType::F32)?;
+    let mut lengths = Vec::new();
+    for index in 0..2 {
+        lengths.push(cx.input(index).and_then(|value| cx.dim(value)).and_then(|length| cx.as_length(length))?);
+    }
+    let (bands, points) = (&lengths[0], &lengths[0] + 2);
+    let mut operands = vec![cx.graph.ramp(&points, 1, 2, DType::F64)?, cx.graph.number(&points, DType::F64)?];
+    for index in 1..5 {
+        operands.push(
+            cx.input(index).and_then(|value| cx.single(value)).and_then(|value| cx.graph.cast(value, DType::F64))?,
+        );
+    }
+    let g = &mut cx.graph;
+    // The bins where the triangles have their corners. Even steps in mels multiply `700 + hertz` by one factor.
+    let corners = g.map(&operands, |e, args| {
+        let [point, points, transform, rate, low, high] = [args[0], args[1], args[2], args[3], args[4], args[5]];
+        let (low, high, share) = (e.add(low, 700.0)?, e.add(high, 700.0)?, e.div(point, points)?);
+        let growth = e.div(high, low).and_then(|ratio| e.binary(Binary::Pow, ratio, share))?;
+        let hertz = e.mul(low, growth).and_then(|raised| e.sub(raised, 700.0))?;
+        let bin = e.add(transform, 1.0).and_then(|bins| e.mul(bins, hertz)).and_then(|scaled| e.div(scaled, rate))?;
+        e.unary(Unary::Floor, bin)
+    })?;
+    let mut operands = vec![g.ramp(&(lengths[1].div_floor(2) + 1), 0, 2, DType::F64)?];
+    for first in 0..3 {
+        operands.push(g.slice(corners, 1, first, bands)?);
+    }
+    g.map(&operands, |e, args| {
+        let (bin, peak) = (args[0], args[2]);
+        let foot = e.lt(bin, peak).and_then(|is_rising| e.select(is_rising, args[1], args[3]))?;
+        let (climbed, height) = (e.sub(bin, foot)?, e.sub(peak, foot)?);
+        let (slope, is_flat) = (e.div(climbed, height).and_then(|share| e.max(share, 0.0))?, e.eq(height, 0.0)?);
+        let (weight, is_peak) = (e.select(is_flat, 0.0, slope)?, e.eq(bin, peak)?);
+        e.select(is_peak, 1.0, weight).map(|weight| e.cast(weight, dtype))
+    })
+}
+
+fn dft(cx: &mut Context) -> Result<Value> {
+    let x = cx.input(0)?;
+    let rank = cx.graph.rank(x);
+    let axis = match cx.optional(2)? {
+        Some(axis) => cx.single(axis).and_then(|axis| cx.require_ints(axis, "the axis"))?[0],
+        None => cx.attribute_or("axis", if cx.opset() < 20 { 1 } else { -2 })?,
+    };
+    let axis = resolve_axis(axis, rank)?;
+    ensure!(axis + 1 < rank, Invalid, "the last axis holds the parts of each number, and can't be transformed");
+    let (inverse, onesided) = (cx.attribute_or("inverse", false)?, cx.attribute_or("onesided", false)?);
+    let given = cx.graph.shape(x)[axis].clone();
+    let length = length_input(cx, 1)?.unwrap_or(if inverse && onesided { (given - 1) * 2 } else { given });
+    let x = cx.graph.move_axis(x, axis, rank - 2)?;
+    let y = transform(cx, x, &length, inverse, onesided)?;
+    cx.graph.move_axis(y, rank - 2, axis)
+}
+
+fn stft(cx: &mut Context) -> Result<Value> {
+    let (x, window, onesided) = (cx.input(0)?, cx.optional(2)?, cx.attribute_or("onesided", true)?);
+    let x = if cx.graph.rank(x) == 2 { cx.graph.unsqueeze(x, 2)? } else { x };
+    let ([_, samples, _], step) = (cx.graph.axes(x, "the signal")?, cx.input(1)?);
+    let (step, length) = (cx.dim(step).and_then(|step| cx.as_length(step))?, length_input(cx, 3)?);
+    let g = &mut cx.graph;
+    let length = length.or(window.map(|window| g.ty(window).count())).unwrap_or(samples.clone());
+    g.require_at_most(&Dim::ONE, &step, "the frame step must be positive")?;
+    g.require_at_most(&length, &samples, "a frame is longer than the signal")?;
+    let frames = (samples - &length).div_floor(&step) + 1;
+    let operands = [g.iota(&frames, 0, 2)?, g.size(&step)?, g.iota(&length, 1, 2)?];
+    let positions = g.map(&operands, |e, args| e.mul(args[0], args[1]).and_then(|start| e.add(start, args[2])))?;
+    let mut frames = g.gather(x, positions, 1)?;
+    if let Some(window) = window {
+        g.require_shape(window, std::slice::from_ref(&length), "the window")?;
+        frames = g.along(window, 2, 4).and_then(|window| g.binary(Binary::Mul, frames, window))?;
+    }
+    transform(cx, frames, &length, false, onesided)
+}
+
+/// Transforms `x [.., points, parts]`, whose numbers are real with one part and complex with two.
+fn transform(cx: &mut Context, x: Value, length: &Dim, inverse: bool, onesided: bool) -> Result<Value> {
+    let (rank, g) = (cx.graph.rank(x), &mut cx.graph);
+    let (dtype, parts) = (g.dtype(x), g.width(x)?);
+    ensure!(dtype.is_float(), Invalid, "the signal must hold floats, not {dtype}");
+    g.require_at_most(&Dim::ONE, &parts, "the last axis must have length 1 or 2")?;
+    g.require_at_most(&parts, &2.into(), "the last axis must have length 1 or 2")?;
+    g.require_at_most(&Dim::ONE, length, "the transform's length must be positive")?;
+    let mut shape = g.shape(x)[..rank - 2].to_vec();
+    shape.extend(match (inverse, onesided) {
+        (false, true) => [length.div_floor(2) + 1, 2.into()],
+        (true, true) => [length.clone(), Dim::ONE],
+        (_, false) => [length.clone(), 2.into()],
+    });
+    let inputs = [g.cast(x, DType::F64)?, g.size(length)?, g.sizes(&shape)?];
+    let direction = if inverse { FftDirection::Inverse } else { FftDirection::Forward };
+    let operator = Arc::new(Fourier { direction, mirrors: inverse && onesided, plan: Mutex::default() });
+    let y = cx.host(operator, &inputs, vec![(DType::F64, shape.into_iter().map(Some).collect())])?[0];
+    cx.graph.cast(y, dtype)
+}
+
+/// Takes signals, the transform's length, and the result's shape, which says how much of each transform is kept.
+struct Fourier {
+    direction: FftDirection,
+    /// Whether the input is the first half of a real signal's spectrum.
+    mirrors: bool,
+    /// That of the last run.
+    plan: Mutex<Option<Arc<dyn Fft<f64>>>>,
+}
+
+impl Fourier {
+    fn plan(&self, length: usize, limits: &Limits) -> Result<Arc<dyn Fft<f64>>> {
+        let mut plan = self.plan.lock().unwrap_or_else(PoisonError::into_inner);
+        // An awkward length runs as a convolution of up to four times as many points, with tables and scratch space.
+        limits.check_memory(byte_size(DType::F64, &[length, 32])?, "a Fourier transform")?;
+        plan.take_if(|plan| plan.len() != length);
+        Ok(Arc::clone(plan.get_or_insert_with(|| FftPlanner::new().plan_fft(length, self.direction))))
+    }
+}
+
+impl CustomOp for Fourier {
+    fn name(&self) -> &str {
+        "DFT"
+    }
+
+    fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
+        let (values, length) = (inputs[0].values::<f64>()?, inputs[1].get(0).bits() as usize);
+        let shape: Vec<_> = inputs[2].scalars().map(|length| length.bits() as usize).collect();
+        let ([given, parts], [kept, kept_parts]) = (last_two(inputs[0].shape()), last_two(&shape));
+        let (mut result, plan) = (Tensor::zeros(DType::F64, &shape, limits)?, self.plan(length, limits)?);
+        let (mut points, mut scratch) =
+            (vec![Complex64::ZERO; length], vec![Complex64::ZERO; plan.get_inplace_scratch_len()]);
+        let scale = if self.direction == FftDirection::Inverse { 1.0 / length as f64 } else { 1.0 };
+        let rows = result.bytes_mut()?.as_chunks_mut().0.chunks_exact_mut(kept * kept_parts);
+        for (signal, row) in values.chunks_exact((given * parts).max(1)).zip(rows) {
+            limits.check_time()?;
+            points.fill(Complex64::ZERO);
+            for (point, number) in points.iter_mut().zip(signal.chunks_exact(parts)) {
+                *point = Complex64::new(number[0], number.get(1).copied().unwrap_or(0.0));
+            }
+            for at in (length / 2 + 1..length).filter(|_| self.mirrors) {
+                points[at] = points[length - at].conj();
+            }
+            plan.process_with_scratch(&mut points, &mut scratch);
+            let numbers = points.iter().flat_map(|point| [point.re, point.im].into_iter().take(kept_parts));
+            row.iter_mut().zip(numbers).for_each(|(bytes, number)| *bytes = (number * scale).to_le_bytes());
+        }
+        Ok(vec![result])
+    }
+}
+
+fn last_two(shape: &[usize]) -> [usize; 2] {
+    [shape[shape.len() - 2], shape[shape.len() - 1]]
+}
