@@ -7,17 +7,19 @@
 //! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. With dilation `d`,
 //! a tile takes every `d`-th pixel, and a *cell* of `d` tiles covers a run of neighbouring pixels.
 
+mod ahead;
 mod plan;
 mod transforms;
 
 use std::ops::Range;
 
 use super::geometry::{Axis, Geometry};
-use super::{Job, Method, Run, lay_out};
+use super::{Job, Method, Output, Run, lay_out};
 use crate::axes::{divide, runs};
 use crate::cache::l2_bytes;
 use crate::tile::{self, Panel, Region, Rows, Strip};
 use crate::{Isa, Simd, with_token};
+use ahead::Lookahead;
 use plan::{Plan, Products};
 use transforms::{Loops, MAX_VALUES, Maps, Place, Taps, Values};
 
@@ -231,7 +233,30 @@ impl Winograd {
         }
     }
 
-    /// Sums the products of `tiles` transformed tiles and one panel of the filters into `sums`.
+    /// What a task on a long signal prefetches: its outputs, its residual, and the inputs of the task after it.
+    fn lookahead(&self, job: &Job<'_>, places: &[Place], panels: usize) -> Option<Lookahead> {
+        let Geometry { axes: [_, y, x], batch_pitch, channels, output_channels, .. } = self.geometry;
+        let streams = y.is_unit() && self.plan.shares_filters && self.plan.groups == 1;
+        let first = places.first().filter(|_| streams && self.shared_bytes() <= l2_bytes() / 2)?.run.first;
+        let (length, Output { start, pitch, head, .. }) = (self.block_tiles() * self.sides[1].outputs(), job.output);
+        let (image, position) = divide(first, x.output);
+        let next = (position + length + (x.taps - 1) * x.dilation).saturating_add_signed(-x.before);
+        let input = job.input.wrapping_offset(image as isize * batch_pitch);
+        let regions = [
+            Lookahead::region(start, pitch, output_channels, first..first + length),
+            Lookahead::region(head.residual, head.residual_stride, output_channels, first..first + length),
+            Lookahead::region(input, x.pitch, channels, next.min(x.input)..x.input.min(next + length)),
+        ];
+        Some(Lookahead::new(regions, panels * self.chunks * self.depth_blocks() * self.products.values))
+    }
+
+    /// The products of one panel.
+    fn sums(&self, job: &Job<'_>) -> Values {
+        let start = job.scratch.wrapping_add(self.scratch.0[4]).cast();
+        Values { start, stride: spaced(self.block_tiles() * self.isa.panel_columns()) }
+    }
+
+    /// Sums the products of `tiles` transformed tiles and one panel of the filters.
     ///
     /// # Safety
     /// As for [`Method::run`], after [`Winograd::transform_inputs`].
@@ -242,8 +267,9 @@ impl Winograd {
         job: &Job<'_>,
         tiles: usize,
         index: usize,
-        sums: Values,
+        lookahead: &mut Option<Lookahead>,
     ) {
+        let sums = self.sums(job);
         let (panel, width) = (job.filters.panel(0, index), self.isa.panel_columns());
         let (values, taps) = (self.products.values, self.sides[0].taps * self.sides[1].taps);
         let row = panel.step as usize / size_of::<f32>();
@@ -257,7 +283,10 @@ impl Winograd {
             };
             // Each value's product brings in the next one's filters, or else its share of the next plain block's
             // second half. The transform brings in the first, so that memory is busy all the time.
-            let ahead = |value: usize| {
+            let mut ahead = |value: usize| {
+                if let Some(lookahead) = lookahead {
+                    return lookahead.next_turn();
+                }
                 if self.plan.shares_filters {
                     return Region { start: filters.at(value + 1, 0).cast(), bytes };
                 }
@@ -343,15 +372,14 @@ impl Winograd {
         let (block, group) = divide(job.index, groups);
         let cells = block * block_cells..self.products.cells.min((block + 1) * block_cells);
         let panels = group * group_panels..self.panels().min((group + 1) * group_panels);
-        let start = job.scratch.wrapping_add(self.scratch.0[4]).cast();
-        let sums = Values { start, stride: spaced(self.block_tiles() * width) };
         // SAFETY: the caller's promise, and these cells and panels are the task's.
         unsafe {
             let places = self.transform_inputs(s, loops, job, cells.clone());
+            let mut lookahead = self.lookahead(job, places, panels.len());
             for index in panels.clone() {
-                self.multiply(s, loops, job, places.len(), index, sums);
+                self.multiply(s, loops, job, places.len(), index, &mut lookahead);
                 let channels = index * width..self.products.columns.min((index + 1) * width);
-                (loops.outputs)(s, sums, width, places, &job.output, channels);
+                (loops.outputs)(s, self.sums(job), width, places, &job.output, channels);
             }
             if job.output.epilogue.has_tail() {
                 self.apply_tail(job, cells, panels.start * width..self.products.columns.min(panels.end * width));
