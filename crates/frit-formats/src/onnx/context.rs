@@ -222,7 +222,7 @@ impl<'m> Context<'m> {
 
     /// Adds `body`'s nodes, in a scope that has its inputs and captures, and gives its outputs.
     pub(super) fn run(&mut self, body: &'m Body) -> Result<Vec<Item>> {
-        for (name, weight) in &body.weights {
+        for (name, weight) in body.weights.iter().rev() {
             self.scope.names.entry(name).or_insert(Binding::Weight(weight));
         }
         self.spend()?;

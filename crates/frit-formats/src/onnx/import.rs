@@ -94,7 +94,7 @@ impl OnnxModel {
                 Some(Pin::Value(_) | Pin::Absent) => true,
             }
         }
-        self.given_inputs(pins).all(|(_, port)| is_known(declared_axes(&port.declared), pins.inputs.get(&port.name)))
+        self.given_inputs(pins).all(|(_, port)| is_known(port.declared.axes(), pins.inputs.get(&port.name)))
     }
 
     /// The inputs that a run with these pins gives, each with its number among all inputs.
@@ -113,14 +113,6 @@ fn pins_values(pin: &Pin) -> bool {
         Pin::Axes(_) => false,
         Pin::Value(_) | Pin::Absent => true,
         Pin::Sequence(pins) => pins.iter().all(pins_values),
-    }
-}
-
-fn declared_axes(declared: &ValueType) -> &[Axis] {
-    match declared {
-        ValueType::Tensor { shape: Some(shape), .. } => shape,
-        ValueType::Optional(inner) => declared_axes(inner),
-        _ => &[],
     }
 }
 
@@ -207,8 +199,8 @@ fn tensor_input(
             Err(error!(Input, "axis {index} has length {length}, but the shape must be {}", List(&axes)))
         }
         (&Axis::Fixed(length), _) | (_, Some(length)) => Ok(Dim::from(length)),
-        (Axis::Named(symbol), None) => Ok(symbol.as_str().into()),
-        (Axis::Unknown, None) => Ok(format!("{name}.{index}").as_str().into()),
+        (Axis::Named(symbol), None) if !cx.job.pins.separate_axes => Ok(symbol.as_str().into()),
+        (_, None) => Ok(format!("{name}.{index}").as_str().into()),
     };
     let shape = axes.iter().zip(pinned).enumerate().map(length).collect::<Result<_>>()?;
     let value = cx.graph.input(name, TensorType { dtype, shape })?;

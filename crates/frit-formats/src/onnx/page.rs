@@ -64,7 +64,8 @@ ignored. Frit compiles a variant, which shares the weights, only where the graph
 | An input has no declared rank, or is a sequence or an optional | Rank, length or presence |
 | Axes or steps come from an input, or an input chooses between branches of different rank | Value of that input |
 | A named length is a 1 that broadcasts, or selects a branch | Set of axes whose length is 0 or 1 |
-| Another assumption fails, such as that axes of one name have one length | Set of input shapes |
+| Axes of one name differ in length | The same |
+| Another assumption about sizes fails | Set of input shapes |
 
 A rank that depends on a large input's data, or on a loop's iteration, is refused.
 {sections}",

@@ -11,7 +11,7 @@ use frit_ir::{Context, List, MAX_RANK, Result, Tensor, bail, ensure, error};
 use super::{Axis, OnnxModel, OnnxValue, Port, ValueType};
 
 /// The most elements that an input may have for its value to be pinned.
-pub(super) const MAX_PINNED_ELEMENTS: usize = 256;
+pub(super) const MAX_PINNED_ELEMENTS: usize = super::known::MAX_FOLDED;
 
 /// What is fixed about one input.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +41,7 @@ impl Hash for Pin {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pins {
     pub(super) inputs: BTreeMap<String, Pin>,
+    pub(super) separate_axes: bool,
     pub(super) flexible_broadcast: bool,
 }
 
@@ -71,6 +72,8 @@ pub struct Needs {
     pub axes: PinAxes,
     /// The inputs whose values matter.
     pub values: BTreeSet<String>,
+    /// Whether axes of one name may differ in length.
+    pub separate_axes: bool,
     /// Whether a length that depends on data may turn out to be a 1 that broadcasts.
     pub flexible_broadcast: bool,
     /// Whether the values of all small inputs that are not floats matter.
@@ -83,6 +86,7 @@ impl Needs {
         let before = self.clone();
         self.axes = self.axes.max(other.axes);
         self.values.extend(other.values.iter().cloned());
+        self.separate_axes |= other.separate_axes;
         self.flexible_broadcast |= other.flexible_broadcast;
         self.small_values |= other.small_values;
         *self != before
@@ -92,6 +96,7 @@ impl Needs {
     pub fn escalate(&mut self) -> bool {
         match self.axes {
             PinAxes::None => self.axes = PinAxes::Ones,
+            PinAxes::Ones if !self.separate_axes => self.separate_axes = true,
             PinAxes::Ones => self.axes = PinAxes::All,
             PinAxes::All if !self.flexible_broadcast => self.flexible_broadcast = true,
             PinAxes::All => return !std::mem::replace(&mut self.small_values, true),
@@ -103,7 +108,8 @@ impl Needs {
 impl OnnxModel {
     /// The pins that meet `needs` for a run on `inputs`, whose names, types and declared lengths are checked.
     pub fn pins(&self, needs: &Needs, inputs: &[(&str, &OnnxValue)]) -> Result<Pins> {
-        let mut pins = Pins { flexible_broadcast: needs.flexible_broadcast, ..Pins::default() };
+        let separate_axes = needs.separate_axes && self.has_shared_axes();
+        let mut pins = Pins { separate_axes, flexible_broadcast: needs.flexible_broadcast, ..Pins::default() };
         let names = || self.inputs().iter().map(|port| format!("{:?}", port.name)).collect::<Vec<_>>().join(", ");
         for &(name, value) in inputs {
             let find = |ports: &[Port]| ports.iter().position(|port| port.name == name);
@@ -128,6 +134,12 @@ impl OnnxModel {
             pins.set(&port.name, Pin::Absent);
         }
         Ok(pins)
+    }
+
+    fn has_shared_axes(&self) -> bool {
+        let mut names = BTreeSet::new();
+        let mut axes = self.inputs().iter().chain(&self.overridable).flat_map(|port| port.declared.axes());
+        axes.any(|axis| matches!(axis, Axis::Named(name) if !names.insert(name)))
     }
 }
 

@@ -57,8 +57,7 @@ impl Context<'_> {
         let inputs: Vec<_> =
             ports.filter(|(index, _)| sources.has(Sources::input(*index))).map(|(_, port)| port).collect();
         let is_large = |declared: &ValueType| {
-            let ValueType::Tensor { shape: Some(shape), .. } = declared else { return false };
-            let lengths = shape.iter().map(|axis| if let Axis::Fixed(length) = axis { *length } else { 1 });
+            let lengths = declared.axes().iter().map(|axis| if let Axis::Fixed(length) = axis { *length } else { 1 });
             lengths.fold(1, usize::saturating_mul) > MAX_PINNED_ELEMENTS
         };
         if !sources.has(Sources::RUN) && !inputs.iter().any(|port| is_large(&port.declared)) {

@@ -109,6 +109,15 @@ impl ValueType {
         }
     }
 
+    /// The declared axes of a tensor, or of an optional one.
+    pub(crate) fn axes(&self) -> &[Axis] {
+        match self {
+            Self::Tensor { shape: Some(shape), .. } => shape,
+            Self::Optional(inner) => inner.axes(),
+            _ => &[],
+        }
+    }
+
     /// The element type of the tensors in it, or an error that names what Frit does not have.
     pub fn dtype(&self) -> Result<DType> {
         match self {

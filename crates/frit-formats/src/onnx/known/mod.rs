@@ -4,6 +4,7 @@
 
 mod arithmetic;
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use frit_ir::eval::evaluate_op;
@@ -13,7 +14,7 @@ use rustc_hash::FxHashMap;
 use self::arithmetic::Ratio;
 
 /// The most elements that a tensor may have to be computed from constants.
-const MAX_FOLDED: usize = 1024;
+pub(super) const MAX_FOLDED: usize = 1024;
 /// The most elements that a tensor may have to be followed one by one. The pads of the highest rank fit.
 const MAX_FOLLOWED: usize = 2 * frit_ir::MAX_RANK;
 
@@ -85,7 +86,8 @@ pub(super) struct Known {
     values: Vec<(Fact, Sources)>,
     /// The number of nodes that have been looked at.
     seen: usize,
-    symbols: FxHashMap<Symbol, Sources>,
+    /// Shared with the graphs inside and around it.
+    symbols: Rc<RefCell<FxHashMap<Symbol, Sources>>>,
     /// The symbols that stand for a value's elements, where a node reads them.
     pub read: FxHashMap<Value, Vec<Dim>>,
     /// The symbols that stand for sizes which are too unwieldy to carry around.
@@ -115,7 +117,7 @@ impl Known {
         dim.for_each_symbol(&mut |symbol| {
             sources = sources.with(match symbol {
                 Symbol::Input(_) => Sources::LENGTHS,
-                _ => self.symbols.get(symbol).copied().unwrap_or(Sources::RUN),
+                _ => self.symbols.borrow().get(symbol).copied().unwrap_or(Sources::RUN),
             });
         });
         sources
@@ -156,7 +158,7 @@ impl Known {
                 }
                 _ => {}
             }
-            self.symbols.extend(node.op.defines().iter().map(|symbol| (symbol.clone(), sources)));
+            self.symbols.borrow_mut().extend(node.op.defines().iter().map(|symbol| (symbol.clone(), sources)));
             self.values.extend(node.outputs().map(|_| (fact.clone().unwrap_or_default(), sources)));
         }
         self.seen = graph.nodes().len();

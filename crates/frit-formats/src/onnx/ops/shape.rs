@@ -66,11 +66,13 @@ fn reshape(cx: &mut Context) -> Result<Value> {
         lengths.push(match copied {
             _ if *entry == -1 => Dim::ONE,
             Some(copied) if *entry == 0 => copied.clone(),
-            _ if is_read => {
+            // Where the entry is 0, so is the length that it would copy.
+            Some(copied) if !is_read && copied.div_exact(entry).is_some() => entry.clone(),
+            _ if is_read || entry.depends_on_data() && cx.job.pins.flexible_broadcast => {
                 let magnitude = entry.maximum(-entry);
                 (Dim::ONE - magnitude.minimum(1)) * copied.unwrap_or(&Dim::ZERO) + magnitude
             }
-            Some(copied) if entry != copied && entry.as_const().is_none() && !entry.depends_on_data() => {
+            Some(copied) if entry.as_const().is_none() => {
                 cx.graph.require_at_most(&copied.minimum(1), entry, format_args!("{wrong}: a 0 copies a length"))?;
                 entry.clone()
             }

@@ -126,6 +126,20 @@ fn a_length_of_one_broadcasts_whatever_it_is_called() {
 }
 
 #[test]
+fn axes_of_one_name_may_differ_without_being_pinned() {
+    let (output, needs) = run("a:i64[n] b:i64[n] -> y { y = Concat a b axis=0 ; }", &[counting(&[2]), counting(&[3])]);
+    assert_eq!((&*output, needs.axes), ("i64[5] {0, 1, 0, 1, 2}", PinAxes::Ones));
+}
+
+#[test]
+fn a_count_of_zero_in_a_new_shape_copies_a_length() {
+    let text =
+        "x:i64[n] -> y { at = NonZero x ; k = Shape at start=1 ; s = Concat k [-1] axis=0 ; y = Reshape at s ; }";
+    assert_eq!(run_unpinned(text, &[counting(&[3])]), "i64[2, 1] {1, 2}");
+    assert_eq!(run(text, &[counting(&[1])]).0, "i64[1, 0] {}");
+}
+
+#[test]
 fn squeeze_without_axes_follows_the_lengths() {
     let text = "x:i64[a,b] -> y { y = Squeeze x ; }";
     assert_eq!(run_unpinned(text, &[counting(&[2, 2])]), "i64[2, 2] {0, 1, 2, 3}");
