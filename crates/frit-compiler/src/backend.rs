@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use frit_ir::{DType, Expr, Limits, Op, Result, Tensor};
 
+use crate::analysis::{Estimate, Opportunity};
 use crate::{Program, Step, View};
 
 /// What a device's kernels can do. The compiler inserts copies and casts around what they can't.
@@ -15,6 +16,11 @@ pub trait Target {
 
     /// Whether it has kernels for [`Op::ByteMatMul`] and [`Op::CodedMatMul`].
     fn multiplies_bytes(&self) -> bool {
+        false
+    }
+
+    /// Whether it has a kernel for a sparse operator that gives `dtype`. The compiler brings in no other.
+    fn has_kernel(&self, _op: &Op, _dtype: DType) -> bool {
         false
     }
 
@@ -85,6 +91,8 @@ impl<'a> From<&'a Tensor> for TensorRef<'a> {
 pub struct Report {
     /// The steps, each followed by those of the subprograms that it ran.
     pub steps: Vec<StepReport>,
+    /// What could be fused, with the savings at the run's sizes.
+    pub fusions: Vec<Opportunity<Estimate>>,
     /// The size of the arena.
     pub arena_bytes: usize,
     /// The largest sum of the arena's buffers that are alive at once.

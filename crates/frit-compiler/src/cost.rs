@@ -1,12 +1,21 @@
 //! How much work a step is.
 
-use frit_ir::{Dim, Op, Sizes, TensorType};
+use frit_ir::{Dim, Message, Op, Sizes, TensorType};
 
 use crate::{Engine, Step, StepReport, View};
 
 /// The product of some lengths. Those that are unknown count as zero.
 fn volume<'a>(dims: impl IntoIterator<Item = &'a Dim>, sizes: &Sizes) -> f64 {
     dims.into_iter().map(|dim| sizes.length(dim).unwrap_or(0) as f64).product()
+}
+
+/// The operations that make and combine all entries' messages.
+fn message_flops(message: &Message, inputs: &[View], sizes: &Sizes) -> f64 {
+    let elements = |(position, indices): (usize, Option<usize>)| {
+        volume(inputs[indices.unwrap_or(position)].shape[..1].iter().chain(&inputs[position].shape[1..]), sizes)
+    };
+    let functions = message.expr.instrs().iter().filter(|(instr, _)| instr.operands().next().is_some()).count();
+    message.operands().map(elements).fold(0.0, f64::max) * (1 + functions) as f64
 }
 
 impl Step {
@@ -28,6 +37,11 @@ impl Step {
             }
             (Op::Pool { taps, .. }, _) => written * taps.iter().map(|&taps| taps as f64).product::<f64>(),
             (Op::Reduce { .. } | Op::ArgReduce { .. } | Op::Scan { .. } | Op::SegmentReduce(_), [x, ..]) => count(x),
+            (Op::Aggregate { message, .. }, [_, inputs @ ..]) => message_flops(message, inputs, sizes),
+            (Op::AggregateMatMul { message, .. }, [w, _, inputs @ ..]) => {
+                message_flops(message, inputs, sizes) + 2.0 * written * from_end(w, 1)
+            }
+            (Op::MessageSums(message), inputs) => message_flops(message, inputs, sizes),
             (Op::Normalize { .. } | Op::Softmax { .. }, _) => 5.0 * written,
             _ => 0.0,
         }

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod analysis;
 mod backend;
 mod cost;
 mod lower;
@@ -42,5 +43,15 @@ impl Default for Options {
 /// Optimises `graph` and lowers it to steps that `target` can run.
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Program> {
     let graph = rewrite::unify_sizes(graph, options)?;
-    lower::lower(&rewrite::optimize(&graph, target, options)?, target, options, lower::Constants::Folded)
+    optimize_and_lower(&graph, target, options, lower::Constants::Folded)
+}
+
+fn optimize_and_lower(
+    graph: &Graph,
+    target: &dyn Target,
+    options: &Options,
+    constants: lower::Constants,
+) -> Result<Program> {
+    let planner = analysis::Planner::default();
+    lower::lower(&rewrite::optimize(graph, target, options, &planner)?, target, options, planner, constants)
 }

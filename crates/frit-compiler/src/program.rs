@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use frit_ir::{Check, DType, Dim, Expr, Op, TensorType};
 
+use crate::analysis::Opportunity;
 use crate::{View, Weight};
 
 /// A position in [`Program::buffers`].
@@ -131,6 +132,8 @@ pub struct Program {
     pub segments: Vec<Range<usize>>,
     /// For each segment, what must hold before it starts.
     pub checks: Vec<Vec<Check>>,
+    /// What could be fused, and whether it was.
+    pub fusions: Vec<Opportunity>,
 }
 
 impl Program {

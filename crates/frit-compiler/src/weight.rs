@@ -8,6 +8,7 @@ use std::sync::Arc;
 use frit_ir::{Graph, Op, Result, Tensor, Value};
 use rustc_hash::FxHashMap;
 
+use crate::analysis::Planner;
 use crate::lower::{Constants, lower};
 use crate::{Options, Program, Target};
 
@@ -59,7 +60,7 @@ impl Weight {
 
     /// A program with no inputs, whose one output is this weight. Its own weights are all plain tensors.
     pub fn program(&self, target: &dyn Target) -> Result<Program> {
-        lower(&self.graph()?, target, &Options::default(), Constants::Computed)
+        lower(&self.graph()?, target, &Options::default(), Planner::default(), Constants::Computed)
     }
 }
 

@@ -40,6 +40,8 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     report.live_bytes += loaded.planner.live_bytes(&loaded.program, sizes)?;
     report.scratch_bytes += bindings.iter().map(scratch).max().unwrap_or(0);
 
+    report.fusions.extend(loaded.program.fusions.iter().map(|opportunity| opportunity.at(sizes)));
+
     let mut ran = Vec::new();
     for binding in bindings {
         ran.extend(binding.thunks.iter().map(|thunk| (thunk.step, Engine::Kernel, thunk.kernel.describe())));

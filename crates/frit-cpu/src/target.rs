@@ -6,6 +6,7 @@ use frit_simd::Epilogue;
 use frit_simd::conv::THIN;
 
 use crate::Cpu;
+use crate::ops::sparse;
 
 impl Target for Cpu {
     fn widens(&self, _: DType) -> bool {
@@ -14,6 +15,10 @@ impl Target for Cpu {
 
     fn multiplies_bytes(&self) -> bool {
         true
+    }
+
+    fn has_kernel(&self, op: &Op, dtype: DType) -> bool {
+        sparse::has_kernel(op, dtype)
     }
 
     fn runs_as_epilogue(&self, expr: &Expr) -> bool {
@@ -28,6 +33,8 @@ impl Target for Cpu {
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
             Op::Normalize { .. } => dtype == DType::F32 && result == DType::F32,
+
+            Op::Aggregate { .. } | Op::AggregateMatMul { .. } => dtype == DType::F32 && result == DType::F32,
 
             _ => false,
         }
@@ -46,7 +53,8 @@ impl Target for Cpu {
             Op::Normalize { axes, .. } if axes[..] == [view.rank().wrapping_sub(1)] => view.has_dense_rows(),
             Op::Softmax { axis, .. } if axis + 1 == view.rank() => view.has_dense_rows(),
 
-            Op::SortEdges(_) | Op::SegmentReduce(_) => view.is_dense(),
+            Op::EntryRows(_) | Op::SegmentReduce(_) | Op::MessageSums(_) => sparse::reads(op, position, view),
+            Op::Aggregate { .. } | Op::AggregateMatMul { .. } => sparse::reads(op, position, view),
 
             _ => true,
         }
@@ -63,6 +71,8 @@ impl Target for Cpu {
 
             Op::Map(_) | Op::Reduce { .. } | Op::Iota(_) | Op::CheckIndices(_) | Op::Pad { .. } => true,
             Op::Normalize { .. } | Op::Softmax { .. } | Op::Gather(_) | Op::Resample(_) => view.has_dense_rows(),
+
+            Op::Aggregate { .. } | Op::AggregateMatMul { .. } if view.rank() == 2 => view.has_dense_rows(),
 
             _ => view.is_dense(),
         }

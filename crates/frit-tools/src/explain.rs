@@ -8,6 +8,7 @@ use frit_ir::{Bytes, Result};
 use serde_json::json;
 
 use crate::feed::Feed;
+use crate::fusions;
 use crate::runner::Runner;
 
 /// Explains a run on `feed`. To `measure` each step takes about another second, and at least three runs.
@@ -68,6 +69,7 @@ pub fn to_json(explanation: &Explanation) -> serde_json::Value {
         "scratch_bytes": explanation.scratch_bytes,
         "weight_bytes": explanation.weight_bytes,
         "fallbacks": explanation.fallbacks().map(title).collect::<Vec<_>>(),
+        "fusions": explanation.fusions.iter().map(fusions::to_json).collect::<Vec<_>>(),
         "steps": explanation.steps.iter().map(step).collect::<Vec<_>>(),
     })
 }
@@ -90,6 +92,7 @@ pub fn to_text(explanation: &Explanation) -> String {
             lines.push(format!("     {blank} {indent}  from {}", some_of(&step.origins)));
         }
     }
+    lines.extend(fusions::to_lines(&explanation.fusions));
     if timed {
         lines.push(format!("\nsteps{COLUMNS}"));
         lines.extend(by_operator(&explanation.steps));
@@ -108,7 +111,7 @@ fn columns(seconds: f64, flops: f64, bytes: f64) -> String {
     format!("{:9.3} {:7.1} {:6.1}", seconds * 1e3, rate(flops, seconds), rate(bytes, seconds))
 }
 
-fn some_of(origins: &[String]) -> String {
+pub(crate) fn some_of(origins: &[String]) -> String {
     const SHOWN: usize = 4;
     match origins.split_at_checked(SHOWN) {
         Some((first, rest @ [_, _, ..])) => format!("{} and {} more", first.join(", "), rest.len()),

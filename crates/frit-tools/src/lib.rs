@@ -9,6 +9,7 @@ pub mod compare;
 mod convert;
 pub mod explain;
 pub mod feed;
+mod fusions;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod made_up;

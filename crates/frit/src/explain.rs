@@ -2,6 +2,8 @@
 
 use frit_compiler::{Report, StepReport};
 
+use crate::Fusion;
+
 /// What runs a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -48,6 +50,8 @@ pub struct Explanation {
     pub nodes: usize,
     /// The steps, in order.
     pub steps: Vec<StepInfo>,
+    /// What could be fused, and whether it was, with the savings at this run's sizes.
+    pub fusions: Vec<Fusion>,
     /// The size of the arena, which holds the intermediate results.
     pub arena_bytes: usize,
     /// The largest sum of intermediate results that are alive at once.
@@ -62,7 +66,8 @@ impl Explanation {
     pub(crate) fn new(nodes: usize, report: Report) -> Self {
         let Report { arena_bytes, live_bytes, scratch_bytes, weight_bytes, .. } = report;
         let steps = report.steps.into_iter().map(StepInfo::new).collect();
-        Self { nodes, steps, arena_bytes, live_bytes, scratch_bytes, weight_bytes }
+        let fusions = report.fusions.into_iter().map(Fusion::new).collect();
+        Self { nodes, steps, fusions, arena_bytes, live_bytes, scratch_bytes, weight_bytes }
     }
 
     /// The steps that have no kernel on the device.

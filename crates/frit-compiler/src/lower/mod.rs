@@ -1,13 +1,15 @@
 //! From an optimised graph to steps: views become strides, and maps after a product become its epilogue.
 
+mod epilogues;
 mod finish;
 mod place;
 
 use frit_ir::{Expr, Graph, Node, Op, Result, Symbol, TensorType, Value, error};
 use rustc_hash::FxHashSet;
 
+use crate::analysis::Planner;
 use crate::uses::Uses;
-use crate::{BufferId, Epilogue, Options, Program, Step, Target, View, rewrite};
+use crate::{BufferId, Epilogue, Options, Program, Step, Target, View, optimize_and_lower};
 
 /// What becomes of the nodes that depend on constants alone.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +40,8 @@ struct Lowering<'a> {
     target: &'a dyn Target,
     options: &'a Options,
     constants: Constants,
+    /// For each map that is an epilogue, the position of the operand that it follows.
+    anchors: Vec<Option<usize>>,
     drafts: Vec<Draft>,
     /// Where each value would best be written.
     wishes: Vec<Option<place::Wish>>,
@@ -48,12 +52,21 @@ struct Lowering<'a> {
     steps: Vec<Step>,
 }
 
-pub(crate) fn lower(graph: &Graph, target: &dyn Target, options: &Options, constants: Constants) -> Result<Program> {
+pub(crate) fn lower(
+    graph: &Graph,
+    target: &dyn Target,
+    options: &Options,
+    planner: Planner,
+    constants: Constants,
+) -> Result<Program> {
     let uses = Uses::new(graph);
+    let anchors =
+        if options.fusion { epilogues::choose(graph, &uses, target, &planner, constants) } else { Vec::new() };
     let undefined = graph.nodes().flat_map(|node| node.op.defines()).cloned().collect();
     let (wishes, views) = (vec![None; graph.value_count()], vec![None; graph.value_count()]);
     let (drafts, steps) = (Vec::new(), Vec::new());
-    let mut lowering = Lowering { graph, uses, target, options, constants, drafts, wishes, views, undefined, steps };
+    let mut lowering =
+        Lowering { graph, uses, target, options, constants, anchors, drafts, wishes, views, undefined, steps };
 
     for (position, port) in graph.inputs().iter().enumerate() {
         lowering.views[port.value.index()] = Some(lowering.draft(port.value, Source::Input(position)));
@@ -68,7 +81,7 @@ pub(crate) fn lower(graph: &Graph, target: &dyn Target, options: &Options, const
     for (port, view) in graph.outputs().iter().zip(outputs) {
         lowering.copy(port.value, view)?;
     }
-    Ok(lowering.finish())
+    Ok(Program { fusions: planner.finish(), ..lowering.finish() })
 }
 
 impl<'a> Lowering<'a> {
@@ -126,19 +139,9 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    /// The position of the operand that `map` can be the epilogue of. The latest one leaves least waiting in memory.
+    /// The position of the operand that `map` is the epilogue of.
     fn anchor(&self, map: &Node) -> Option<usize> {
-        let Op::Map(expr) = &map.op else { return None };
-        let fits = |&(_, &operand): &(usize, &Value)| {
-            let producer = self.graph.producer(operand);
-            self.uses.only_reader(operand).is_some()
-                && !self.is_weight(operand)
-                && self.graph.shape(operand) == self.graph.shape(map.output())
-                && self.target.takes_epilogue(&producer.op, self.graph.dtype(operand), expr.dtype())
-                && self.target.runs_as_epilogue(expr)
-        };
-        let operands = map.inputs.iter().enumerate().filter(|_| self.options.fusion);
-        operands.filter(fits).max_by_key(|&(_, operand)| operand).map(|(position, _)| position)
+        *self.anchors.get(self.graph.position(map.outputs().next()?))?
     }
 
     fn is_anchor(&self, node: &Node) -> bool {
@@ -179,8 +182,7 @@ impl<'a> Lowering<'a> {
             last.outputs().map(|value| self.destination(value, |view| target.writes(&node.op, view))).collect();
         last.outputs().zip(&outputs).for_each(|(value, view)| self.views[value.index()] = Some(view.clone()));
 
-        let compile =
-            |graph| lower(&rewrite::optimize(graph, target, self.options)?, target, self.options, self.constants);
+        let compile = |graph| optimize_and_lower(graph, target, self.options, self.constants);
         let subprograms = node.op.subgraphs().map(compile).collect::<Result<_>>()?;
         let mut origins: Vec<_> = [node, last].iter().filter_map(|node| node.origin.clone()).collect();
         origins.dedup();

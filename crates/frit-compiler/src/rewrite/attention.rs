@@ -5,6 +5,7 @@ use frit_ir::{Binary, DType, Dim, Expr, Graph, Node, Op, Result, Unary, Value};
 use super::elementwise::{Single, Term};
 use super::rewriter::{Pass, Rewriter, rebuild};
 use crate::Options;
+use crate::analysis::{FusionKind, Opportunity, Planner, Work};
 use crate::regroup::reshape_operand;
 
 /// A score that is filled with this or less can be added to instead: the sum rounds to the fill.
@@ -30,10 +31,21 @@ struct Match<'a> {
     zero_masked_rows: bool,
 }
 
-pub fn fuse_attention(graph: &Graph, options: &Options) -> Result<Graph> {
+pub fn fuse_attention(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
     rebuild(graph, &[], options, |pass, node| match node.op {
         Op::MatMul if pass.old.dtype(node.output()) == DType::F32 => {
-            find(pass, node).map(|found| replace(pass, node, &found)).transpose()
+            let pays = |found: &Match<'_>| {
+                let between = found.links.iter().map(|&(_, node)| node).filter(|node| !node.op.is_view());
+                let nodes: Vec<_> = [found.scores].into_iter().chain(between).chain([found.softmax, node]).collect();
+                let saving = Work::storing(graph.ty(found.scores.output())) * 2.0;
+                planner.decide(Opportunity::new(
+                    FusionKind::DenseDense,
+                    "attend without storing the scores",
+                    nodes,
+                    saving,
+                ))
+            };
+            find(pass, node).filter(pays).map(|found| replace(pass, node, &found)).transpose()
         }
         _ => Ok(None),
     })

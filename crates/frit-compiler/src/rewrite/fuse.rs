@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
 use crate::uses::Uses;
 
 /// The most maps in one region, which bounds the registers and the operands that a kernel needs.
@@ -13,20 +14,34 @@ const MAX_MEMBERS: usize = 32;
 /// For each map that ends a region of several, the region's maps from last to first.
 ///
 /// A map joins a region when all its readers are in it and it has the region's shape, so nothing is computed twice.
-fn regions(graph: &Graph) -> FxHashMap<Value, Vec<&Node>> {
+fn regions<'a>(graph: &'a Graph, planner: &Planner) -> FxHashMap<Value, Vec<&'a Node>> {
     let uses = Uses::new(graph);
     let mut root_of: Vec<Option<Value>> = vec![None; graph.nodes().len()];
     let mut regions: FxHashMap<Value, Vec<&Node>> = FxHashMap::default();
     for (position, node) in uses.live_nodes().rev().filter(|(_, node)| matches!(node.op, Op::Map(_))) {
         let value = node.output();
-        let mut roots = uses.readers(value).map(|(reader, _)| root_of[reader]);
-        let joined = roots.next().flatten().filter(|&root| {
-            !uses.is_output(value)
-                && roots.all(|other| other == Some(root))
-                && graph.shape(value) == graph.shape(root)
-                && graph.is_constant(value) == graph.is_constant(root)
-                && regions[&root].len() < MAX_MEMBERS
+        let mut readers = uses.readers(value);
+        let first = readers.clone().find_map(|(position, reader)| Some((root_of[position]?, reader)));
+        let joined = first.filter(|&(root, reader)| {
+            let is_private = !uses.is_output(value) && readers.all(|(position, _)| root_of[position] == Some(root));
+            let has_room = regions[&root].len() < MAX_MEMBERS;
+            let is_repeated = graph.shape(value) != graph.shape(root);
+            // Work on constants is done once, whatever becomes of it.
+            if graph.is_constant(value) {
+                return graph.is_constant(root) && is_private && has_room && !is_repeated;
+            }
+            let opportunity = Opportunity::new(
+                FusionKind::Elementwise,
+                "join in one loop",
+                [node, reader],
+                Work::storing(graph.ty(value)),
+            )
+            .unless(!is_private, Obstacle::SharedValue)
+            .unless(is_repeated, Obstacle::Recomputation)
+            .unless(!has_room, Obstacle::RegionTooLarge);
+            planner.decide(opportunity)
         });
+        let joined = joined.map(|(root, _)| root);
         root_of[position] = joined.or(Some(value));
         regions.entry(joined.unwrap_or(value)).or_default().push(node);
     }
@@ -34,8 +49,8 @@ fn regions(graph: &Graph) -> FxHashMap<Value, Vec<&Node>> {
     regions
 }
 
-pub fn fuse_maps(graph: &Graph, options: &Options) -> Result<Graph> {
-    let regions = regions(graph);
+pub fn fuse_maps(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
+    let regions = regions(graph, planner);
     rebuild(graph, &[], options, |pass, node| {
         let members = node.outputs().next().and_then(|root| regions.get(&root));
         members.map(|members| fuse(pass, members)).transpose()

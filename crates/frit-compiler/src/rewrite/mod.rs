@@ -5,6 +5,7 @@
 
 mod attention;
 mod bytes;
+mod chains;
 mod codes;
 mod elementwise;
 mod fuse;
@@ -13,6 +14,7 @@ mod layout;
 mod products;
 mod rewriter;
 mod sizes;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -20,6 +22,7 @@ mod widen;
 
 use frit_ir::{Graph, Result};
 
+use crate::analysis::Planner;
 use crate::{Options, Target};
 use rewriter::{Rule, rebuild};
 pub(crate) use sizes::unify_sizes;
@@ -28,7 +31,8 @@ pub(crate) use sizes::unify_sizes;
 const TIDY: &[Rule] = &[rewriter::fold_small_constants, views::simplify, elementwise::simplify];
 
 /// Rewrites `graph` to one that computes the same outputs faster.
-pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Graph> {
+pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: &Planner) -> Result<Graph> {
+    let sparse = sparse::Sparse { target, options, planner };
     let rules_only = |graph: &Graph, rules: &[Rule]| rebuild(graph, rules, options, |_, _| Ok(None));
     let mut graph = widen::widen(graph, target, options)?;
     if options.fusion {
@@ -37,7 +41,8 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options) -> Result
             &graph,
             &[elementwise::split, elementwise::identities, idioms::activation, idioms::normalization],
         )?;
-        graph = attention::fuse_attention(&graph, options)?;
+        graph = sparse.recognize(graph)?;
+        graph = attention::fuse_attention(&graph, options, planner)?;
         let has_bytes = |node: &frit_ir::Node| {
             node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
         };
@@ -47,9 +52,13 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options) -> Result
     }
     graph = rules_only(&graph, &[attention::unmerge_heads, layout::flatten_products, layout::sink_views])?;
     if options.fusion {
-        graph = products::fold_channel_scales(&graph, options)?;
-        graph = products::merge_siblings(&graph, options)?;
-        graph = fuse::fuse_maps(&graph, options)?;
+        graph = sparse.reorder(graph)?;
+        graph = products::fold_channel_scales(&graph, options, planner)?;
+        if chains::has_chain(&graph) {
+            graph = chains::collapse(&graph, options, planner)?;
+        }
+        graph = products::merge_siblings(&graph, options, planner)?;
+        graph = sparse.join(fuse::fuse_maps(&graph, options, planner)?)?;
     }
     tracing::trace!("optimised graph:\n{graph}");
     Ok(graph)

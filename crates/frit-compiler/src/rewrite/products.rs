@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use super::elementwise::{Single, Term, number};
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
+use crate::analysis::{FusionKind, Opportunity, Planner, Work};
 use crate::uses::Uses;
 
 /// The axis of the weights that numbers the result's channels, if `node` is a product with constant weights.
@@ -20,7 +21,7 @@ fn channel_axis(graph: &Graph, node: &Node) -> Option<usize> {
 }
 
 /// The function and the constant, if `node` combines `x`, in that order, with a constant for each of its channels.
-fn per_channel(graph: &Graph, node: &Node, x: Value) -> Option<(Binary, Value)> {
+pub(super) fn per_channel(graph: &Graph, node: &Node, x: Value) -> Option<(Binary, Value)> {
     let Single::Binary(function, Term::Value(a), Term::Value(b)) = Single::from_node(&node.op, &node.inputs)? else {
         return None;
     };
@@ -41,7 +42,7 @@ struct Affine {
 }
 
 /// Folds scales and shifts of each channel, as a batch normalisation leaves them, into the weights and one bias.
-pub fn fold_channel_scales(graph: &Graph, options: &Options) -> Result<Graph> {
+pub fn fold_channel_scales(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
     let mut pending: FxHashMap<Value, Affine> = FxHashMap::default();
     rebuild(graph, &[], options, |pass, node| {
         if let Some(axis) = channel_axis(graph, node) {
@@ -54,6 +55,20 @@ pub fn fold_channel_scales(graph: &Graph, options: &Options) -> Result<Graph> {
             Some((affine, per_channel(graph, node, input)?))
         });
         let Some((mut affine, (function, constant))) = found else { return Ok(None) };
+        // A first shift is the bias itself, and leaves nothing to fold.
+        let folds = matches!(function, Binary::Mul | Binary::Div)
+            || matches!(function, Binary::Add | Binary::Sub) && affine.bias.is_some();
+        let saving = || Work::flops(1.0, graph.shape(node.output()));
+        if folds
+            && !planner.decide(Opportunity::new(
+                FusionKind::Elementwise,
+                "fold into the weights and the bias",
+                [node],
+                saving(),
+            ))
+        {
+            return Ok(None);
+        }
         let constant = pass.moved(constant)?;
         affine.bias = match (function, affine.bias) {
             (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div, Some(bias)) => {
@@ -101,13 +116,23 @@ fn siblings<'a>(graph: &'a Graph, uses: &Uses<'a>, x: Value) -> Vec<Sibling<'a>>
 }
 
 /// Makes one wide product of those that share their left side, such as attention's queries, keys and values.
-pub fn merge_siblings(graph: &Graph, options: &Options) -> Result<Graph> {
+pub fn merge_siblings(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
     let mut slices: FxHashMap<Value, Value> = FxHashMap::default();
     let mut seen = vec![false; graph.value_count()];
     rebuild(graph, &[], options, |pass, node| {
         if node.op == Op::MatMul && !std::mem::replace(&mut seen[node.inputs[0].index()], true) {
             let family = siblings(graph, pass.uses, node.inputs[0]);
-            if family.len() > 1 {
+            let pays = || {
+                let saving = (Work::touching(graph.ty(node.inputs[0])) + Work::steps(1.0)) * (family.len() - 1) as f64;
+                let products = family.iter().map(|sibling| sibling.product);
+                planner.decide(Opportunity::new(
+                    FusionKind::DenseDense,
+                    "merge products that share their left side",
+                    products,
+                    saving,
+                ))
+            };
+            if family.len() > 1 && pays() {
                 slices.extend(merge(pass, node.inputs[0], &family)?);
                 pass.graph.set_origin(node.origin.clone());
             }

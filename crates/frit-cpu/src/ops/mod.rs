@@ -7,6 +7,7 @@ mod matmul;
 mod moves;
 mod rows;
 mod sizes;
+pub mod sparse;
 
 use frit_compiler::{Program, Step};
 use frit_ir::{Op, Result, Sizes};
@@ -73,6 +74,10 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         &Op::Attention { scale, zero_masked_rows } => attention::prepare(step, scale, zero_masked_rows),
 
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => conv::prepare(program, step, loader)?,
+
+        op if step.outputs.first().is_some_and(|out| sparse::has_kernel(op, out.dtype)) => {
+            Some(sparse::prepare(program, step, loader)?)
+        }
 
         _ => None,
     })

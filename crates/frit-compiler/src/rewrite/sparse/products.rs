@@ -1,0 +1,261 @@
+//! An aggregation `A` beside a dense product: chooses between `A (X W)` and `(A X) W`, and makes one step of the latter.
+
+use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Node, Op, Reduction, Result, Value};
+use rustc_hash::FxHashSet;
+
+use super::{Sparse, fusion_kind};
+use crate::analysis::{Obstacle, Opportunity, Work};
+use crate::rewrite::elementwise::{Single, Term};
+use crate::rewrite::rewriter::{Pass, rebuild};
+
+/// A joined step reads all its weights for each few rows, so they must stay in the cache.
+const MAX_JOINED_WEIGHTS: usize = 256 << 10;
+/// So must a block of aggregated rows.
+const MAX_JOINED_DEPTH: usize = 1 << 10;
+/// The most scalings of rows between an aggregation and a product.
+const MAX_SCALINGS: usize = 4;
+
+/// An aggregation that multiplies a matrix by a sparse one.
+struct Linear<'a> {
+    node: &'a Node,
+    kind: Reduction,
+    message: &'a Message,
+    /// The position of that matrix among the node's inputs.
+    matrix: usize,
+    is_gathered: bool,
+    entries: &'a Dim,
+}
+
+impl<'a> Linear<'a> {
+    fn of(graph: &'a Graph, node: &'a Node) -> Option<Self> {
+        let Op::Aggregate { kind: kind @ (Reduction::Sum | Reduction::Mean), message } = &node.op else { return None };
+        let input = |position: usize| node.inputs[1 + position];
+        let mut wide =
+            message.operands().enumerate().filter(|(_, (at, _))| graph.shape(input(*at)).last() != Some(&Dim::ONE));
+        let (operand, (position, indices)) =
+            wide.next().filter(|_| graph.rank(node.output()) == 2 && wide.next().is_none())?;
+        // Whatever depends on the matrix may only be scaled by what does not.
+        let mut depends = Vec::new();
+        for &(instr, _) in message.expr.instrs() {
+            let on = |reg: frit_ir::Reg| depends[reg.index()];
+            let own = match instr {
+                Instr::Arg(at) => at == operand,
+                Instr::Binary(Binary::Mul, a, b) if on(a) != on(b) => true,
+                Instr::Binary(Binary::Div, a, b) if on(a) && !on(b) => true,
+                _ => (!instr.operands().any(on)).then_some(false)?,
+            };
+            depends.push(own);
+        }
+        let entries = &graph.shape(input(indices.unwrap_or(position)))[0];
+        (*entries != 1).then_some(Self {
+            node,
+            kind: *kind,
+            message,
+            matrix: 1 + position,
+            is_gathered: indices.is_some(),
+            entries,
+        })
+    }
+
+    /// The work of `(A X) W` and of `A (X W)`.
+    fn orders(&self, graph: &Graph, [x, w]: [Value; 2], sparse: Sparse<'_>) -> [Work; 2] {
+        let (rows, sources, size) = (&graph.shape(self.node.output())[0], &graph.shape(x)[0], graph.dtype(x).size());
+        let (depth, columns) = (&graph.shape(w)[0], &graph.shape(w)[1]);
+        let aggregation = |width| {
+            Work::gathering(self.entries, width, size) + Work::bytes(size as f64, [rows, width]) + Work::steps(1.0)
+        };
+        let mut aggregate_first = aggregation(depth) + Work::product([rows, depth, columns], size);
+        let joined = Op::AggregateMatMul {
+            kind: self.kind,
+            message: self.message.clone(),
+            finish: Expr::identity(graph.dtype(x)),
+        };
+        if stays_cached(graph, w) && sparse.target.has_kernel(&joined, graph.dtype(x)) {
+            aggregate_first = aggregate_first - Work::storing(&graph.ty(x).with_axis(0, rows));
+        }
+        let is_ahead = graph.is_constant(x) && graph.is_constant(w);
+        let product = if is_ahead { Work::default() } else { Work::product([sources, depth, columns], size) };
+        [aggregate_first, product + aggregation(columns)]
+    }
+
+    /// Whether a guess at unknown sizes would have to decide which of the two matrices has more rows.
+    fn has_unrelated_sizes(&self, graph: &Graph, x: Value) -> bool {
+        let (rows, sources) = (&graph.shape(self.node.output())[0], &graph.shape(x)[0]);
+        self.is_gathered && rows != sources && rows.as_const().and(sources.as_const()).is_none()
+    }
+
+    /// Adds the same aggregation of another matrix.
+    fn emit_with(&self, pass: &mut Pass<'_>, matrix: Value) -> Result<Value> {
+        let mut inputs = pass.inputs(self.node)?;
+        inputs[self.matrix] = matrix;
+        let origin = pass.graph.producer(matrix).origin.clone();
+        pass.credit([self.node]);
+        let aggregate = pass.emit(self.node.op.clone(), &inputs);
+        pass.graph.set_origin(origin);
+        aggregate
+    }
+}
+
+fn stays_cached(graph: &Graph, weights: Value) -> bool {
+    let within = |dim: &Dim, limit| dim.as_usize().is_some_and(|length| length <= limit);
+    within(&graph.shape(weights)[0], MAX_JOINED_DEPTH) && within(&graph.ty(weights).count(), MAX_JOINED_WEIGHTS)
+}
+
+fn is_matrix_product(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::MatMul && graph.rank(node.output()) == 2 && !graph.is_constant(node.output())
+}
+
+pub fn reorder(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
+    let mut reordered = FxHashSet::default();
+    rebuild(graph, &[], sparse.options, |pass, node| {
+        if let Some(linear) = Linear::of(graph, node) {
+            let result = aggregate_first(pass, &linear, sparse, &reordered)?;
+            reordered.extend(result.map(|_| node.output()));
+            return Ok(result);
+        }
+        let result =
+            if is_matrix_product(graph, node) { multiply_first(pass, node, sparse, &reordered)? } else { None };
+        reordered.extend(result.map(|_| node.output()));
+        Ok(result)
+    })
+}
+
+/// Turns `A (X W)` into `(A X) W`.
+fn aggregate_first(
+    pass: &mut Pass<'_>,
+    linear: &Linear<'_>,
+    sparse: Sparse<'_>,
+    reordered: &FxHashSet<Value>,
+) -> Result<Option<Value>> {
+    let (graph, matrix) = (pass.old, linear.node.inputs[linear.matrix]);
+    let product = graph.producer(matrix);
+    if !is_matrix_product(graph, product) || reordered.contains(&matrix) {
+        return Ok(None);
+    }
+    let (x, w) = (product.inputs[0], product.inputs[1]);
+    let [after, before] = linear.orders(graph, [x, w], sparse);
+    let opportunity = Opportunity::new(
+        fusion_kind(linear.kind, linear.message),
+        "aggregate before the product: (AX)W",
+        [product, linear.node],
+        before - after,
+    )
+    .unless(pass.uses.only_reader(matrix).is_none(), Obstacle::SharedValue)
+    .unless(linear.has_unrelated_sizes(graph, x), Obstacle::UnrelatedSizes);
+    if !sparse.planner.decide(opportunity) {
+        return Ok(None);
+    }
+    let (x, w) = (pass.moved(x)?, pass.moved(w)?);
+    let aggregate = linear.emit_with(pass, x)?;
+    pass.credit([product]);
+    pass.emit(Op::MatMul, &[aggregate, w]).map(Some)
+}
+
+/// The matrix that `value` scales the rows of, as a mean does.
+fn scaled_rows(graph: &Graph, value: Value) -> Option<Value> {
+    let per_row = |term| if let Term::Value(factor) = term { graph.shape(factor)[1] == 1 } else { true };
+    let matrix = match Single::of(graph, value)? {
+        Single::Binary(Binary::Mul | Binary::Div, Term::Value(matrix), factor) if per_row(factor) => matrix,
+        Single::Binary(Binary::Mul, factor, Term::Value(matrix)) if per_row(factor) => matrix,
+        _ => return None,
+    };
+    (graph.shape(matrix) == graph.shape(value)).then_some(matrix)
+}
+
+/// Turns `(A X) W` into `A (X W)`.
+fn multiply_first(
+    pass: &mut Pass<'_>,
+    product: &Node,
+    sparse: Sparse<'_>,
+    reordered: &FxHashSet<Value>,
+) -> Result<Option<Value>> {
+    let (graph, w) = (pass.old, product.inputs[1]);
+    // From the product's left side back to the aggregate.
+    let between: Vec<_> = std::iter::successors(Some(product.inputs[0]), |&value| scaled_rows(graph, value))
+        .take(MAX_SCALINGS + 1)
+        .collect();
+    let aggregate = between[between.len() - 1];
+    let Some(linear) = Linear::of(graph, graph.producer(aggregate)).filter(|_| !reordered.contains(&aggregate)) else {
+        return Ok(None);
+    };
+    let x = linear.node.inputs[linear.matrix];
+    let [before, after] = linear.orders(graph, [x, w], sparse);
+    let is_ahead = graph.is_constant(x) && graph.is_constant(w);
+    let opportunity = Opportunity::new(
+        fusion_kind(linear.kind, linear.message),
+        "multiply before aggregating: A(XW)",
+        [linear.node, product],
+        before - after,
+    )
+    .unless(between.iter().any(|&value| pass.uses.only_reader(value).is_none()), Obstacle::SharedValue)
+    .unless(is_ahead && !graph.shape(w)[1].is_at_most(&graph.shape(w)[0]), Obstacle::LargeWeights)
+    .unless(!is_ahead && linear.has_unrelated_sizes(graph, x), Obstacle::UnrelatedSizes);
+    if !sparse.planner.decide(opportunity) {
+        return Ok(None);
+    }
+    let inputs = [pass.moved(x)?, pass.moved(w)?];
+    let projected = pass.emit(Op::MatMul, &inputs)?;
+    let mut result = linear.emit_with(pass, projected)?;
+    for pair in between.windows(2).rev() {
+        let scaling = graph.producer(pair[0]);
+        let input = |&input: &Value| if input == pair[1] { Ok(result) } else { pass.moved(input) };
+        let inputs = scaling.inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
+        pass.credit([scaling]);
+        result = pass.emit(scaling.op.clone(), &inputs)?;
+    }
+    Ok(Some(result))
+}
+
+pub fn join(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
+    rebuild(graph, &[], sparse.options, |pass, node| {
+        if is_matrix_product(graph, node) { join_one(pass, node, sparse) } else { Ok(None) }
+    })
+}
+
+fn join_one(pass: &mut Pass<'_>, product: &Node, sparse: Sparse<'_>) -> Result<Option<Value>> {
+    let (graph, uses, left, w) = (pass.old, pass.uses, product.inputs[0], product.inputs[1]);
+    let between = graph.producer(left);
+    let (expr, args) = match &between.op {
+        Op::Map(expr) => (expr.clone(), &between.inputs[..]),
+        _ => (Expr::identity(graph.dtype(left)), &product.inputs[..1]),
+    };
+    let is_aggregate =
+        |&arg: &Value| matches!(graph.producer(arg).op, Op::Aggregate { .. }) && graph.ty(arg) == graph.ty(left);
+    let Some(aggregate) =
+        args.iter().copied().filter(is_aggregate).max_by_key(|&arg| (uses.only_reader(arg).is_some(), arg))
+    else {
+        return Ok(None);
+    };
+    let source = graph.producer(aggregate);
+    let Op::Aggregate { kind, message } = &source.op else { return Ok(None) };
+
+    let operands: Vec<_> =
+        [aggregate].into_iter().chain(args.iter().copied().filter(|&arg| arg != aggregate)).collect();
+    let dtypes: Vec<DType> = operands.iter().map(|&operand| graph.dtype(operand)).collect();
+    let finish = Expr::build(&dtypes, |builder, regs| {
+        let reg = |arg| operands.iter().position(|operand| operand == arg).map(|position| regs[position]);
+        builder.inline(&expr, &args.iter().filter_map(reg).collect::<Vec<_>>())
+    })?;
+    let op = Op::AggregateMatMul { kind: *kind, message: message.clone(), finish };
+    let nodes = [source, between, product];
+    let opportunity = Opportunity::new(
+        fusion_kind(*kind, message),
+        "feed the aggregate to the product from the cache",
+        nodes,
+        Work::storing(graph.ty(left)),
+    )
+    .unless(uses.only_reader(aggregate).and(uses.only_reader(left)).is_none() || left == w, Obstacle::SharedValue)
+    .unless(!sparse.target.has_kernel(&op, graph.dtype(left)), Obstacle::NoKernel)
+    .unless(!stays_cached(graph, w), Obstacle::LargeWeights);
+    if !sparse.planner.decide(opportunity) {
+        return Ok(None);
+    }
+    let inputs = [w]
+        .iter()
+        .chain(&source.inputs)
+        .chain(&operands[1..])
+        .map(|&input| pass.moved(input))
+        .collect::<Result<Vec<_>>>()?;
+    pass.credit(nodes);
+    pass.emit(op, &inputs).map(Some)
+}
