@@ -153,11 +153,7 @@ fn a_tensor_over_the_memory_limit_is_refused_before_it_is_allocated() {
 
 #[test]
 fn an_endless_loop_ends_at_the_timeout() {
-    let body = Graph::of(&["Identity go -> again", "Neg old -> new"]);
-    let body = body.input("i", I64, "").input("go", BOOL, "").input("old", F32, "");
-    let body = body.output("again", BOOL, "").output("new", F32, "");
-    let graph = Graph::default().node(node("Loop trips yes x -> y").subgraph("body", &body));
-    let graph = graph.weight("trips", &Tensor::scalar(i64::MAX)).weight("yes", &Tensor::scalar(true));
+    let graph = endless_loop();
     let constant = Shell::with_model(graph.clone().weight("x", &Tensor::scalar(1f32)).output("y", F32, "").model());
     fails_everywhere(&constant, "--timeout 0.2", &["timed out"]);
     let fed = Shell::with_model(graph.input("x", F32, "").output("y", F32, "").model());

@@ -158,6 +158,25 @@ fn verify_goes_on_after_a_failure() {
     shell.frit("verify c_right/test_data_set_0").fails(&["no model.onnx"]);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn verify_outlives_a_case_that_kills_its_process() {
+    let shell = Shell::new();
+    shell.write("a/model.onnx", endless_loop().input("x", F32, "").output("y", F32, "").model());
+    shell.write("a/test_data_set_0/input_0.pb", write_tensor("", &Tensor::scalar(1f32)));
+    shell.write("b/model.onnx", dense());
+    shell.write("b/test_data_set_0/input_0.pb", write_tensor("", &row([3.0, 1.0])));
+    shell.write("b/test_data_set_0/output_0.pb", write_tensor("", &row([5.0, 0.0])));
+    // Each process is killed once it has used this many seconds of CPU time.
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", r#"ulimit -t 2 && exec "$0" verify a b --threads 1"#, crate::shell::FRIT]);
+    let done = Done::from(command.current_dir(shell.path("")).output().unwrap());
+    assert!(
+        done.stdout.starts_with("FAIL a: crashed") && done.stdout.ends_with("ok   b\n1 passed, 1 failed\n"),
+        "{done:?}"
+    );
+}
+
 #[test]
 fn the_field_cases_pass_on_every_device() {
     for settings in ["--device reference", "--threads 1", "--threads 3"] {

@@ -131,3 +131,12 @@ pub fn external(location: &str) -> Message {
 pub fn one_and_two() -> Vec<u8> {
     [1f32, 2.0].map(f32::to_le_bytes).concat()
 }
+
+/// A loop that negates `x` for ever, on its way to `y`. Both are still to be declared.
+pub fn endless_loop() -> Graph {
+    let body = Graph::of(&["Identity go -> again", "Neg old -> new"]);
+    let body = body.input("i", I64, "").input("go", BOOL, "").input("old", F32, "");
+    let body = body.output("again", BOOL, "").output("new", F32, "");
+    let graph = Graph::default().node(node("Loop trips yes x -> y").subgraph("body", &body));
+    graph.weight("trips", &Tensor::scalar(i64::MAX)).weight("yes", &Tensor::scalar(true))
+}
