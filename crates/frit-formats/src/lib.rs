@@ -3,6 +3,7 @@
 //! Nothing about a file format leaves this crate: the rest of Frit knows no opset and no operator name.
 
 pub mod mapped;
+pub mod matrix_market;
 pub mod onnx;
 #[cfg(feature = "tensor-files")]
 pub mod tensors;

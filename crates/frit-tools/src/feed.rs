@@ -5,9 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use frit_formats::mapped::MappedFile;
-use frit_formats::onnx::read_value;
+use frit_formats::matrix_market::Matrix;
+use frit_formats::onnx::{Axis, read_value};
 use frit_formats::tensors;
-use frit_ir::{Context, DType, Result, bail, ensure};
+use frit_ir::{Context, DType, Result, Tensor, bail, ensure};
 
 use crate::convert::convert;
 use crate::runner::Runner;
@@ -125,7 +126,26 @@ fn read_file(model: &Runner, path: &Path, port: Option<&Port>) -> Result<Vec<(St
     if path.extension().is_some_and(|extension| extension == "pb") {
         return Ok(vec![read_proto(path, port, |_| None)?]);
     }
+    if Matrix::is_in(path) {
+        return Ok(vec![(String::new(), read_matrix(model, path, port)?.into())]);
+    }
     Ok(tensors::read(path, &model.limits())?.into_iter().map(|(name, tensor)| (name, tensor.into())).collect())
+}
+
+/// A Matrix Market file in the form that `port` takes: an edge list, a vector, or a dense matrix.
+fn read_matrix(model: &Runner, path: &Path, port: Option<&Port>) -> Result<Tensor> {
+    let Some(Port { name, declared: ValueType::Tensor { dtype, shape }, .. }) = port else {
+        bail!(Input, "{} holds a matrix, so it can only feed a tensor", path.display())
+    };
+    let (matrix, limits) = (Matrix::open(path)?, model.limits());
+    let tensor = match (shape.as_deref(), matrix.shape()) {
+        (Some([Axis::Fixed(2), _]), _) if dtype.is_integer() => convert(name, &matrix.edge_list()?, *dtype, &limits),
+        (Some([_]), [1, length] | [length, 1]) => {
+            matrix.to_dense(*dtype, &limits).and_then(|dense| dense.reshaped(&[length]))
+        }
+        _ => matrix.to_dense(*dtype, &limits),
+    };
+    tensor.context(|| path.display())
 }
 
 /// Reads a `.pb` file. Its bytes don't say which message they are, so it is read as `port`'s kind of value, or as that

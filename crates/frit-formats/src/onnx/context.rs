@@ -187,7 +187,7 @@ impl<'m> Context<'m> {
         match self.binding(name)?.clone() {
             Binding::Item(item) => Ok(item),
             Binding::Weight(weight) => {
-                let item = Item::Tensor(self.graph.constant(weight.tensor(self.job.limits)?.clone())?);
+                let item = Item::Tensor(weight.add_to(&mut self.graph, self.job.limits)?);
                 self.scope.names.insert(name, Binding::Item(item.clone()));
                 Ok(item)
             }

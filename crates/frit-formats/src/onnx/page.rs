@@ -37,7 +37,7 @@ A model that uses any other is refused when it is loaded, with one list of all t
 |---|---|
 | Computed on | `f16`, `bf16`, `f32`, `f64`, `bool`, and signed and unsigned integers of 8 to 64 bits |
 | Cast, moved and dequantised | The 8-bit and 4-bit floats, and integers of 4 and 2 bits |
-| Containers | Sequences of tensors, optionals, and sparse initializers (which are made dense) |
+| Containers | Sequences of tensors, optionals, and sparse initializers (which stay sparse in a product where that pays) |
 | Refused by name | Strings, complex numbers, 6-bit floats, maps, sparse inputs, and sequences of sequences |
 
 ## Limits

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use frit_ir::{Error, Limits, Result, Tensor};
+use frit_ir::{Dim, Error, Graph, Limits, Op, Reduction, Result, Scalar, Tensor, Value};
 
-use super::tensor::densify;
+use super::tensor::{densify, distinct_offsets};
 use super::types::Port;
 
 /// The version of each operator domain that a model or a function uses. The default domain is `""`.
@@ -22,17 +22,41 @@ pub(crate) enum Weight {
         positions: Tensor,
         shape: Vec<usize>,
         dense: OnceLock<Tensor>,
+        /// The row-major position of each value, if they all differ.
+        offsets: OnceLock<Option<Tensor>>,
     },
     /// One of an unsupported type, which matters only if it is used.
     Refused(Error),
 }
 
+/// A sparse matrix of up to this many elements is made dense at once, so that operators can read it as a setting.
+const SMALL_MATRIX: usize = 4096;
+
 impl Weight {
+    /// Adds it to a graph. A large sparse matrix is spelled as a scatter, which the compiler need not carry out.
+    pub fn add_to(&self, graph: &mut Graph, limits: &Limits) -> Result<Value> {
+        if let Self::Sparse { values, positions, shape, offsets, .. } = self
+            && let &[rows, columns] = &shape[..]
+            && rows.saturating_mul(columns) > SMALL_MATRIX
+            && values.rank() == 1
+            && values.dtype().is_float()
+            && values.dtype().has_arithmetic()
+            && let Some(offsets) = offsets.get_or_init(|| distinct_offsets(values, positions, shape))
+        {
+            let shape = [Dim::from(rows), Dim::from(columns)];
+            let zeros = graph.fill(Scalar::from_i128(values.dtype(), 0), &[Dim::product(&shape)])?;
+            let inputs = [zeros, graph.constant(offsets.clone())?, graph.constant(values.clone())?];
+            let flat = graph.apply(Op::Scatter { axis: 0, combine: Some(Reduction::Sum) }, &inputs)?;
+            return graph.reshape(flat, &shape);
+        }
+        graph.constant(self.tensor(limits)?.clone())
+    }
+
     /// Its elements, which are the same memory on every call.
     pub fn tensor(&self, limits: &Limits) -> Result<&Tensor> {
         match self {
             Self::Dense(tensor) => Ok(tensor),
-            Self::Sparse { values, positions, shape, dense } => match dense.get() {
+            Self::Sparse { values, positions, shape, dense, .. } => match dense.get() {
                 Some(tensor) => Ok(tensor),
                 None => densify(values, positions, shape, limits).map(|tensor| dense.get_or_init(|| tensor)),
             },

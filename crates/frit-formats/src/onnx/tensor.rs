@@ -78,8 +78,9 @@ pub(super) fn from_inline(message: TensorProto, storage: &Arc<dyn Storage>) -> R
     }
 }
 
-/// A tensor that is stored as its nonzero elements and their positions.
-pub(super) fn densify(values: &Tensor, positions: &Tensor, shape: &[usize], limits: &Limits) -> Result<Tensor> {
+/// The row-major position of each value of a sparse tensor.
+fn sparse_offsets(values: &Tensor, positions: &Tensor, shape: &[usize]) -> Result<Vec<usize>> {
+    frit_ir::byte_size(values.dtype(), shape)?;
     // Positions are either row-major offsets, or one row of coordinates for each value.
     let bounds = if positions.rank() == 2 { shape.to_vec() } else { vec![shape.iter().product()] };
     ensure!(
@@ -90,17 +91,33 @@ pub(super) fn densify(values: &Tensor, positions: &Tensor, shape: &[usize], limi
         positions.dtype(),
         List(positions.shape())
     );
-    let mut dense = Tensor::zeros(values.dtype(), shape, limits)?;
-    let bytes = dense.bytes_mut()?;
     let mut coordinates = positions.scalars().map(Scalar::to_i128);
-    for value in values.scalars() {
+    let offset = |_| {
         let mut offset = 0;
         for (&bound, index) in bounds.iter().zip(&mut coordinates) {
             ensure!((0..bound as i128).contains(&index), Invalid, "sparse index {index} is out of range for {bound}");
             offset = offset * bound + index as usize;
         }
-        value.write(&mut bytes[offset * values.dtype().size()..]);
-    }
+        Ok(offset)
+    };
+    (0..values.count()).map(offset).collect()
+}
+
+/// Those positions as `i64`, unless one repeats or is broken.
+pub(super) fn distinct_offsets(values: &Tensor, positions: &Tensor, shape: &[usize]) -> Option<Tensor> {
+    let offsets: Vec<_> =
+        sparse_offsets(values, positions, shape).ok()?.into_iter().map(|offset| offset as i64).collect();
+    let mut sorted = offsets.clone();
+    sorted.sort_unstable();
+    sorted.is_sorted_by(|a, b| a < b).then(|| Tensor::vector(offsets))
+}
+
+/// A tensor that is stored as its nonzero elements and their positions.
+pub(super) fn densify(values: &Tensor, positions: &Tensor, shape: &[usize], limits: &Limits) -> Result<Tensor> {
+    let offsets = sparse_offsets(values, positions, shape)?;
+    let mut dense = Tensor::zeros(values.dtype(), shape, limits)?;
+    let bytes = dense.bytes_mut()?;
+    values.scalars().zip(offsets).for_each(|(value, offset)| value.write(&mut bytes[offset * values.dtype().size()..]));
     Ok(dense)
 }
 

@@ -2,7 +2,9 @@
 
 mod elementwise;
 mod layers;
+mod messages;
 mod shapes;
+mod sparse;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +12,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use frit_ir::{Op, Results, Shared, TensorType, ensure, error};
 
 pub use layers::{Reduce, Window};
+pub use messages::Edges;
 pub use shapes::PadMode;
+pub use sparse::Sparse;
 
 use crate::model::model_from_ir;
 use crate::{DType, Device, Dim, Model, Operator, Profile, Program, Result, Tensor};
@@ -128,6 +132,11 @@ impl Graph {
     pub fn model(&self) -> Result<Model> {
         ensure!(!self.inner.outputs().is_empty(), Invalid, "the graph has no outputs");
         model_from_ir(self.inner.clone())
+    }
+
+    /// A hash of its structure and its constants, in hexadecimal. Labels take no part.
+    pub fn signature(&self) -> String {
+        self.inner.signature().to_string()
     }
 
     /// Compiles its [model](Graph::model).

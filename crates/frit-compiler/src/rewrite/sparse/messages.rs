@@ -180,7 +180,7 @@ pub fn fuse(graph: Graph, sparse: Sparse<'_>) -> Result<Graph> {
     let mut chosen = FxHashMap::default();
     for (_, node) in uses.live_nodes() {
         let is_reduction = matches!(node.op, Op::SegmentReduce(_)) || sums_columns(&graph, node);
-        if is_reduction && graph.dtype(node.output()).is_float() && !graph.is_constant(node.output()) {
+        if is_reduction && graph.dtype(node.output()).is_float() {
             chosen.extend(choose(&graph, &uses, node, sparse)?.map(|choice| (node.output(), choice)));
         }
     }
@@ -216,8 +216,8 @@ fn choose<'a>(
     };
     let has_kernel = sparse.target.has_kernel(&op, graph.dtype(node.output()));
     let members: Vec<_> = trace.members.iter().rev().copied().filter(|node| !node.op.is_view()).collect();
-    // With nothing to take in, this is only another spelling, which later passes know.
-    let taken = match members.is_empty() {
+    // With nothing to take in, this is only another spelling, which later passes know. A constant is no part of a run.
+    let taken = match members.is_empty() || graph.is_constant(node.output()) {
         true => has_kernel,
         false => {
             let opportunity = Opportunity::new(kind, action, members.into_iter().chain([node]), trace.saving());

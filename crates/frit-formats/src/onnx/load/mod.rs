@@ -200,7 +200,7 @@ impl Loader {
         let values = self.tensor(values).context(place)?;
         let positions = self.tensor(part(&message.indices)?).context(place)?;
         let shape = shape_of(values.dtype(), &message.dims).context(place)?;
-        Ok((name, Weight::Sparse { values, positions, shape, dense: OnceLock::new() }))
+        Ok((name, Weight::Sparse { values, positions, shape, dense: OnceLock::new(), offsets: OnceLock::new() }))
     }
 }
 

@@ -1,0 +1,121 @@
+//! The analysis says what the program does.
+
+use frit::{Device, Explanation, Fusion, FusionKind, Profile, Reduce};
+
+use super::{Case, EDGES, NODES, count, operators};
+
+#[track_caller]
+fn only<'a>(explanation: &'a Explanation, action: &str) -> &'a Fusion {
+    let found: Vec<_> = explanation.fusions.iter().filter(|fusion| fusion.action.contains(action)).collect();
+    assert_eq!(found.len(), 1, "{:#?}", explanation.fusions);
+    found[0]
+}
+
+#[test]
+fn the_aggregation_runs_at_the_narrower_width() {
+    for (depth, columns) in [(96, 20), (20, 96), (70, 70)] {
+        for (written_first, weights_are_input) in [(true, false), (false, false), (true, true)] {
+            let mut case = Case::new();
+            let (x, w) = (case.floats(true, &[NODES, depth]), case.floats(weights_are_input, &[depth, columns]));
+            let (list, bias) = (case.indices(true, &[2, EDGES], NODES), case.floats(false, &[columns]));
+            let g = &mut case.g;
+            let mixed = match written_first {
+                true => g.aggregate(x, list, Reduce::Mean).and_then(|mean| g.matmul(mean, w)),
+                false => g.matmul(x, w).and_then(|product| g.aggregate(product, list, Reduce::Mean)),
+            };
+            let result = mixed.and_then(|mixed| g.add(mixed, bias)).and_then(|biased| g.tanh(biased)).unwrap();
+            let (explanation, narrows) = (case.check(result), columns < depth);
+            assert_eq!(
+                operators(&explanation)
+                    .into_iter()
+                    .filter(|name| !matches!(*name, "sort_edges" | "gather"))
+                    .collect::<Vec<_>>(),
+                if narrows { &["matmul", "aggregate"][..] } else { &["aggregate_matmul"] }
+            );
+            let order = only(&explanation, if written_first { "A(XW)" } else { "(AX)W" });
+            assert_eq!((order.kind, order.is_taken()), (FusionKind::GraphDense, written_first == narrows));
+            assert_eq!(order.saving.seconds > 0.0, order.is_taken());
+        }
+    }
+}
+
+#[test]
+fn a_maximum_stays_before_the_product_and_an_output_stays_in_memory() {
+    for is_output in [false, true] {
+        let mut case = Case::new();
+        let (x, w, list) =
+            (case.floats(true, &[NODES, 96]), case.floats(false, &[96, 7]), case.indices(true, &[2, EDGES], NODES));
+        let largest = case.g.aggregate(x, list, Reduce::Max).unwrap();
+        if is_output {
+            case.g.output("largest", largest).unwrap();
+        }
+        let result = case.g.matmul(largest, w).unwrap();
+        let explanation = case.check(result);
+        assert_eq!(count(&explanation, "aggregate_matmul"), usize::from(!is_output));
+        assert_eq!(
+            only(&explanation, "from the cache").declined.is_some_and(|reason| reason.contains("needed elsewhere")),
+            is_output
+        );
+    }
+}
+
+#[test]
+fn constants_in_a_chain_are_multiplied_only_when_that_saves_work() {
+    for (widths, products) in [(&[40, 64, 50, 30][..], 1), (&[64, 4, 64], 2), (&[64, 4, 64, 64], 2)] {
+        for on_right in [true, false] {
+            let mut case = Case::new();
+            let mut x = case.floats(true, &if on_right { [NODES, widths[0]] } else { [widths[0], NODES] });
+            for pair in widths.windows(2) {
+                let (w, bias) = (case.floats(false, &[pair[1], pair[0]]), case.floats(false, &[pair[1]]));
+                x = if on_right { case.g.linear(x, w, Some(bias)) } else { case.g.matmul(w, x) }.unwrap();
+            }
+            let explanation = case.check(x);
+            let chain = explanation.fusions.iter().filter(|fusion| fusion.kind == FusionKind::DenseDense);
+            assert_eq!(count(&explanation, "matmul"), products);
+            assert_eq!(chain.filter(|fusion| fusion.is_taken()).count(), widths.len() - 1 - products);
+        }
+    }
+}
+
+#[test]
+fn a_densified_matrix_stays_sparse_where_that_pays() {
+    for (entries, is_input, stays_sparse) in [(200, false, true), (200, true, true), (60_000, false, false)] {
+        for (on_left, transposed) in [(true, false), (true, true), (false, false), (false, true)] {
+            let mut case = Case::new();
+            let (rows, columns) = (case.indices(is_input, &[entries], 290), case.indices(is_input, &[entries], 270));
+            let (values, [height, width]) =
+                (case.floats(is_input, &[entries]), if transposed { [270, 290] } else { [290, 270] });
+            let x = case.floats(true, &if on_left { [2, width, 5] } else { [2, 5, height] });
+            let g = &mut case.g;
+            let dense = g
+                .coo(rows, columns, Some(values), [290.into(), 270.into()])
+                .and_then(|matrix| g.to_dense(&matrix))
+                .unwrap();
+            let dense = g.transpose(dense, if transposed { &[1, 0] } else { &[0, 1] }).unwrap();
+            let result = if on_left { g.matmul(dense, x) } else { g.matmul(x, dense) }.unwrap();
+            let explanation = case.check(result);
+            let fusion = only(&explanation, "keep the matrix sparse");
+            assert_eq!((fusion.kind, fusion.is_taken()), (FusionKind::SparseDense, stays_sparse));
+            assert_eq!(count(&explanation, "matmul"), usize::from(!stays_sparse));
+        }
+    }
+}
+
+#[test]
+fn the_analysis_needs_no_run_and_is_empty_without_fusion() {
+    let mut case = Case::new();
+    let x = case.floats(true, &[NODES, 8]);
+    case.g.set_label("first");
+    let shared = case.g.exp(x).unwrap();
+    case.g.set_label("second");
+    let result = case.g.neg(shared).and_then(|negated| case.g.tanh(negated)).unwrap();
+    let model = case.model(&[result, shared]);
+    let fusions = model.fusions(Device::Cpu, Profile::default()).unwrap();
+    let outcomes: Vec<_> =
+        fusions.iter().map(|fusion| (fusion.kind, fusion.nodes.join(" "), fusion.is_taken())).collect();
+    assert_eq!(
+        outcomes,
+        [(FusionKind::Elementwise, "second".into(), true), (FusionKind::Elementwise, "first second".into(), false)]
+    );
+    assert!(model.fusions(Device::Cpu, Profile::default().with_fusion(false)).unwrap().is_empty());
+}
