@@ -10,6 +10,8 @@ mod host;
 mod inspect;
 mod loaded;
 mod ops;
+#[cfg(test)]
+mod random_graphs;
 mod runner;
 mod target;
 #[cfg(test)]

@@ -58,3 +58,7 @@ pub mod internal {
     pub use crate::port::declared_type;
     pub use crate::tensor::{from_ir, to_ir};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Guide;

@@ -1,1 +1,189 @@
+//! Each test builds a graph as an exporter would spell it, and shows the steps that it compiles to.
 
+use expect_test::{Expect, expect};
+use frit_ir::{Binary, DType, Dim, Graph, Limits, Op, Reduction, Result, Tensor, TensorType, Unary, Value, Window};
+
+use crate::{Options, Step, Target, View, compile};
+
+/// A device whose heavy kernels need dense rows.
+struct Typical;
+
+impl Target for Typical {
+    fn widens(&self, _: DType) -> bool {
+        true
+    }
+
+    fn takes_epilogue(&self, op: &Op, _: DType, _: DType) -> bool {
+        matches!(op, Op::MatMul | Op::Conv { .. } | Op::Normalize { .. })
+    }
+
+    fn reads(&self, _: &Op, _: usize, view: &View, is_weight: bool) -> bool {
+        is_weight || view.has_dense_rows()
+    }
+
+    fn writes(&self, op: &Op, view: &View) -> bool {
+        matches!(op, Op::Map(_)) || view.has_dense_rows()
+    }
+
+    fn overwrites(&self, step: &Step, _: usize) -> bool {
+        matches!(step.op, Op::Map(_))
+    }
+}
+
+#[track_caller]
+fn check(build: impl FnOnce(&mut Graph) -> Result<Value>, steps: &Expect) {
+    let mut graph = Graph::new();
+    let result = build(&mut graph).unwrap();
+    graph.output("y", result);
+    steps.assert_eq(&compile(&graph, &Typical, &Options::default()).unwrap().to_string());
+}
+
+/// A shape such as `"b n 64"`.
+fn shape(text: &str) -> Vec<Dim> {
+    text.split(' ').map(|dim| dim.parse::<i64>().map_or_else(|_| dim.into(), Dim::from)).collect()
+}
+
+fn input(g: &mut Graph, dims: &str) -> Result<Value> {
+    g.input(format!("x{}", g.inputs().len()), TensorType::new(DType::F32, shape(dims)))
+}
+
+/// A constant that differs from every other.
+fn weight(g: &mut Graph, dims: &[usize]) -> Result<Value> {
+    let first = g.value_count();
+    g.constant(Tensor::from_fn(DType::F32, dims, &Limits::default(), |at| Ok(((first + at) as f32).into()))?)
+}
+
+fn with_weight(g: &mut Graph, function: Binary, x: Value, dims: &[usize]) -> Result<Value> {
+    weight(g, dims).and_then(|weight| g.binary(function, x, weight))
+}
+
+fn with_number(g: &mut Graph, function: Binary, x: Value, number: f32) -> Result<Value> {
+    g.scalar(number).and_then(|number| g.binary(function, x, number))
+}
+
+fn linear(g: &mut Graph, x: Value, from: usize, to: usize) -> Result<Value> {
+    let product = weight(g, &[from, to]).and_then(|weight| g.matmul(x, weight))?;
+    with_weight(g, Binary::Add, product, &[to])
+}
+
+/// A convolution of planar images, as the importer gives it.
+fn conv(g: &mut Graph, x: Value, filters: [usize; 4]) -> Result<Value> {
+    let (w, pad) = (weight(g, &filters)?, Dim::from(filters[2] / 2));
+    let operands = [g.move_axis(x, 1, 3)?, g.move_axis(w, 1, 3)?];
+    let window = Window { pads: vec![(pad.clone(), pad); 2], ..Window::plain(2) };
+    g.apply(Op::Conv { window, groups: 1 }, &operands).and_then(|result| g.move_axis(result, 3, 1))
+}
+
+#[test]
+fn a_spelled_out_gelu_becomes_the_epilogue_of_its_product() {
+    let build = |g: &mut Graph| {
+        let x = input(g, "b n 16").and_then(|x| linear(g, x, 16, 32))?;
+        let erf = with_number(g, Binary::Div, x, 2f32.sqrt()).and_then(|scaled| g.unary(Unary::Erf, scaled))?;
+        let product = with_number(g, Binary::Add, erf, 1.0).and_then(|gate| g.binary(Binary::Mul, x, gate))?;
+        with_number(g, Binary::Mul, product, 0.5)
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn a_spelled_out_layer_norm_is_one_step() {
+    let build = |g: &mut Graph| {
+        let x = input(g, "n 16")?;
+        let deviation = g.reduce(Reduction::Mean, x, &[1]).and_then(|mean| g.binary(Binary::Sub, x, mean))?;
+        let variance = with_number(g, Binary::Pow, deviation, 2.0).and_then(|square| g.reduce(Reduction::Mean, square, &[1]))?;
+        let spread = with_number(g, Binary::Add, variance, 1e-5).and_then(|sum| g.unary(Unary::Sqrt, sum))?;
+        let scaled = g.binary(Binary::Div, deviation, spread).and_then(|unit| with_weight(g, Binary::Mul, unit, &[16]))?;
+        with_weight(g, Binary::Add, scaled, &[16])
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn attention_reads_one_merged_product_and_needs_no_copy() {
+    let build = |g: &mut Graph| {
+        let (x, mask) = (input(g, "b n 32")?, input(g, "b 1 1 n")?);
+        let mut heads = |order: &[usize]| {
+            let split = linear(g, x, 32, 32).and_then(|wide| g.reshape(wide, &shape("b n 4 8")))?;
+            g.transpose(split, order)
+        };
+        let (q, k, v) = (heads(&[0, 2, 1, 3])?, heads(&[0, 2, 3, 1])?, heads(&[0, 2, 1, 3])?);
+        let scores = with_number(g, Binary::Mul, k, 0.5).and_then(|k| g.matmul(q, k))?;
+        let scores = with_number(g, Binary::Div, scores, 2.0).and_then(|scores| g.binary(Binary::Add, scores, mask))?;
+        let mixed = g.softmax(scores, 3).and_then(|weights| g.matmul(weights, v))?;
+        let joined = g.transpose(mixed, &[0, 2, 1, 3]).and_then(|rows| g.reshape(rows, &shape("b n 32")))?;
+        linear(g, joined, 32, 32).and_then(|projected| g.binary(Binary::Add, projected, x))
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn repeated_key_heads_are_read_in_place() {
+    let build = |g: &mut Graph| {
+        let q = input(g, "1 6 m 8")?;
+        let mut repeated = || {
+            let heads = input(g, "1 2 n 8").and_then(|heads| g.unsqueeze(heads, 2))?;
+            g.broadcast(heads, &shape("1 2 3 n 8")).and_then(|groups| g.reshape(groups, &shape("1 6 n 8")))
+        };
+        let (k, v) = (repeated()?, repeated()?);
+        let scores = g.move_axis(k, 3, 2).and_then(|k| g.matmul(q, k))?;
+        g.softmax(scores, 3).and_then(|weights| g.matmul(weights, v))
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn convolutions_stay_channels_last_and_absorb_batch_norms() {
+    let build = |g: &mut Graph| {
+        let first = input(g, "b 3 8 8").and_then(|x| conv(g, x, [16, 3, 3, 3]))?;
+        let scaled = with_weight(g, Binary::Add, first, &[16, 1, 1]).and_then(|x| with_weight(g, Binary::Mul, x, &[16, 1, 1]))?;
+        let active = with_weight(g, Binary::Add, scaled, &[16, 1, 1]).and_then(|x| with_number(g, Binary::Max, x, 0.0))?;
+        let residual = conv(g, active, [16, 16, 1, 1]).and_then(|x| g.binary(Binary::Add, x, active))?;
+        let joined = conv(g, active, [8, 16, 3, 3]).and_then(|branch| g.concat(&[residual, branch], 1))?;
+        g.reduce(Reduction::Mean, joined, &[2, 3])
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn dead_common_and_constant_work_takes_no_step() {
+    let build = |g: &mut Graph| {
+        let x = input(g, "n 256")?;
+        g.softmax(x, 0)?;
+        let (first, second) = (g.softmax(x, 1)?, g.softmax(x, 1)?);
+        let table = weight(g, &[256]).and_then(|weight| g.unary(Unary::Exp, weight))?;
+        let sum = g.binary(Binary::Mul, first, second).and_then(|product| g.binary(Binary::Add, product, table))?;
+        g.softmax(sum, 1)
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn sizes_that_must_be_equal_get_one_spelling() {
+    let build = |g: &mut Graph| {
+        let (past, new, mask) = (input(g, "past 4")?, input(g, "new 4")?, input(g, "total 1")?);
+        g.concat(&[past, new], 0).and_then(|all| g.binary(Binary::Mul, all, mask))
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn half_precision_is_computed_wide_but_a_cast_still_rounds() {
+    let build = |g: &mut Graph| {
+        let x = input(g, "n 4").and_then(|x| g.cast(x, DType::F16))?;
+        g.unary(Unary::Exp, x).and_then(|powers| g.softmax(powers, 1))
+    };
+    check(build, &expect![[""]]);
+}
+
+#[test]
+fn a_long_chain_of_views_and_maps_compiles_on_a_small_stack() {
+    let mut g = Graph::new();
+    let mut x = input(&mut g, "2 3").unwrap();
+    for _ in 0..1000 {
+        let swapped = g.transpose(x, &[1, 0]).and_then(|x| g.reshape(x, &shape("2 3"))).unwrap();
+        x = g.unary(Unary::Tanh, swapped).unwrap();
+    }
+    g.output("y", x);
+    let compile = move || compile(&g, &Typical, &Options::default()).unwrap().steps.len();
+    assert!(std::thread::Builder::new().stack_size(512 << 10).spawn(compile).unwrap().join().unwrap() <= 2000);
+}

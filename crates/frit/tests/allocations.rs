@@ -1,0 +1,61 @@
+//! What runs and sessions take from the heap. The counts are the whole process's, so there is one test.
+
+use std::alloc::System;
+
+use frit::{DType, Device, Graph, Outputs, Profile, Program, Result, Tensor, TensorView, Window};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, Stats, StatsAlloc};
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const WIDTH: usize = 64;
+
+/// A convolution, attention and a normalisation over `x [batch, WIDTH, length]`.
+fn program() -> Result<Program> {
+    let mut g = Graph::new();
+    let x = g.input("x", DType::F32, ["batch".into(), WIDTH.into(), "length".into()])?;
+    let filters = g.constant(Tensor::new(&[WIDTH, WIDTH, 3], vec![0.01f32; WIDTH * WIDTH * 3])?)?;
+    let features = g.conv(x, filters, None, &Window::default().pads(&[(1, 1)]))?;
+    let rows = g.gelu(features).and_then(|features| g.transpose(features, &[0, 2, 1]))?;
+    let weights = g.constant(Tensor::new(&[WIDTH, WIDTH], vec![0.01f32; WIDTH * WIDTH])?)?;
+    let mixed = g.matmul(rows, weights).and_then(|queries| g.attention(queries, rows, rows, None))?;
+    g.normalize(mixed, &[-1], 1e-5).and_then(|y| g.output("y", y))?;
+    g.compile(Device::Cpu, Profile::default().with_threads(2))
+}
+
+fn during(work: impl FnOnce()) -> Stats {
+    let region = Region::new(HEAP);
+    work();
+    region.change()
+}
+
+fn kept(stats: Stats) -> isize {
+    stats.bytes_allocated as isize - stats.bytes_deallocated as isize
+}
+
+#[test]
+fn warm_runs_allocate_nothing_and_memory_stays_flat() {
+    let (program, values) = (program().unwrap(), vec![0.5f32; 4 * WIDTH * 200]);
+    let (mut session, mut outputs) = (program.session(), Outputs::default());
+    let mut run = |batch: usize, length: usize| {
+        let shape = [batch, WIDTH, length];
+        session.run_into([("x", TensorView::new(&shape, &values[..batch * WIDTH * length]).unwrap())], &mut outputs).unwrap();
+    };
+
+    let mut alternate = || [(4, 200), (1, 7), (2, 33)].into_iter().for_each(|(batch, length)| run(batch, length));
+    // A worker that starts late allocates as it does, which is not the run's doing.
+    let quietest = (0..5).map(|_| during(&mut alternate)).map(|stats| stats.allocations + stats.reallocations).min();
+    assert_eq!(quietest, Some(0));
+
+    let mut rng = SmallRng::seed_from_u64(0);
+    let mut vary = |runs: usize| (0..runs).for_each(|_| run(rng.random_range(1..4), rng.random_range(1..40)));
+    vary(300);
+    let growth = kept(during(|| vary(2000)));
+    assert!(growth < 64 << 10, "the heap grew by {growth} bytes");
+
+    let mut sessions = Vec::with_capacity(8);
+    let taken = kept(during(|| sessions.extend((0..8).map(|_| program.clone().session()))));
+    assert!(taken < (WIDTH * WIDTH * 4) as isize, "eight sessions took {taken} bytes, as if they copied weights");
+}
