@@ -21,7 +21,7 @@ use frit_ir::{Graph, Limits, Result};
 
 pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef};
 pub use precision::Precision;
-pub use program::{Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
+pub use program::{Appended, Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
 pub use view::View;
 pub use weight::Weight;
 
@@ -42,8 +42,20 @@ impl Default for Options {
 
 /// Optimises `graph` and lowers it to steps that `target` can run.
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Program> {
+    compile_with_state(graph, target, options, &[])
+}
+
+/// As [`compile`], where each pair of positions is an input and the output that will feed it in the next run.
+///
+/// Those that can grow in place are listed in [`Program::appended`], and are passed in another way.
+pub fn compile_with_state(
+    graph: &Graph,
+    target: &dyn Target,
+    options: &Options,
+    fed_back: &[(usize, usize)],
+) -> Result<Program> {
     let graph = rewrite::unify_sizes(graph, options)?;
-    optimize_and_lower(&graph, target, options, lower::Constants::Folded)
+    optimize_and_lower(&graph, target, options, lower::Constants::Folded, fed_back)
 }
 
 fn optimize_and_lower(
@@ -51,7 +63,8 @@ fn optimize_and_lower(
     target: &dyn Target,
     options: &Options,
     constants: lower::Constants,
+    fed_back: &[(usize, usize)],
 ) -> Result<Program> {
     let planner = analysis::Planner::default();
-    lower::lower(&rewrite::optimize(graph, target, options, &planner)?, target, options, planner, constants)
+    lower::lower(&rewrite::optimize(graph, target, options, &planner)?, target, options, planner, constants, fed_back)
 }

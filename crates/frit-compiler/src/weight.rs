@@ -60,7 +60,7 @@ impl Weight {
 
     /// A program with no inputs, whose one output is this weight. Its own weights are all plain tensors.
     pub fn program(&self, target: &dyn Target) -> Result<Program> {
-        lower(&self.graph()?, target, &Options::default(), Planner::default(), Constants::Computed)
+        lower(&self.graph()?, target, &Options::default(), Planner::default(), Constants::Computed, &[])
     }
 }
 

@@ -60,7 +60,8 @@ impl Generator {
             return Ok(self.pick(&known));
         }
         let keep = self.pick(&[0.0, 0.5, 1.0]);
-        let shape: Vec<_> = shape.iter().map(|dim| if self.rng.random_bool(keep) { dim.clone() } else { Dim::ONE }).collect();
+        let shape: Vec<_> =
+            shape.iter().map(|dim| if self.rng.random_bool(keep) { dim.clone() } else { Dim::ONE }).collect();
         self.leaf(dtype, &shape)
     }
 
@@ -107,7 +108,8 @@ impl Generator {
             }
             5 | 6 if axis > 0 => shape[axis - 1] = &shape[axis - 1] * &length,
             _ => {
-                let factor = [self.dim(), 2.into(), Dim::ONE].into_iter().find(|factor| length.div_exact(factor).is_some());
+                let factor =
+                    [self.dim(), 2.into(), Dim::ONE].into_iter().find(|factor| length.div_exact(factor).is_some());
                 let factor = factor.unwrap_or(Dim::ONE);
                 shape.splice(axis..=axis, [length.div_floor(&factor), factor]);
                 return self.graph.reshape(x, &shape);
@@ -128,7 +130,8 @@ impl Generator {
                 self.graph.apply(Op::Pad { pads, mode: PadMode::Constant }, &[x, fill])
             }
             1 => {
-                let length = shape[axis].as_const().filter(|&length| length > 0).ok_or(frit_ir::error!(Shape, "open"))?;
+                let length =
+                    shape[axis].as_const().filter(|&length| length > 0).ok_or(frit_ir::error!(Shape, "open"))?;
                 let indices: Vec<_> = (0..self.pick(&[1, 5])).map(|_| self.rng.random_range(-length..length)).collect();
                 let indices = self.graph.constant(Tensor::vector(indices))?;
                 self.graph.gather(x, indices, axis)
@@ -147,13 +150,16 @@ impl Generator {
         match self.rng.random_range(0..5) {
             0 => self.graph.softmax(x, axis),
             1 => self.graph.reduce(Reduction::Sum, x, &[axis]).and_then(|sum| self.scaled(sum, 0.25)),
-            2 => self.graph.apply(Op::Scan { kind: Reduction::Sum, axis }, &[x]).and_then(|sums| self.scaled(sums, 0.25)),
+            2 => {
+                self.graph.apply(Op::Scan { kind: Reduction::Sum, axis }, &[x]).and_then(|sums| self.scaled(sums, 0.25))
+            }
             kind => {
                 let mean = self.graph.reduce(Reduction::Mean, x, &[axis])?;
                 let deviation = if kind == 3 { self.graph.binary(Binary::Sub, x, mean)? } else { x };
                 let square = self.graph.map(&[deviation], |e, args| e.binary(Binary::Pow, args[0], 2.0))?;
                 let variance = self.graph.reduce(Reduction::Mean, square, &[axis])?;
-                let spread = self.graph.map(&[variance], |e, args| e.add(args[0], 0.5).and_then(|v| e.unary(Unary::Sqrt, v)))?;
+                let spread =
+                    self.graph.map(&[variance], |e, args| e.add(args[0], 0.5).and_then(|v| e.unary(Unary::Sqrt, v)))?;
                 self.graph.binary(Binary::Div, deviation, spread)
             }
         }
@@ -176,7 +182,8 @@ impl Generator {
             self.graph.apply(Op::Conv { window, groups: 1 }, &[x, filters])?
         };
         for _ in 0..self.rng.random_range(0..4) {
-            let (function, channels) = (self.pick(&[Binary::Add, Binary::Sub, Binary::Mul]), std::slice::from_ref(width));
+            let (function, channels) =
+                (self.pick(&[Binary::Add, Binary::Sub, Binary::Mul]), std::slice::from_ref(width));
             let channels = self.leaf(DType::F32, channels)?;
             result = self.graph.binary(function, result, channels)?;
         }
@@ -237,7 +244,12 @@ fn sizes(values: [i64; 2]) -> Sizes {
 }
 
 fn random_graph(seed: u64) -> Graph {
-    let mut g = Generator { rng: SmallRng::seed_from_u64(seed), graph: Graph::new(), values: Vec::new(), largest: sizes([7, 5]) };
+    let mut g = Generator {
+        rng: SmallRng::seed_from_u64(seed),
+        graph: Graph::new(),
+        values: Vec::new(),
+        largest: sizes([7, 5]),
+    };
     // Gives both symbols their values, wherever else they occur.
     g.graph.input("sizes", TensorType::new(DType::Bool, SYMBOLS)).unwrap();
     let shape: Vec<_> = (0..g.rng.random_range(1..4)).map(|_| g.dim()).collect();
@@ -268,7 +280,8 @@ fn compiled_graphs_match_the_evaluator() {
             if graph.checks().iter().all(|check| check.test(&sizes).is_ok()) {
                 println!("seed {seed}, with {sizes}");
                 let types = graph.inputs().iter().map(|port| graph.ty(port.value));
-                let inputs: Vec<_> = types.map(|ty| random(&mut rng, ty.dtype, &sizes.shape(&ty.shape).unwrap())).collect();
+                let inputs: Vec<_> =
+                    types.map(|ty| random(&mut rng, ty.dtype, &sizes.shape(&ty.shape).unwrap())).collect();
                 assert_matches_evaluator(&graph, &inputs);
             }
         }

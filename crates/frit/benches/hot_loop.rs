@@ -47,7 +47,8 @@ fn main() -> Result<()> {
     println!("weights    threads  thunks  ns per pass  GFLOP/s    error");
     for (weights_are_inputs, threads) in [(false, 1), (false, 2), (true, 1), (true, 2)] {
         let inputs = if weights_are_inputs { &tensors[..] } else { &tensors[..1] };
-        let program = chain(&tensors, weights_are_inputs)?.compile(Device::Cpu, Profile::default().with_threads(threads))?;
+        let program =
+            chain(&tensors, weights_are_inputs)?.compile(Device::Cpu, Profile::default().with_threads(threads))?;
         let (mut session, mut outputs) = (program.session(), Outputs::default());
         let thunks = session.explain(inputs, 0)?.steps.len();
 
@@ -62,7 +63,8 @@ fn main() -> Result<()> {
 
         let error = norm(outputs.get("y")?.values::<f32>()?.iter().zip(expected.iter()).map(|(a, b)| a - b)) / size;
         assert!(error < 1e-4, "the result is off by {error}");
-        let (kind, rate) = (if weights_are_inputs { "inputs" } else { "constants" }, (2 * LAYERS * ROWS * WIDTH * WIDTH) as f64);
+        let (kind, rate) =
+            (if weights_are_inputs { "inputs" } else { "constants" }, (2 * LAYERS * ROWS * WIDTH * WIDTH) as f64);
         println!("{kind:<10} {threads:>7} {thunks:>7} {median:>12} {:>8.1} {error:>8.1e}", rate / median as f64);
     }
     Ok(())

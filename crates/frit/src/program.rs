@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use frit_compiler::{Backend, Executable, Options};
-use frit_formats::onnx::{Import, Imported, Needs, OnnxModel, Pins};
-use frit_ir::{Graph, Limits, Op};
+use frit_compiler::{Appended, Backend, Executable, Options};
+use frit_formats::onnx::{Import, Imported, Needs, Pins};
+use frit_ir::{Graph, Limits, Op, TensorType};
 
 use crate::memory::machine_memory;
 use crate::model::Source;
@@ -24,6 +24,18 @@ pub(crate) struct Variant {
     pub outputs: usize,
     /// The number of operators before any were fused.
     pub nodes: usize,
+    /// The types of the tensors that it takes.
+    pub inputs: Vec<TensorType>,
+    /// The state that it grows in place.
+    pub appended: Vec<Appended>,
+}
+
+/// What a variant is compiled for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Request {
+    pub pins: Pins,
+    /// The positions of inputs, each with that of the output that feeds it.
+    pub fed_back: Vec<(usize, usize)>,
 }
 
 /// What compiling with some pins comes to.
@@ -41,7 +53,7 @@ struct Compiled {
     /// The variant for all ordinary inputs, if there is one.
     general: Option<Arc<Variant>>,
     /// The others, the most recently used first.
-    variants: Mutex<Vec<(Pins, Result<Outcome>)>>,
+    variants: Mutex<Vec<(Request, Result<Outcome>)>>,
 }
 
 /// A model that is ready to run. Clones share one copy of the weights, and can be sent to other threads.
@@ -54,20 +66,22 @@ impl Program {
         profile.memory_limit = profile.memory_limit.or_else(machine_memory);
         let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
         let backend = device.backend(&profile)?;
+        let is_onnx = matches!(model.source, Source::Onnx(_));
         let mut compiled = Compiled { model, device, profile, backend, general: None, variants: Mutex::default() };
         let is_open =
             |port: &Port| port.shape().is_none_or(|shape| shape.iter().any(|axis| !matches!(axis, Axis::Fixed(_))));
-        compiled.general = match &compiled.model.source {
-            Source::Graph(graph) => Some(compiled.load(graph, None, &limits)?),
-            Source::Onnx(onnx) => match compiled.variant(onnx, &Pins::default(), &limits) {
-                Ok(Outcome::Ready(variant)) => {
-                    Some(variant).filter(|variant| variant.imported.iter().all(Imported::is_plain))
-                }
-                Ok(Outcome::Needs(_)) => None,
-                // What was assumed of open sizes may be to blame, and real ones will tell.
-                Err(error) if error.kind() == ErrorKind::Shape && compiled.model.inputs().iter().any(is_open) => None,
-                Err(error) => return Err(error),
-            },
+        compiled.general = match compiled.variant(&Request::default(), &limits) {
+            Ok(Outcome::Ready(variant)) => {
+                Some(variant).filter(|variant| variant.imported.iter().all(Imported::is_plain))
+            }
+            Ok(Outcome::Needs(_)) => None,
+            // What the importer assumed of open sizes may be to blame, and real ones will tell.
+            Err(error)
+                if error.kind() == ErrorKind::Shape && is_onnx && compiled.model.inputs().iter().any(is_open) =>
+            {
+                None
+            }
+            Err(error) => return Err(error),
         };
         Ok(Self(Arc::new(compiled)))
     }
@@ -96,47 +110,69 @@ impl Program {
         self.0.general.as_ref()
     }
 
-    pub(crate) fn variant(&self, onnx: &OnnxModel, pins: &Pins, limits: &Limits) -> Result<Outcome> {
-        self.0.variant(onnx, pins, limits)
+    pub(crate) fn variant(&self, request: &Request, limits: &Limits) -> Result<Outcome> {
+        self.0.variant(request, limits)
     }
 }
 
 impl Compiled {
-    fn variant(&self, onnx: &OnnxModel, pins: &Pins, limits: &Limits) -> Result<Outcome> {
+    fn variant(&self, request: &Request, limits: &Limits) -> Result<Outcome> {
         let variants = || self.variants.lock().unwrap_or_else(PoisonError::into_inner);
         let mut known = variants();
-        if let Some(found) = known.iter().position(|(other, _)| other == pins) {
+        if let Some(found) = known.iter().position(|(other, _)| other == request) {
             known[..=found].rotate_right(1);
             return known[0].1.clone();
         }
         // Other sessions go on meanwhile. Two that want the same variant both compile it.
         drop(known);
-        tracing::debug!(?pins, "compiling");
-        let outcome = onnx.import(pins, &self.model.operators, limits).and_then(|import| match import {
-            Import::Ready(mut imported) => {
-                let graph = Arc::new(std::mem::take(&mut imported.graph));
-                self.load(&graph, Some(imported), limits).map(Outcome::Ready)
+        tracing::debug!(?request, "compiling");
+        let outcome = match &self.model.source {
+            Source::Graph(graph) => self.load(graph, None, request, limits),
+            Source::Onnx(onnx) => {
+                onnx.import(&request.pins, &self.model.operators, limits).and_then(|import| match import {
+                    Import::Ready(mut imported) => {
+                        let graph = Arc::new(std::mem::take(&mut imported.graph));
+                        self.load(&graph, Some(imported), request, limits)
+                    }
+                    Import::Needs(needs) => Ok(Outcome::Needs(needs)),
+                })
             }
-            Import::Needs(needs) => Ok(Outcome::Needs(needs)),
-        });
+        };
         if outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Shape) {
             let mut known = variants();
             known.truncate(VARIANTS - 1);
-            known.insert(0, (pins.clone(), outcome.clone()));
+            known.insert(0, (request.clone(), outcome.clone()));
         }
         outcome
     }
 
-    fn load(&self, graph: &Arc<Graph>, imported: Option<Imported>, limits: &Limits) -> Result<Arc<Variant>> {
+    fn load(
+        &self,
+        graph: &Arc<Graph>,
+        imported: Option<Imported>,
+        request: &Request,
+        limits: &Limits,
+    ) -> Result<Outcome> {
+        let (mut inputs, mut appended) = (Vec::new(), Vec::new());
         let executable = match &self.backend {
             Some(backend) => {
                 let options = Options { fusion: self.profile.fusion, limits: limits.clone() };
-                backend.load(frit_compiler::compile(graph, &**backend, &options)?, limits)?
+                let program = frit_compiler::compile_with_state(graph, &**backend, &options, &request.fed_back)?;
+                inputs.extend(program.inputs.iter().map(|input| input.ty.clone()));
+                appended.clone_from(&program.appended);
+                backend.load(program, limits)?
             }
             None => Arc::new(Reference(Arc::clone(graph))),
         };
         let nodes = graph.nodes().filter(|node| !matches!(node.op, Op::Input(_) | Op::Constant(_))).count();
-        Ok(Arc::new(Variant { imported, executable, outputs: graph.outputs().len(), nodes }))
+        Ok(Outcome::Ready(Arc::new(Variant {
+            imported,
+            executable,
+            outputs: graph.outputs().len(),
+            nodes,
+            inputs,
+            appended,
+        })))
     }
 }
 

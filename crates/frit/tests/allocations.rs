@@ -41,7 +41,9 @@ fn warm_runs_allocate_nothing_and_memory_stays_flat() {
     let (mut session, mut outputs) = (program.session(), Outputs::default());
     let mut run = |batch: usize, length: usize| {
         let shape = [batch, WIDTH, length];
-        session.run_into([("x", TensorView::new(&shape, &values[..batch * WIDTH * length]).unwrap())], &mut outputs).unwrap();
+        session
+            .run_into([("x", TensorView::new(&shape, &values[..batch * WIDTH * length]).unwrap())], &mut outputs)
+            .unwrap();
     };
 
     let mut alternate = || [(4, 200), (1, 7), (2, 33)].into_iter().for_each(|(batch, length)| run(batch, length));

@@ -51,7 +51,7 @@ impl Lowering<'_> {
         }
         let terminal = |(port, buffer): (&Port, usize)| Terminal {
             name: port.name.clone(),
-            ty: self.graph.ty(port.value).clone(),
+            ty: self.drafts[buffer].ty.clone(),
             buffer: BufferId(buffer),
         };
         program.inputs = self.graph.inputs().iter().zip(0..).map(terminal).collect();

@@ -1,5 +1,6 @@
 //! From an optimised graph to steps: views become strides, and maps after a product become its epilogue.
 
+mod append;
 mod epilogues;
 mod finish;
 mod place;
@@ -52,12 +53,14 @@ struct Lowering<'a> {
     steps: Vec<Step>,
 }
 
+/// `fed_back` is as in [`compile_with_state`](crate::compile_with_state).
 pub(crate) fn lower(
     graph: &Graph,
     target: &dyn Target,
     options: &Options,
     planner: Planner,
     constants: Constants,
+    fed_back: &[(usize, usize)],
 ) -> Result<Program> {
     let uses = Uses::new(graph);
     let anchors =
@@ -72,8 +75,9 @@ pub(crate) fn lower(
         lowering.views[port.value.index()] = Some(lowering.draft(port.value, Source::Input(position)));
     }
     let outputs = graph.outputs().iter().enumerate();
-    let outputs: Vec<_> =
+    let mut outputs: Vec<_> =
         outputs.map(|(position, port)| lowering.draft(port.value, Source::Output(position))).collect();
+    let appended = fed_back.iter().filter_map(|&pair| lowering.append(pair, &mut outputs)).collect();
     lowering.place(&outputs);
     for (_, node) in lowering.uses.live_nodes().collect::<Vec<_>>() {
         lowering.node(node)?;
@@ -81,7 +85,7 @@ pub(crate) fn lower(
     for (port, view) in graph.outputs().iter().zip(outputs) {
         lowering.copy(port.value, view)?;
     }
-    Ok(Program { fusions: planner.finish(), ..lowering.finish() })
+    Ok(Program { appended, fusions: planner.finish(), ..lowering.finish() })
 }
 
 impl<'a> Lowering<'a> {
@@ -182,7 +186,7 @@ impl<'a> Lowering<'a> {
             last.outputs().map(|value| self.destination(value, |view| target.writes(&node.op, view))).collect();
         last.outputs().zip(&outputs).for_each(|(value, view)| self.views[value.index()] = Some(view.clone()));
 
-        let compile = |graph| optimize_and_lower(graph, target, self.options, self.constants);
+        let compile = |graph| optimize_and_lower(graph, target, self.options, self.constants, &[]);
         let subprograms = node.op.subgraphs().map(compile).collect::<Result<_>>()?;
         let mut origins: Vec<_> = [node, last].iter().filter_map(|node| node.origin.clone()).collect();
         origins.dedup();

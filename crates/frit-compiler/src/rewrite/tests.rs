@@ -90,9 +90,11 @@ fn a_spelled_out_layer_norm_is_one_step() {
     let build = |g: &mut Graph| {
         let x = input(g, "n 16")?;
         let deviation = g.reduce(Reduction::Mean, x, &[1]).and_then(|mean| g.binary(Binary::Sub, x, mean))?;
-        let variance = with_number(g, Binary::Pow, deviation, 2.0).and_then(|square| g.reduce(Reduction::Mean, square, &[1]))?;
+        let variance =
+            with_number(g, Binary::Pow, deviation, 2.0).and_then(|square| g.reduce(Reduction::Mean, square, &[1]))?;
         let spread = with_number(g, Binary::Add, variance, 1e-5).and_then(|sum| g.unary(Unary::Sqrt, sum))?;
-        let scaled = g.binary(Binary::Div, deviation, spread).and_then(|unit| with_weight(g, Binary::Mul, unit, &[16]))?;
+        let scaled =
+            g.binary(Binary::Div, deviation, spread).and_then(|unit| with_weight(g, Binary::Mul, unit, &[16]))?;
         with_weight(g, Binary::Add, scaled, &[16])
     };
     check(build, &expect![[""]]);
@@ -135,8 +137,10 @@ fn repeated_key_heads_are_read_in_place() {
 fn convolutions_stay_channels_last_and_absorb_batch_norms() {
     let build = |g: &mut Graph| {
         let first = input(g, "b 3 8 8").and_then(|x| conv(g, x, [16, 3, 3, 3]))?;
-        let scaled = with_weight(g, Binary::Add, first, &[16, 1, 1]).and_then(|x| with_weight(g, Binary::Mul, x, &[16, 1, 1]))?;
-        let active = with_weight(g, Binary::Add, scaled, &[16, 1, 1]).and_then(|x| with_number(g, Binary::Max, x, 0.0))?;
+        let scaled = with_weight(g, Binary::Add, first, &[16, 1, 1])
+            .and_then(|x| with_weight(g, Binary::Mul, x, &[16, 1, 1]))?;
+        let active =
+            with_weight(g, Binary::Add, scaled, &[16, 1, 1]).and_then(|x| with_number(g, Binary::Max, x, 0.0))?;
         let residual = conv(g, active, [16, 16, 1, 1]).and_then(|x| g.binary(Binary::Add, x, active))?;
         let joined = conv(g, active, [8, 16, 3, 3]).and_then(|branch| g.concat(&[residual, branch], 1))?;
         g.reduce(Reduction::Mean, joined, &[2, 3])

@@ -3,24 +3,27 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use frit_compiler::{Inputs, Runner};
+use frit_compiler::{Inputs, Runner, TensorRef};
 use frit_formats::onnx::{Needs, OnnxModel, Pins};
 use frit_ir::{Limits, bail, ensure, error};
 
 use super::state::State;
-use crate::data::sealed::{Input, Sealed};
+use crate::data::sealed::Input;
 use crate::model::Source;
 use crate::port::names;
-use crate::program::{Outcome, Variant};
+use crate::program::{Outcome, Request, Variant};
 use crate::{ErrorKind, Program, Result};
 
 /// How many variants a session keeps memory for.
 const RUNNERS: usize = 4;
 
+/// Gives each of the caller's inputs, with its name.
+pub(super) type Getter<'call, 'a> = &'call dyn Fn(usize) -> (&'a str, Input<'a>);
+
 /// The caller's inputs, followed by the session's state.
 pub(super) struct Given<'call, 'a> {
     pub count: usize,
-    pub get: &'call dyn Fn(usize) -> (&'a str, Input<'a>),
+    pub get: Getter<'call, 'a>,
     pub states: &'call [State],
 }
 
@@ -31,7 +34,7 @@ impl Given<'_, '_> {
 
     fn get(&self, position: usize) -> (&str, Input<'_>) {
         match position.checked_sub(self.count) {
-            Some(state) => (&self.states[state].name, self.states[state].current.as_input()),
+            Some(state) => (&self.states[state].name, Input::Tensor(self.states[state].view())),
             None => (self.get)(position),
         }
     }
@@ -63,6 +66,21 @@ impl Dispatcher {
         self.runners.clear();
     }
 
+    /// The input at a position of the model's, once [`Dispatcher::match_inputs`] has found them all ordinary.
+    pub fn ordinary<'a>(&self, given: &'a Given<'_, '_>, position: usize) -> TensorRef<'a> {
+        ordinary(&self.sources, given, position)
+    }
+
+    /// Calls `action` with a variant that takes ordinary inputs as they were matched.
+    pub fn dispatch_to<T>(
+        &mut self,
+        variant: &Arc<Variant>,
+        given: &Given<'_, '_>,
+        action: impl FnOnce(&Variant, &mut dyn Runner, Inputs<'_, '_>) -> Result<T>,
+    ) -> Result<T> {
+        action(variant, runner(&mut self.runners, variant), &|position| ordinary(&self.sources, given, position))
+    }
+
     /// Calls `action` with the most general variant whose assumptions about sizes the inputs meet.
     pub fn dispatch<T>(
         &mut self,
@@ -73,13 +91,8 @@ impl Dispatcher {
         limits.check_time()?;
         let is_ordinary = self.match_inputs(given)?;
         let mut needs = Needs::default();
-        if let Some(variant) = self.program.general().filter(|_| is_ordinary) {
-            let sources = &self.sources;
-            let input = |position: usize| match sources[position].map(|source| given.get(source).1) {
-                Some(Input::Tensor(view)) => view.0,
-                _ => unreachable!("ordinary inputs are all tensors"),
-            };
-            match action(variant, runner(&mut self.runners, variant), &input) {
+        if let Some(variant) = self.program.general().filter(|_| is_ordinary).cloned() {
+            match self.dispatch_to(&variant, given, &mut action) {
                 Err(error)
                     if error.kind() == ErrorKind::Shape && matches!(self.program.model().source, Source::Onnx(_)) =>
                 {
@@ -95,7 +108,7 @@ impl Dispatcher {
     }
 
     /// Fills in `sources`, and says whether the inputs are tensors for just the ports that have no default.
-    fn match_inputs(&mut self, given: &Given<'_, '_>) -> Result<bool> {
+    pub fn match_inputs(&mut self, given: &Given<'_, '_>) -> Result<bool> {
         let (ports, mut is_ordinary) = (self.program.model().inputs(), true);
         self.sources.fill(None);
         for source in 0..given.len() {
@@ -105,6 +118,9 @@ impl Dispatcher {
             let clash = if source < given.count { "twice" } else { "although the session keeps it as state" };
             ensure!(self.sources[position].replace(source).is_none(), Input, "input {name:?} is given {clash}");
             match (input, ports.get(position)) {
+                // State with room to grow was checked before it got that.
+                (Input::Tensor(_), Some(_))
+                    if source >= given.count && given.states[source - given.count].has_room() => {}
                 (Input::Tensor(tensor), Some(port)) => port.check(tensor)?,
                 _ => is_ordinary = false,
             }
@@ -132,7 +148,7 @@ impl Dispatcher {
             let pins = onnx.pins(&needs, &named)?;
             let outcome = match failed.take() {
                 Some((tried, error)) if tried == pins => Err(error),
-                _ => match self.program.variant(onnx, &pins, limits) {
+                _ => match self.program.variant(&Request { pins: pins.clone(), fed_back: Vec::new() }, limits) {
                     Ok(Outcome::Needs(more)) if needs.merge(&more) => continue,
                     Ok(Outcome::Needs(_)) => bail!(Internal, "the importer needs nothing new, but gives no graph"),
                     Ok(Outcome::Ready(variant)) => {
@@ -149,6 +165,13 @@ impl Dispatcher {
                 outcome => return outcome,
             }
         }
+    }
+}
+
+fn ordinary<'a>(sources: &[Option<usize>], given: &'a Given<'_, '_>, position: usize) -> TensorRef<'a> {
+    match sources[position].map(|source| given.get(source).1) {
+        Some(Input::Tensor(view)) => view.0,
+        _ => unreachable!("ordinary inputs are all tensors"),
     }
 }
 

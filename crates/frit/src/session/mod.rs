@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use frit_ir::Limits;
+use frit_compiler::{Inputs, Runner};
+use frit_ir::{Limits, Sizes};
 
 use crate::data::sealed::Input;
-use crate::{AsInput, Data, Explanation, Outputs, Program, Result, Tensor};
-use dispatch::{Dispatcher, Given};
+use crate::program::Variant;
+use crate::{AsInput, Data, ErrorKind, Explanation, Outputs, Program, Result, Tensor};
+use dispatch::{Dispatcher, Getter, Given};
 use state::State;
 
 /// Stops runs from another thread. Once cancelled, it stays so.
@@ -32,6 +34,10 @@ impl CancelToken {
 pub struct Session {
     dispatcher: Dispatcher,
     states: Vec<State>,
+    /// Once it has been looked for, the variant that grows some of the state in place.
+    growing: Option<Option<Arc<Variant>>>,
+    /// The sizes of that variant's run.
+    sizes: Sizes,
     /// Where the device writes the outputs. Between runs, these are placeholders.
     staging: Vec<frit_ir::Tensor>,
     limits: Limits,
@@ -41,7 +47,15 @@ pub struct Session {
 impl Session {
     pub(crate) fn new(program: Program) -> Self {
         let limits = Limits { memory: program.profile().memory_limit, ..Limits::default() };
-        Self { dispatcher: Dispatcher::new(program), states: Vec::new(), staging: Vec::new(), limits, timeout: None }
+        Self {
+            dispatcher: Dispatcher::new(program),
+            states: Vec::new(),
+            growing: None,
+            sizes: Sizes::default(),
+            staging: Vec::new(),
+            limits,
+            timeout: None,
+        }
     }
 
     /// The program that it runs.
@@ -76,13 +90,27 @@ impl Session {
         outcome.inspect_err(|_| outputs.values.clear())
     }
 
-    fn compute<'a>(
+    fn compute(&mut self, count: usize, get: Getter<'_, '_>, outputs: &mut Outputs) -> Result<()> {
+        self.start_clock();
+        if let Some(variant) = self.make_room(count, get)? {
+            match self.attempt(Some(&variant), count, get, outputs) {
+                // The inputs need a variant, and those take their state packed.
+                Err(error) if error.kind() == ErrorKind::Shape => {}
+                outcome => return outcome,
+            }
+        }
+        self.states.iter_mut().try_for_each(State::pack)?;
+        self.attempt(None, count, get, outputs)
+    }
+
+    /// Runs the variant that grows state in place, or else whichever serves the inputs.
+    fn attempt(
         &mut self,
+        growing: Option<&Arc<Variant>>,
         count: usize,
-        get: &dyn Fn(usize) -> (&'a str, Input<'a>),
+        get: Getter<'_, '_>,
         outputs: &mut Outputs,
     ) -> Result<()> {
-        self.start_clock();
         let ports = &self.dispatcher.program.model().outputs;
         outputs.ports.clone_from(ports);
         outputs.values.resize(ports.len(), Data::Absent);
@@ -91,14 +119,18 @@ impl Session {
 
         self.exchange(outputs);
         let (given, staging, limits) = (Given { count, get, states: &self.states }, &mut self.staging, &self.limits);
-        let assembled = self.dispatcher.dispatch(&given, limits, |variant, runner, inputs| {
+        let run = |variant: &Variant, runner: &mut dyn Runner, inputs: Inputs<'_, '_>| {
             let Some(imported) = variant.imported.as_ref().filter(|imported| !imported.is_plain()) else {
                 return runner.run(inputs, staging, limits).map(|()| None);
             };
             let mut flat = vec![frit_ir::Tensor::scalar(false); variant.outputs];
             runner.run(inputs, &mut flat, limits)?;
             imported.assemble_outputs(flat).map(Some)
-        });
+        };
+        let assembled = match growing {
+            Some(variant) => self.dispatcher.dispatch_to(variant, &given, run),
+            None => self.dispatcher.dispatch(&given, limits, run),
+        };
         if let Ok(None) = assembled {
             for (position, value) in outputs.values.iter_mut().enumerate() {
                 if !matches!(value, Data::Tensor(_)) && self.states.iter().all(|state| state.output != position) {
@@ -122,7 +154,7 @@ impl Session {
                 std::mem::swap(&mut tensor.0, staged);
             }
         }
-        self.states.iter_mut().for_each(|state| std::mem::swap(&mut state.next.0, &mut self.staging[state.output]));
+        self.states.iter_mut().for_each(|state| std::mem::swap(&mut self.staging[state.output], state.destination()));
     }
 
     /// Runs once and describes each step. Then, if `timed_runs` is not zero, times the steps over that many more runs.
@@ -137,6 +169,7 @@ impl Session {
         timed_runs: usize,
     ) -> Result<Explanation> {
         self.start_clock();
+        self.states.iter_mut().try_for_each(State::pack)?;
         let inputs = inputs.as_ref();
         let given = Given { count: inputs.len(), get: &|position| entry(&inputs[position]), states: &self.states };
         self.dispatcher.dispatch(&given, &self.limits, |variant, runner, inputs| {

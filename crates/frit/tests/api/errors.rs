@@ -39,7 +39,10 @@ fn a_run_over_the_memory_limit_is_refused_before_it_allocates() {
     assert!(error.to_string().ends_with("over the memory limit of 2.0 MiB"), "{error}");
     assert_eq!(session.memory(), 0);
     assert_eq!(session.run([("ids", ids(1, 2))]).unwrap()["hidden"].shape(), [1, 2, 200]);
-    assert_eq!(encoder().compile(Device::Cpu, Profile::default().with_memory_limit(1000)).unwrap_err().kind(), ErrorKind::Memory);
+    assert_eq!(
+        encoder().compile(Device::Cpu, Profile::default().with_memory_limit(1000)).unwrap_err().kind(),
+        ErrorKind::Memory
+    );
 }
 
 #[test]

@@ -30,7 +30,8 @@ fn encoder() -> Graph {
             let split = g.reshape(wide, ["batch".into(), "tokens".into(), 4.into(), 12.into()])?;
             heads.push(g.transpose(split, &[0, 2, 1, 3])?);
         }
-        let mixed = g.attention(heads[0], heads[1], heads[2], None).and_then(|mixed| g.transpose(mixed, &[0, 2, 1, 3]))?;
+        let mixed =
+            g.attention(heads[0], heads[1], heads[2], None).and_then(|mixed| g.transpose(mixed, &[0, 2, 1, 3]))?;
         let joined = g.reshape(mixed, g.shape(x)?).and_then(|joined| g.add(joined, x))?;
         let (scale, shift, up) = (weight(g, &[48])?, weight(g, &[48])?, weight(g, &[200, 48])?);
         let hidden = g.layer_norm(joined, scale, shift, 1e-5).and_then(|normal| g.linear(normal, up, None))?;

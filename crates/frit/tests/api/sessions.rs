@@ -30,7 +30,9 @@ fn sessions_on_several_threads_give_the_same_bits() {
         std::thread::scope(|scope| {
             for mut session in (0..4).map(|_| program.session()) {
                 let (inputs, expected) = (&inputs, &expected);
-                scope.spawn(move || (0..5).for_each(|_| assert_eq!(session.run(inputs).unwrap()["hidden"], expected["hidden"])));
+                scope.spawn(move || {
+                    (0..5).for_each(|_| assert_eq!(session.run(inputs).unwrap()["hidden"], expected["hidden"]))
+                });
             }
         });
     }
@@ -68,7 +70,10 @@ fn a_session_gives_back_what_a_large_run_took() {
 /// Appends the rows of a table that `ids` choose to `past [2, rows, 1]`, and sums them all.
 fn cache() -> frit::Result<Graph> {
     let mut g = Graph::new();
-    let (past, ids) = (g.input("past", DType::F32, [2.into(), "rows".into(), 1.into()])?, g.input("ids", DType::I64, ["new".into()])?);
+    let (past, ids) = (
+        g.input("past", DType::F32, [2.into(), "rows".into(), 1.into()])?,
+        g.input("ids", DType::I64, ["new".into()])?,
+    );
     let table = g.constant(Tensor::new(&[2, 3, 1], vec![1f32, 2.0, 3.0, 10.0, 20.0, 30.0])?)?;
     let present = g.gather(table, ids, 1).and_then(|rows| g.concat(&[past, rows], 1))?;
     g.reduce(present, &[1], frit::Reduce::Sum).and_then(|sums| g.output("sums", sums))?;
@@ -89,7 +94,7 @@ fn state_is_fed_back_and_survives_a_failed_run() {
         assert_eq!(*outputs["sums"].values::<f32>().unwrap(), [204.0, 2040.0]);
         assert_eq!(outputs.iter().nth(1), Some(("present", &Data::Absent)));
         assert_eq!(*early.values::<f32>().unwrap(), [1.0, 3.0, 10.0, 30.0]);
-        assert_eq!(session.state("past").unwrap().shape(), [2, 102, 1]);
+        assert_eq!(session.state("past").unwrap().values::<f32>().unwrap()[101..104], [2.0, 10.0, 30.0]);
 
         let error = session.run([("past", empty.clone()), step(&[0])[0].clone()]).unwrap_err();
         assert_eq!(error.to_string(), "input \"past\" is given although the session keeps it as state");
