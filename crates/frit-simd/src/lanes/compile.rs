@@ -5,6 +5,7 @@
 
 use frit_ir::{Binary, DType, Expr, Instr, Reg, Result, Scalar, Unary, ensure};
 
+use super::idioms::{Idiom, Matcher};
 use super::routines::{self, Lane};
 use super::{Action, CHUNK, MAX_REGISTERS, Program, REGISTER_FILE_BYTES, Repeated, Routine, Step};
 use crate::Isa;
@@ -34,12 +35,27 @@ pub(super) fn compile(isa: Isa, expr: &Expr) -> Result<Program> {
     let instrs = expr.instrs();
     let forms = vec![Forms::default(); instrs.len()];
     let mut compiler = Compiler { instrs, forms, steps: Vec::with_capacity(8), constants: Vec::new(), cost: 0 };
-    let inner = inner_halves(instrs);
-    for (at, &(instr, dtype)) in instrs.iter().enumerate() {
-        // Arguments and numbers wait for their first use, so that they hold no register until then.
-        if instr.operands().next().is_some() && !inner.contains(&Some(Reg(at as u32))) {
-            compiler.forms[at] = compiler.instruction(instr, dtype, inner[at]);
+    let (matcher, mut plans) = (Matcher::new(instrs), vec![None; instrs.len()]);
+    // From the result up, so that what an idiom covers is never asked for.
+    plans[expr.result().index()] = Some(None);
+    for (at, &(instr, dtype)) in instrs.iter().enumerate().rev() {
+        let Some(idiom) = &mut plans[at] else { continue };
+        *idiom = matcher.idiom(instr, dtype);
+        match *idiom {
+            Some(Idiom { inputs, .. }) => inputs.into_iter().for_each(|reg| plans[reg.index()] = Some(None)),
+            None => instr.operands().for_each(|reg| plans[reg.index()] = Some(None)),
         }
+    }
+    for (at, (&(instr, dtype), plan)) in instrs.iter().zip(plans).enumerate() {
+        compiler.forms[at] = match plan {
+            Some(Some(Idiom { routine, inputs })) => {
+                let inputs = inputs.map(|reg| compiler.wide(reg));
+                Forms { stored: Some(compiler.call(routine, &inputs, dtype.size())), wide: None }
+            }
+            Some(None) if instr.operands().next().is_some() => compiler.instruction(instr, dtype),
+            // Arguments and numbers wait for their first use, so that they hold no register until then.
+            _ => continue,
+        };
     }
     let result = compiler.stored(expr.result());
     let Compiler { mut steps, constants, cost, .. } = compiler;
@@ -49,34 +65,7 @@ pub(super) fn compile(isa: Isa, expr: &Expr) -> Result<Program> {
     ensure!(registers <= MAX_REGISTERS, Unsupported, "an expression keeps {registers} values alive, which is too many");
     let widest = steps.iter().map(|step| step.size).max().unwrap_or(1);
     let lanes = 1 << (REGISTER_FILE_BYTES / (registers * widest)).min(MAX_LANES).ilog2();
-    Ok(Program { isa, steps, constants, register_bytes: lanes * widest, lanes, cost: cost.max(1) })
-}
-
-/// For each instruction, an operand that it computes too: the product of `a * b + c`, or a clamp's lower bound.
-fn inner_halves(instrs: &[(Instr, DType)]) -> Vec<Option<Reg>> {
-    let mut reads = vec![0; instrs.len()];
-    instrs.iter().flat_map(|(instr, _)| instr.operands()).for_each(|reg| reads[reg.index()] += 1);
-    let inner = |&(instr, dtype): &(Instr, DType)| {
-        instr.operands().filter(|reg| dtype == DType::F32 && reads[reg.index()] == 1).find(|&reg| {
-            match (instr, instrs[reg.index()].0) {
-                (Instr::Binary(Binary::Add, ..), Instr::Binary(Binary::Mul, ..)) => true,
-                (Instr::Binary(Binary::Min, ..), lower @ Instr::Binary(Binary::Max, ..)) => {
-                    bounded(instrs, instr).is_some() && bounded(instrs, lower).is_some()
-                }
-                _ => false,
-            }
-        })
-    };
-    instrs.iter().map(inner).collect()
-}
-
-/// The operands of a binary instruction as (value, number), if one is a number other than NaN.
-pub(crate) fn bounded(instrs: &[(Instr, DType)], instr: Instr) -> Option<(Reg, Scalar)> {
-    let Instr::Binary(_, a, b) = instr else { return None };
-    [(a, b), (b, a)].into_iter().find_map(|(value, bound)| match instrs[bound.index()].0 {
-        Instr::Const(number) if !number.to_f64().is_nan() => Some((value, number)),
-        _ => None,
-    })
+    Ok(Program { isa, steps, constants, registers, widest, lanes, cost: cost.max(1) })
 }
 
 /// Renumbers the registers so that dead ones are used again, and returns how many there are.
@@ -156,15 +145,11 @@ impl Compiler<'_> {
         routines::narrow(dtype).map_or(wide, |narrow| self.call(narrow, &[wide], dtype.size()))
     }
 
-    fn instruction(&mut self, instr: Instr, dtype: DType, inner: Option<Reg>) -> Forms {
+    fn instruction(&mut self, instr: Instr, dtype: DType) -> Forms {
         if let Instr::Bitcast(a) = instr {
             return Forms { stored: Some(self.stored(a)), wide: None };
         }
-        let wide = match inner {
-            Some(inner) => self.paired(instr, inner),
-            None => self.in_lanes(instr, dtype),
-        };
-        match wide {
+        match self.in_lanes(instr, dtype) {
             Some(wide) if dtype == DType::Bool => Forms { stored: None, wide: Some(wide) },
             Some(wide) => Forms { stored: Some(self.narrowed(wide, dtype)), wide: None },
             None => {
@@ -177,19 +162,6 @@ impl Compiler<'_> {
                 }
             }
         }
-    }
-
-    /// One step for `outer` and its operand `inner`.
-    fn paired(&mut self, outer: Instr, inner: Reg) -> Option<usize> {
-        let half = self.instrs[inner.index()].0;
-        let (routine, inputs) = if let Instr::Binary(Binary::Mul, a, b) = half {
-            let addend = outer.operands().find(|&reg| reg != inner)?;
-            (routines::MULTIPLY_THEN_ADD, [a, b, addend].map(|reg| self.wide(reg)))
-        } else {
-            let ((value, low), (_, high)) = (bounded(self.instrs, half)?, bounded(self.instrs, outer)?);
-            (routines::CLAMP, [self.wide(value), self.constant(low), self.constant(high)])
-        };
-        Some(self.call(routine, &inputs, 4))
     }
 
     /// The step that gives the result in its lane type, not yet rounded, unless there is no routine for it.

@@ -4,6 +4,7 @@
 //! first-level cache. This gives most of what generated code would, with nothing to generate.
 
 mod compile;
+mod idioms;
 mod routines;
 
 use std::mem::MaybeUninit;
@@ -13,7 +14,7 @@ use frit_ir::{DType, Expr, ExprBuilder, Instr, Reg, Result, Scalar, ensure, eval
 use crate::plane::{self, Plane};
 use crate::simd::Portable;
 use crate::{Fault, Isa, Layout};
-pub(crate) use compile::bounded;
+pub(crate) use idioms::bounded;
 
 /// The lanes that a routine may read at once. A value that is the same along a row is stored this many times.
 const CHUNK: usize = 16;
@@ -22,9 +23,12 @@ const MAX_REGISTERS: usize = 64;
 /// The stack that holds them.
 const REGISTER_FILE_BYTES: usize = 32 << 10;
 
+/// A stack frame of less than a page, which small blocks get. A larger one is probed page by page on entry.
+const SMALL_FILE_BYTES: usize = 2 << 10;
+
 #[repr(align(64))]
-struct RegisterFile {
-    _bytes: [u8; REGISTER_FILE_BYTES],
+struct RegisterFile<const BYTES: usize> {
+    _bytes: [u8; BYTES],
 }
 
 /// A number, repeated to fill a chunk of the widest type.
@@ -70,7 +74,9 @@ pub(crate) struct Program {
     isa: Isa,
     steps: Vec<Step>,
     constants: Vec<Repeated>,
-    register_bytes: usize,
+    registers: usize,
+    /// The bytes of the widest element.
+    widest: usize,
     lanes: usize,
     cost: usize,
 }
@@ -136,12 +142,19 @@ impl Program {
     ) -> Result<(), Fault> {
         // Planes are written field by field where they are needed. A copy would stall on those stores.
         let locate = |position: usize, plane: &mut MaybeUninit<Plane>| _ = plane.write(operand(position));
-        // SAFETY: the caller's promise.
-        unsafe { self.run_steps(&locate, &output, rows, columns) }
+        let register_bytes = (rows * columns).next_multiple_of(CHUNK) * self.widest;
+        // SAFETY: the caller's promise, and the file holds all the registers.
+        let run = |file| unsafe { self.run_steps(file, register_bytes, &locate, &output, rows, columns) };
+        match self.registers * register_bytes <= SMALL_FILE_BYTES {
+            true => with_file::<SMALL_FILE_BYTES>(&run),
+            false => with_file::<REGISTER_FILE_BYTES>(&run),
+        }
     }
 
     unsafe fn run_steps(
         &self,
+        file: *mut u8,
+        register_bytes: usize,
         locate: &dyn Fn(usize, &mut MaybeUninit<Plane>),
         output: &Plane,
         rows: usize,
@@ -149,14 +162,12 @@ impl Program {
     ) -> Result<(), Fault> {
         debug_assert!((1..=self.lanes).contains(&(rows * columns)));
         let (isa, last) = (self.isa, self.steps.len() - 1);
-        let mut file = MaybeUninit::<RegisterFile>::uninit();
         let mut values = [MaybeUninit::<Plane>::uninit(); MAX_REGISTERS];
         // SAFETY: the caller vouches for the operands and the output, and a register holds a block. A step reads only
         // registers that earlier steps have set, in the types that its action was chosen for.
         unsafe {
             for (position, step) in self.steps.iter().enumerate() {
-                let (register, size) =
-                    (file.as_mut_ptr().cast::<u8>().add(step.output * self.register_bytes), step.size);
+                let (register, size) = (file.add(step.output * register_bytes), step.size);
                 match step.action {
                     Action::Load(operand) => {
                         locate(operand, &mut values[step.output]);
@@ -197,6 +208,11 @@ impl Program {
         }
         Ok(())
     }
+}
+
+#[inline(never)]
+fn with_file<const BYTES: usize>(run: &dyn Fn(*mut u8) -> Result<(), Fault>) -> Result<(), Fault> {
+    run(MaybeUninit::<RegisterFile<BYTES>>::uninit().as_mut_ptr().cast())
 }
 
 /// Each layout with the element size of the argument that it is, counting from the argument at `first`.

@@ -171,8 +171,11 @@ macro_rules! vectors {
 /// A routine from what it does to one lane. After `wide`, it is compiled for each instruction set.
 macro_rules! lanes {
     (wide |$a:ident: $type:ty| $body:expr) => {
+        lanes!(wide |$a: $type, _b: (), _c: ()| $body)
+    };
+    (wide |$($input:ident: $type:ty),+| $body:expr) => {
         routine!(|call| {
-            dispatch!(call.isa, |_s| each_lane(call, |$a: $type, (), ()| $body));
+            dispatch!(call.isa, |_s| each_lane(call, #[inline(always)] |$($input: $type),+| $body));
             Ok(())
         })
     };
@@ -200,8 +203,40 @@ fn truth(value: bool) -> f32 {
     if value { 1.0 } else { 0.0 }
 }
 
-/// `a * b + c`, with the product rounded as if it were a step of its own.
-pub(super) const MULTIPLY_THEN_ADD: Routine = vectors!(|s, a, b, c| s.add(s.mul(a, b), c));
+/// `outer(inner(a, b), c)`, for the commonest pairs.
+pub(super) fn nested(outer: Binary, inner: Binary) -> Option<Routine> {
+    Some(match (outer, inner) {
+        (Binary::Add, Binary::Add) => vectors!(|s, a, b, c| s.add(s.add(a, b), c)),
+        (Binary::Add, Binary::Mul) => vectors!(|s, a, b, c| s.add(s.mul(a, b), c)),
+        (Binary::Mul, Binary::Add) => vectors!(|s, a, b, c| s.mul(s.add(a, b), c)),
+        (Binary::Mul, Binary::Sub) => vectors!(|s, a, b, c| s.mul(s.sub(a, b), c)),
+        _ => return None,
+    })
+}
+
+/// A leaky ReLU.
+pub(super) const SCALE_BELOW: Routine = vectors!(|s, x, limit, slope| s.select(s.lt(x, limit), s.mul(x, slope), x));
+
+pub(super) const HARD_SWISH: Routine =
+    vectors!(|s, x, slope, offset| s.mul(x, math::clamp(s, s.add(s.mul(x, slope), offset), 0.0, 1.0)));
+
+/// `round(x / scale) + zero` as a `u8` or an `i8`.
+pub(super) fn quantize(dtype: DType) -> Routine {
+    /// `as` would do the same, but one lane at a time.
+    #[inline(always)]
+    fn saturate(x: f32, low: f32, high: f32) -> u8 {
+        let x = if low < 0.0 && x.is_nan() { 0.0 } else { x };
+        let x = if x > low { x } else { low };
+        // SAFETY: the value lies between the bounds.
+        unsafe { (if x < high { x } else { high }).to_int_unchecked::<i32>() as u8 }
+    }
+    match dtype {
+        DType::U8 => {
+            lanes!(wide |x: f32, scale: f32, zero: f32| saturate((x / scale).round_ties_even() + zero, 0.0, 255.0))
+        }
+        _ => lanes!(wide |x: f32, scale: f32, zero: f32| saturate((x / scale).round_ties_even() + zero, -128.0, 127.0)),
+    }
+}
 
 /// A value held between two bounds that are not NaN.
 pub(super) const CLAMP: Routine = vectors!(|s, x, low, high| s.min(high, s.max(low, x)));

@@ -127,6 +127,35 @@ fn expressions_over_any_layouts_match_the_evaluator() {
 }
 
 #[test]
+fn idioms_match_the_evaluator() {
+    fn quantized(e: &mut ExprBuilder, x: &[Reg], dtype: DType) -> Result<Reg> {
+        let whole = e.div(x[0], x[1]).and_then(|y| e.unary(Unary::Round, y))?;
+        e.add(x[2], whole).map(|y| e.cast(y, dtype))
+    }
+    fn hard_sigmoid(e: &mut ExprBuilder, x: &[Reg]) -> Result<Reg> {
+        e.mul(x[0], 0.2).and_then(|y| e.add(y, x[1])).and_then(|y| e.max(y, 0.0)).and_then(|y| e.min(1.0, y))
+    }
+    type Body = fn(&mut ExprBuilder, &[Reg]) -> Result<Reg>;
+    // Each has the number of passes that it should take.
+    let cases: [(Body, usize); 8] = [
+        (|e, x| quantized(e, x, DType::U8), 1),
+        (|e, x| quantized(e, x, DType::I8), 1),
+        (|e, x| hard_sigmoid(e, x).and_then(|y| e.mul(x[0], y)), 1),
+        (|e, x| hard_sigmoid(e, x).and_then(|y| e.mul(x[2], y)), 3),
+        (|e, x| e.lt(x[0], x[1]).and_then(|test| e.mul(x[2], x[0]).and_then(|y| e.select(test, y, x[0]))), 1),
+        (|e, x| e.lt(x[1], x[0]).and_then(|test| e.mul(x[2], x[0]).and_then(|y| e.select(test, y, x[0]))), 3),
+        (|e, x| e.sub(x[0], x[1]).and_then(|y| e.mul(x[2], y)), 1),
+        (|e, x| e.mul(x[0], x[1]).and_then(|y| e.add(y, y)), 2),
+    ];
+    let mut random = Random::new();
+    for (isa, (body, passes)) in Isa::for_tests().into_iter().flat_map(|isa| cases.map(|case| (isa, case))) {
+        let expr = Expr::build(&[DType::F32; 3], body).unwrap();
+        assert_eq!(Program::new(isa, &expr).unwrap().cost(), passes, "{expr}");
+        check(isa, &expr, &[(); 3].map(|()| random.wild_tensor(DType::F32, &[2003])), 0.0, 0.0, &mut random);
+    }
+}
+
+#[test]
 fn copies_of_every_width_keep_their_bits() {
     let mut random = Random::new();
     for (shape, dtype) in

@@ -9,6 +9,7 @@ use super::lines::{Group, Lines};
 use super::{Reduce, at_least_f32, statistic_layouts};
 use crate::axes::Split;
 use crate::sequence::{Sequence, Source};
+use crate::simd::prefetch;
 use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Map, Simd, Task, dispatch};
 
 /// Each pass covers several rows, so that one row's sum need not be waited for before the next row is begun.
@@ -192,6 +193,9 @@ impl NormalizeRows {
                     len,
                     #[inline(always)]
                     |at, lanes| {
+                        // This pass reads only what the first brought in, so memory is free to fetch what comes next.
+                        prefetch(group.output.at(row, at));
+                        prefetch(input(row + group.rows).wrapping_add(at));
                         let centered = s.sub(load(s, input(row).add(at), lanes), s.splat(*mean));
                         s.mul(centered, centered)
                     },

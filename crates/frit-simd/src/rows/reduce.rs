@@ -15,7 +15,7 @@ const DIRECT_BLOCK: usize = 4096;
 /// With fewer groups than this, long reductions are cut into parts so that threads have something to share.
 const ENOUGH_UNITS: usize = 16;
 /// The elements that are worth a part of their own.
-const PART: usize = 32 << 10;
+const PART: usize = 12 << 10;
 
 /// Combines the values of an expression over some axes, without storing them.
 ///
