@@ -7,15 +7,40 @@ use frit_compiler::{BufferId, Program, View};
 use frit_ir::{Context, Result, Sizes, byte_size, ensure};
 use frit_simd::{Kernel, Layout};
 
+use crate::bands::{Bands, Finder};
 use crate::loaded::{Loaded, Method};
 use crate::ops::Bound;
 
 /// A kernel with nothing left to decide.
 pub struct Thunk {
+    /// Its first step.
     pub step: usize,
-    pub kernel: Box<dyn Kernel>,
+    pub body: Body,
     /// Its part of [`Binding::operands`].
     pub operands: Range<usize>,
+}
+
+pub enum Body {
+    Step(Box<dyn Kernel>),
+    /// Several steps with no barrier between them.
+    Bands(Box<Bands>),
+}
+
+impl Body {
+    pub fn kernel(&self) -> &dyn Kernel {
+        match self {
+            Self::Step(kernel) => &**kernel,
+            Self::Bands(bands) => &**bands,
+        }
+    }
+
+    /// The algorithm of each step.
+    pub fn describe(&self) -> Vec<String> {
+        match self {
+            Self::Step(kernel) => vec![kernel.describe()],
+            Self::Bands(bands) => (0..bands.steps()).map(|member| bands.describe_step(member)).collect(),
+        }
+    }
 }
 
 /// One phase of a thunk.
@@ -71,30 +96,41 @@ impl Binding {
     }
 
     pub fn build_kernels(&mut self, loaded: &Loaded, segment: usize) -> Result<()> {
-        for position in loaded.program.segments[segment].clone() {
-            self.add_step(loaded, position).context(|| loaded.program.steps[position].label())?;
+        let (steps, sizes) = (loaded.program.segments[segment].clone(), self.sizes.clone());
+        let label = |position: usize| loaded.program.steps[position].label();
+        let resolved = steps.clone().map(|position| Resolved::of(loaded, position, &sizes).context(|| label(position)));
+        let resolved: Vec<_> = resolved.collect::<Result<_>>()?;
+        let finder = Finder::new(loaded, segment, &sizes, &self.plan, &resolved);
+
+        let mut position = steps.start;
+        while position < steps.end {
+            let (step, method) = (&loaded.program.steps[position], &loaded.methods[position]);
+            if let Some((bands, operands)) = finder.longest(position).context(|| label(position))? {
+                let count = bands.steps();
+                self.add_thunk(position, Body::Bands(Box::new(bands)), operands);
+                position += count;
+                continue;
+            }
+            match (method, &resolved[position - steps.start]) {
+                (Method::Host(_), _) => self.stages.push(Stage::Host(position)),
+                (Method::Kernel(_), None) => {}
+                (Method::Kernel(prepared), Some(Resolved { offsets, layouts })) => {
+                    let kernel = prepared
+                        .bind(&Bound::new(loaded.machine, step, &sizes, layouts))
+                        .context(|| label(position))?;
+                    let operands =
+                        method.operands(step).map(|(at, view)| (view.buffer, offsets[at] * view.dtype.size()));
+                    self.add_thunk(position, Body::Step(kernel), operands);
+                }
+            }
+            position += 1;
         }
         Ok(())
     }
 
-    fn add_step(&mut self, loaded: &Loaded, position: usize) -> Result<()> {
-        let (step, method) = (&loaded.program.steps[position], &loaded.methods[position]);
-        let Method::Kernel(prepared) = method else {
-            self.stages.push(Stage::Host(position));
-            return Ok(());
-        };
-        let resolved = step.views().map(|view| resolve(&loaded.program, view, &self.sizes));
-        let (offsets, layouts): (Vec<_>, Vec<_>) = resolved.collect::<Result<_>>()?;
-        let (reads, outputs) = layouts.split_at(layouts.len() - step.outputs.len());
-        if outputs.iter().all(|output| output.count() == 0) {
-            return Ok(());
-        }
-        let (inputs, operands) = reads.split_at(step.inputs.len());
-        let kernel =
-            prepared.bind(&Bound { machine: loaded.machine, step, sizes: &self.sizes, inputs, operands, outputs })?;
-
-        let (first_operand, first_round) = (self.operands.len(), self.rounds.len());
-        self.operands.extend(method.operands(step).map(|(at, view)| (view.buffer, offsets[at] * view.dtype.size())));
+    fn add_thunk(&mut self, step: usize, body: Body, operands: impl IntoIterator<Item = (BufferId, usize)>) {
+        let (kernel, first_operand, first_round) = (body.kernel(), self.operands.len(), self.rounds.len());
+        self.operands.extend(operands);
         let rounds =
             (0..kernel.phases()).map(|phase| Round { thunk: self.thunks.len(), phase, tasks: kernel.tasks(phase) });
         self.rounds.extend(rounds);
@@ -104,8 +140,26 @@ impl Binding {
         }
         self.scratch_bytes = self.scratch_bytes.max(kernel.scratch_bytes());
         self.shared_bytes = self.shared_bytes.max(kernel.shared_bytes());
-        self.thunks.push(Thunk { step: position, kernel, operands: first_operand..self.operands.len() });
-        Ok(())
+        self.thunks.push(Thunk { step, body, operands: first_operand..self.operands.len() });
+    }
+}
+
+/// The offset and the layout of each of a step's views.
+pub struct Resolved {
+    pub offsets: Vec<usize>,
+    pub layouts: Vec<Layout>,
+}
+
+impl Resolved {
+    /// Nothing if the step has no kernel, or nothing to write.
+    fn of(loaded: &Loaded, position: usize, sizes: &Sizes) -> Result<Option<Self>> {
+        let (step, Method::Kernel(_)) = (&loaded.program.steps[position], &loaded.methods[position]) else {
+            return Ok(None);
+        };
+        let resolved = step.views().map(|view| resolve(&loaded.program, view, sizes));
+        let (offsets, layouts): (Vec<_>, Vec<_>) = resolved.collect::<Result<_>>()?;
+        let writes = layouts.iter().rev().take(step.outputs.len()).any(|output| output.count() > 0);
+        Ok(writes.then_some(Self { offsets, layouts }))
     }
 }
 

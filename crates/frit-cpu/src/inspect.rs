@@ -44,7 +44,8 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
 
     let mut ran = Vec::new();
     for binding in bindings {
-        ran.extend(binding.thunks.iter().map(|thunk| (thunk.step, Engine::Kernel, thunk.kernel.describe())));
+        let kernels = binding.thunks.iter().flat_map(|thunk| (thunk.step..).zip(thunk.body.describe()));
+        ran.extend(kernels.map(|(step, kernel)| (step, Engine::Kernel, kernel)));
         let on_host =
             binding.stages.iter().filter_map(|stage| if let Stage::Host(step) = stage { Some(*step) } else { None });
         ran.extend(on_host.map(|step| (step, host::engine(&loaded.program.steps[step]), String::new())));

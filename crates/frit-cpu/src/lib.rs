@@ -5,6 +5,7 @@
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
+mod bands;
 mod binding;
 mod host;
 mod inspect;

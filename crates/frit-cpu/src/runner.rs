@@ -8,7 +8,7 @@ use frit_compiler::{Home, Inputs, Report, TensorRef};
 use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, ensure, error};
 use frit_simd::{Buffer, Fault, Halt, Rounds, Task};
 
-use crate::binding::{Binding, Round, Stage};
+use crate::binding::{Binding, Body, Round, Stage};
 use crate::loaded::{Loaded, Method};
 use crate::out_of_memory;
 
@@ -179,8 +179,16 @@ impl Runner {
         }
         rounds.into_iter().try_for_each(|round| {
             let binding = &self.bindings[segment][0];
-            let step = binding.thunks[binding.rounds[round].thunk].step;
-            self.timed(step, |runner| runner.enter_team(segment, round..round + 1, limits))
+            let thunk = &binding.thunks[binding.rounds[round].thunk];
+            let bands = if let Body::Bands(bands) = &thunk.body { Some(bands) } else { None };
+            bands.inspect(|bands| bands.start_timing());
+            let start = Instant::now();
+            let outcome = self.enter_team(segment, round..round + 1, limits);
+            let seconds = start.elapsed().as_secs_f64();
+            let shares = bands.map_or_else(|| vec![1.0], |bands| bands.end_timing());
+            let times = self.times.iter_mut().flat_map(|times| &mut times[thunk.step..]);
+            times.zip(shares).for_each(|(time, share)| *time += share * seconds);
+            outcome
         })
     }
 
@@ -275,7 +283,7 @@ impl Rounds for Work<'_> {
         let task = Task { phase, index, operands: &self.pointers[thunk.operands.clone()], scratch, shared };
         // SAFETY: the kernel was built for these views, each proved to lie in its buffer, and the plan's checker proved
         // that live buffers are apart. The scratch was sized for this binding, and the team orders the tasks.
-        unsafe { thunk.kernel.run(task) }
+        unsafe { thunk.body.kernel().run(task) }
     }
 
     fn cancelled(&self) -> bool {

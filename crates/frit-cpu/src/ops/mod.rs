@@ -49,7 +49,14 @@ pub struct Bound<'a> {
     pub outputs: &'a [Layout],
 }
 
-impl Bound<'_> {
+impl<'a> Bound<'a> {
+    /// `layouts` has one for each of the step's views.
+    pub fn new(machine: Machine, step: &'a Step, sizes: &'a Sizes, layouts: &'a [Layout]) -> Self {
+        let (reads, outputs) = layouts.split_at(layouts.len() - step.outputs.len());
+        let (inputs, operands) = reads.split_at(step.inputs.len());
+        Self { machine, step, sizes, inputs, operands, outputs }
+    }
+
     /// The step's epilogue, which may do nothing.
     pub fn epilogue(&self) -> Result<Epilogue> {
         match &self.step.epilogue {

@@ -1,0 +1,76 @@
+//! When bands pay, and how high they should be.
+//!
+//! Every band reads all the weights, where threads that share out one step's columns read a part each. So bands lose
+//! on steps with large weights, and are kept for two cases.
+
+use frit_simd::cache::l2_bytes;
+use frit_simd::tile::TILE_ROWS;
+
+/// A lower band would not use a weight often enough to pay for fetching it.
+const LOWEST: usize = 2 * TILE_ROWS;
+/// The height from which a product runs at full speed.
+const COMFORTABLE: usize = 8 * TILE_ROWS;
+/// The multiply-adds of a step that is short enough for a barrier to add several percent: a few microseconds.
+const SHORT_STEP: usize = 512 << 10;
+/// The multiply-adds that pay for handing a band to another thread.
+const WORTH_A_TASK: usize = 64 << 10;
+
+/// What a step does for one row.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    /// The weights that it multiplies by.
+    pub weights: usize,
+    /// The results that it writes.
+    pub columns: usize,
+}
+
+impl Load {
+    /// In multiply-adds.
+    fn cost(self) -> usize {
+        self.weights.saturating_add(self.columns.saturating_mul(16))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    /// Few rows: each thread takes one band of this height, and saves the barriers between short steps.
+    SaveBarriers { height: usize },
+    /// Many rows: results that would go out to memory and back stay in the cache.
+    StayInCache { rows: usize, threads: usize },
+}
+
+impl Purpose {
+    pub fn of(rows: usize, threads: usize) -> Self {
+        match rows.div_ceil(threads).max(LOWEST) {
+            height if height < rows && height <= 4 * COMFORTABLE => Self::SaveBarriers { height },
+            _ => Self::StayInCache { rows, threads },
+        }
+    }
+
+    /// How many of these consecutive steps it suits.
+    pub fn steps(self, loads: impl Iterator<Item = Load>) -> usize {
+        let mut weights = 0usize;
+        let suits = |load: &Load| {
+            weights = weights.saturating_add(load.weights);
+            match self {
+                Self::SaveBarriers { height } => load.cost() <= SHORT_STEP / height && weights <= l2_bytes() / 8,
+                Self::StayInCache { .. } => weights <= l2_bytes() / 32,
+            }
+        };
+        loads.take_while(suits).count()
+    }
+
+    /// The rows of a band, unless the steps are better run one by one. A row takes `row_bytes` of scratch memory.
+    pub fn height(self, loads: impl Iterator<Item = Load>, row_bytes: usize) -> Option<usize> {
+        match self {
+            Self::SaveBarriers { height } => {
+                (loads.map(Load::cost).sum::<usize>() * height >= WORTH_A_TASK).then_some(height)
+            }
+            Self::StayInCache { rows, threads } => {
+                let fitting = (l2_bytes() / 4).checked_div(row_bytes)?;
+                let height = fitting.min(rows / (4 * threads)).min(8 * COMFORTABLE) / TILE_ROWS * TILE_ROWS;
+                (height >= COMFORTABLE && rows.saturating_mul(row_bytes) / threads > 2 * l2_bytes()).then_some(height)
+            }
+        }
+    }
+}
