@@ -48,8 +48,9 @@ pub fn assert_matches_evaluator(graph: &Graph, inputs: &[Tensor]) -> Report {
 #[track_caller]
 fn assert_close(found: &Tensor, expected: &Tensor, context: &str) {
     assert_eq!((found.dtype(), found.shape()), (expected.dtype(), expected.shape()), "{context}");
+    // The operands are near 1, so a result that cancels to nothing still carries their rounding.
     let largest =
-        expected.scalars().map(|value| value.to_f64().abs()).filter(|size| size.is_finite()).fold(1e-3, f64::max);
+        expected.scalars().map(|value| value.to_f64().abs()).filter(|size| size.is_finite()).fold(0.1, f64::max);
     let tolerance = largest * if found.dtype().bits() > 16 { 2e-5 } else { 1e-2 };
     for (position, (a, b)) in found.scalars().zip(expected.scalars()).enumerate() {
         let (x, y) = (a.to_f64(), b.to_f64());

@@ -82,7 +82,12 @@ fn a_spelled_out_gelu_becomes_the_epilogue_of_its_product() {
         let product = with_number(g, Binary::Add, erf, 1.0).and_then(|gate| g.binary(Binary::Mul, x, gate))?;
         with_number(g, Binary::Mul, product, 0.5)
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        output#1[b*n, 32] = matmul then {gelu(add($0, $1))} (input#0[b*n, 16], weight#2[16, 32], weight#3[b*n, 32]*[0, 1])
+    "#]],
+    );
 }
 
 #[test]
@@ -97,7 +102,12 @@ fn a_spelled_out_layer_norm_is_one_step() {
             g.binary(Binary::Div, deviation, spread).and_then(|unit| with_weight(g, Binary::Mul, unit, &[16]))?;
         with_weight(g, Binary::Add, scaled, &[16])
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        output#1[n, 16] = normalize axes=[1] epsilon=1e-5 then {add(mul($0, $1), $2)} (input#0[n, 16], weight#2[n, 16]*[0, 1], weight#3[n, 16]*[0, 1])
+    "#]],
+    );
 }
 
 #[test]
@@ -115,7 +125,14 @@ fn attention_reads_one_merged_product_and_needs_no_copy() {
         let joined = g.transpose(mixed, &[0, 2, 1, 3]).and_then(|rows| g.reshape(rows, &shape("b n 32")))?;
         linear(g, joined, 32, 32).and_then(|projected| g.binary(Binary::Add, projected, x))
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        #5[b*n, 96] = matmul then {add($0, $1)} (input#0[b*n, 32], weight#3[32, 96], weight#4[b*n, 96]*[0, 1])
+        #6[b, 4, n, 8]*[32*n, 8, 32, 1] = attention scale=0.25 (#5[b, 4, n, 8]*[96*n, 8, 96, 1], #5[b, 4, n, 8]+32*[96*n, 8, 96, 1], #5[b, 4, n, 8]+64*[96*n, 8, 96, 1], input#1[b, 1, 1, n])
+        output#2[b*n, 32] = matmul then {add(add($0, $1), $2)} (#6[b*n, 32], weight#7[32, 32], weight#8[b*n, 32]*[0, 1], input#0[b*n, 32])
+    "#]],
+    );
 }
 
 #[test]
@@ -130,7 +147,12 @@ fn repeated_key_heads_are_read_in_place() {
         let scores = g.move_axis(k, 3, 2).and_then(|k| g.matmul(q, k))?;
         g.softmax(scores, 3).and_then(|weights| g.matmul(weights, v))
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        output#3[1, 2, 3, m, 8] = attention scale=1.0 (input#0[1, 2, 3, m, 8], input#1[1, 2, 3, n, 8]*[0, 8*n, 0, 8, 1], input#2[1, 2, 3, n, 8]*[0, 8*n, 0, 8, 1])
+    "#]],
+    );
 }
 
 #[test]
@@ -145,7 +167,16 @@ fn convolutions_stay_channels_last_and_absorb_batch_norms() {
         let joined = conv(g, active, [8, 16, 3, 3]).and_then(|branch| g.concat(&[residual, branch], 1))?;
         g.reduce(Reduction::Mean, joined, &[2, 3])
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        #2[b, 8, 8, 3] = copy (input#0[b, 8, 8, 3]*[192, 8, 1, 64])
+        #5[b, 8, 8, 16] = conv pads=[(1, 1), (1, 1)] then {max(add($0, $1), 0.0)} (#2[b, 8, 8, 3], weight#3[16, 3, 3, 3], weight#4[b, 8, 8, 16]*[0, 0, 0, 1])
+        #7[64*b, 16]*[24, 1] = matmul then {add($0, $1)} (#5[64*b, 16], weight#6[16, 16]*[1, 16], #5[64*b, 16])
+        #7[b, 8, 8, 8]+16*[1536, 192, 24, 1] = conv pads=[(1, 1), (1, 1)] (#5[b, 8, 8, 16], weight#8[8, 3, 3, 16]*[144, 3, 1, 9])
+        output#1[b, 1, 1, 24] = reduce mean axes=[1, 2] (#7[b, 8, 8, 24])
+    "#]],
+    );
 }
 
 #[test]
@@ -158,7 +189,14 @@ fn dead_common_and_constant_work_takes_no_step() {
         let sum = g.binary(Binary::Mul, first, second).and_then(|product| g.binary(Binary::Add, product, table))?;
         g.softmax(sum, 1)
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        #2[n, 256] = softmax axis=1 (input#0[n, 256])
+        #4[n, 256] = map {add(mul($0, $0), $1)} (#2[n, 256], weight#3[n, 256]*[0, 1]) in place
+        output#1[n, 256] = softmax axis=1 (#4[n, 256])
+    "#]],
+    );
 }
 
 #[test]
@@ -167,7 +205,14 @@ fn sizes_that_must_be_equal_get_one_spelling() {
         let (past, new, mask) = (input(g, "past 4")?, input(g, "new 4")?, input(g, "total 1")?);
         g.concat(&[past, new], 0).and_then(|all| g.binary(Binary::Mul, all, mask))
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        #4[past, 4] = copy (input#0[past, 4])
+        #4[new, 4]+4*past = copy (input#1[new, 4])
+        output#3[new+past, 4] = map {mul($0, $1)} (#4[new+past, 4], input#2[new+past, 4]*[1, 0])
+    "#]],
+    );
 }
 
 #[test]
@@ -176,7 +221,14 @@ fn half_precision_is_computed_wide_but_a_cast_still_rounds() {
         let x = input(g, "n 4").and_then(|x| g.cast(x, DType::F16))?;
         g.unary(Unary::Exp, x).and_then(|powers| g.softmax(powers, 1))
     };
-    check(build, &expect![[""]]);
+    check(
+        build,
+        &expect![[r#"
+        #2[n, 4] = map {exp(f32(f16($0)))} (input#0[n, 4])
+        #3[n, 4] = softmax axis=1 (#2[n, 4])
+        output#1[n, 4] = map {f16($0)} (#3[n, 4])
+    "#]],
+    );
 }
 
 #[test]

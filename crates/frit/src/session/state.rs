@@ -8,7 +8,7 @@ use frit_ir::{Limits, ensure, error};
 use super::dispatch::{Getter, Given};
 use crate::port::names;
 use crate::program::{Outcome, Request, Variant};
-use crate::{Data, Device, Outputs, Port, Result, Session, Tensor, TensorView};
+use crate::{DType, Data, Device, Outputs, Port, Result, Session, Tensor, TensorView};
 
 /// The least room that growing state is given.
 const LEAST_ROOM: usize = 32;
@@ -25,6 +25,7 @@ pub(super) struct State {
 }
 
 struct Room {
+    dtype: DType,
     axis: usize,
     /// The shape of the part in use, followed by the room along the axis and a zero.
     shape: Vec<usize>,
@@ -39,8 +40,10 @@ impl State {
 
     /// What the run gets as its input.
     pub fn view(&self) -> TensorView<'_> {
-        let sizes_only = |room| TensorView(TensorRef { dtype: self.current.dtype(), shape: room, bytes: &[] });
-        self.room.as_ref().map_or_else(|| self.current.view(), |room| sizes_only(&room.shape))
+        match &self.room {
+            Some(Room { dtype, shape, .. }) => TensorView(TensorRef { dtype: *dtype, shape, bytes: &[] }),
+            None => self.current.view(),
+        }
     }
 
     /// What the run writes its output into.
@@ -81,7 +84,7 @@ impl State {
         if self.room.is_none() || self.current.shape()[axis] != capacity {
             let shape = [&self.view().shape()[..rank], &[capacity, 0]].concat();
             self.current = resized(&self.current, axis, capacity, limits)?;
-            self.room = Some(Room { axis, shape, grown: 0 });
+            self.room = Some(Room { dtype: self.current.dtype(), axis, shape, grown: 0 });
         }
         self.room.iter_mut().for_each(|room| room.grown = length);
         Ok(())
