@@ -93,6 +93,13 @@ pub(super) enum Form {
     Rows,
     /// For each tap, one row of all outputs. It serves groups of one input.
     Channels,
+    /// For each tap and each input of a group, one row of all outputs. It serves groups of which several fill a vector.
+    Groups,
+}
+
+/// Whether several whole groups of this many channels fill a vector, and one instruction can permute it.
+fn shares_vectors(isa: Isa, channels: usize) -> bool {
+    isa.lanes() >= 8 && channels < isa.lanes() && channels.is_power_of_two()
 }
 
 /// Filters as a batch of matrices.
@@ -124,6 +131,8 @@ impl Arrangement {
 
         let (form, view, batch_axes) = if groups > 1 && input.0 == 1 && (output.0 == 1 || !transposed) {
             (Form::Channels, [taps, &[first]].concat(), taps.len())
+        } else if groups > 1 && !transposed && input.0 == output.0 && shares_vectors(isa, input.0) {
+            (Form::Groups, [taps, &[input, first]].concat(), taps.len() + 1)
         } else if 4 * output.0 <= isa.lanes() && input.0 >= isa.lanes() {
             (Form::Rows, [&[group, output], taps, &[input]].concat(), taps.len() + 2)
         } else {
@@ -164,7 +173,7 @@ impl Arrangement {
                 let panel = panels.panel(run / self.taps, index).skip(run % self.taps * self.inputs);
                 (self.inputs, self.view.strides[last - 1], panel)
             }
-            Form::Rows | Form::Channels => (1, 0, panels.panel(run, index)),
+            Form::Rows | Form::Channels | Form::Groups => (1, 0, panels.panel(run, index)),
         };
         let column_stride = self.view.strides[last];
         let start = source.wrapping_offset(self.runs.offset(0, run)).cast::<f32>();

@@ -18,6 +18,9 @@ use crate::tile::{self, Finish, Region, Rows, Strip, TILE_ROWS, Term};
 /// The most entries of a table, unless a single tile needs more.
 const TABLE_ENTRIES: usize = 4096;
 
+/// A phase with this many pixels to a line is written a line at a time, straight to its place.
+const LONG_LINE: usize = 8 * TILE_ROWS;
+
 /// What is made of the listed pixels.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Operation {
@@ -32,6 +35,10 @@ pub(super) enum Operation {
     },
     /// A weighted sum for each channel.
     Channels,
+    /// Products within groups of `width` channels, which is less than a vector.
+    Groups {
+        width: usize,
+    },
     Pool(Pool),
 }
 
@@ -42,6 +49,8 @@ pub(super) struct Listed {
     operation: Operation,
     /// The number of phases along each axis.
     phases: [usize; 3],
+    /// Whether sums pass through scratch memory, because a phase's short lines don't make evenly spaced rows.
+    scatters: bool,
     /// Its rows are pixels of one phase. Its panels are those of all groups for tiles, and else there is one.
     grid: Grid,
     /// The taps, and the channels of each, that one pass of the tiles sums.
@@ -71,6 +80,7 @@ impl Listed {
             }
             // For these, one panel and a depth that stands for their cost.
             Operation::Dots { groups } => (4 * (channels / groups * geometry.output_channels).div_ceil(width), width),
+            Operation::Groups { width: group } => (2 * group * channels.div_ceil(width), width),
             Operation::Channels | Operation::Pool(_) => (4 * channels.div_ceil(width), width),
         };
 
@@ -85,7 +95,8 @@ impl Listed {
         let sizes = Sizes { batches: 1, rows: geometry.pixels().div_ceil(phase_count), depth: taps * depth, columns };
         let grid = Grid::new(isa, sizes, most_rows, Overheads { rows: 6, columns: isa.lanes() / 4 }, threads);
 
-        let scattered = usize::from(phase_count > 1) * grid.block_rows;
+        let scatters = phase_count > 1 && geometry.axes[2].output / phases[2] < LONG_LINE;
+        let scattered = usize::from(scatters) * grid.block_rows;
         let task_channels = match operation {
             Operation::Tiles { .. } => grid.group_panels * width,
             _ => geometry.output_channels,
@@ -95,10 +106,10 @@ impl Listed {
             taps * size_of::<Tap>(),
             block_taps * size_of::<Term>(),
             taps * grid.block_rows * size_of::<*const f32>(),
-            scattered * size_of::<usize>(),
+            scattered.max(1) * size_of::<usize>(),
             scattered * task_channels * size_of::<f32>(),
         ]);
-        Self { isa, geometry, operation, phases, grid, block_taps, block_depth, scratch }
+        Self { isa, geometry, operation, phases, scatters, grid, block_taps, block_depth, scratch }
     }
 
     fn phase_count(&self) -> usize {
@@ -173,27 +184,29 @@ impl Listed {
         table.rows += count;
     }
 
-    /// Computes those of `pixels` that belong to one phase. Where there are several phases, it stores plain sums.
+    /// Computes those of `pixels` that belong to one phase.
     ///
     /// # Safety
     /// As for [`Method::run`], and the row of padding must have been written.
     unsafe fn run_phase(&self, job: &Job<'_>, pixels: Range<usize>, panels: &Range<usize>, phase: [usize; 3]) {
         let [padding, taps, terms, entries, places, sums] = self.scratch.0.map(|at| job.scratch.wrapping_add(at));
         let (geometry @ Geometry { axes: [z, y, x], .. }, capacity) = (&self.geometry, self.grid.block_rows);
-        let (channels, places, scatters) = (self.channels(panels), places.cast::<usize>(), self.phase_count() > 1);
-        let destination = if scatters {
-            let start = sums.cast::<f32>().wrapping_sub(channels.start);
-            Destination { start, stride: channels.len() as isize, head: Finish::NONE }
-        } else {
-            let head = job.output.head.at(pixels.start, 0);
-            Destination { start: job.output.at(pixels.start, 0), stride: job.output.pitch, head }
+        let (channels, places, scatters) = (self.channels(panels), places.cast::<usize>(), self.scatters);
+        let destination = |first: usize| {
+            if scatters {
+                let start = sums.cast::<f32>().wrapping_sub(channels.start);
+                return Destination { start, stride: channels.len() as isize, head: Finish::NONE };
+            }
+            let (head, period) = (job.output.head.at(first, 0), self.phases[2] as isize);
+            let head = Finish { residual_stride: head.residual_stride * period, ..head };
+            Destination { start: job.output.at(first, 0), stride: job.output.pitch * period, head }
         };
         // SAFETY: scratch memory has room for each part, and the table is emptied before it overflows.
         unsafe {
             let taps = self.list_taps(phase, taps.cast());
             let mut table = Table { entries: entries.cast(), capacity, rows: 0, taps, padding: padding.cast() };
             let flush = |table: &mut Table<'_>| {
-                self.compute(job, table, panels, terms.cast(), destination);
+                self.compute(job, table, panels, terms.cast(), destination(*places));
                 for row in (0..table.rows).filter(|_| scatters) {
                     let to = job.output.at(*places.add(row), channels.start);
                     to.copy_from_nonoverlapping(sums.cast::<f32>().add(row * channels.len()), channels.len());
@@ -210,12 +223,13 @@ impl Listed {
                 let [mut window, end] = [first, first + count].map(|at| at.saturating_sub(phase[2]).div_ceil(x.period));
                 while window < end {
                     let count = (end - window).min(capacity - table.rows);
-                    for at in (0..count).filter(|_| scatters) {
+                    // Evenly spaced rows need only the first one's place.
+                    for at in 0..if scatters { count } else { usize::from(table.rows == 0) } {
                         places.add(table.rows + at).write(line * x.output + (window + at) * x.period + phase[2]);
                     }
                     self.list_run(&mut table, image, [plane, row, window], count);
                     window += count;
-                    if table.rows == capacity {
+                    if table.rows == capacity || (self.phase_count() > 1 && !scatters) {
                         flush(&mut table);
                     }
                 }
@@ -246,6 +260,7 @@ impl Listed {
                     let shape = [channels / groups, output_channels / groups, self.geometry.taps()];
                     sums::dots(self.isa, table, &job.filters, shape, rows);
                 }
+                Operation::Groups { width } => sums::groups(self.isa, table, &job.filters, width, rows),
                 Operation::Channels => sums::channels(self.isa, table, &job.filters, None, rows),
                 Operation::Pool(pool) => sums::channels(self.isa, table, &job.filters, Some(pool), rows),
             }
@@ -327,6 +342,7 @@ impl Method for Listed {
         let what = match self.operation {
             Operation::Tiles { .. } => format!("direct, {TILE_ROWS}x{} tile", self.isa.panel_columns()),
             Operation::Dots { .. } => "dot products".to_owned(),
+            Operation::Groups { .. } => "several groups to a vector".to_owned(),
             Operation::Channels => "depthwise".to_owned(),
             Operation::Pool(_) => "pool".to_owned(),
         };
@@ -352,7 +368,7 @@ impl Method for Listed {
                     }
                 }
             }
-            if phases == 1 && matches!(self.operation, Operation::Tiles { .. }) {
+            if !self.scatters && matches!(self.operation, Operation::Tiles { .. }) {
                 job.output.apply_tail(pixels, self.channels(&cell.panels));
             } else {
                 job.output.apply(pixels, self.channels(&cell.panels));

@@ -98,6 +98,7 @@ impl Convolution {
                 Some(depthwise) => Box::new(depthwise),
                 None => listed(Operation::Channels),
             },
+            Form::Groups => listed(Operation::Groups { width: inputs }),
             Form::Rows => listed(Operation::Dots { groups }),
             Form::Matrices => match (groups == 1 && !is_thin).then(|| Winograd::new(isa, geometry, threads)) {
                 Some(Some(winograd)) => Box::new(winograd),

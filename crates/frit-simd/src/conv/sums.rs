@@ -3,6 +3,7 @@
 use super::filters::Panels;
 use super::{Pool, load_some, store_some};
 use crate::axes::pieces;
+use crate::simd::MAX_LANES;
 use crate::{Isa, Simd, dispatch};
 
 /// The independent sums that hide the latency of one.
@@ -94,6 +95,49 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
     }
     // SAFETY: the caller's promise.
     dispatch!(isa, |s| unsafe { all(s, table, filters, shape, to) });
+}
+
+/// Convolves groups that have `width` inputs and as many outputs, several groups to a vector.
+///
+/// # Safety
+/// The table's pixels must be readable, the filters must be `Form::Groups`, and `to` must be writable.
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
+    /// Their inputs and their sums leave a few of sixteen registers.
+    const PIXELS: usize = 6;
+    #[inline(always)]
+    unsafe fn all<S: Simd>(s: S, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
+        let firsts: [f32; MAX_LANES] = std::array::from_fn(|lane| (lane & !(width - 1)) as f32);
+        // SAFETY: the caller's promise. The array holds any vector, and the filters' rows are padded to whole vectors.
+        unsafe {
+            let firsts = s.to_i32(s.load(firsts.as_ptr()));
+            for first in (0..table.rows).step_by(PIXELS) {
+                // Beyond the last pixel, it is computed again.
+                let rows: [usize; PIXELS] = std::array::from_fn(|at| (first + at).min(table.rows - 1));
+                for (column, count) in pieces(to.columns, S::LANES) {
+                    let mut sums = [s.zero(); PIXELS];
+                    for (position, tap) in table.taps.iter().enumerate() {
+                        let (mut values, mut sources) = (sums, firsts);
+                        for at in 0..PIXELS {
+                            values[at] = load_some(s, (*table.of_tap(position).add(rows[at])).add(column), count);
+                        }
+                        for input in 0..width {
+                            let weights = s.load(filters.row(tap.index * width + input).add(column));
+                            for at in 0..PIXELS {
+                                sums[at] = s.mul_add(s.permute(values[at], sources), weights, sums[at]);
+                            }
+                            sources = s.add_i32(sources, s.splat_i32(1));
+                        }
+                    }
+                    for at in 0..PIXELS {
+                        store_some(s, to.at(rows[at], column), sums[at], count);
+                    }
+                }
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    dispatch!(isa, |s| unsafe { all(s, table, filters, width, to) });
 }
 
 const WEIGHTED: u8 = 0;

@@ -218,6 +218,10 @@ fn long_signals_cross_many_tasks() {
     Case::new(&[(400, 3, 1, 9, 9, 9)], [1, 1]).grouped(70).check_by("depthwise, blocks");
     Case::new(&[(330, 8, 4, 1, 2, -3)], [9, 18]).transposed().check_by("4 phases");
     Case::new(&[(13, 4, 2, 1, 1, 1), (40, 3, 2, 1, -1, 0)], [6, 7]).transposed().check_by("4 phases");
+    Case { batch: 2, ..Case::new(&[(3, 2, 2, 1, 0, 0), (53, 4, 3, 2, 1, 0)], [6, 7]) }
+        .transposed()
+        .check_by("6 phases");
+    Case::new(&[(70, 4, 2, 1, 1, 1)], [1, 1]).grouped(21).transposed().check_by("depthwise");
     Case { batch: 0, ..Case::new(&[(9, 3, 1, 1, 1, 1)], [3, 4]) }.check();
 }
 
@@ -229,6 +233,14 @@ fn depthwise_loops_match_plain_sums() {
         Case { batch: 2, ..depthwise(&[axis(9), axis(31)], 1, 37) }.check_by("at a time");
         depthwise(&[axis(4), axis(2)], 1, 453).check_by("at a time");
         depthwise(&[(3, 2, 1, 2, 4, 1), axis(3), axis(8)], 3, 6).check_by("at a time, input staged");
+    }
+}
+
+#[test]
+fn narrow_groups_share_vectors() {
+    for (width, groups) in [(2, 3), (4, 9), (8, 5)] {
+        let case = Case::new(&[(9, 3, 2, 1, 1, 1), (13, 3, 1, 2, 2, 0)], [width; 2]);
+        case.grouped(groups).check_by("several groups");
     }
 }
 

@@ -93,6 +93,7 @@ impl Simd for Avx2 {
         fn to_f32(self, a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn to_bits(self, a: __m256) -> __m256i = _mm256_castps_si256(a);
         fn with_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn permute(self, a: __m256, positions: __m256i) -> __m256 = _mm256_permutevar8x32_ps(a, positions);
         fn sum_lanes(self, a: __m256) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

@@ -93,6 +93,7 @@ impl Simd for Avx512 {
         fn to_f32(self, a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn to_bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn with_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
+        fn permute(self, a: __m512, positions: __m512i) -> __m512 = _mm512_permutexvar_ps(positions, a);
         fn sum_lanes(self, a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn max_lanes(self, a: __m512) -> f32 = _mm512_reduce_max_ps(a);
     }

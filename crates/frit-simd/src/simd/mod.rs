@@ -245,6 +245,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn sum_lanes(self, a: Self::F32) -> f32;
     /// The largest lane. A NaN may or may not come through.
     fn max_lanes(self, a: Self::F32) -> f32;
+    /// For each lane of `positions`, which must be below `LANES`, the lane of `a` at that position.
+    #[inline(always)]
+    fn permute(self, a: Self::F32, positions: Self::I32) -> Self::F32 {
+        let (lanes, positions) = (self.to_array(a), self.to_array(self.to_f32(positions)));
+        let chosen = positions.map(|position| lanes[position as usize % MAX_LANES]);
+        // SAFETY: the array holds any vector.
+        unsafe { self.load(chosen.as_ptr()) }
+    }
     /// Transposes the square that the first `LANES` vectors make.
     fn transpose(self, rows: &mut [Self::F32; MAX_LANES]);
 }
