@@ -3,6 +3,7 @@
 use frit_ir::{ExprBuilder, Graph, Node, Op, Reg, Result, Value};
 use rustc_hash::FxHashMap;
 
+use super::anchors::Anchors;
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
 use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
@@ -16,6 +17,7 @@ const MAX_MEMBERS: usize = 32;
 /// A map joins a region when all its readers are in it and it has the region's shape, so nothing is computed twice.
 fn regions<'a>(graph: &'a Graph, planner: &Planner) -> FxHashMap<Value, Vec<&'a Node>> {
     let uses = Uses::new(graph);
+    let anchors = Anchors::new(graph, &uses);
     let mut root_of: Vec<Option<Value>> = vec![None; graph.nodes().len()];
     let mut regions: FxHashMap<Value, Vec<&Node>> = FxHashMap::default();
     for (position, node) in uses.live_nodes().rev().filter(|(_, node)| matches!(node.op, Op::Map(_))) {
@@ -38,6 +40,7 @@ fn regions<'a>(graph: &'a Graph, planner: &Planner) -> FxHashMap<Value, Vec<&'a 
             )
             .unless(!is_private, Obstacle::SharedValue)
             .unless(is_repeated, Obstacle::Recomputation)
+            .unless(anchors.stays_behind(value, root), Obstacle::OtherOperandChosen)
             .unless(!has_room, Obstacle::RegionTooLarge);
             planner.decide(opportunity)
         });

@@ -3,10 +3,12 @@
 //! There are two kinds. A *rule* looks at a node as it is added and at the producers of its inputs, and may give
 //! something else in its place. A *pattern* looks at the old graph, where it can see who else reads a value.
 
+mod anchors;
 mod attention;
 mod bytes;
 mod chains;
 mod codes;
+mod concat;
 mod elementwise;
 mod fuse;
 mod idioms;
@@ -52,6 +54,9 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
     }
     graph = rules_only(&graph, &[attention::unmerge_heads, layout::flatten_products, layout::sink_views])?;
     if options.fusion {
+        if concat::has_many_parts(&graph) {
+            graph = concat::share_parts(&graph, options)?;
+        }
         graph = sparse.reorder(graph)?;
         graph = products::fold_channel_scales(&graph, options, planner)?;
         if chains::has_chain(&graph) {

@@ -158,4 +158,39 @@ mod tests {
         let result = model.graph.move_axis(joined, 1, 3).unwrap();
         assert_eq!(model.check(result).len(), 3);
     }
+
+    #[test]
+    fn growing_and_split_concatenations_need_no_copies() {
+        let mut model = Model::new();
+        let convolve = |model: &mut Model, x: Value, inputs: usize, outputs: usize| {
+            let filters = model.random(true, &[outputs, inputs, 3]);
+            model.slide(Op::Conv { window: window(1, 1, 1, 1, 1), groups: 1 }, &[x, filters])
+        };
+        let signal = model.random(false, &[2, 3, 9]);
+        let stem = convolve(&mut model, signal, 3, 8);
+        let mut parts = Vec::from_iter([0, 4].map(|start| model.graph.slice(stem, 1, start, 4).unwrap()));
+        parts.push(convolve(&mut model, parts[1], 4, 4));
+        for _ in 0..3 {
+            let joined = model.graph.concat(&parts, 1).unwrap();
+            parts.push(convolve(&mut model, joined, 4 * parts.len(), 4));
+        }
+        let joined = model.graph.concat(&parts, 1).unwrap();
+        let result = model.graph.move_axis(joined, 1, 2).unwrap();
+        assert_eq!(model.check(result).len(), 5);
+    }
+
+    #[test]
+    fn each_convolution_of_a_sum_keeps_its_own_bias() {
+        let mut model = Model::new();
+        let signal = model.random(false, &[1, 3, 9]);
+        let [first, second] = [0, 1].map(|_| {
+            let (filters, bias) = (model.random(true, &[5, 3, 3]), model.random(true, &[5, 1]));
+            let sums = model.slide(Op::Conv { window: window(1, 1, 1, 1, 1), groups: 1 }, &[signal, filters]);
+            model.graph.binary(Binary::Add, sums, bias).unwrap()
+        });
+        let sum = model.graph.binary(Binary::Add, first, second).unwrap();
+        let result = model.graph.move_axis(sum, 1, 2).unwrap();
+        let additions = Vec::from_iter(model.check(result).iter().map(|step| step.matches("add").count()));
+        assert_eq!(additions, [1, 2]);
+    }
 }
