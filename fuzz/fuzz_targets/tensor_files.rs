@@ -11,7 +11,7 @@ use libfuzzer_sys::fuzz_target;
 fuzz_target!(|file: &[u8]| {
     let (storage, limits) = (InMemory::share(file.to_vec()), Limits { memory: Some(1 << 24), ..Limits::default() });
     for (_, tensor) in tensors::from_memory(storage.clone(), &limits).unwrap_or_default() {
-        assert_eq!(tensor.scalars().len(), tensor.shape().iter().product());
+        assert_eq!(tensor.scalars().len(), tensor.shape().iter().product::<usize>());
     }
     let tensor = ValueType::Tensor { dtype: DType::F32, shape: None };
     for declared in [ValueType::Sequence(tensor.clone().into()), ValueType::Optional(tensor.clone().into()), tensor] {

@@ -159,9 +159,9 @@ impl Context<'_> {
 impl<'m> Context<'m> {
     pub(super) fn new(job: &'m Job<'m>) -> Self {
         let mut graph = Graph::new();
-        graph.set_flexible_broadcast(job.pins.flexible_broadcast);
+        graph.set_flexible_broadcast(job.pins.is_cautious);
         let scope = Scope { names: FxHashMap::default(), arguments: Vec::new(), opsets: &job.model.opsets, depth: 0 };
-        Self { graph, known: Known::default(), job, scope, call: Call::default() }
+        Self { graph, known: Known::new(job.pins.is_cautious), job, scope, call: Call::default() }
     }
 
     /// An empty scope for a graph attribute of the current node.

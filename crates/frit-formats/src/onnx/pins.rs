@@ -42,7 +42,7 @@ impl Hash for Pin {
 pub struct Pins {
     pub(super) inputs: BTreeMap<String, Pin>,
     pub(super) separate_axes: bool,
-    pub(super) flexible_broadcast: bool,
+    pub(super) is_cautious: bool,
 }
 
 impl Pins {
@@ -74,8 +74,8 @@ pub struct Needs {
     pub values: BTreeSet<String>,
     /// Whether axes of one name may differ in length.
     pub separate_axes: bool,
-    /// Whether a length that depends on data may turn out to be a 1 that broadcasts.
-    pub flexible_broadcast: bool,
+    /// Whether to assume nothing about sizes that depend on data, such as that they are not a 1 that broadcasts.
+    pub is_cautious: bool,
     /// Whether the values of all small inputs that are not floats matter.
     pub small_values: bool,
 }
@@ -87,7 +87,7 @@ impl Needs {
         self.axes = self.axes.max(other.axes);
         self.values.extend(other.values.iter().cloned());
         self.separate_axes |= other.separate_axes;
-        self.flexible_broadcast |= other.flexible_broadcast;
+        self.is_cautious |= other.is_cautious;
         self.small_values |= other.small_values;
         *self != before
     }
@@ -98,7 +98,7 @@ impl Needs {
             PinAxes::None => self.axes = PinAxes::Ones,
             PinAxes::Ones if !self.separate_axes => self.separate_axes = true,
             PinAxes::Ones => self.axes = PinAxes::All,
-            PinAxes::All if !self.flexible_broadcast => self.flexible_broadcast = true,
+            PinAxes::All if !self.is_cautious => self.is_cautious = true,
             PinAxes::All => return !std::mem::replace(&mut self.small_values, true),
         }
         true
@@ -109,7 +109,7 @@ impl OnnxModel {
     /// The pins that meet `needs` for a run on `inputs`, whose names, types and declared lengths are checked.
     pub fn pins(&self, needs: &Needs, inputs: &[(&str, &OnnxValue)]) -> Result<Pins> {
         let separate_axes = needs.separate_axes && self.has_shared_axes();
-        let mut pins = Pins { separate_axes, flexible_broadcast: needs.flexible_broadcast, ..Pins::default() };
+        let mut pins = Pins { separate_axes, is_cautious: needs.is_cautious, ..Pins::default() };
         let names = || self.inputs().iter().map(|port| format!("{:?}", port.name)).collect::<Vec<_>>().join(", ");
         for &(name, value) in inputs {
             let find = |ports: &[Port]| ports.iter().position(|port| port.name == name);

@@ -93,7 +93,7 @@ impl Context<'_> {
         for (position, element) in elements.iter().enumerate() {
             dims.push(match (element.dim(), element) {
                 (Some(dim), _) => dim,
-                (None, &Element::Opaque(source, index)) => self.read(source)?.swap_remove(index),
+                (None, &Element::Opaque { source, index, offset }) => self.read(source)?.swap_remove(index) + offset,
                 (None, _) => self.read(value)?.swap_remove(position),
             });
         }

@@ -62,6 +62,8 @@ pub(super) struct Calculator<'a> {
     /// What must hold for the results to be right.
     pub assumed: &'a mut Vec<Check>,
     pub origin: &'a str,
+    /// Whether to assume nothing about lengths that depend on data, where no pin could mend a failed check.
+    pub is_cautious: bool,
 }
 
 impl Calculator<'_> {
@@ -136,6 +138,13 @@ impl Calculator<'_> {
                 return Ratio::binary(function, &Ratio::exact(a)?, &Ratio::exact(b)?).map(Element::Float);
             }
             _ if to.is_float() => return None,
+            // This lets a slice see that its end is one more than its start.
+            (Instr::Binary(Binary::Add, ..), [Element::Constant(step), opaque @ Element::Opaque { .. }]) => {
+                return shifted(opaque, Binary::Add, *step);
+            }
+            (Instr::Binary(function, ..), [opaque @ Element::Opaque { .. }, Element::Constant(step)]) => {
+                return shifted(opaque, function, *step);
+            }
             (Instr::Cast(_), [Element::Integer(dim)]) if to == DType::Bool => magnitude(dim).minimum(1),
             (Instr::Cast(_), [Element::Integer(dim)]) => dim.clone(),
             (Instr::Unary(Unary::Neg, _), [Element::Integer(dim)]) => -dim,
@@ -204,7 +213,11 @@ impl Calculator<'_> {
     fn assume_within(&mut self, dim: &Dim, low: i64, high: i64) -> Option<()> {
         for (left, right) in [(low.into(), dim.clone()), (dim.clone(), high.into())] {
             if Check::decide(&left, Relation::AtMost, &right) != Some(true) {
-                if dim.as_const().is_some() || dim.any_symbol(|symbol| matches!(symbol, Symbol::Integer(_))) {
+                let is_beyond_pins = self.is_cautious && dim.depends_on_data();
+                if is_beyond_pins
+                    || dim.as_const().is_some()
+                    || dim.any_symbol(|symbol| matches!(symbol, Symbol::Integer(_)))
+                {
                     return None;
                 }
                 let message = format!("{}: a size is too large for its number type", self.origin).into();
@@ -213,6 +226,17 @@ impl Calculator<'_> {
         }
         Some(())
     }
+}
+
+fn shifted(opaque: &Element, function: Binary, step: Scalar) -> Option<Element> {
+    let &Element::Opaque { source, index, offset } = opaque else { return None };
+    let step = i64::from(i32::try_from(step.to_i128()).ok().filter(|_| step.dtype() == DType::I64)?);
+    let offset = match function {
+        Binary::Add => offset.checked_add(step)?,
+        Binary::Sub => offset.checked_sub(step)?,
+        _ => return None,
+    };
+    Some(Element::Opaque { source, index, offset })
 }
 
 fn magnitude(dim: &Dim) -> Dim {

@@ -25,8 +25,12 @@ pub(super) enum Element {
     /// An integer, or a `bool` as 0 or 1.
     Integer(Dim),
     Float(Ratio),
-    /// It is this element of this value, which only a run can tell.
-    Opaque(Value, usize),
+    /// Element `index` of `source`, which only a run can tell, plus `offset`.
+    Opaque {
+        source: Value,
+        index: usize,
+        offset: i64,
+    },
 }
 
 impl Element {
@@ -36,6 +40,10 @@ impl Element {
             Self::Integer(dim) => Some(dim.clone()),
             _ => None,
         }
+    }
+
+    fn opaque(source: Value, index: usize) -> Self {
+        Self::Opaque { source, index, offset: 0 }
     }
 
     fn from_dim(dtype: DType, dim: Dim) -> Self {
@@ -84,6 +92,8 @@ impl Sources {
 #[derive(Default)]
 pub(super) struct Known {
     values: Vec<(Fact, Sources)>,
+    /// See [`arithmetic::Calculator::is_cautious`].
+    is_cautious: bool,
     /// The number of nodes that have been looked at.
     seen: usize,
     /// Shared with the graphs inside and around it.
@@ -95,9 +105,13 @@ pub(super) struct Known {
 }
 
 impl Known {
+    pub fn new(is_cautious: bool) -> Self {
+        Self { is_cautious, ..Self::default() }
+    }
+
     /// For a graph inside this one.
     pub fn child(&self) -> Self {
-        Self { symbols: self.symbols.clone(), ..Self::default() }
+        Self { symbols: self.symbols.clone(), ..Self::new(self.is_cautious) }
     }
 
     pub fn fact(&self, value: Value) -> &Fact {
@@ -127,7 +141,7 @@ impl Known {
     pub fn elements(&self, graph: &Graph, value: Value) -> Option<Rc<[Element]>> {
         let count = count(graph, value).filter(|&count| count <= MAX_FOLLOWED)?;
         Some(match self.fact(value) {
-            Fact::Unknown => (0..count).map(|index| Element::Opaque(value, index)).collect(),
+            Fact::Unknown => (0..count).map(|index| Element::opaque(value, index)).collect(),
             Fact::Constant(tensor) => tensor.scalars().map(Element::Constant).collect(),
             Fact::Elements(elements) => elements.clone(),
         })
@@ -152,7 +166,7 @@ impl Known {
                     sources = elements.iter().fold(Sources::default(), |all, element| match element {
                         Element::Constant(_) => all,
                         Element::Integer(dim) => all.with(self.dim_sources(dim)),
-                        &Element::Opaque(value, _) if value != node.output() => all.with(self.sources(value)),
+                        &Element::Opaque { source, .. } if source != node.output() => all.with(self.sources(source)),
                         _ => all.with(sources),
                     });
                 }
@@ -234,13 +248,13 @@ impl Known {
 
     /// Follows a node that does arithmetic.
     fn compute(&self, graph: &Graph, node: &Node, assumed: &mut Vec<Check>) -> Option<Vec<Element>> {
-        if !node.inputs.iter().any(|&input| matches!(self.fact(input), Fact::Elements(_))) {
+        if !self.is_about_sizes(graph, node) {
             return None;
         }
         let operands: Vec<_> = node.inputs.iter().map(|&input| self.elements(graph, input)).collect::<Option<_>>()?;
         let shapes: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input).static_shape()).collect::<Option<_>>()?;
         let (output, shape) = (node.output(), graph.ty(node.output()).static_shape()?);
-        let mut calculator = arithmetic::Calculator { assumed, origin: node.label() };
+        let mut calculator = arithmetic::Calculator { assumed, origin: node.label(), is_cautious: self.is_cautious };
         let dtype = graph.dtype(output);
         let mut element = |index: usize| match &node.op {
             Op::Map(expr) => {
@@ -260,7 +274,7 @@ impl Known {
             _ => None,
         };
         Some(
-            (0..shape.iter().product()).map(|index| element(index).unwrap_or(Element::Opaque(output, index))).collect(),
+            (0..shape.iter().product()).map(|index| element(index).unwrap_or(Element::opaque(output, index))).collect(),
         )
     }
 }

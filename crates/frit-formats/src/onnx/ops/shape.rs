@@ -68,7 +68,7 @@ fn reshape(cx: &mut Context) -> Result<Value> {
             Some(copied) if *entry == 0 => copied.clone(),
             // Where the entry is 0, so is the length that it would copy.
             Some(copied) if !is_read && copied.div_exact(entry).is_some() => entry.clone(),
-            _ if is_read || entry.depends_on_data() && cx.job.pins.flexible_broadcast => {
+            _ if is_read || entry.depends_on_data() && cx.job.pins.is_cautious => {
                 let magnitude = entry.maximum(-entry);
                 (Dim::ONE - magnitude.minimum(1)) * copied.unwrap_or(&Dim::ZERO) + magnitude
             }

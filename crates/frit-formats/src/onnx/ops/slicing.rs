@@ -80,6 +80,12 @@ fn slice(cx: &mut Context) -> Result<Value> {
         let step = steps[index].clamp(-1 << 48, 1 << 48);
         ensure!(step != 0, Invalid, "a step is zero");
         let length = cx.graph.shape(x)[axis].clone();
+        let is_one_position = step == 1 && starts[index].as_const().is_none() && &ends[index] - &starts[index] == 1;
+        if is_one_position && !cx.job.pins.is_cautious && cx.is_negative(&starts[index])? != Some(true) {
+            // `x[i:i + 1]` is taken to lie inside the axis, under the slice's own checks, so that its length is 1.
+            x = cx.graph.slice(x, axis, &starts[index], 1)?;
+            continue;
+        }
         let last = if step > 0 { length.clone() } else { &length - 1 };
         let start = position(cx, &starts[index], &length, 0, &last)?;
         let end = position(cx, &ends[index], &length, step.signum().min(0), &last)?;

@@ -81,6 +81,16 @@ fn slices_agree_whether_sizes_are_numbers_symbols_or_data() {
 }
 
 #[test]
+fn one_position_that_comes_from_data_has_length_one() {
+    let text = "x:i64[n] i:i64[1] -> y { j = Add i 1 ; y = Slice x i j ; }";
+    let graph = import(text).unwrap().graph;
+    assert_eq!(graph.ty(graph.outputs()[0].value).to_string(), "i64[1]");
+    for (position, wanted) in [(2i64, "i64[1] {2}"), (-3, "i64[1] {1}"), (-1, "i64[0] {}"), (4, "i64[0] {}")] {
+        assert_eq!(run(text, &[counting(&[4]), Tensor::vector(vec![position])]).0, wanted);
+    }
+}
+
+#[test]
 fn a_shape_from_data_keeps_its_special_entries() {
     let text = "x:i64[a,b] s:i64[3] -> t { y = Reshape x s ; t = Shape y ; }";
     for (target, shape) in [([0i64, -1, 2], "{2, 3, 2}"), ([-1, 0, 1], "{2, 6, 1}"), ([1, 4, 3], "{1, 4, 3}")] {
