@@ -1,5 +1,7 @@
 //! The one interface between kernels and whatever schedules them.
 
+use std::ops::Range;
+
 /// One operator at concrete sizes, cut into tasks that any thread may run.
 ///
 /// A kernel is built when sizes are bound, and decides everything then: instruction set, blocking and the
@@ -26,6 +28,16 @@ pub trait Kernel: Send + Sync {
         0
     }
 
+    /// The addresses of the weights that `thread`, out of `threads`, will read first, if the kernel holds any.
+    fn first_weights(&self, _thread: usize, _threads: usize) -> Option<Range<usize>> {
+        None
+    }
+
+    /// Tells it, for each thread, the [`Kernel::first_weights`] of the next kernel that has some.
+    ///
+    /// It may prefetch them during that thread's last task, so that memory is never idle between two products.
+    fn precede(&mut self, _weights: Vec<Range<usize>>) {}
+
     /// A few words on the algorithm and the tile that were chosen, for people tuning a model.
     fn describe(&self) -> String;
 
@@ -40,6 +52,17 @@ pub trait Kernel: Send + Sync {
     /// except where the constructor allows it, and nothing else may use them meanwhile. The two scratch areas
     /// must have the sizes asked for, and each task must run once, after all tasks of earlier phases.
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault>;
+}
+
+/// Introduces each of `kernels`, which run in this order on `threads` threads, to the weights that follow its own.
+pub fn chain_prefetches<'a>(kernels: impl DoubleEndedIterator<Item = &'a mut (dyn Kernel + 'static)>, threads: usize) {
+    let mut next = Vec::new();
+    for kernel in kernels.rev() {
+        let own: Vec<_> = (0..threads).map_while(|thread| kernel.first_weights(thread, threads)).collect();
+        if !own.is_empty() {
+            kernel.precede(std::mem::replace(&mut next, own));
+        }
+    }
 }
 
 /// One piece of a [`Kernel`]'s work, and the memory that it works on.

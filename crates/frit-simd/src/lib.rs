@@ -33,7 +33,7 @@ mod views;
 pub use buffer::{Buffer, OutOfMemory};
 pub use epilogue::{Block, Epilogue, Head, Target};
 pub use isa::{Isa, UnknownIsa};
-pub use kernel::{Fault, Kernel, Task};
+pub use kernel::{Fault, Kernel, Task, chain_prefetches};
 pub use layout::Layout;
 pub use map::Map;
 pub use sequence::{Sequence, Source};

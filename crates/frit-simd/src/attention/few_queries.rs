@@ -129,7 +129,7 @@ unsafe fn weigh<S: Simd>(s: S, scores: *mut f32, scale: f32, bias: *const f32, k
         }
         let largest = s.max_lanes(largest);
         for key in (0..keys).step_by(S::LANES) {
-            let weight = weight(s, s.load(scores.add(key)), s.splat(largest));
+            let weight = weight::<S, false>(s, s.load(scores.add(key)), s.splat(largest));
             s.store(scores.add(key), weight);
             total = s.add(total, weight);
         }

@@ -3,19 +3,19 @@
 //! Everything is transposed: scores are `key × queryᵀ` and results are `valueᵀ × weights`. So both products have a
 //! panel of queries on their right, and the softmax needs no sum or maximum across lanes.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::{Head, LINE, Matrix, Problem, weight, weights};
 use crate::axes::pieces;
+use crate::cache::l2_bytes;
 use crate::kernel::carve;
 use crate::pack::MatrixBlock;
 use crate::tile::{self, Finish, Panel, Rows, Strip, TILE_ROWS};
 use crate::{Simd, Task, dispatch};
 
-/// The most queries of a task, all of which use each block of keys while it is in the cache.
-const GROUP_QUERIES: usize = 256;
-/// About how many scores exist at a time: what the first-level cache holds.
-const BLOCK_SCORES: usize = 8 << 10;
+/// About how many scores exist at a time: half of a first-level cache.
+const BLOCK_SCORES: usize = 6 << 10;
 /// The vectors whose exponentials are computed side by side.
 const TOGETHER: usize = 4;
 /// A bias this far below a query's largest score masks a key out, whatever their product is.
@@ -57,8 +57,9 @@ impl ManyQueries {
     pub fn new(problem: &Problem, threads: usize) -> Self {
         let Problem { isa, queries, keys, depth, width, .. } = *problem;
         let (columns, threads) = (isa.panel_columns(), threads.max(1));
-        let most_keys = (BLOCK_SCORES / columns).min(256).next_multiple_of(TILE_ROWS);
-        let block_keys = keys.div_ceil(keys.div_ceil(most_keys).max(1)).next_multiple_of(TILE_ROWS).max(1);
+        let usual_keys = (BLOCK_SCORES / columns).min(128);
+        let blocks = ((keys + usual_keys / 2) / usual_keys).max(1);
+        let block_keys = keys.div_ceil(blocks).next_multiple_of(TILE_ROWS).max(1);
 
         // Copying keys and values costs about as much as eight more queries, and a thread may idle for part of a task.
         let panels = queries.div_ceil(columns);
@@ -66,7 +67,9 @@ impl ManyQueries {
             let rounds = (problem.heads.count() * groups).div_ceil(threads) as f64;
             (rounds + if threads > 1 { 0.25 } else { 0.0 }) * (queries as f64 / groups as f64 + 8.0)
         };
-        let fewest = queries.div_ceil(GROUP_QUERIES);
+        // A task's queries and their sums stay in the second-level cache while the keys pass by.
+        let most_queries = (l2_bytes() / 4 / size_of::<f32>() / (depth + width).max(1)).max(columns);
+        let fewest = queries.div_ceil(most_queries);
         let choices = fewest..=panels.min(fewest + 4 * threads);
         let groups = choices.min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(fewest);
         let group_panels = panels.div_ceil(groups);
@@ -117,6 +120,8 @@ impl State {
     /// As for [`crate::Kernel::run`], and so for all methods here.
     unsafe fn start(self, problem: &Problem, head: &Head) {
         let queries = head.query.transposed().block([0, self.first_query], [problem.depth, self.queries]);
+        // A bias can't be brought to base two as well: the common mask `f32::MIN` would become minus infinity.
+        let scale = if problem.has_bias { problem.scale } else { problem.scale * LOG2_E };
         // SAFETY: the caller's promise.
         unsafe {
             queries.copy_to(problem.isa, self.scaled, self.stride);
@@ -124,7 +129,7 @@ impl State {
             dispatch!(problem.isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
                 for row in 0..problem.depth {
                     let at = self.scaled.add(row * self.stride + lane);
-                    s.store(at, s.mul(s.load(at), s.splat(problem.scale)));
+                    s.store(at, s.mul(s.load(at), s.splat(scale)));
                 }
                 s.store(self.largest.add(lane), s.splat(f32::MIN));
                 s.store(self.totals.add(lane), s.zero());
@@ -164,16 +169,10 @@ impl State {
             let queries = Panel::of_f32(self.scaled, stride, columns);
             tile::multiply(isa, &Strip { finish, ..Strip::new(live.len(), depth, keys, queries, scores, stride) });
 
-            dispatch!(isa, |s| {
-                let mut lane = 0;
-                while lane + lanes(s) < columns {
-                    self.weigh::<_, 2>(s, lane, scores, live.len(), width);
-                    lane += 2 * lanes(s);
-                }
-                if lane < columns {
-                    self.weigh::<_, 1>(s, lane, scores, live.len(), width);
-                }
-            });
+            match bias {
+                Some(_) => dispatch!(isa, |s| self.weigh_all::<_, false>(s, scores, live.len(), width)),
+                None => dispatch!(isa, |s| self.weigh_all::<_, true>(s, scores, live.len(), width)),
+            }
 
             let values = Rows::Strided { start: value.at(live.start, 0), stride: 1 };
             let plain =
@@ -220,11 +219,35 @@ impl State {
         true
     }
 
-    /// Turns `N` vectors of each of `keys` rows of scores into weights, and rescales the earlier sums to match.
+    /// Turns `keys` rows of scores into weights, and rescales the `width` rows of earlier sums to match.
+    #[inline(always)]
+    unsafe fn weigh_all<S: Simd, const BINARY: bool>(self, s: S, scores: *mut f32, keys: usize, width: usize) {
+        let mut lane = 0;
+        // SAFETY: the caller's promise.
+        unsafe {
+            while lane + S::LANES < self.queries {
+                self.weigh::<S, 2, BINARY>(s, lane, scores, keys, width);
+                lane += 2 * S::LANES;
+            }
+            if lane < self.queries {
+                self.weigh::<S, 1, BINARY>(s, lane, scores, keys, width);
+            }
+        }
+    }
+
+    /// The same for the `N` vectors of each row that start at `lane`.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the vectors in registers")]
-    unsafe fn weigh<S: Simd, const N: usize>(self, s: S, lane: usize, scores: *mut f32, keys: usize, width: usize) {
-        let at = |rows: *mut f32, row: usize, v: usize| rows.wrapping_add(row * self.stride + lane + v * S::LANES);
+    unsafe fn weigh<S: Simd, const N: usize, const BINARY: bool>(
+        self,
+        s: S,
+        lane: usize,
+        scores: *mut f32,
+        keys: usize,
+        width: usize,
+    ) {
+        let stride = tile::tile_vectors::<S>() * S::LANES;
+        let at = |rows: *mut f32, row: usize, v: usize| rows.wrapping_add(row * stride + lane + v * S::LANES);
         // SAFETY: the caller's promise.
         unsafe {
             let mut before = [s.zero(); N];
@@ -232,11 +255,14 @@ impl State {
                 before[v] = s.load(at(self.largest, 0, v));
             }
             let mut largest = before;
-            for key in (0..keys).step_by(2) {
+            for pair in 0..keys / 2 {
                 for v in 0..N {
-                    let pair = s.max(s.load(at(scores, key, v)), s.load(at(scores, (key + 1).min(keys - 1), v)));
-                    largest[v] = s.max(largest[v], pair);
+                    let larger = s.max(s.load(at(scores, 2 * pair, v)), s.load(at(scores, 2 * pair + 1, v)));
+                    largest[v] = s.max(largest[v], larger);
                 }
+            }
+            for v in 0..N {
+                largest[v] = s.max(largest[v], s.load(at(scores, keys - 1, v)));
             }
             let (mut totals, step) = ([s.zero(); N], TOGETHER / N);
             for key in (0..keys - keys % step).step_by(step) {
@@ -244,7 +270,7 @@ impl State {
                 for i in 0..TOGETHER {
                     gaps[i] = s.sub(s.load(at(scores, key + i / N, i % N)), largest[i % N]);
                 }
-                let weights = weights(s, gaps);
+                let weights = weights::<S, TOGETHER, BINARY>(s, gaps);
                 for i in 0..TOGETHER {
                     s.store(at(scores, key + i / N, i % N), weights[i]);
                     totals[i % N] = s.add(totals[i % N], weights[i]);
@@ -252,13 +278,13 @@ impl State {
             }
             for key in keys - keys % step..keys {
                 for v in 0..N {
-                    let weight = weight(s, s.load(at(scores, key, v)), largest[v]);
+                    let weight = weight::<S, BINARY>(s, s.load(at(scores, key, v)), largest[v]);
                     s.store(at(scores, key, v), weight);
                     totals[v] = s.add(totals[v], weight);
                 }
             }
             for v in 0..N {
-                let (shrink, earlier) = (weight(s, before[v], largest[v]), s.load(at(self.totals, 0, v)));
+                let (shrink, earlier) = (weight::<S, BINARY>(s, before[v], largest[v]), s.load(at(self.totals, 0, v)));
                 s.store(at(self.largest, 0, v), largest[v]);
                 s.store(at(self.totals, 0, v), s.mul_add(earlier, shrink, totals[v]));
                 if !s.all(s.mask_or(s.eq(before[v], largest[v]), s.eq(earlier, s.zero()))) {

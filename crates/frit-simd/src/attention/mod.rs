@@ -111,22 +111,24 @@ impl Problem {
     }
 }
 
-/// The weights of `N` vectors of scores, given by how far each lies below the largest score so far.
+/// The weights of `N` vectors of scores, given by how far each lies below the largest score so far. `BINARY` scores
+/// have been multiplied by log2(e) already.
 ///
-/// That starts as `f32::MIN` rather than minus infinity, so a masked score always weighs zero and never NaN.
+/// The largest starts as `f32::MIN` rather than minus infinity, so a masked score always weighs zero and never NaN.
 #[inline(always)]
-fn weights<S: Simd, const N: usize>(s: S, mut gaps: [S::F32; N]) -> [S::F32; N] {
-    for gap in &mut gaps {
-        // Scaling by log2(e) any earlier would turn the common mask value `f32::MIN` into minus infinity.
-        *gap = s.mul(*gap, s.splat(LOG2_E));
+fn weights<S: Simd, const N: usize, const BINARY: bool>(s: S, mut gaps: [S::F32; N]) -> [S::F32; N] {
+    if !BINARY {
+        for gap in &mut gaps {
+            *gap = s.mul(*gap, s.splat(LOG2_E));
+        }
     }
     exp2_nonpositive_each(s, gaps)
 }
 
 /// The weight of one vector of scores.
 #[inline(always)]
-fn weight<S: Simd>(s: S, score: S::F32, largest: S::F32) -> S::F32 {
-    weights(s, [s.sub(score, largest)])[0]
+fn weight<S: Simd, const BINARY: bool>(s: S, score: S::F32, largest: S::F32) -> S::F32 {
+    weights::<S, 1, BINARY>(s, [s.sub(score, largest)])[0]
 }
 
 impl Attention {

@@ -90,6 +90,8 @@ pub struct IntegerMatMul {
     grid: Grid,
     /// The words between the rows of a copy of the left side, unless that is read in place.
     left_copy_stride: Option<usize>,
+    /// See [`Kernel::precede`].
+    next_weights: Vec<Range<usize>>,
 }
 
 impl IntegerMatMul {
@@ -149,7 +151,19 @@ impl IntegerMatMul {
         };
         let grid =
             Grid::new(dot.isa(), Sizes { depth: steps, ..sizes }, plan::most_rows(4 * steps), overheads, threads);
-        Self { dot, sizes, batch, strides, positions, flips, packed, epilogue, grid, left_copy_stride }
+        Self {
+            dot,
+            sizes,
+            batch,
+            strides,
+            positions,
+            flips,
+            packed,
+            epilogue,
+            grid,
+            left_copy_stride,
+            next_weights: Vec::new(),
+        }
     }
 
     /// The words of scratch memory for staged sums, the left side's row sums, its copy, and a panel.
@@ -169,6 +183,17 @@ impl Kernel for IntegerMatMul {
         self.scratch_parts().iter().sum::<usize>() * 4
     }
 
+    fn first_weights(&self, thread: usize, threads: usize) -> Option<Range<usize>> {
+        let packed = self.packed.as_ref().filter(|_| self.grid.tasks() > 0)?;
+        let cell = self.grid.first_cell(thread, threads);
+        let start = packed.panel(self.batch.offsets::<2>(cell.batch)[RIGHT] as usize, cell.panels.start);
+        Some(Region { start, bytes: panel_bytes(self.dot, self.sizes.depth) }.addresses())
+    }
+
+    fn precede(&mut self, weights: Vec<Range<usize>>) {
+        self.next_weights = weights;
+    }
+
     fn describe(&self) -> String {
         let (isa, name) = (self.dot.isa(), self.dot.name());
         let (width, right) = (isa.panel_columns(), if self.packed.is_some() { "packed" } else { "packed on the fly" });
@@ -186,6 +211,7 @@ impl Kernel for IntegerMatMul {
 /// One task, with its pointers resolved.
 struct Work<'a> {
     kernel: &'a IntegerMatMul,
+    index: usize,
     cell: Cell,
     /// Each view at the task's batch and first row.
     starts: [*mut u8; 6],
@@ -208,7 +234,16 @@ impl<'a> Work<'a> {
         });
         let epilogue_operands = &task.operands[kernel.positions.iter().flatten().count()..last];
         let scratch = carve(task.scratch, kernel.scratch_parts());
-        Self { kernel, cell, starts, matrix: offsets[RIGHT] as usize, epilogue_operands, scratch, has_row_sums: false }
+        Self {
+            kernel,
+            index: task.index,
+            cell,
+            starts,
+            matrix: offsets[RIGHT] as usize,
+            epilogue_operands,
+            scratch,
+            has_row_sums: false,
+        }
     }
 
     fn at<T>(&self, view: usize, row: usize, column: usize) -> *mut T {
@@ -313,7 +348,10 @@ impl<'a> Work<'a> {
         };
         let index = columns.start / dot.isa().panel_columns();
         let next = matrix.panel(self.matrix, if columns.end < sizes.columns { index + 1 } else { 0 });
-        (matrix.panel(self.matrix, index), Region { start: next, bytes: panel_bytes(dot, sizes.depth) })
+        let handover = (index + 1 == self.cell.panels.end)
+            .then(|| self.kernel.grid.handover(self.index, &self.kernel.next_weights));
+        let ahead = handover.flatten().unwrap_or(Region { start: next, bytes: panel_bytes(dot, sizes.depth) });
+        (matrix.panel(self.matrix, index), ahead)
     }
 
     unsafe fn read_columns<T>(&self, view: usize, columns: &Range<usize>, to: &mut [T; MAX_COLUMNS]) {

@@ -5,12 +5,13 @@ pub(crate) mod plan;
 mod tests;
 mod work;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::axes::Axes;
 use crate::cache::l2_bytes;
 use crate::pack::{CodedMatrix, PackedMatrix};
-use crate::tile::{Finish, PairDot, Storage, TILE_ROWS};
+use crate::tile::{Finish, PairDot, Region, Storage, TILE_ROWS};
 use crate::{Epilogue, Fault, Isa, Kernel, Layout, Task};
 use plan::{Grid, Overheads, Sizes};
 use work::Work;
@@ -70,6 +71,8 @@ pub struct MatMul {
     stages_sums: bool,
     /// Whether to prefetch the left side, because it is long and the right side stays in the cache.
     streams_left: bool,
+    /// See [`Kernel::precede`].
+    next_weights: Vec<Range<usize>>,
 }
 
 impl MatMul {
@@ -121,17 +124,17 @@ impl MatMul {
         let pairs = if let Panels::Packed(matrix) = &panels { matrix.pairs() } else { None };
         let per_word = if pairs.is_some() { 2 } else { 1 };
         let copies_left = left_strides[1] != 1 && (pairs.is_some() || rows > 1 && columns > 2 * width);
-        let mut block_depth = plan::block_depth(isa, depth / per_word) * per_word;
         let copies_panels = match &panels {
             Panels::Packed(matrix) => matrix.storage() != Storage::F32 && pairs.is_none() && rows > FEW_ROWS,
-            Panels::Operand([stride, 1]) if rows <= FEW_ROWS || stride.unsigned_abs() <= width => {
-                // A few long rows at a time are streams that the processor prefetches. A whole column is not.
-                if stride.unsigned_abs() > 16 * LINE {
-                    block_depth = 32;
-                }
-                false
-            }
+            Panels::Operand([stride, 1]) => rows > FEW_ROWS && stride.unsigned_abs() > width,
             Panels::Coded(_) | Panels::Operand(_) => true,
+        };
+        let block_depth = match &panels {
+            // A few long rows at a time are streams that the processor prefetches. A whole column is not.
+            Panels::Operand([stride, _]) if !copies_panels && stride.unsigned_abs() > 16 * LINE => 32,
+            // Each block of rows copies the panels again, so shorter rows, of which more fit the cache, are better.
+            _ if copies_panels && rows > FEW_ROWS => plan::block_depth(isa, depth).min(256),
+            _ => plan::block_depth(isa, depth / per_word) * per_word,
         };
         let overheads = Overheads {
             rows: if copies_panels { 12 } else { 4 },
@@ -159,6 +162,17 @@ impl MatMul {
             copies_panels,
             stages_sums,
             streams_left,
+            next_weights: Vec::new(),
+        }
+    }
+
+    /// The memory of the block of weights that starts at row `start` of a panel.
+    fn weights(&self, matrix: usize, panel: usize, start: usize) -> Option<Region> {
+        let end = self.sizes.depth.min(start + self.block_depth);
+        match &self.panels {
+            Panels::Packed(packed) => Some(packed.panel(matrix, panel).skip(start).region(end - start)),
+            Panels::Coded(coded) => Some(coded.region(panel, start..end)),
+            Panels::Operand(_) => None,
         }
     }
 
@@ -192,6 +206,16 @@ impl Kernel for MatMul {
 
     fn scratch_bytes(&self) -> usize {
         self.scratch_parts().iter().sum::<usize>() * size_of::<f32>()
+    }
+
+    fn first_weights(&self, thread: usize, threads: usize) -> Option<Range<usize>> {
+        let cell = (self.grid.tasks() > 0).then(|| self.grid.first_cell(thread, threads))?;
+        let [_, matrix] = self.batch.offsets(cell.batch);
+        self.weights(matrix as usize, cell.panels.start, 0).map(Region::addresses)
+    }
+
+    fn precede(&mut self, weights: Vec<Range<usize>>) {
+        self.next_weights = weights;
     }
 
     fn describe(&self) -> String {

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::Isa;
 use crate::cache::l2_bytes;
-use crate::tile::TILE_ROWS;
+use crate::team::share_start;
+use crate::tile::{Region, TILE_ROWS};
 
 /// The sizes of a batch of products.
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +102,19 @@ impl Grid {
 
     pub fn tasks(&self) -> usize {
         self.sizes.batches * self.row_blocks * self.groups
+    }
+
+    /// The part that `thread` starts on, or that of the first task if it gets none. There must be one.
+    pub fn first_cell(&self, thread: usize, threads: usize) -> Cell {
+        self.cell(share_start(thread, threads, self.tasks()) % self.tasks())
+    }
+
+    /// If task `index` is the last that is dealt to a thread, that thread's entry of `next`.
+    #[inline]
+    pub fn handover(&self, index: usize, next: &[Range<usize>]) -> Option<Region> {
+        let (threads, tasks) = (next.len(), self.tasks());
+        let thread = index * threads.min(tasks) / tasks;
+        next.get(thread).filter(|_| share_start(thread + 1, threads, tasks) == index + 1).map(Region::at)
     }
 
     /// The part of task `index`, which must exist.

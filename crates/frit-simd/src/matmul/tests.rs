@@ -206,3 +206,15 @@ fn coded_weights_give_the_bits_of_decoded_ones() {
         }
     }
 }
+
+#[test]
+fn each_thread_hands_over_once_at_the_end_of_its_share() {
+    let next = [10..11, 20..21, 30..31];
+    for (batches, expected) in [(7, vec![(2, 10), (4, 20), (6, 30)]), (2, vec![(0, 10), (1, 20)]), (1, vec![(0, 10)])] {
+        let sizes = Sizes { batches, rows: 1, depth: 1, columns: 1 };
+        let grid = Grid::new(Isa::best(), sizes, 6, Overheads { rows: 0, columns: 0 }, 3);
+        let handover = |index| grid.handover(index, &next).map(|region| (index, region.start.addr()));
+        assert_eq!((0..grid.tasks()).filter_map(handover).collect::<Vec<_>>(), expected);
+        assert_eq!(grid.first_cell(1, 3).batch, expected.get(1).map_or(0, |_| expected[0].0 + 1));
+    }
+}

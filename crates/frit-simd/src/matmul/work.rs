@@ -205,7 +205,7 @@ impl<'a> Work<'a> {
 
     /// What to prefetch while working on the rows `depths` of panel `index`.
     fn ahead(&self, index: usize, depths: &Range<usize>) -> Region {
-        let MatMul { sizes, block_depth, grid, .. } = self.kernel;
+        let MatMul { sizes, grid, next_weights, .. } = self.kernel;
         let Cell { rows, panels, .. } = &self.cell;
         if self.kernel.streams_left && (rows.start > 0 || matches!(self.kernel.panels, Panels::Operand(_))) {
             // Each strip brings in its share of the next block of rows.
@@ -220,18 +220,15 @@ impl<'a> Work<'a> {
             (index + 1, depths.start)
         } else if depths.end < sizes.depth {
             (panels.start, depths.end)
+        } else if let Some(region) = grid.handover(self.index, next_weights) {
+            return region;
         } else if self.index + 1 < grid.tasks() {
             // This thread most likely takes the next task too.
             (if panels.end * self.kernel.width < sizes.columns { panels.end } else { 0 }, 0)
         } else {
             return Region::NONE;
         };
-        let end = sizes.depth.min(start + block_depth);
-        match &self.kernel.panels {
-            Panels::Packed(matrix) => matrix.panel(self.matrix, next).skip(start).region(end - start),
-            Panels::Coded(matrix) => matrix.region(next, start..end),
-            Panels::Operand(_) => Region::NONE,
-        }
+        self.kernel.weights(self.matrix, next, start).unwrap_or(Region::NONE)
     }
 
     /// Applies what the tile left of the epilogue to some columns of finished sums.

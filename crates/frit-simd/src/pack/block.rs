@@ -62,13 +62,14 @@ impl MatrixBlock {
     pub(super) unsafe fn scatter_to(&self, isa: Isa, to: *mut f32, stride: usize, places: Option<&[usize]>) {
         let to = Destination { start: to, stride, places };
         // SAFETY: the caller's promise.
-        dispatch!(isa, |s| unsafe {
+        unsafe {
+            // Each loop is a function of its own, which leaves it registers for its addresses.
             if self.column_stride != 1 && self.row_stride == 1 {
-                self.transpose(s, to);
+                dispatch!(isa, |s| self.transpose(s, to));
             } else {
-                self.copy_rows(s, to);
+                dispatch!(isa, |s| self.copy_rows(s, to));
             }
-        });
+        }
     }
 
     /// # Safety
@@ -100,30 +101,33 @@ impl MatrixBlock {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the square in registers")]
     unsafe fn transpose<S: Simd>(self, s: S, to: Destination<'_>) {
+        let step = self.column_stride * self.storage.size() as isize;
+        let is_plain = self.storage == Storage::F32 && to.places.is_none();
         for column in (0..self.columns).step_by(S::LANES) {
-            let columns = S::LANES.min(self.columns - column);
-            for row in (0..self.rows).step_by(S::LANES) {
-                let rows = S::LANES.min(self.rows - row);
-                let mut square = [s.zero(); MAX_LANES];
-                // SAFETY: these are the block's elements, and their rows' padded places.
-                unsafe {
-                    if rows == S::LANES && columns == S::LANES && self.storage == Storage::F32 {
-                        for i in 0..S::LANES {
-                            square[i] = s.load(self.address(row, column + i).cast());
-                        }
-                        s.transpose(&mut square);
-                        for i in 0..S::LANES {
-                            s.store(to.row(row + i).add(column), square[i]);
-                        }
-                    } else {
-                        let mut ragged = square;
-                        for i in 0..columns {
-                            ragged[i] = self.load_some(s, self.address(row, column + i), 1, rows);
-                        }
-                        s.transpose(&mut ragged);
-                        for i in 0..rows {
-                            s.store(to.row(row + i).add(column), ragged[i]);
-                        }
+            let (columns, mut row) = (S::LANES.min(self.columns - column), 0);
+            // SAFETY: these are the block's elements, and their rows' padded places.
+            unsafe {
+                let (mut from, mut place) = (self.address(0, column), to.start.wrapping_add(column));
+                while is_plain && columns == S::LANES && row + S::LANES <= self.rows {
+                    let mut square = [s.zero(); MAX_LANES];
+                    for i in 0..S::LANES {
+                        square[i] = s.load(from.wrapping_offset(i as isize * step).cast());
+                    }
+                    s.transpose(&mut square);
+                    for i in 0..S::LANES {
+                        s.store(place, square[i]);
+                        place = place.wrapping_add(to.stride);
+                    }
+                    (from, row) = (from.wrapping_add(S::LANES * size_of::<f32>()), row + S::LANES);
+                }
+                for row in (row..self.rows).step_by(S::LANES) {
+                    let (rows, mut square) = (S::LANES.min(self.rows - row), [s.zero(); MAX_LANES]);
+                    for i in 0..columns {
+                        square[i] = self.load_some(s, self.address(row, column + i), 1, rows);
+                    }
+                    s.transpose(&mut square);
+                    for i in 0..rows {
+                        s.store(to.row(row + i).add(column), square[i]);
                     }
                 }
             }

@@ -171,7 +171,7 @@ impl Lead {
     pub fn run_round(&mut self, job: &Job<'_>, round: usize, tasks: usize) {
         let crew = self.crew;
         let threads = crew.shares.len().min(tasks);
-        let boundary = |thread: usize| (thread as u64 * tasks as u64).div_ceil(threads as u64);
+        let boundary = |thread: usize| super::share_start(thread, threads, tasks) as u64;
         for (thread, Padded(share)) in crew.shares[..threads].iter().enumerate().rev() {
             share.job.store(std::ptr::from_ref(job).cast_mut().cast(), Ordering::Relaxed);
             share.round.store(round, Ordering::Relaxed);

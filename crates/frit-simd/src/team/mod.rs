@@ -67,6 +67,12 @@ pub fn default_threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// The first of the tasks that are dealt to `thread`. For a thread that gets none, it is their number.
+pub(crate) fn share_start(thread: usize, threads: usize, tasks: usize) -> usize {
+    let threads = threads.min(tasks).max(1);
+    (thread.min(threads) as u64 * tasks as u64).div_ceil(threads as u64) as usize
+}
+
 impl Team {
     /// The process's team of `threads` threads. Zero counts as one.
     pub fn shared(threads: usize) -> &'static Self {

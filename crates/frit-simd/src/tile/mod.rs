@@ -10,6 +10,7 @@ pub(crate) mod steps;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::ptr;
 
 pub(crate) use pairs::PairDot;
@@ -199,6 +200,15 @@ pub struct Region {
 impl Region {
     /// Nothing to prefetch.
     pub const NONE: Self = Self { start: ptr::null(), bytes: 0 };
+
+    /// Its addresses, which threads can share.
+    pub(crate) fn addresses(self) -> Range<usize> {
+        self.start.addr()..self.start.addr() + self.bytes
+    }
+
+    pub(crate) fn at(addresses: &Range<usize>) -> Self {
+        Self { start: ptr::without_provenance(addresses.start), bytes: addresses.len() }
+    }
 }
 
 /// `out[r][c] = finish(Σ over terms, Σ over k < depth, left[r][k] * panel[k][c])`.
