@@ -125,6 +125,11 @@ impl Binding {
             }
             position += 1;
         }
+        let kernels = self.thunks.iter_mut().filter_map(|thunk| match &mut thunk.body {
+            Body::Step(kernel) => Some(&mut **kernel),
+            Body::Bands(_) => None,
+        });
+        frit_simd::chain_prefetches(kernels, loaded.machine.threads());
         Ok(())
     }
 

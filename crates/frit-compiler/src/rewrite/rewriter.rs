@@ -4,8 +4,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use frit_ir::{
-    Assumptions, Binary, Context, Dim, Expr, Graph, Limits, Literal, Node, Op, Result, Sizes, Tensor, TensorType,
-    Value, error, eval, infer,
+    Assumptions, Binary, Context, DType, Dim, Expr, Graph, Limits, Literal, Node, Op, Result, Sizes, Tensor,
+    TensorType, Value, error, eval, infer,
 };
 use rustc_hash::FxHashMap;
 
@@ -222,6 +222,11 @@ pub fn fold_small_constants(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> 
     }
     let ty = r.result_type(op, inputs)?;
     if ty.count().as_usize().is_none_or(|count| count > FOLDED_BYTES / ty.dtype.size()) {
+        return Ok(None);
+    }
+    // Quantised weights are recognised by their bytes, and there is no kernel for a product of wider integers.
+    let is_codes = |tensor: &Tensor| matches!(tensor.dtype(), DType::U8 | DType::I8) && tensor.count() > 1;
+    if matches!(op, Op::Map(_)) && ty.dtype == DType::I32 && tensors.iter().any(is_codes) {
         return Ok(None);
     }
     // What fails is left in the graph, to fail with its label if it is ever needed.

@@ -247,6 +247,15 @@ mod tests {
     }
 
     #[test]
+    fn small_weights_stay_bytes_too() {
+        let mut model = Model::new();
+        let a = model.centred(false, [DType::U8, DType::I32], &[3, 8], &[]);
+        let b = model.centred(true, [DType::I8, DType::I32], &[8, 4], &[4]);
+        let product = model.graph.matmul(a, b).unwrap();
+        assert_eq!(model.check(product), Op::ByteMatMul.name());
+    }
+
+    #[test]
     fn quantised_weights_stay_codes_if_their_blocks_suit() {
         let cases: [(DType, &[usize], &[usize], &str); 4] = [
             (DType::U4, &[70, 3, 16], &[70, 3, 1], "coded_matmul"),
