@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use frit_compiler::plan::{self, Plan};
 use frit_compiler::{BufferId, Program, View};
-use frit_ir::{Context, Result, Sizes, byte_size, ensure};
+use frit_ir::{Context, Limits, List, Op, Result, Sizes, byte_size, ensure};
 use frit_simd::{Kernel, Layout};
 
 use crate::bands::{Bands, Finder};
@@ -166,6 +166,22 @@ impl Resolved {
         let writes = layouts.iter().rev().take(step.outputs.len()).any(|output| output.count() > 0);
         Ok(writes.then_some(Self { offsets, layouts }))
     }
+}
+
+/// Refuses a segment that works through a broadcast of more than the memory limit. That takes no memory, but may take days.
+pub fn check_broadcasts(program: &Program, segment: usize, sizes: &Sizes, limits: &Limits) -> Result<()> {
+    let repeats = |view: &&View| view.shape.iter().zip(&view.strides).any(|(dim, stride)| *stride == 0 && *dim != 1);
+    // A map's operands have the shape of its output, which is counted.
+    for step in program.steps[program.segments[segment].clone()].iter().filter(|step| !matches!(step.op, Op::Map(_))) {
+        for view in step.inputs.iter().filter(repeats) {
+            let shape = sizes.shape(&view.shape)?;
+            let purpose = format_args!("a tensor of {}{}", view.dtype, List(&shape));
+            byte_size(view.dtype, &shape)
+                .and_then(|bytes| limits.check_memory(bytes, purpose))
+                .context(|| step.label())?;
+        }
+    }
+    Ok(())
 }
 
 /// A view's offset and layout at these sizes. Kernels trust it, so it is proved to stay inside its buffer.

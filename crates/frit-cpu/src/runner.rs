@@ -8,7 +8,7 @@ use frit_compiler::{Home, Inputs, Report, TensorRef};
 use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, ensure, error};
 use frit_simd::{Buffer, Fault, Halt, Rounds, Task};
 
-use crate::binding::{Binding, Body, Round, Stage};
+use crate::binding::{Binding, Body, Round, Stage, check_broadcasts};
 use crate::loaded::{Loaded, Method};
 use crate::out_of_memory;
 
@@ -145,6 +145,7 @@ impl Runner {
             None => {
                 let mut binding = Binding::plan(loaded, segment, &self.sizes)?;
                 limits.check_memory(needed.saturating_add(binding.bytes), "the run")?;
+                check_broadcasts(&loaded.program, segment, &self.sizes, limits)?;
                 binding.build_kernels(loaded, segment)?;
                 bindings.truncate(BINDINGS - 1);
                 bindings.insert(0, binding);

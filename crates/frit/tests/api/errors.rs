@@ -46,6 +46,15 @@ fn a_run_over_the_memory_limit_is_refused_before_it_allocates() {
 }
 
 #[test]
+fn a_sum_over_an_absurd_broadcast_is_refused() {
+    let mut g = Graph::new();
+    let ones = g.fill(1f32, [1_000_000.into(), 1_000_000.into()]).unwrap();
+    g.reduce(ones, &[0, 1], frit::Reduce::Sum).and_then(|sum| g.output("sum", sum)).unwrap();
+    let error = g.compile(Device::Cpu, Profile::default().with_memory_limit(1 << 30)).unwrap_err();
+    assert!(error.to_string().contains("f32[1000000, 1000000] needs 3.6 TiB"), "{error}");
+}
+
+#[test]
 fn a_run_can_be_cancelled_or_time_out() {
     let (mut session, token, inputs) = (on_cpu(&encoder()).session(), CancelToken::default(), [("ids", ids(1, 2))]);
     session.set_cancel_token(Some(token.clone()));
