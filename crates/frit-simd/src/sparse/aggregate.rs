@@ -10,7 +10,7 @@ use std::ops::Range;
 use frit_ir::{DType, Reduction, Result, ensure};
 
 use super::fold::{Segment, fold};
-use super::messages::{MOST_AHEAD, MessageSpec, Messages, Terms, Use, Window};
+use super::messages::{Lines, MOST_AHEAD, MessageSpec, Messages, Terms, Use, Window};
 use super::offsets::Offsets;
 use crate::axes::{Split, pieces};
 use crate::tile::TILE_ROWS;
@@ -92,9 +92,8 @@ impl<'a> Walk<'a> {
     }
 
     fn offset(&self, row: usize) -> usize {
-        debug_assert!(row <= self.rows.offsets.rows);
-        // SAFETY: the promise of `new`, and every caller's row comes from a search of these offsets.
-        unsafe { self.rows.offsets.get(self.offsets, row) }
+        // SAFETY: the promise of `new`.
+        unsafe { self.rows.offsets.get(self.offsets, row.min(self.rows.offsets.rows)) }
     }
 
     fn search(&self, reached: impl Fn(usize, usize) -> bool) -> usize {
@@ -134,6 +133,11 @@ impl<'a> Walk<'a> {
         let share = boundary(task)..boundary(task + 1);
         self.end = self.offset(share.end);
         share
+    }
+
+    /// Lists the cache lines that some of the task's rows will gather.
+    pub fn lines_of(&self, rows: Range<usize>, lines: &mut Lines<'_>) {
+        self.window.lines_of(self.offset(rows.start)..self.offset(rows.end), lines);
     }
 
     /// Writes the results of some of the task's rows, `stride` elements apart.

@@ -8,6 +8,7 @@ use std::ops::Range;
 use frit_ir::{Binary, DType, Instr, Message, Result};
 
 use crate::axes::{Axes, pieces};
+use crate::cache::l2_bytes;
 use crate::lanes::Program;
 use crate::moves::IndexReader;
 use crate::plane::{self, Plane, with_word};
@@ -187,6 +188,41 @@ impl Messages {
     }
 }
 
+/// A list of cache lines to prefetch.
+pub(super) struct Lines<'a> {
+    pub room: &'a mut [*const u8],
+    pub count: usize,
+}
+
+impl Lines<'_> {
+    /// The rows whose first lines are listed together.
+    const GROUP: usize = 12;
+
+    /// Adds those that hold `bytes` from each of `rows` on, as far as they fit.
+    ///
+    /// A prefetch holds the core up until its page is found, and the core looks for several pages at once only if their
+    /// prefetches are neighbours. So the first lines of a few rows come before the rest of any.
+    pub fn add(&mut self, rows: Range<usize>, start: impl Fn(usize) -> *const u8, bytes: usize) {
+        for (first, count) in pieces(rows.len(), Self::GROUP) {
+            if self.room.len() - self.count < count * (bytes / 64 + 2) {
+                return;
+            }
+            let (firsts, rest) = self.room[self.count..].split_at_mut(count);
+            let mut filled = 0;
+            for (line, row) in firsts.iter_mut().zip(rows.start + first..) {
+                *line = start(row);
+                let more = (line.addr() % 64 + bytes.saturating_sub(1)) / 64;
+                rest[filled..filled + more]
+                    .iter_mut()
+                    .zip(1..)
+                    .for_each(|(next, at)| *next = line.wrapping_add(64 * at));
+                filled += more;
+            }
+            self.count += count + filled;
+        }
+    }
+}
+
 /// One task's view of the messages, which moves along the entries.
 pub(super) struct Window<'a> {
     messages: &'a Messages,
@@ -217,6 +253,24 @@ impl<'a> Window<'a> {
             Form::Computed(_) => {
                 Terms { values: self.list(self.messages.operands.len()), factors: std::ptr::null(), dense: true }
             }
+        }
+    }
+
+    /// Lists the cache lines that the messages of `entries` will gather, as far as they fit in `lines`.
+    pub fn lines_of(&self, entries: Range<usize>, lines: &mut Lines<'_>) {
+        for operand in &self.messages.operands {
+            let (row_stride, bytes) = (operand.row_stride, self.messages.columns * operand.size);
+            let is_dense = operand.column_stride == operand.size as isize;
+            // A table that fits in the cache is there already.
+            let is_far =
+                |(reader, _): &(IndexReader, isize)| is_dense && reader.bound.saturating_mul(bytes) > l2_bytes();
+            let Some((reader, stride)) = operand.indices.filter(is_far) else { continue };
+            let start = |entry: usize| {
+                // SAFETY: each entry has an index. One that is out of range is reported when its turn comes.
+                let row = unsafe { reader.read(self.inputs[operand.input + 1].offset(entry as isize * stride)) };
+                self.inputs[operand.input].wrapping_offset(row.unwrap_or(0) as isize * row_stride).cast_const()
+            };
+            lines.add(entries.start..entries.end.min(self.messages.entries), start, bytes);
         }
     }
 

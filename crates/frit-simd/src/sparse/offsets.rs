@@ -119,7 +119,7 @@ impl Kernel for EntryRows {
             let first = offsets.search(start, |_, offset| offset > entries.start).saturating_sub(1);
             for row in first..offsets.rows {
                 let end = offsets.get(start, row + 1).clamp(entries.start, entries.end);
-                std::slice::from_raw_parts_mut(out.add(entries.start), end - entries.start).fill(row as i64);
+                (entries.start..end).for_each(|entry| out.add(entry).write_unaligned(row as i64));
                 entries.start = end;
                 if entries.is_empty() {
                     break;

@@ -1,18 +1,26 @@
 //! An aggregation that feeds the register tile from the cache, so that its result never reaches memory.
+//!
+//! Gathering waits for memory and multiplying does not use it, so each block's product prefetches the next block's rows.
 
 use std::sync::Arc;
 
 use frit_ir::{DType, Reduction, Result};
 
 use super::aggregate::{Rows, Walk};
-use super::messages::{MessageSpec, Messages, Use};
-use crate::axes::pieces;
+use super::messages::{Lines, MessageSpec, Messages, Use};
+use crate::axes::{Split, pieces};
+use crate::cache::l2_bytes;
 use crate::pack::{MatrixBlock, PackedMatrix};
-use crate::tile::{self, Finish, Panel, Region, Strip, TILE_ROWS};
+use crate::tile::{self, Finish, Panel, Strip, TILE_ROWS};
 use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Task};
 
 /// The rows that are aggregated before they are multiplied.
 const BLOCK_ROWS: usize = 8 * TILE_ROWS;
+
+/// The most cache lines that are prefetched for a block: half of the second-level cache.
+fn most_lines() -> usize {
+    l2_bytes() / 2 / 64
+}
 
 /// What the aggregate goes through: an elementwise expression, then a product.
 #[derive(Debug)]
@@ -66,6 +74,10 @@ impl AggregateMatMul {
         self.depth.next_multiple_of(16) | 16
     }
 
+    fn block_bytes(&self) -> usize {
+        BLOCK_ROWS * self.block_stride() * size_of::<f32>()
+    }
+
     /// The panels that are packed in each run.
     fn copied_panels(&self) -> usize {
         if self.factor.packed.is_some() { 0 } else { self.columns.div_ceil(self.isa.panel_columns()) }
@@ -102,18 +114,17 @@ impl AggregateMatMul {
     ///
     /// # Safety
     /// As for [`Kernel::run`], and the block's rows must be the task's.
-    unsafe fn multiply(&self, left: Block, operands: &[*mut u8], out: *mut f32, shared: *mut u8) {
+    unsafe fn multiply(&self, left: Block, operands: &[*mut u8], out: *mut f32, shared: *mut u8, lines: &[*const u8]) {
+        let shares = Split::exactly(lines.len(), (self.columns / self.isa.panel_columns()).max(1));
         let (epilogue, stride, width) = (&self.factor.epilogue, self.out_stride, self.isa.panel_columns());
         let (head, out) = (Finish::of_head(epilogue, operands), out.wrapping_offset(left.row as isize * stride));
         let rows = tile::Rows::Strided { start: left.values, stride: left.stride };
         for (index, (column, columns)) in pieces(self.columns, width).enumerate() {
-            // Memory is idle during the product, so each strip fetches its share of the next block of results.
-            let next = out.wrapping_offset(left.rows as isize * stride).wrapping_add(column * left.rows);
-            let ahead = Region { start: next.cast(), bytes: columns * left.rows * size_of::<f32>() };
+            let lines = if columns == width { &lines[shares.range(index)] } else { &[] };
             let strip =
                 Strip::new(left.rows, self.depth, rows, self.panel(index, shared), out.wrapping_add(column), stride);
             // SAFETY: the caller's promise.
-            unsafe { tile::multiply(self.isa, &Strip { finish: head.at(left.row, column), ahead, ..strip }) };
+            unsafe { tile::multiply_fetching(self.isa, &Strip { finish: head.at(left.row, column), ..strip }, lines) };
         }
         // SAFETY: the caller's promise.
         unsafe { epilogue.apply_tail(operands, Block { values: out, stride, columns: self.columns, ..left }) };
@@ -130,7 +141,7 @@ impl Kernel for AggregateMatMul {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.rows.messages.scratch_bytes() + BLOCK_ROWS * self.block_stride() * size_of::<f32>()
+        self.rows.messages.scratch_bytes() + self.block_bytes() + most_lines() * size_of::<*const u8>()
     }
 
     fn shared_bytes(&self) -> usize {
@@ -157,13 +168,20 @@ impl Kernel for AggregateMatMul {
             }
             let (values, stride) =
                 (task.scratch.add(rows.messages.scratch_bytes()).cast(), self.block_stride() as isize);
-            let share = walk.share(task.index);
+            let room = task.scratch.add(rows.messages.scratch_bytes() + self.block_bytes()).cast();
+            let (share, room) = (walk.share(task.index), std::slice::from_raw_parts_mut(room, most_lines()));
             for (first, count) in pieces(share.len(), BLOCK_ROWS) {
                 let block =
                     Block { values, stride, row: share.start + first, column: 0, rows: count, columns: self.depth };
                 walk.combine(block.row..block.row + count, values, stride)?;
                 factor.finish.apply(finish_operands, block);
-                self.multiply(block, operands, out[0].cast(), task.shared);
+                let (next, mut lines) =
+                    (block.row + count..share.end.min(block.row + count + BLOCK_ROWS), Lines { room, count: 0 });
+                walk.lines_of(next.clone(), &mut lines);
+                let results =
+                    |row: usize| out[0].cast::<f32>().offset(row as isize * self.out_stride).cast_const().cast();
+                lines.add(next, results, self.columns * size_of::<f32>());
+                self.multiply(block, operands, out[0].cast(), task.shared, &lines.room[..lines.count]);
             }
         }
         Ok(())

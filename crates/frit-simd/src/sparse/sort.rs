@@ -79,11 +79,11 @@ impl Kernel for SortEdges {
                     // Each counter becomes the place of its run's first edge in that row.
                     let mut place: usize = slice::from_raw_parts(totals, task.index).iter().sum();
                     for row in band {
-                        offsets.add(row).write(place as i64);
+                        offsets.add(row).write_unaligned(place as i64);
                         (0..runs).for_each(|run| place += counters(run).add(row).replace(place));
                     }
                     if task.index + 1 == runs {
-                        offsets.add(rows).write(place as i64);
+                        offsets.add(rows).write_unaligned(place as i64);
                     }
                 }
                 _ => {
@@ -91,7 +91,7 @@ impl Kernel for SortEdges {
                     let last = self.runs.range(runs - 1).end.saturating_sub(1);
                     for edge in edges {
                         let place = &mut places[target(edge)?];
-                        order.add((*place).min(last)).write(edge as i64);
+                        order.add((*place).min(last)).write_unaligned(edge as i64);
                         *place += 1;
                     }
                 }

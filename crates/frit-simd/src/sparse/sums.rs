@@ -88,7 +88,7 @@ unsafe fn sum_each<S: Simd>(s: S, messages: &Messages, terms: Terms, count: usiz
                         if is_product { s.load_partial(b.add(column), columns - column) } else { s.splat(1.0) };
                     sum = s.mul_add(s.load_partial(a.add(column), columns - column), factor, sum);
                 }
-                out.add(at * groups + group).write(s.sum_lanes(s.add(sum, other)));
+                out.add(at * groups + group).write_unaligned(s.sum_lanes(s.add(sum, other)));
             }
         }
     }

@@ -257,6 +257,23 @@ pub unsafe fn multiply(isa: Isa, strip: &Strip<'_>) {
     with_token!(isa, |s| unsafe { registers::strip(s, strip) });
 }
 
+/// As [`multiply`], while it brings `lines`, which may be any addresses, into the second-level cache at an even pace.
+///
+/// Only whole tiles of `f32` prefetch.
+///
+/// # Safety
+/// As for [`multiply`].
+pub(crate) unsafe fn multiply_fetching(isa: Isa, strip: &Strip<'_>, lines: &[*const u8]) {
+    let is_whole = strip.rows.is_multiple_of(TILE_ROWS) && strip.panel.columns == isa.panel_columns();
+    // SAFETY: the caller's promise.
+    unsafe {
+        match is_whole && strip.panel.storage == Storage::F32 && !lines.is_empty() {
+            true => with_token!(isa, |s| registers::fetching(s, strip, lines)),
+            false => multiply(isa, strip),
+        }
+    }
+}
+
 /// Computes a strip of one row across [`Isa::row_panels`] whole panels, each `panel_stride` bytes after the last.
 ///
 /// One row of one panel has too few independent sums to keep a core busy. The results have the same bits as those

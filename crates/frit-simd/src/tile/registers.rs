@@ -1,6 +1,8 @@
 //! The tile's loop, compiled for each shape and each storage.
 
-use super::steps::{BF16, F16, F32, Floats, Step};
+use std::cell::Cell;
+
+use super::steps::{BF16, F16, F32, Fetching, Floats, Step};
 use super::{ROW_VECTORS, Rescale, Rows, Storage, Strip, TILE_ROWS, tile_vectors, widens};
 use crate::Simd;
 use crate::simd::{prefetch, prefetch_far};
@@ -92,6 +94,22 @@ pub(crate) unsafe fn multiply_whole<P: Step>(step: P, strip: &Strip<'_>, rescale
             all_rows::<P, 4>(step, strip, progress);
         } else {
             all_rows::<P, 2>(step, strip, progress);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`super::multiply`], with a whole `f32` panel and rows that make whole tiles.
+pub(super) unsafe fn fetching<S: Simd>(token: S, strip: &Strip<'_>, lines: &[*const u8]) {
+    let (count, progress) = (strip.rows / TILE_ROWS, &mut Progress::new(strip, 0));
+    let bursts = count * strip.terms.len() * strip.depth.div_ceil(BURST_DEPTH);
+    let step = Fetching { token, pace: lines.len().div_ceil(bursts.max(1)), lines: &Cell::new(lines) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { tile_vectors::<S>() == 4 } {
+            tiles::<_, TILE_ROWS, 4>(step, strip, progress, count);
+        } else {
+            tiles::<_, TILE_ROWS, 2>(step, strip, progress, count);
         }
     }
 }
@@ -194,6 +212,7 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
                     prefetch_far(ahead);
                     ahead = ahead.wrapping_add(LINE);
                 }
+                step.between_bursts();
                 let steps = remaining.min(BURST_DEPTH);
                 remaining -= steps;
                 for _ in 0..steps {

@@ -1,7 +1,10 @@
 //! What a tile does in one step along the depth, for each kind of number.
 
+use std::cell::Cell;
+
 use super::Storage;
 use crate::Simd;
+use crate::simd::prefetch_far;
 
 /// One step multiplies a 32-bit word of each left row with one row of a panel.
 ///
@@ -21,6 +24,10 @@ pub(crate) trait Step: Copy {
     fn enter(self, body: impl FnOnce()) {
         self.token().enter(body);
     }
+
+    /// Called at an even pace, between bursts of steps.
+    #[inline(always)]
+    fn between_bursts(self) {}
 
     /// The vector that starts at `column` of a panel's row.
     ///
@@ -70,5 +77,38 @@ impl<S: Simd, const STORAGE: u8> Step for Floats<S, STORAGE> {
     #[inline(always)]
     fn mul_add(self, left: S::F32, right: S::F32, sum: S::F32) -> S::F32 {
         self.0.mul_add(left, right, sum)
+    }
+}
+
+/// `f32` arithmetic on a whole `f32` panel, which meanwhile prefetches cache lines that lie anywhere.
+#[derive(Clone, Copy)]
+pub(super) struct Fetching<'a, S> {
+    pub token: S,
+    /// Those that are still to come.
+    pub lines: &'a Cell<&'a [*const u8]>,
+    /// How many go with each burst.
+    pub pace: usize,
+}
+
+impl<S: Simd> Step for Fetching<'_, S> {
+    type Token = S;
+
+    #[inline(always)]
+    fn token(self) -> S {
+        self.token
+    }
+
+    #[inline(always)]
+    fn between_bursts(self) {
+        let (now, later) = self.lines.get().split_at(self.pace.min(self.lines.get().len()));
+        self.lines.set(later);
+        for &line in now {
+            prefetch_far(line);
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, left: S::F32, right: S::F32, sum: S::F32) -> S::F32 {
+        self.token.mul_add(left, right, sum)
     }
 }

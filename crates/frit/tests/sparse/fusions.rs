@@ -40,6 +40,18 @@ fn the_aggregation_runs_at_the_narrower_width() {
 }
 
 #[test]
+fn a_joined_step_handles_a_large_table_and_a_node_with_most_of_the_edges() {
+    let (mut case, nodes, edges) = (Case::new(), 4999, 7000);
+    let (x, w, sources) =
+        (case.floats(true, &[nodes, 110]), case.floats(false, &[110, 131]), case.indices(true, &[edges], nodes));
+    let targets = (0..edges as i64).map(|edge| if edge % 4 == 0 { edge / 40 } else { 77 }).collect();
+    let targets = case.add(true, frit::Tensor::new(&[edges], targets).unwrap());
+    let matrix = case.g.coo(targets, sources, None, [175.into(), super::dim(nodes)]).unwrap();
+    let result = case.g.aggregate(x, &matrix, Reduce::Mean).and_then(|mean| case.g.matmul(mean, w)).unwrap();
+    assert_eq!(count(&case.check(result), "aggregate_matmul"), 1);
+}
+
+#[test]
 fn a_maximum_stays_before_the_product_and_an_output_stays_in_memory() {
     for is_output in [false, true] {
         let mut case = Case::new();
