@@ -71,8 +71,8 @@ fn axis_name(port: &Port, position: usize, axis: &Axis) -> Option<String> {
     }
 }
 
-/// A length that suits most models whose axis at this position has this name.
-fn usual_length(name: &str, position: usize) -> usize {
+/// A length that suits most models where this axis of this input has this name.
+fn usual_length(input: &str, name: &str, position: usize) -> usize {
     let name = name.to_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| name.contains(word));
     match position {
@@ -81,6 +81,7 @@ fn usual_length(name: &str, position: usize) -> usize {
         _ if says(&["height", "width"]) => 224,
         // With an empty cache, a mask over the past and the new tokens is as long as the new tokens.
         _ if says(&["past_seq"]) && !says(&["+"]) => 0,
+        1.. if input.starts_with("past_key") => 0,
         0 if !says(&["seq", "len", "node", "edge"]) => 1,
         _ => 128,
     }
@@ -113,7 +114,7 @@ impl Lengths {
             _ => axis_name(port, position, axis).unwrap_or_default(),
         };
         let known = self.known.iter().find(|known| known.0 == name).map(|known| known.1);
-        let length = known.unwrap_or_else(|| usual_length(&name, position));
+        let length = known.unwrap_or_else(|| usual_length(&port.name, &name, position));
         let entry = format!("{}={length}", name.escape_debug());
         if !self.used.contains(&entry) {
             self.used.push(entry);

@@ -81,6 +81,16 @@ fn bench_makes_up_inputs_and_prints_its_figures() {
 }
 
 #[test]
+fn a_made_up_cache_is_empty_and_given_inputs_set_the_other_sizes() {
+    let graph = Graph::of(&["Neg x -> y"]).input("x", F32, "s0 s1").input("mask", I64, "s0 s1");
+    let shell = Shell::with_model(graph.input("past_key_values", F32, "s0 s2").output("y", F32, "s0 s1").model());
+    shell.frit("explain model.onnx").succeeds().says(&["s0=1, s1=128, s2=0"]);
+    shell.save("x.npy", &[("", &row([0.0; 2]))]);
+    shell.frit("explain model.onnx -i x=x.npy").succeeds().says(&["\"mask\": i64[1, 2]"]);
+    shell.frit("explain model.onnx -i x=x.npy --dim s1=3").fails(&["\"s1\"", "already 2"]);
+}
+
+#[test]
 fn explain_shows_what_was_fused() {
     let shell = Shell::with_model(dense());
     let report = shell.frit("explain model.onnx --json --measure").json();
