@@ -109,7 +109,7 @@ fn describe(ports: &[Port]) -> String {
     let listed: Vec<_> = ports.iter().take(SHOWN).map(|port| format!("{:?} ({})", port.name, port.declared)).collect();
     match ports.len() {
         0 => "none".into(),
-        ..=SHOWN => listed.join(", "),
+        1..=SHOWN => listed.join(", "),
         count => format!("{} and {} more", listed.join(", "), count - SHOWN),
     }
 }
