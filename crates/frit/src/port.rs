@@ -93,7 +93,7 @@ pub(crate) fn names(ports: &[Port]) -> String {
     let shown: Vec<_> = ports.iter().take(SHOWN).map(|port| format!("{:?}", port.name())).collect();
     match ports.len() {
         0 => "none".to_owned(),
-        ..=SHOWN => shown.join(", "),
+        1..=SHOWN => shown.join(", "),
         count => format!("{} and {} more", shown.join(", "), count - SHOWN),
     }
 }
