@@ -26,6 +26,8 @@ pub(super) struct Job<'m> {
     pub limits: &'m Limits,
     /// What would have let a failed node be imported.
     pub needs: RefCell<Needs>,
+    /// The labels of the nodes that have guessed a rank, in order.
+    pub guesses: RefCell<Vec<Option<Arc<str>>>>,
     /// How many more nodes may be imported.
     pub budget: Cell<usize>,
 }

@@ -1,8 +1,11 @@
 //! Imports a model's main graph, and maps its inputs and outputs to tensors.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::Ordering;
 
-use frit_ir::{Context as _, DType, Dim, Graph, Limits, List, Result, Tensor, TensorType, Value, bail, ensure, error};
+use frit_ir::{
+    Context as _, DType, Dim, ErrorKind, Graph, Limits, List, Result, Tensor, TensorType, Value, bail, ensure, error,
+};
 use rustc_hash::FxHashSet;
 
 use super::context::{Binding, Context, Job, MAX_EXPANSION};
@@ -67,9 +70,14 @@ impl OnnxModel {
         }
         // Finding what a loop's values have in common takes a few passes over its body.
         let budget = Cell::new(MAX_EXPANSION + 4 * node_count(&self.body));
-        let job = Job { model: self, pins, custom, limits, needs: RefCell::default(), budget };
-        let error = match import(&job) {
+        let job =
+            Job { model: self, pins, custom, limits, needs: RefCell::default(), guesses: RefCell::default(), budget };
+        let outcome = import(&job);
+        self.guesses.fetch_max(job.guesses.borrow().len(), Ordering::Relaxed);
+        let error = match outcome {
             Ok(imported) => return Ok(Import::Ready(imported)),
+            // The rest of the model need not fit a rank that its data never gives.
+            Err(error) if pins.reversed_guesses > 0 && error.kind() != ErrorKind::Cancelled => error!(Shape, "{error}"),
             Err(error) => error,
         };
         let mut needs = job.needs.take();

@@ -27,6 +27,7 @@ mod types;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use frit_ir::{Context as _, Result, Storage};
 
@@ -76,6 +77,8 @@ pub struct OnnxModel {
     functions: BTreeMap<OperatorName, Function>,
     opsets: Opsets,
     metadata: Metadata,
+    /// The most guesses that an import of it has made.
+    guesses: AtomicUsize,
 }
 
 impl OnnxModel {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use frit_ir::MAX_RANK;
 
 use super::context::MAX_EXPANSION;
-use super::pins::MAX_PINNED_ELEMENTS;
+use super::pins::{MAX_GUESSES, MAX_PINNED_ELEMENTS};
 use super::subgraph::MAX_UNROLLED;
 use super::{MAX_NESTING, NEWEST_OPSET, ops};
 
@@ -49,6 +49,7 @@ A model that uses any other is refused when it is loaded, with one list of all t
 | Nodes that functions and written-out loops add to a model | {MAX_EXPANSION}, beyond four times the nodes in its graph |
 | Iterations of a loop whose carried values change rank | {MAX_UNROLLED} |
 | Elements of an input whose value decides the graph's structure | {MAX_PINNED_ELEMENTS} |
+| Nodes at which data decides a rank | {MAX_GUESSES}. Any more must take their usual way, or the run fails |
 | A file's size | None: files are mapped, and may be larger than 2 GB |
 
 External data must be in the model's folder or below it. A symbolic link may lead out of that folder only to where the
@@ -62,12 +63,13 @@ ignored. Frit compiles a variant, which shares the weights, only where the graph
 | Case | One variant for each |
 |---|---|
 | An input has no declared rank, or is a sequence or an optional | Rank, length or presence |
-| Axes or steps come from an input, or an input chooses between branches of different rank | Value of that input |
+| Axes or steps come from an input | Value of that input |
+| Data decides a rank, by a branch or by Squeeze with no axes | Outcome |
 | A named length is a 1 that broadcasts, or selects a branch | Set of axes whose length is 0 or 1 |
 | Axes of one name differ in length | The same |
 | Another assumption about sizes fails | Set of input shapes |
 
-A rank that depends on a large input's data, or on a loop's iteration, is refused.
+Axes that are computed from a large input's data are refused, and so is a rank that varies inside a long loop.
 {sections}",
         count = ops::all().count()
     )

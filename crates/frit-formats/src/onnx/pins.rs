@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
+use std::sync::atomic::Ordering;
 
 use frit_ir::{Context, List, MAX_RANK, Result, Tensor, bail, ensure, error};
 
@@ -12,6 +13,9 @@ use super::{Axis, OnnxModel, OnnxValue, Port, ValueType};
 
 /// The most elements that an input may have for its value to be pinned.
 pub(super) const MAX_PINNED_ELEMENTS: usize = super::known::MAX_FOLDED;
+
+/// The most guesses about ranks that a run can find to be wrong.
+pub(super) const MAX_GUESSES: usize = 4;
 
 /// What is fixed about one input.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +47,7 @@ pub struct Pins {
     pub(super) inputs: BTreeMap<String, Pin>,
     pub(super) separate_axes: bool,
     pub(super) is_cautious: bool,
+    pub(super) reversed_guesses: u8,
 }
 
 impl Pins {
@@ -78,6 +83,8 @@ pub struct Needs {
     pub is_cautious: bool,
     /// Whether the values of all small inputs that are not floats matter.
     pub small_values: bool,
+    /// Where data decides a rank, the importer guesses it. This has a bit for each guess to make the other way.
+    pub reversed_guesses: u8,
 }
 
 impl Needs {
@@ -89,17 +96,25 @@ impl Needs {
         self.separate_axes |= other.separate_axes;
         self.is_cautious |= other.is_cautious;
         self.small_values |= other.small_values;
+        self.reversed_guesses |= other.reversed_guesses;
         *self != before
     }
 
     /// Gives up the next assumption about sizes, after a run failed a check. False if there is none left.
     pub fn escalate(&mut self) -> bool {
+        if self.small_values {
+            return false;
+        }
+        // Each step but the first and the last is tried with every set of guesses.
+        self.reversed_guesses =
+            if self.axes == PinAxes::None { 0 } else { (self.reversed_guesses + 1) % (1 << MAX_GUESSES) };
         match self.axes {
+            _ if self.reversed_guesses > 0 => {}
             PinAxes::None => self.axes = PinAxes::Ones,
             PinAxes::Ones if !self.separate_axes => self.separate_axes = true,
             PinAxes::Ones => self.axes = PinAxes::All,
             PinAxes::All if !self.is_cautious => self.is_cautious = true,
-            PinAxes::All => return !std::mem::replace(&mut self.small_values, true),
+            PinAxes::All => self.small_values = true,
         }
         true
     }
@@ -109,7 +124,10 @@ impl OnnxModel {
     /// The pins that meet `needs` for a run on `inputs`, whose names, types and declared lengths are checked.
     pub fn pins(&self, needs: &Needs, inputs: &[(&str, &OnnxValue)]) -> Result<Pins> {
         let separate_axes = needs.separate_axes && self.has_shared_axes();
-        let mut pins = Pins { separate_axes, is_cautious: needs.is_cautious, ..Pins::default() };
+        // Guesses that no import has made would only give the same graph under another key.
+        let guesses = self.guesses.load(Ordering::Relaxed).min(MAX_GUESSES);
+        let reversed_guesses = needs.reversed_guesses.min((1 << guesses) - 1);
+        let mut pins = Pins { separate_axes, reversed_guesses, is_cautious: needs.is_cautious, ..Pins::default() };
         let names = || self.inputs().iter().map(|port| format!("{:?}", port.name)).collect::<Vec<_>>().join(", ");
         for &(name, value) in inputs {
             let find = |ports: &[Port]| ports.iter().position(|port| port.name == name);

@@ -4,7 +4,7 @@ use frit_ir::{DType, Dim, Error, MAX_RANK, Op, Result, Symbol, Tensor, Value, en
 
 use super::context::Context;
 use super::known::{Element, Fact, Sources};
-use super::pins::MAX_PINNED_ELEMENTS;
+use super::pins::{MAX_GUESSES, MAX_PINNED_ELEMENTS};
 use super::{Axis, PinAxes, ValueType};
 
 /// A length that is spelled with more symbols and operations than this gets a symbol of its own.
@@ -69,6 +69,18 @@ impl Context<'_> {
             }
         }
         error!(Unsupported, "{role} must be known before the model runs, not computed from its data")
+    }
+
+    /// Whether the current node, whose result's rank depends on data, should take the less usual of its two ways.
+    ///
+    /// The caller guards its choice with a check. A run that fails it is repeated with the guess reversed.
+    pub fn guess_is_reversed(&self) -> bool {
+        let mut guesses = self.job.guesses.borrow_mut();
+        let number = guesses.iter().position(|label| *label == self.call.label).unwrap_or(guesses.len());
+        if number == guesses.len() && number < MAX_GUESSES {
+            guesses.push(self.call.label.clone());
+        }
+        number < MAX_GUESSES && self.job.pins.reversed_guesses >> number & 1 != 0
     }
 
     /// The integers in `value` as sizes, if they follow from constants and shapes.

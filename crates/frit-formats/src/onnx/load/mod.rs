@@ -52,7 +52,7 @@ pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData) -> Result<
         graph_description: text(&graph.doc_string),
         custom: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
     };
-    Ok(OnnxModel { body, overridable, functions, opsets, metadata })
+    Ok(OnnxModel { body, overridable, functions, opsets, metadata, guesses: 0.into() })
 }
 
 fn domain(name: &[u8]) -> String {

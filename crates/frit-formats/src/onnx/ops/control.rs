@@ -13,7 +13,7 @@ use crate::onnx::syntax::Body;
 use crate::onnx::{Port, ValueType};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::items("If", branch).note("Branches of different rank need a condition on shapes or on small inputs"),
+    Operator::items("If", branch),
     Operator::items("Loop", repeat).note("A carried value that changes its rank needs a trip count that can be pinned"),
     Operator::items("Scan", scan).note("Opset 8 without `sequence_lens`"),
 ];
@@ -50,27 +50,28 @@ fn branch<'m>(cx: &mut Context<'m>) -> Result<Vec<Item>> {
     let (taken, reason) = match (import(bodies[1]), import(bodies[0])) {
         (Ok(then), Ok(otherwise)) => match joint_forms(&then, &otherwise) {
             Ok(forms) => return add_if(cx, test, &forms, [then, otherwise]),
-            Err(error) => (guess(cx, test, &error)?, error),
+            Err(error) if error.kind() == ErrorKind::Unsupported => (guess(cx, test), error),
+            Err(error) => return Err(error),
         },
         (Ok(_), Err(error)) if is_misfit(&error) => (true, error),
         (Err(error), Ok(_)) if is_misfit(&error) => (false, error),
-        (Err(error), _) | (_, Err(error)) => (guess(cx, test, &error)?, error),
+        (Err(error), _) | (_, Err(error)) if error.kind() != ErrorKind::Unsupported => return Err(error),
+        // With its condition pinned, the branch that is taken may do without what the other lacks.
+        (Err(error), _) | (_, Err(error)) if cx.known_dims(test).is_none() => {
+            cx.need(cx.known.sources(test), "the condition");
+            return Err(error);
+        }
+        (Err(error), _) | (_, Err(error)) => (guess(cx, test), error),
     };
     assume(cx, test, taken, &format!("this run takes a branch that can't be run: {reason}"))?;
     cx.inline(bodies[usize::from(taken)], Vec::new())
 }
 
-/// The branch that ordinary sizes take, where `error` rules out having both. Other conditions must be pinned.
-fn guess(cx: &mut Context, test: Value, error: &Error) -> Result<bool> {
-    if error.kind() != ErrorKind::Unsupported {
-        return Err(error.clone());
-    }
-    match cx.known_dims(test) {
-        Some(test) => Ok(sample(&test[0], ORDINARY_LENGTH) == Some(1)),
-        None => {
-            cx.require_constant(test, "the condition").map(|test| test.get(0).bits() != 0).map_err(|_| error.clone())
-        }
-    }
+/// The branch to take where a graph can't have both. That is the one for ordinary sizes, if sizes decide.
+fn guess(cx: &mut Context, test: Value) -> bool {
+    let known = cx.known_dims(test).map(|mut dims| dims.swap_remove(0));
+    let usual = known.as_ref().is_none_or(|test| sample(test, ORDINARY_LENGTH) == Some(1));
+    usual != (known.is_none_or(|test| test.depends_on_data()) && cx.guess_is_reversed())
 }
 
 type Branch<'m> = (Inner<'m>, Vec<Item>);

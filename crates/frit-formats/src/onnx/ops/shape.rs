@@ -13,7 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("Reshape", reshape),
     Operator::one("Shape", shape),
     Operator::one("Size", |cx| cx.graph.size(&cx.graph.ty(cx.input(0)?).count())),
-    Operator::one("Squeeze", squeeze).note("Without `axes`, a length that depends on data must not be 1"),
+    Operator::one("Squeeze", squeeze),
     Operator::one("Tile", tile),
     Operator::one("Transpose", transpose),
     Operator::one("Unsqueeze", unsqueeze),
@@ -123,7 +123,11 @@ fn squeeze(cx: &mut Context) -> Result<Value> {
         let axes: Vec<_> = axes.iter().map(|&axis| resolve_axis(axis, shape.len())).collect::<Result<_>>()?;
         return cx.graph.squeeze(x, &axes);
     }
-    let kept: Vec<_> = shape.into_iter().filter(|length| *length != 1).collect();
+    let mut kept: Vec<_> = shape.into_iter().filter(|length| *length != 1).collect();
+    if kept.iter().any(Dim::depends_on_data) && cx.guess_is_reversed() {
+        // The reshape checks that they are 1.
+        kept.retain(|length| !length.depends_on_data());
+    }
     for length in &kept {
         let distance = (length - 1).maximum(Dim::ONE - length);
         cx.graph.require_at_most(&Dim::ONE, &distance, "the result's rank depends on whether an axis has length 1")?;

@@ -22,14 +22,17 @@ const NEAR: u64 = 4;
 
 fn concat(cx: &mut Context) -> Result<Value> {
     let mut parts = cx.inputs()?;
-    // Old versions of PyTorch let an empty vector join a tensor of any shape.
-    if parts.iter().any(|&part| cx.graph.rank(part) > 1) {
-        parts.retain(|&part| cx.graph.shape(part) != [Dim::ZERO]);
-    }
     if cx.opset() >= 4 {
         cx.required::<i64>("axis")?;
     }
-    cx.graph.concat(&parts, cx.axis(1, cx.graph.rank(parts[0]))?)
+    let axis = cx.axis(1, parts.iter().map(|&part| cx.graph.rank(part)).fold(0, usize::max))?;
+    // A part that adds nothing may have any other lengths, as an empty cache often has, or be PyTorch's empty vector.
+    let adds =
+        |&part: &Value| cx.graph.shape(part) != [Dim::ZERO] && cx.graph.shape(part).get(axis) != Some(&Dim::ZERO);
+    if parts.iter().any(adds) {
+        parts.retain(adds);
+    }
+    cx.graph.concat(&parts, axis)
 }
 
 fn split(cx: &mut Context) -> Result<Vec<Value>> {

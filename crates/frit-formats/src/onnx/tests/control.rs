@@ -15,11 +15,18 @@ fn a_branch_on_shapes_is_guessed_and_checked() {
 }
 
 #[test]
-fn branches_of_different_rank_pin_their_flag() {
-    let text = "c:bool[] x:i64[n] -> y { y = If c then_branch= -> t { t = Size x ; } else_branch= -> x { } ; }";
-    for (flag, wanted) in [(true, "i64[] {2}"), (false, "i64[2] {0, 1}")] {
-        let (output, needs) = run(text, &[Tensor::scalar(flag), counting(&[2])]);
-        assert_eq!((&*output, needs.values), (wanted, ["c".to_owned()].into()));
+fn data_may_decide_ranks() {
+    let text = "c:bool[] x:i64[n] -> y z { y = If c then_branch= -> t { t = Size x ; } else_branch= -> x { } ;
+                    at = NonZero x ; z = Squeeze at ; }";
+    for (flag, length, wanted) in [
+        (true, 3, "i64[] {3} i64[2] {1, 2}"),
+        (true, 2, "i64[] {2} i64[] {1}"),
+        (false, 3, "i64[3] {0, 1, 2} i64[2] {1, 2}"),
+        (false, 2, "i64[2] {0, 1} i64[] {1}"),
+    ] {
+        let (output, needs) = run(text, &[Tensor::scalar(flag), counting(&[length])]);
+        assert_eq!((&*output, needs.values.len()), (wanted, 0));
+        assert_ne!(needs.axes, PinAxes::All);
     }
 }
 

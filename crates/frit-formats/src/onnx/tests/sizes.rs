@@ -150,6 +150,12 @@ fn a_count_of_zero_in_a_new_shape_copies_a_length() {
 }
 
 #[test]
+fn an_empty_part_joins_anything() {
+    let text = "past:i64[a,b] x:i64[c,d] -> y { y = Concat past x axis=1 ; }";
+    assert_eq!(run(text, &[counting(&[1, 0]), counting(&[2, 1])]).0, "i64[2, 1] {0, 1}");
+}
+
+#[test]
 fn squeeze_without_axes_follows_the_lengths() {
     let text = "x:i64[a,b] -> y { y = Squeeze x ; }";
     assert_eq!(run_unpinned(text, &[counting(&[2, 2])]), "i64[2, 2] {0, 1, 2, 3}");
