@@ -7,11 +7,15 @@ use frit_simd::cache::l2_bytes;
 use frit_simd::tile::TILE_ROWS;
 
 /// A lower band would not use a weight often enough to pay for fetching it.
-const LOWEST: usize = 2 * TILE_ROWS;
+const LOWEST: usize = 8;
 /// The height from which a product runs at full speed.
 const COMFORTABLE: usize = 8 * TILE_ROWS;
-/// The multiply-adds of a step that is short enough for a barrier to add several percent: a few microseconds.
-const SHORT_STEP: usize = 512 << 10;
+/// With more weights than this, a step is deep enough that passing its results between cores costs little.
+const FEW_WEIGHTS: usize = 64 << 10;
+/// The multiply-adds of one step on one band, up to which a barrier adds several percent: some tens of microseconds.
+const SHORT_STEP: usize = 4 << 20;
+/// The same where bands leave some threads idle, which only pays for steps that take about as long as a barrier.
+const TINY_STEP: usize = 256 << 10;
 /// The multiply-adds that pay for handing a band to another thread.
 const WORTH_A_TASK: usize = 64 << 10;
 
@@ -33,16 +37,19 @@ impl Load {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
-    /// Few rows: each thread takes one band of this height, and saves the barriers between short steps.
-    SaveBarriers { height: usize },
+    /// Few rows: each thread takes one band of this height, for as long as steps cost it no more than `budget`.
+    SaveBarriers { height: usize, budget: usize },
     /// Many rows: results that would go out to memory and back stay in the cache.
     StayInCache { rows: usize, threads: usize },
 }
 
 impl Purpose {
     pub fn of(rows: usize, threads: usize) -> Self {
-        match rows.div_ceil(threads).max(LOWEST) {
-            height if height < rows && height <= 4 * COMFORTABLE => Self::SaveBarriers { height },
+        let bands = threads.min(rows / LOWEST);
+        match rows.div_ceil(bands.max(1)) {
+            height if bands > 1 && height <= 4 * COMFORTABLE => {
+                Self::SaveBarriers { height, budget: if bands == threads { SHORT_STEP } else { TINY_STEP } }
+            }
             _ => Self::StayInCache { rows, threads },
         }
     }
@@ -53,7 +60,7 @@ impl Purpose {
         let suits = |load: &Load| {
             weights = weights.saturating_add(load.weights);
             match self {
-                Self::SaveBarriers { height } => load.cost() <= SHORT_STEP / height && weights <= l2_bytes() / 8,
+                Self::SaveBarriers { height, budget } => load.weights <= FEW_WEIGHTS && load.cost() <= budget / height,
                 Self::StayInCache { .. } => weights <= l2_bytes() / 32,
             }
         };
@@ -63,7 +70,7 @@ impl Purpose {
     /// The rows of a band, unless the steps are better run one by one. A row takes `row_bytes` of scratch memory.
     pub fn height(self, loads: impl Iterator<Item = Load>, row_bytes: usize) -> Option<usize> {
         match self {
-            Self::SaveBarriers { height } => {
+            Self::SaveBarriers { height, .. } => {
                 (loads.map(Load::cost).sum::<usize>() * height >= WORTH_A_TASK).then_some(height)
             }
             Self::StayInCache { rows, threads } => {
