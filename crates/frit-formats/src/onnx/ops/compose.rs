@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, List, Op, PadMode, Reg, Result, Scalar, Value, ensure, error};
+use frit_ir::{
+    Binary, DType, Dim, ExprBuilder, Graph, List, Op, Operand, PadMode, Reg, Result, Scalar, Value, ensure, error,
+};
 
 /// The float type in which to compute with elements of type `dtype`.
 pub(super) fn float_type(dtype: DType) -> DType {
@@ -10,7 +12,7 @@ pub(super) fn float_type(dtype: DType) -> DType {
 }
 
 /// `x`, but no less than `low` and no more than `high`.
-pub(super) fn clamp(e: &mut ExprBuilder, x: Reg, low: f64, high: impl Into<frit_ir::Operand>) -> Result<Reg> {
+pub(super) fn clamp(e: &mut ExprBuilder, x: Reg, low: f64, high: impl Into<Operand>) -> Result<Reg> {
     let x = e.min(x, high)?;
     e.max(x, low)
 }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use frit_ir::{Binary, CustomOp, DType, Dim, Limits, Op, Reduction, Result, Tensor, Value, ensure};
+use frit_ir::{Binary, CustomOp, DType, Dim, Limits, Op, Reduction, Result, Scalar, Tensor, Value, ensure};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
@@ -128,7 +128,7 @@ fn dropout(cx: &mut Context) -> Result<Vec<Value>> {
         |cx: &mut Context, training| cx.constant(training).is_some_and(|on| on.scalars().all(|on| on.bits() == 0));
     let Some(training) = cx.optional(2)?.filter(|&training| !is_off(cx, training)) else {
         let mask_type = if cx.opset() < 10 { like.dtype } else { DType::Bool };
-        return Ok(vec![x, cx.graph.fill(frit_ir::Scalar::from_i128(mask_type, 1), &like.shape)?]);
+        return Ok(vec![x, cx.graph.fill(Scalar::from_i128(mask_type, 1), &like.shape)?]);
     };
     let ratio = cx.optional(1)?.map_or_else(|| Ok(None), |ratio| cx.single(ratio).map(Some))?;
     let (training, noise) = (cx.single(training)?, noise(cx, Distribution::Uniform, like.dtype, &like.shape)?);

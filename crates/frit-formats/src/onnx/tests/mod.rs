@@ -1,6 +1,7 @@
 //! Tests of the importer, on models that are written as text.
 
 mod control;
+mod layers;
 mod loading;
 mod notation;
 mod sizes;

@@ -35,6 +35,13 @@ pub(super) fn join_heads(graph: &mut Graph, x: Value) -> Result<Value> {
     graph.move_axis(x, 1, 2).and_then(|x| graph.merge_axes(x, 2..4))
 }
 
+/// An attribute that is 0 or 1. Runtimes disagree on what any other number means.
+pub(super) fn flag(cx: &Context, name: &str, default: bool) -> Result<bool> {
+    let value = cx.attribute_or(name, i64::from(default))?;
+    ensure!(matches!(value, 0 | 1), Invalid, "attribute {name:?} is {value}, but must be 0 or 1");
+    Ok(value == 1)
+}
+
 /// Two inputs of the node that come together or not at all.
 pub(super) fn pair(cx: &Context, first: usize, role: &str) -> Result<Option<[Value; 2]>> {
     match (cx.optional(first)?, cx.optional(first + 1)?) {
@@ -107,7 +114,7 @@ fn attention(cx: &mut Context) -> Result<Vec<Value>> {
     let mut heads = Heads { q: read(0, "q_num_heads")?, k: read(1, "kv_num_heads")?, v: read(2, "kv_num_heads")? };
     let (mask, past, lengths) = (cx.optional(3)?, pair(cx, 4, "the past keys and values")?, cx.optional(6)?);
     ensure!(past.is_none() || lengths.is_none(), Invalid, "a past state and nonpad_kv_seqlen exclude each other");
-    let ahead = if cx.attribute_or("is_causal", false)? { Some(0) } else { reach(cx, "right_window_size")? };
+    let ahead = if flag(cx, "is_causal", false)? { Some(0) } else { reach(cx, "right_window_size")? };
     let band = Band { behind: reach(cx, "left_window_size")?, ahead };
     let (scale, softcap) = (cx.attribute("scale")?, cx.attribute_or("softcap", 0.0)?);
     let (precision, stage) = (cx.attribute("softmax_precision")?, cx.attribute_or("qk_matmul_output_mode", 0usize)?);

@@ -2,7 +2,7 @@
 
 use frit_ir::{Dim, Graph, Result, Value, ensure};
 
-use super::{join_heads, split_heads};
+use super::{flag, join_heads, split_heads};
 use crate::onnx::context::Context;
 use crate::onnx::ops::compose::Compose;
 
@@ -49,7 +49,7 @@ impl Rotation {
 
     /// Turns the node's first input, as its attributes say.
     pub fn apply_to_input(self, cx: &mut Context) -> Result<Value> {
-        let (x, neighbours) = (cx.input(0)?, cx.attribute_or("interleaved", false)?);
+        let (x, neighbours) = (cx.input(0)?, flag(cx, "interleaved", false)?);
         let (heads, turned) = (cx.attribute_or("num_heads", 0usize)?, cx.attribute_or("rotary_embedding_dim", 0usize)?);
         let g = &mut cx.graph;
         let is_joined = g.rank(x) == 3;

@@ -87,7 +87,7 @@ fn conv_transpose(cx: &mut Context) -> Result<Value> {
     cx.graph.channels_first(y)
 }
 
-fn causal_conv_with_state(cx: &mut Context) -> Result<Vec<Value>> {
+pub(in crate::onnx::ops) fn causal_conv_with_state(cx: &mut Context) -> Result<Vec<Value>> {
     let (x, w, bias, past) = (cx.input(0)?, cx.input(1)?, cx.optional(2)?, cx.optional(3)?);
     let activation =
         cx.choice("activation", &[("none", None), ("silu", Some(Unary::Silu)), ("swish", Some(Unary::Silu))])?;

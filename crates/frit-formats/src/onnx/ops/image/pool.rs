@@ -8,7 +8,7 @@ use crate::onnx::ops::Operator;
 use crate::onnx::ops::compose::{Compose, clamp};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
-    Operator::one("AveragePool", average_pool),
+    Operator::one("AveragePool", average_pool).note("not with count_include_pad where a dilated window overhangs"),
     Operator::one("GlobalAveragePool", |cx| global_pool(cx, Reduction::Mean)),
     Operator::one("GlobalLpPool", global_lp_pool),
     Operator::one("GlobalMaxPool", |cx| global_pool(cx, Reduction::Max)),
@@ -57,6 +57,7 @@ impl Pool {
         let mut window = self.sliding.window.clone();
         let mut counted = self.sliding.space.clone();
         if counts_padding {
+            self.require_agreed_divisors(graph)?;
             counted = self.sliding.padded().iter().zip(&self.overhang).map(|(padded, over)| padded - over).collect();
             window.pads = self.overhang.iter().map(|overhang| (Dim::ZERO, overhang.clone())).collect();
         }
@@ -65,6 +66,19 @@ impl Pool {
         }
         let ones = graph.fill(Scalar::from_f64(dtype, 1.0), &[&[Dim::ONE], &counted[..], &[Dim::ONE]].concat())?;
         graph.apply(Op::Pool { kind: Reduction::Sum, taps: self.taps.clone(), window }, &[ones])
+    }
+
+    /// ONNX's tests count the overhang of a dilated window as padding, and ONNX Runtime does not, so neither is chosen.
+    fn require_agreed_divisors(&self, graph: &mut Graph) -> Result<()> {
+        let window = &self.sliding.window;
+        for (axis, (places, padded)) in self.sliding.places().iter().zip(self.sliding.padded()).enumerate() {
+            if window.dilations[axis] > 1 && self.overhang[axis] != 0 {
+                let end = (places - 1) * window.strides[axis] + self.sliding.span(axis);
+                let wrong = "count_include_pad is not supported where ceil_mode lets a dilated window overhang";
+                graph.require_at_most(&end, &(padded - &self.overhang[axis]), wrong)?;
+            }
+        }
+        Ok(())
     }
 
     /// Where each tap lies on an axis without its padding. One in the padding moves to its window's nearest real tap.

@@ -1,6 +1,6 @@
 //! Pools over regions of interest. Every region gets as many samples as the largest one needs, and ignores the rest.
 
-use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value, ensure};
+use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Scalar, Unary, Value, ensure};
 
 use super::taps::{Filter, Stencil, Taps};
 use super::window::per_axis;
@@ -80,7 +80,7 @@ fn roi_align(cx: &mut Context) -> Result<Value> {
         let shares = g.map(&[points, size, samples, needed], |e, args| {
             let (counts, share) = match kind {
                 Reduction::Sum => (e.lt(args[2], args[3])?, e.div(1.0, args[3])?),
-                _ => (e.lt(0.0, args[3])?, e.constant(frit_ir::Scalar::from_f64(dtype, 1.0))),
+                _ => (e.lt(0.0, args[3])?, e.constant(Scalar::from_f64(dtype, 1.0))),
             };
             let counts = within(e, args[0], -1.0, args[1]).and_then(|near| e.binary(Binary::And, near, counts))?;
             e.select(counts, share, 0.0)

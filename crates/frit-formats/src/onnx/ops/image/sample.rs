@@ -99,7 +99,7 @@ impl Sampler {
     }
 }
 
-fn grid_sample(cx: &mut Context) -> Result<Value> {
+pub(in crate::onnx::ops) fn grid_sample(cx: &mut Context) -> Result<Value> {
     let (linear, cubic) = (Some(Filter::Linear), Some(Filter::Cubic(-0.75)));
     let modes = [("linear", linear), ("bilinear", linear), ("cubic", cubic), ("bicubic", cubic), ("nearest", None)];
     let outside = [("zeros", Outside::Zeros), ("border", Outside::Border), ("reflection", Outside::Reflection)];

@@ -1,6 +1,6 @@
 //! Interpolation as weighted sums of neighbouring cells.
 
-use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, Op, Reg, Result, Unary, Value};
+use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, Op, Reg, Result, Scalar, Unary, Value};
 
 use super::window::flat_index;
 use crate::onnx::ops::compose::{Compose, clamp, within};
@@ -21,12 +21,11 @@ impl Filter {
 
     fn weight(self, e: &mut ExprBuilder, distance: Reg) -> Result<Reg> {
         let Self::Cubic(a) = self else { return e.sub(1.0, distance).and_then(|weight| e.max(weight, 0.0)) };
-        let mut cubic = |[first, rest @ ..]: [f64; 4]| {
-            let times_distance = |e: &mut ExprBuilder, sum: frit_ir::Operand| e.mul(sum, distance);
-            let start = times_distance(e, first.into()).and_then(|product| e.add(product, rest[0]))?;
-            rest[1..]
+        let mut cubic = |coefficients: [f64; 4]| {
+            let highest = e.constant(Scalar::from_f64(e.dtype(distance), coefficients[0]));
+            coefficients[1..]
                 .iter()
-                .try_fold(start, |sum, &next| times_distance(e, sum.into()).and_then(|sum| e.add(sum, next)))
+                .try_fold(highest, |sum, &next| e.mul(sum, distance).and_then(|sum| e.add(sum, next)))
         };
         let (near, far) = (cubic([a + 2.0, -a - 3.0, 0.0, 1.0])?, cubic([a, -5.0 * a, 8.0 * a, -4.0 * a])?);
         let (is_near, is_far) = (e.le(distance, 1.0)?, e.lt(distance, 2.0)?);

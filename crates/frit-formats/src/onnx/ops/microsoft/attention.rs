@@ -8,7 +8,7 @@ use crate::onnx::ops::Operator;
 use crate::onnx::ops::attention::mask::{Band, Bias};
 use crate::onnx::ops::attention::rotary::Rotation;
 use crate::onnx::ops::attention::scores::{Heads, Weighing};
-use crate::onnx::ops::attention::{join_heads, pair, positions_from, split_heads};
+use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads};
 use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::quantized::linear::Grid;
 use crate::onnx::ops::quantized::products::multiply_to_float;
@@ -17,7 +17,7 @@ const NOTE: &str = "without do_rotary and past_present_share_buffer";
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     many("Attention", attention).note(NOTE),
-    many("MultiHeadAttention", multi_head_attention).note("without past_sequence_length and cache_indirection"),
+    many("MultiHeadAttention", multi_head_attention).note("without past_sequence_length, cache_indirection and qk"),
     many("QAttention", quantized_attention).note(NOTE),
     one("RotaryEmbedding", rotary_embedding).note("without is_packed_batching"),
 ];
@@ -65,13 +65,8 @@ struct Extras {
     past: Option<[Value; 2]>,
 }
 
-/// The joined result, the heads with all their keys and values, and if `shows_scores`, the biased scores.
-fn attend(
-    cx: &mut Context,
-    mut heads: Heads,
-    extras: Extras,
-    shows_scores: bool,
-) -> Result<(Value, Heads, Option<Value>)> {
+/// The joined result, and the heads with all their keys and values.
+fn attend(cx: &mut Context, mut heads: Heads, extras: Extras) -> Result<(Value, Heads)> {
     let seen = heads.recall(&mut cx.graph, extras.past)?;
     let (mut bias, batch) = (Bias::new(&cx.graph, heads)?, cx.graph.shape(heads.q)[0].clone());
     if let Some(mask) = extras.mask {
@@ -79,7 +74,7 @@ fn attend(
             (allowed_keys(&mut cx.graph, mask, &bias, &batch, &seen)?, cx.attribute_or("mask_filter_value", -10000.0)?);
         bias.discourage(&mut cx.graph, allowed, penalty)?;
     }
-    let (is_causal, scale, g) = (cx.attribute_or("unidirectional", false)?, scale(cx)?, &mut cx.graph);
+    let (is_causal, scale, g) = (flag(cx, "unidirectional", false)?, scale(cx)?, &mut cx.graph);
     extras.addend.map(|addend| bias.add(g, addend)).transpose()?;
     if is_causal {
         // One query is the newest token, whether the keys before it come as a past state or not.
@@ -87,9 +82,8 @@ fn attend(
         let first = g.size(&(&bias.keys - 1 + (seen + 1 - &bias.keys) * is_several))?;
         bias.confine(g, Band::CAUSAL, first)?;
     }
-    let (y, stages) =
-        Weighing { scale, bias: bias.finish(g)?, ..Weighing::default() }.attend(g, heads, shows_scores)?;
-    Ok((join_heads(g, y)?, heads, stages.map(|stages| stages[2])))
+    let (y, _) = Weighing { scale, bias: bias.finish(g)?, ..Weighing::default() }.attend(g, heads, false)?;
+    Ok((join_heads(g, y)?, heads))
 }
 
 /// Attends within queries, keys and values that lie side by side. The past state and the present one are stacked pairs.
@@ -118,7 +112,7 @@ fn attend_packed(
         v: part(width - &sizes[2], &sizes[2])?,
     };
     let past = past.map(|past| Result::<_>::Ok([g.part(past, 0, 0)?, g.part(past, 0, 1)?])).transpose()?;
-    let (y, heads, _) = attend(cx, heads, Extras { mask, addend, past }, false)?;
+    let (y, heads) = attend(cx, heads, Extras { mask, addend, past })?;
     Ok(if cx.wants(1) { vec![y, cx.graph.stack(&[heads.k, heads.v], 0)?] } else { vec![y] })
 }
 
@@ -149,10 +143,11 @@ fn interleaved(graph: &mut Graph, x: Value, position: usize, tensors: usize) -> 
 fn multi_head_attention(cx: &mut Context) -> Result<Vec<Value>> {
     refuse_inputs(cx, &[(8, "past_sequence_length"), (9, "cache_indirection")])?;
     accept(cx, 8, &ATTRIBUTES)?;
+    ensure!(!cx.wants(3), Unsupported, "output \"qk\" is not supported");
     let (query, key, value, biases) = (cx.input(0)?, cx.optional(1)?, cx.optional(2)?, cx.optional(3)?);
     let extras =
         Extras { mask: cx.optional(4)?, addend: cx.optional(5)?, past: pair(cx, 6, "the past keys and values")? };
-    let (count, shows_scores, g) = (cx.required::<usize>("num_heads")?, cx.wants(3), &mut cx.graph);
+    let (count, g) = (cx.required::<usize>("num_heads")?, &mut cx.graph);
     let mut parts = match (key, value) {
         (Some(key), Some(value)) => [query, key, value],
         (Some(both), None) => [query, interleaved(g, both, 0, 2)?, interleaved(g, both, 1, 2)?],
@@ -168,8 +163,8 @@ fn multi_head_attention(cx: &mut Context) -> Result<Vec<Value>> {
         start = start + width;
     }
     let [q, k, v] = parts;
-    let (y, heads, scores) = attend(cx, Heads { q, k, v }, extras, shows_scores)?;
-    Ok([y, heads.k, heads.v].into_iter().chain(scores).collect())
+    let (y, heads) = attend(cx, Heads { q, k, v }, extras)?;
+    Ok(vec![y, heads.k, heads.v])
 }
 
 fn rotary_embedding(cx: &mut Context) -> Result<Value> {

@@ -9,7 +9,7 @@ use crate::onnx::ops::Operator;
 use crate::onnx::ops::attention::mask::{Band, Bias};
 use crate::onnx::ops::attention::rotary::Rotation;
 use crate::onnx::ops::attention::scores::{Heads, Weighing};
-use crate::onnx::ops::attention::{join_heads, pair, positions_from, split_heads, write_cache};
+use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads, write_cache};
 use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::normalize::{Norm, affine};
 
@@ -92,11 +92,13 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     let (mut heads, past, last) = (new_heads(cx)?, pair(cx, 3, "the past keys and values")?, cx.input(5)?);
     let total = cx.input(6).and_then(|total| cx.dim(total)).and_then(|total| cx.as_length(total))?;
     let (tables, placed) = (pair(cx, 7, "the cosines and sines")?, cx.optional(9)?);
-    let (rotates, neighbours) = (cx.attribute_or("do_rotary", false)?, cx.attribute_or("rotary_interleaved", false)?);
+    let (rotates, neighbours) = (flag(cx, "do_rotary", false)?, flag(cx, "rotary_interleaved", false)?);
     ensure!(tables.is_some() || !rotates, Invalid, "do_rotary needs cosines and sines");
     // The window counts the query's own key.
-    let behind = usize::try_from(cx.attribute_or("local_window_size", -1i64)?).ok().map(|size| size.saturating_sub(1));
-    let band = Band { behind, ahead: cx.attribute_or("causal", true)?.then_some(0) };
+    let window = cx.attribute_or("local_window_size", -1i64)?;
+    ensure!(window == -1 || window > 0, Invalid, "attribute \"local_window_size\" is {window}");
+    let behind = usize::try_from(window - 1).ok();
+    let band = Band { behind, ahead: flag(cx, "causal", true)?.then_some(0) };
     let (addend, mut sinks, is_smooth) =
         (cx.optional(10)?, cx.optional(11)?, cx.attribute_or("smooth_softmax", 0i64)? == 1);
     let (scale, softcap, g) = (scale(cx)?, cx.attribute_or("softcap", 0.0)?, &mut cx.graph);

@@ -4,9 +4,11 @@
 //! that it knows, and anything else is refused.
 
 pub(super) mod attention;
+pub(super) mod experts;
 pub(super) mod fused;
 pub(super) mod grouped_query;
 pub(super) mod normalize;
+pub(super) mod previews;
 pub(super) mod qlinear;
 pub(super) mod weights;
 

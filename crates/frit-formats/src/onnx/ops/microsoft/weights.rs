@@ -40,7 +40,7 @@ const NF4: [f32; 16] = [
 ];
 
 /// The zero point of packed codes that have none of their own.
-fn middle_code(cx: &mut Context, bits: usize) -> Result<Value> {
+pub(super) fn middle_code(cx: &mut Context, bits: usize) -> Result<Value> {
     cx.graph.scalar(1u8 << (bits - 1))
 }
 

@@ -18,32 +18,44 @@ fn by_time(graph: &mut Graph, x: Value, heads: usize, rows: usize, role: &str) -
     graph.move_axis(x, 1, 0).and_then(|x| graph.cast(x, DType::F32))
 }
 
-/// With each head, on axis 2, repeated next to itself.
-fn repeat_heads(graph: &mut Graph, x: Value, times: &Dim) -> Result<Value> {
+/// With each head, on axis 2, repeated next to itself until there are `heads`.
+fn repeat_heads(graph: &mut Graph, x: Value, heads: usize) -> Result<Value> {
+    let times = graph.quotient(&heads.into(), graph.shape(x)[2].clone(), "the number of value heads")?;
     let x = graph.unsqueeze(x, 3)?;
     let shape = graph.ty(x).with_axis(3, times).shape;
     graph.broadcast(x, &shape).and_then(|x| graph.merge_axes(x, 2..4))
 }
 
+/// Each value head has a state. Queries and keys may have fewer heads, which are shared, and queries may have more.
+pub(in crate::onnx::ops) struct HeadCounts {
+    pub queries: usize,
+    pub keys: usize,
+    pub values: usize,
+}
+
 fn linear_attention(cx: &mut Context) -> Result<Vec<Value>> {
+    let (queries, keys) = (cx.required("q_num_heads")?, cx.required("kv_num_heads")?);
+    let values = Some(cx.attribute_or("v_num_heads", 0usize)?).filter(|&heads| heads > 0).unwrap_or(keys);
+    ensure!(values == keys || queries == keys, Invalid, "queries and values can't both have more heads than keys");
+    attend_linearly(cx, HeadCounts { queries, keys, values })
+}
+
+pub(in crate::onnx::ops) fn attend_linearly(cx: &mut Context, counts: HeadCounts) -> Result<Vec<Value>> {
     let rules =
         [("gated_delta", (true, true)), ("linear", (false, false)), ("gated", (true, false)), ("delta", (false, true))];
     let (query, key, value) = (cx.input(0)?, cx.input(1)?, cx.input(2)?);
     let (past, decay, beta) = (cx.optional(3)?, cx.optional(4)?, cx.optional(5)?);
     let fits = cx.choice("update_rule", &rules)? == (decay.is_some(), beta.is_some());
     ensure!(fits, Invalid, "the gated rules and no others take a decay, and the delta rules and no others a beta");
-    let (query_heads, key_heads) = (cx.required::<usize>("q_num_heads")?, cx.required::<usize>("kv_num_heads")?);
-    let heads = Some(cx.attribute_or("v_num_heads", 0usize)?).filter(|&heads| heads > 0).unwrap_or(key_heads);
-    ensure!(heads == key_heads || query_heads == key_heads, Invalid, "queries and values can't both have more heads");
     let (scale, keeps_states) = (cx.attribute::<f32>("scale")?.filter(|&scale| scale != 0.0), cx.wants(2));
 
     let g = &mut cx.graph;
     let (dtype, state_type) = (g.dtype(query), g.dtype(past.unwrap_or(query)));
-    g.quotient(&query_heads.into(), key_heads, "the number of query heads")?;
-    let repeats = g.quotient(&heads.into(), key_heads, "the number of value heads")?;
-    let q = by_time(g, query, key_heads, query_heads / key_heads, "the queries")?;
-    let q = scaled_queries(g, q, scale).and_then(|q| repeat_heads(g, q, &repeats))?;
-    let k = by_time(g, key, key_heads, 1, "the keys").and_then(|k| repeat_heads(g, k, &repeats))?;
+    let (heads, groups) = (counts.values, counts.queries.min(counts.values));
+    g.quotient(&counts.queries.into(), groups, "the number of query heads")?;
+    let q = by_time(g, query, groups, counts.queries / groups, "the queries")?;
+    let q = scaled_queries(g, q, scale).and_then(|q| repeat_heads(g, q, heads))?;
+    let k = by_time(g, key, counts.keys, 1, "the keys").and_then(|k| repeat_heads(g, k, heads))?;
     let v = by_time(g, value, heads, 1, "the values")?;
     let retention = decay.map(|decay| {
         let logarithms = by_time(g, decay, heads, 1, "the decay").and_then(|rows| g.flip_matrices(rows))?;
