@@ -28,7 +28,7 @@ def image(d: Dice, channels: int, rank: int) -> Array:
 @recipe
 def conv(d: Dice) -> Case:
     rank, groups, taken, made = d.between(1, 3), d.pick(1, 1, 2, 5), d.pick(1, 3), d.pick(1, 2, 7)
-    attributes = window(d, rank) | {"group": groups}
+    attributes: dict[str, Any] = window(d, rank) | {"group": groups}
     w, bias = d.weight(groups * made, taken, *attributes["kernel_shape"]), d.maybe(d.weight(groups * made))
     return Case("Conv", d.pick(7, 11, 22), lambda: [image(d, groups * taken, rank), w, bias], attributes)
 
@@ -36,7 +36,7 @@ def conv(d: Dice) -> Case:
 @recipe
 def conv_transpose(d: Dice) -> Case:
     rank, groups, taken, made = d.between(1, 3), d.pick(1, 1, 3), d.pick(1, 3), d.pick(1, 2, 5)
-    attributes = window(d, rank) | {"group": groups}
+    attributes: dict[str, Any] = window(d, rank) | {"group": groups}
     strides = attributes["strides"] or [1] * rank
     attributes["output_padding"] = d.maybe([d.between(0, stride - 1) for stride in strides])
     w, bias = d.weight(groups * taken, made, *attributes["kernel_shape"]), d.maybe(d.weight(groups * made))

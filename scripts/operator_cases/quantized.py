@@ -93,7 +93,7 @@ def qgemm(d: Dice) -> Case:
 @recipe
 def integer_conv(d: Dice) -> Case:
     (left, right), rank, groups = operand_types(d), d.between(1, 2), d.pick(1, 2)
-    attributes = window(d, rank) | {"group": groups}
+    attributes: dict[str, Any] = window(d, rank) | {"group": groups}
     w, w_zero = d.weight_codes(right, 4, 3, *attributes["kernel_shape"]), d.weight_codes(right)
     (x_scale, x_zero), bias = parameters(d, left), d.maybe(Weight(d.integers(-999, 999, 4, dtype=np.int32)))
     linear = [x_scale, x_zero, w, d.scale(*d.pick([], [4])), w_zero, *parameters(d, left, 0.2), bias]

@@ -7,10 +7,11 @@ mod cast;
 mod classical;
 mod compose;
 mod control;
+mod determinant;
 mod generate;
+mod grouped;
 mod image;
 mod indexing;
-mod matrices;
 mod matrix;
 mod microsoft;
 mod normalize;
@@ -46,7 +47,9 @@ const FAMILIES: &[&[Operator]] = &[
     classical::models::OPERATORS,
     classical::ngrams::OPERATORS,
     control::OPERATORS,
+    determinant::OPERATORS,
     generate::OPERATORS,
+    grouped::OPERATORS,
     image::blocks::OPERATORS,
     image::conv::OPERATORS,
     image::pool::OPERATORS,
@@ -55,7 +58,6 @@ const FAMILIES: &[&[Operator]] = &[
     image::sample::OPERATORS,
     image::suppress::OPERATORS,
     indexing::OPERATORS,
-    matrices::OPERATORS,
     matrix::OPERATORS,
     microsoft::attention::OPERATORS,
     microsoft::experts::OPERATORS,

@@ -35,7 +35,7 @@ impl Heads {
 
     /// Runs `operation` with an axis for the query heads that share keys, along which the keys broadcast.
     ///
-    /// Its operands are those `by_query`, which have a head for each query head or one for all, and then those `by_key`.
+    /// Its operands are those `by_query`, with a head for each query head or one for all, and then those `by_key`.
     fn grouped(
         self,
         graph: &mut Graph,

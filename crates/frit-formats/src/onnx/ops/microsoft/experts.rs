@@ -7,7 +7,7 @@ use super::{accept, one, refuse_flags, refuse_inputs};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
 use crate::onnx::ops::compose::{Compose, clamp};
-use crate::onnx::ops::matrices::by_group;
+use crate::onnx::ops::grouped::by_group;
 use crate::onnx::ops::quantized::linear::{Blocks, Grid};
 use crate::onnx::ops::quantized::packing::unpack_bytes;
 
