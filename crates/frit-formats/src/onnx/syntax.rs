@@ -16,21 +16,22 @@ pub(crate) type Opsets = BTreeMap<String, i64>;
 #[derive(Debug)]
 pub(crate) enum Weight {
     Dense(Tensor),
-    /// It may be far larger than its file, so it is filled in once a memory limit is known.
-    Sparse {
-        values: Tensor,
-        positions: Tensor,
-        shape: Vec<usize>,
-        dense: OnceLock<Tensor>,
-        /// The row-major position of each value, if they all differ.
-        offsets: OnceLock<Option<Tensor>>,
-    },
+    Sparse(Box<SparseWeight>),
     /// One of an unsupported type, which matters only if it is used.
     Refused(Error),
 }
 
 /// A sparse matrix of up to this many elements is made dense at once, so that operators can read it as a setting.
 const SMALL_MATRIX: usize = 4096;
+
+/// It may be far larger than its file, so it is filled in once a memory limit is known.
+#[derive(Debug)]
+pub(crate) struct SparseWeight {
+    pub values: Tensor,
+    pub positions: Tensor,
+    pub shape: Vec<usize>,
+    pub dense: OnceLock<Tensor>,
+}
 
 impl Weight {
     /// Adds it to a graph. A large sparse matrix is spelled as a scatter, which the compiler need not carry out.
@@ -56,10 +57,13 @@ impl Weight {
     pub fn tensor(&self, limits: &Limits) -> Result<&Tensor> {
         match self {
             Self::Dense(tensor) => Ok(tensor),
-            Self::Sparse { values, positions, shape, dense, .. } => match dense.get() {
-                Some(tensor) => Ok(tensor),
-                None => densify(values, positions, shape, limits).map(|tensor| dense.get_or_init(|| tensor)),
-            },
+            Self::Sparse(sparse) => {
+                let SparseWeight { values, positions, shape, dense } = &**sparse;
+                match dense.get() {
+                    Some(tensor) => Ok(tensor),
+                    None => densify(values, positions, shape, limits).map(|tensor| dense.get_or_init(|| tensor)),
+                }
+            }
             Self::Refused(error) => Err(error.clone()),
         }
     }
