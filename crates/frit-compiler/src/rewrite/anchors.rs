@@ -1,6 +1,6 @@
 //! Which product each map could be the epilogue of.
 
-use frit_ir::{Graph, Op, Value};
+use frit_ir::{Graph, Node, Op, Value};
 
 use crate::uses::Uses;
 
@@ -26,11 +26,12 @@ impl Anchors {
         Self(anchors)
     }
 
-    /// Whether the map that gives `value` does better as the epilogue of its own product than in `root`'s region.
+    /// Whether the map that gives `value` does better as the epilogue of its own product than with `members`.
     ///
     /// A region is the epilogue of its latest product only. An earlier one's result is stored either way, so its bias
     /// and its residual cost least while it is in registers, and their memory is free sooner.
-    pub fn stays_behind(&self, value: Value, root: Value) -> bool {
-        self.0[value.index()].zip(self.0[root.index()]).is_some_and(|(own, latest)| own < latest)
+    pub fn stays_behind(&self, value: Value, members: &[&Node]) -> bool {
+        let own = self.0[value.index()];
+        own.is_some() && members.iter().any(|member| self.0[member.output().index()] > own)
     }
 }

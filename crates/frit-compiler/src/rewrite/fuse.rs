@@ -40,7 +40,7 @@ fn regions<'a>(graph: &'a Graph, planner: &Planner) -> FxHashMap<Value, Vec<&'a 
             )
             .unless(!is_private, Obstacle::SharedValue)
             .unless(is_repeated, Obstacle::Recomputation)
-            .unless(anchors.stays_behind(value, root), Obstacle::OtherOperandChosen)
+            .unless(anchors.stays_behind(value, &regions[&root]), Obstacle::OtherOperandChosen)
             .unless(!has_room, Obstacle::RegionTooLarge);
             planner.decide(opportunity)
         });

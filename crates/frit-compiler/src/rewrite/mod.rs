@@ -13,6 +13,7 @@ mod elementwise;
 mod fuse;
 mod idioms;
 mod layout;
+mod pools;
 mod products;
 mod rewriter;
 mod sizes;
@@ -45,6 +46,9 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
         )?;
         graph = sparse.recognize(graph)?;
         graph = attention::fuse_attention(&graph, options, planner)?;
+        if pools::has_pooled_product(&graph) {
+            graph = pools::pool_first(&graph, options)?;
+        }
         let has_bytes = |node: &frit_ir::Node| {
             node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
         };

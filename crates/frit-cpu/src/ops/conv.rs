@@ -148,6 +148,15 @@ mod tests {
     }
 
     #[test]
+    fn threads_share_the_channels_of_a_small_depthwise_layer() {
+        let mut model = Model::new();
+        let inputs = [model.random(false, &[1, 403, 6, 9]), model.random(true, &[403, 1, 3, 3])];
+        let sums = model.slide(Op::Conv { window: window(2, 1, 1, 1, 1), groups: 403 }, &inputs);
+        let result = model.graph.unary(Unary::Tanh, sums).unwrap();
+        assert!(model.check(result).iter().any(|step| step.contains("conv") && step.contains("tanh")));
+    }
+
+    #[test]
     fn a_planar_image_and_a_concatenation_need_no_copies() {
         let mut model = Model::new();
         let inputs = [model.random(false, &[1, 3, 9, 8]), model.random(true, &[5, 3, 3, 3])];
@@ -189,8 +198,23 @@ mod tests {
             model.graph.binary(Binary::Add, sums, bias).unwrap()
         });
         let sum = model.graph.binary(Binary::Add, first, second).unwrap();
-        let result = model.graph.move_axis(sum, 1, 2).unwrap();
+        let gate = model.graph.unary(Unary::Tanh, sum).unwrap();
+        let gated = model.graph.binary(Binary::Mul, sum, gate).unwrap();
+        let result = model.graph.move_axis(gated, 1, 2).unwrap();
         let additions = Vec::from_iter(model.check(result).iter().map(|step| step.matches("add").count()));
         assert_eq!(additions, [1, 2]);
+    }
+
+    #[test]
+    fn a_sum_pool_goes_before_a_pointwise_convolution() {
+        for (kind, goes_first) in [(Reduction::Sum, true), (Reduction::Max, false)] {
+            let mut model = Model::new();
+            let inputs = [model.random(false, &[2, 6, 7, 5]), model.random(true, &[4, 6, 1, 1])];
+            let mixed = model.slide(Op::Conv { window: Window::plain(2), groups: 1 }, &inputs);
+            let result = model.slide(Op::Pool { kind, taps: vec![2, 3], window: window(2, 2, 1, 1, 0) }, &[mixed]);
+            let steps = model.check(result);
+            let position = |name: &str| steps.iter().position(|step| step.starts_with(name)).unwrap();
+            assert_eq!(position("pool") < position("matmul"), goes_first);
+        }
     }
 }

@@ -9,8 +9,12 @@ use crate::{Isa, Simd, with_token};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
-/// The channels of the smallest piece that a pixel is cut into, when there are too few pixels to share out.
-const PIECE: usize = 64;
+/// Up to this many pixels, threads share out the channels. So does the product before, and its results stay in
+/// each thread's cache.
+const FEW_PIXELS: usize = 288;
+/// The channels of a cache line, and the fewest that a task takes.
+const LINE: usize = 16;
+const TASK_CHANNELS: usize = 4 * LINE;
 /// The results that the epilogue's tail waits for: many, but still in the first-level cache.
 const TAIL_VALUES: usize = 2048;
 
@@ -21,8 +25,8 @@ pub(super) struct Depthwise {
     /// The spans of one line.
     line_spans: usize,
     spans: Split,
-    /// Pieces of the channels. The last takes the remainder too.
-    pieces: Split,
+    /// The number of pieces that the channels are cut into.
+    pieces: usize,
 }
 
 impl Depthwise {
@@ -35,11 +39,12 @@ impl Depthwise {
         }
         let line_spans = x.output.div_ceil(SPAN);
         let (spans, cost) = (geometry.lines() * line_spans, SPAN * geometry.taps().div_ceil(4));
-        let pieces = (geometry.channels / PIECE).max(1);
-        let (spans, pieces) = if spans < 4 * threads && pieces >= 2 * threads {
-            (Split::new(spans, 0, 1), Split::new(pieces, spans * cost * PIECE, threads))
+        let by_pixels = Split::new(spans, cost * geometry.channels, threads);
+        let rounds = (geometry.channels / TASK_CHANNELS / threads.max(1)).min(2);
+        let (spans, pieces) = if geometry.pixels() <= FEW_PIXELS && rounds > 0 && by_pixels.tasks > 1 {
+            (Split::new(spans, 0, 1), rounds * threads)
         } else {
-            (Split::new(spans, cost * geometry.channels, threads), Split::new(pieces, 0, 1))
+            (by_pixels, 1)
         };
         Some(Self { isa, geometry, line_spans, spans, pieces })
     }
@@ -55,9 +60,10 @@ impl Depthwise {
             (5, _) => sum_span::<S, 5, 2>,
             _ => sum_span::<S, 7, 1>,
         };
-        let (spans, piece) = divide(job.index, self.pieces.tasks);
-        let end = if piece + 1 == self.pieces.tasks { *channels } else { self.pieces.range(piece).end * PIECE };
-        let channels = self.pieces.range(piece).start * PIECE..end;
+        let (spans, piece) = divide(job.index, self.pieces);
+        let edge =
+            |piece: usize| if piece == self.pieces { *channels } else { channels / LINE * piece / self.pieces * LINE };
+        let channels = edge(piece)..edge(piece + 1);
 
         let mut unfinished: Option<Range<usize>> = None;
         for (line, first, count) in runs(self.spans.range(spans), self.line_spans) {
@@ -108,7 +114,7 @@ impl Depthwise {
 
 impl Method for Depthwise {
     fn tasks(&self, _: usize) -> usize {
-        self.spans.tasks * self.pieces.tasks
+        self.spans.tasks * self.pieces
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -57,7 +57,6 @@ impl Rows {
 ///
 /// # Safety
 /// The table's pixels must be readable, the filters must be `Form::Rows` of that shape, and `to` must be writable.
-#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
 pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: [usize; 3], to: Rows) {
     #[inline(always)]
     unsafe fn all<S: Simd>(s: S, table: &Table<'_>, filters: &Panels, [inputs, outputs, taps]: [usize; 3], to: Rows) {
@@ -101,7 +100,6 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
 ///
 /// # Safety
 /// The table's pixels must be readable, the filters must be `Form::Groups`, and `to` must be writable.
-#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
 pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
     /// Their inputs and their sums leave a few of sixteen registers.
     const PIXELS: usize = 6;

@@ -1,0 +1,35 @@
+//! Pools before mixing channels, where the two commute.
+
+use frit_ir::{DType, Graph, Node, Op, Reduction, Result, Window};
+
+use super::rewriter::rebuild;
+use crate::Options;
+
+/// The pointwise convolution whose result `pool` sums over windows that are fewer than its pixels.
+fn pooled_product<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
+    let Op::Pool { kind: Reduction::Sum, window, .. } = &pool.op else { return None };
+    let product = graph.producer(pool.inputs[0]);
+    let Op::Conv { window: own, .. } = &product.op else { return None };
+    let axes = own.strides.len();
+    let is_pointwise =
+        *own == Window::plain(axes) && graph.shape(product.inputs[1])[1..=axes].iter().all(|taps| *taps == 1);
+    let shrinks = window.strides.iter().any(|&stride| stride > 1);
+    (is_pointwise && shrinks && graph.dtype(pool.output()) == DType::F32).then_some(product)
+}
+
+/// Whether `graph` has anything for [`pool_first`] to do.
+pub fn has_pooled_product(graph: &Graph) -> bool {
+    graph.nodes().any(|node| pooled_product(graph, node).is_some())
+}
+
+/// Both are linear, and after the pool the convolution has a fraction of the pixels.
+pub fn pool_first(graph: &Graph, options: &Options) -> Result<Graph> {
+    rebuild(graph, &[], options, |pass, pool| {
+        let product = pooled_product(graph, pool).filter(|product| pass.uses.only_reader(product.output()).is_some());
+        let Some(product) = product else { return Ok(None) };
+        let mut inputs = pass.inputs(product)?;
+        inputs[0] = pass.emit(pool.op.clone(), &inputs[..1])?;
+        pass.credit([product]);
+        pass.emit(product.op.clone(), &inputs).map(Some)
+    })
+}
