@@ -32,6 +32,9 @@ impl Access {
     }
 }
 
+/// Buffers, each with an offset in bytes.
+pub type Operands = Vec<(BufferId, usize)>;
+
 /// Where a band finds an operand.
 #[derive(Clone, Copy, Debug)]
 pub enum Place {
@@ -122,7 +125,7 @@ impl Slots {
 
     /// For bands of `height` rows: the place of every access, the buffers and offsets of those that are outside, and the
     /// bytes of scratch memory that the others take.
-    pub fn places(&self, steps: &[&[Access]], height: usize) -> (Vec<Place>, Vec<(BufferId, usize)>, usize) {
+    pub fn places(&self, steps: &[&[Access]], height: usize) -> (Vec<Place>, Operands, usize) {
         let start = |slot: usize| {
             self.slots[..slot].iter().map(|(bytes, _)| (bytes * height).next_multiple_of(Buffer::ALIGN)).sum::<usize>()
         };

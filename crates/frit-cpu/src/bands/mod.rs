@@ -13,8 +13,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
+use frit_compiler::Step;
 use frit_compiler::plan::{Plan, lifetimes};
-use frit_compiler::{BufferId, Step};
 use frit_ir::{Op, Result, Sizes};
 use frit_simd::{Buffer, Epilogue, Fault, Kernel, Layout, Task, Team};
 
@@ -22,7 +22,7 @@ use crate::Machine;
 use crate::binding::Resolved;
 use crate::loaded::{Loaded, Method};
 use crate::ops::Bound;
-use memory::{Access, Memory, Place};
+use memory::{Access, Memory, Operands, Place};
 use purpose::{Load, Purpose};
 
 /// The most steps in a run, which bounds the search for one.
@@ -91,7 +91,7 @@ impl<'a> Finder<'a> {
     }
 
     /// The longest run that starts at step `start` and is both safe and worthwhile, with its operands.
-    pub fn longest(&self, start: usize) -> Result<Option<(Bands, Vec<(BufferId, usize)>)>> {
+    pub fn longest(&self, start: usize) -> Result<Option<(Bands, Operands)>> {
         let threads = self.loaded.machine.threads();
         let Some(rows) = self.steps[start - self.first].as_ref().map(|step| step.rows) else { return Ok(None) };
         let candidates = self.steps[start - self.first..].iter().take(MAX_STEPS).map_while(Option::as_ref);
