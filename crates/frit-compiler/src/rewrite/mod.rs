@@ -56,7 +56,10 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
             graph = bytes::multiply_bytes(&graph, options)?;
         }
     }
-    graph = rules_only(&graph, &[attention::unmerge_heads, layout::flatten_products, layout::sink_views])?;
+    graph = rules_only(
+        &graph,
+        &[attention::unmerge_heads, pools::widen_codes, layout::flatten_products, layout::sink_views],
+    )?;
     if options.fusion {
         if concat::has_many_parts(&graph) {
             graph = concat::share_parts(&graph, options)?;

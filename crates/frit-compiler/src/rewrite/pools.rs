@@ -1,8 +1,8 @@
-//! Pools before mixing channels, where the two commute.
+//! Rewrites of pools.
 
-use frit_ir::{DType, Graph, Node, Op, Reduction, Result, Window};
+use frit_ir::{DType, Expr, Graph, Node, Op, Reduction, Result, Value, Window};
 
-use super::rewriter::rebuild;
+use super::rewriter::{Rewriter, rebuild};
 use crate::Options;
 
 /// The pointwise convolution whose result `pool` sums over windows that are fewer than its pixels.
@@ -32,4 +32,14 @@ pub fn pool_first(graph: &Graph, options: &Options) -> Result<Graph> {
         pass.credit([product]);
         pass.emit(product.op.clone(), &inputs).map(Some)
     })
+}
+
+/// Takes the maximum of quantised codes in `f32`, which holds them exactly and which every device has a pool for.
+pub fn widen_codes(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    let (Op::Pool { kind: Reduction::Max, .. }, &[x]) = (op, inputs) else { return Ok(None) };
+    let narrow @ (DType::U8 | DType::I8) = r.graph.dtype(x) else { return Ok(None) };
+    let cast = |from, to| Expr::build(&[from], |e, args| Ok(e.cast(args[0], to))).map(Op::Map);
+    let wide = r.emit(cast(narrow, DType::F32)?, &[x])?;
+    let pooled = r.emit(op.clone(), &[wide])?;
+    r.emit(cast(DType::F32, narrow)?, &[pooled]).map(Some)
 }

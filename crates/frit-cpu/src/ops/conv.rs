@@ -157,6 +157,19 @@ mod tests {
     }
 
     #[test]
+    fn bytes_are_pooled_even_where_a_window_is_all_padding() {
+        for dtype in [DType::U8, DType::I8] {
+            let mut model = Model::new();
+            let tensor = random(&mut model.rng, dtype, &[1, 5, 7, 6]);
+            let codes = model.graph.input("codes", TensorType::of(&tensor)).unwrap();
+            model.inputs.push(tensor);
+            let pool = Op::Pool { kind: Reduction::Max, taps: vec![2, 3], window: window(2, 2, 1, 2, 1) };
+            let result = model.slide(pool, &[codes]);
+            assert!(model.check(result).iter().any(|step| step.starts_with("pool")));
+        }
+    }
+
+    #[test]
     fn a_planar_image_and_a_concatenation_need_no_copies() {
         let mut model = Model::new();
         let inputs = [model.random(false, &[1, 3, 9, 8]), model.random(true, &[5, 3, 3, 3])];
