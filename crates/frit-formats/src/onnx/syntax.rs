@@ -31,12 +31,15 @@ pub(crate) struct SparseWeight {
     pub positions: Tensor,
     pub shape: Vec<usize>,
     pub dense: OnceLock<Tensor>,
+    /// The row-major position of each value, if they all differ.
+    pub offsets: OnceLock<Option<Tensor>>,
 }
 
 impl Weight {
     /// Adds it to a graph. A large sparse matrix is spelled as a scatter, which the compiler need not carry out.
     pub fn add_to(&self, graph: &mut Graph, limits: &Limits) -> Result<Value> {
-        if let Self::Sparse { values, positions, shape, offsets, .. } = self
+        if let Self::Sparse(sparse) = self
+            && let SparseWeight { values, positions, shape, offsets, .. } = &**sparse
             && let &[rows, columns] = &shape[..]
             && rows.saturating_mul(columns) > SMALL_MATRIX
             && values.rank() == 1
@@ -58,7 +61,7 @@ impl Weight {
         match self {
             Self::Dense(tensor) => Ok(tensor),
             Self::Sparse(sparse) => {
-                let SparseWeight { values, positions, shape, dense } = &**sparse;
+                let SparseWeight { values, positions, shape, dense, .. } = &**sparse;
                 match dense.get() {
                     Some(tensor) => Ok(tensor),
                     None => densify(values, positions, shape, limits).map(|tensor| dense.get_or_init(|| tensor)),
@@ -146,4 +149,27 @@ pub(crate) struct Function {
     pub body: Body,
     pub defaults: Vec<(String, Attribute)>,
     pub opsets: Opsets,
+}
+
+#[cfg(test)]
+mod tests {
+    use frit_ir::eval::evaluate;
+
+    use super::*;
+
+    #[test]
+    fn a_large_sparse_matrix_is_a_scatter_unless_a_position_repeats() {
+        let limits = Limits::default();
+        for (shape, last, is_scatter) in [([90, 70], 5i64, true), ([90, 70], 77, false), ([9, 70], 5, false)] {
+            let (values, positions) = (Tensor::vector(vec![1f32, 2.0, 3.0]), Tensor::vector(vec![77, 600, last]));
+            let (dense, offsets) = Default::default();
+            let weight =
+                Weight::Sparse(Box::new(SparseWeight { values, positions, shape: shape.into(), dense, offsets }));
+            let mut graph = Graph::new();
+            let value = weight.add_to(&mut graph, &limits).unwrap();
+            graph.output("y", value);
+            assert_eq!(graph.as_constant(value).is_none(), is_scatter);
+            assert!(evaluate(&graph, &[], &limits).unwrap()[0] == *weight.tensor(&limits).unwrap());
+        }
+    }
 }

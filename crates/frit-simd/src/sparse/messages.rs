@@ -328,7 +328,7 @@ impl<'a> Window<'a> {
                         unsafe { self.block(position, first..first + rows, offset, length, stage(position)) }
                     };
                     // SAFETY: as above.
-                    unsafe { program.run(&plane, out.shifted(first, group * columns + column), rows, length)? };
+                    unsafe { program.run(plane, out.shifted(first, group * columns + column), rows, length)? };
                 }
             }
         }

@@ -158,7 +158,7 @@ impl Graph {
         );
         self.require_rows(x, &edges.shape()[0], "the features do not have a row for each node")?;
         let projected = self.linear(x, weights, None)?;
-        let projected = self.reshape(projected, [&[nodes.clone()], &heads[..]].concat())?;
+        let projected = self.reshape(projected, [std::slice::from_ref(&nodes), &heads].concat())?;
         let mut score = |vector, ends| {
             let products = self.mul(projected, vector)?;
             let scores = self.sum_last_axis(products)?;

@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 
 pub(super) use self::external::ExternalData;
 use super::proto::{self, AttributeProto, Encoded, decode, text};
-use super::syntax::{Attribute, Body, Function, Node, OperatorName, Opsets, Weight};
+use super::syntax::{Attribute, Body, Function, Node, OperatorName, Opsets, SparseWeight, Weight};
 use super::tensor::{from_inline, shape_of};
 use super::types::{Port, ValueType};
 use super::{MAX_NESTING, Metadata, OnnxModel};
@@ -200,7 +200,8 @@ impl Loader {
         let values = self.tensor(values).context(place)?;
         let positions = self.tensor(part(&message.indices)?).context(place)?;
         let shape = shape_of(values.dtype(), &message.dims).context(place)?;
-        Ok((name, Weight::Sparse { values, positions, shape, dense: OnceLock::new(), offsets: OnceLock::new() }))
+        let sparse = SparseWeight { values, positions, shape, dense: OnceLock::new(), offsets: OnceLock::new() };
+        Ok((name, Weight::Sparse(Box::new(sparse))))
     }
 }
 
