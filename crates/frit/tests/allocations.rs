@@ -54,8 +54,10 @@ fn warm_runs_allocate_nothing_and_memory_stays_flat() {
     let mut rng = SmallRng::seed_from_u64(0);
     let mut vary = |runs: usize| (0..runs).for_each(|_| run(rng.random_range(1..4), rng.random_range(1..40)));
     vary(300);
-    let growth = kept(during(|| vary(2000)));
+    let runs = std::env::var("FRIT_TEST_RUNS").map_or(2000, |runs| runs.parse().unwrap());
+    let growth = kept(during(|| vary(runs)));
     assert!(growth < 64 << 10, "the heap grew by {growth} bytes");
+    assert!(session.memory() < 4 << 20, "the arena grew to {} bytes", session.memory());
 
     let mut sessions = Vec::with_capacity(8);
     let taken = kept(during(|| sessions.extend((0..8).map(|_| program.clone().session()))));
