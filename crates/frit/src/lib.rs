@@ -16,6 +16,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "checkpoint")]
+mod checkpoint;
 mod custom;
 mod data;
 mod device;
@@ -32,6 +34,8 @@ mod reference;
 mod session;
 mod tensor;
 
+#[cfg(feature = "checkpoint")]
+pub use checkpoint::Checkpoint;
 pub use custom::{Attribute, CustomNode, Operator};
 pub use data::{AsInput, Data, Outputs};
 pub use device::{Device, DeviceInfo, devices};

@@ -1,0 +1,82 @@
+//! Bilinear resampling, as weights along one axis.
+
+/// For each output position, the first input position that it reads and the weights from there on.
+pub struct Taps(Vec<(usize, Vec<f32>)>);
+
+impl Taps {
+    /// Stretches `from` positions to `to`, with centres at half pixels. With `antialias`, shrinking widens the filter.
+    pub fn new(from: usize, to: usize, antialias: bool) -> Self {
+        let scale = from as f64 / to as f64;
+        let reach = if antialias { scale.max(1.0) } else { 1.0 };
+        let taps = |position: usize| {
+            let centre = (position as f64 + 0.5) * scale;
+            let (first, end) = ((centre - reach + 0.5) as usize, ((centre + reach + 0.5) as usize).min(from));
+            let weights: Vec<_> =
+                (first..end).map(|at| (1.0 - (at as f64 + 0.5 - centre).abs() / reach).max(0.0)).collect();
+            let total: f64 = weights.iter().sum();
+            (first, weights.iter().map(|weight| (weight / total) as f32).collect())
+        };
+        Self((0..to).map(taps).collect())
+    }
+
+    /// Resamples the first axis of `values`, whose rows have `row` elements, and appends the result to `out`.
+    pub fn apply<T: Copy + Into<f32>>(&self, values: &[T], row: usize, out: &mut Vec<f32>) {
+        for (first, weights) in &self.0 {
+            let start = out.len();
+            out.resize(start + row, 0.0);
+            for (source, weight) in values[first * row..].chunks_exact(row).zip(weights) {
+                out[start..].iter_mut().zip(source).for_each(|(sum, &value)| *sum += weight * value.into());
+            }
+        }
+    }
+}
+
+/// Resizes a row-major picture of `channels` values a pixel. Sizes are a width and a height, and none is zero.
+pub fn resize<T: Copy + Into<f32>>(
+    values: &[T],
+    channels: usize,
+    from: [usize; 2],
+    to: [usize; 2],
+    antialias: bool,
+) -> Vec<f32> {
+    let (across, mut narrowed, mut resized) = (Taps::new(from[0], to[0], antialias), Vec::new(), Vec::new());
+    values.chunks_exact(from[0] * channels).for_each(|line| across.apply(line, channels, &mut narrowed));
+    Taps::new(from[1], to[1], antialias).apply(&narrowed, to[0] * channels, &mut resized);
+    resized
+}
+
+/// One axis of RoIAlign with `aligned` off: for each of `bins` parts of `start..end`, its weights on all `side` cells.
+pub fn roi_weights(start: f32, end: f32, bins: usize, side: usize) -> Vec<f32> {
+    let bin = (end - start).max(1.0) / bins as f32;
+    let samples = bin.ceil() as usize;
+    let mut weights = vec![0.0; bins * side];
+    for (index, weights) in weights.chunks_exact_mut(side).enumerate() {
+        let places =
+            (0..samples).map(|sample| start + index as f32 * bin + (sample as f32 + 0.5) * bin / samples as f32);
+        for place in places.filter(|place| (-1.0..=side as f32).contains(place)) {
+            let place = place.clamp(0.0, (side - 1) as f32);
+            weights[place as usize] += (1.0 - place.fract()) / samples as f32;
+            weights[(place as usize + 1).min(side - 1)] += place.fract() / samples as f32;
+        }
+    }
+    weights
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growing_interpolates_and_shrinking_averages() {
+        assert_eq!(resize(&[0u8, 8], 1, [2, 1], [4, 1], false), [0.0, 2.0, 6.0, 8.0]);
+        let stripe = [0u8, 0, 0, 0, 0, 0, 0, 64];
+        assert_eq!(resize(&stripe, 1, [1, 8], [1, 2], false), [0.0, 0.0]);
+        assert!((resize(&stripe, 1, [1, 8], [1, 2], true)[1] - 64.0 * 0.625 / 3.5).abs() < 1e-4);
+    }
+
+    #[test]
+    fn a_bin_averages_its_samples_and_drops_those_outside() {
+        assert_eq!(roi_weights(0.0, 2.0, 1, 4), [0.25, 0.5, 0.25, 0.0]);
+        assert_eq!(roi_weights(3.0, 5.0, 2, 4), [0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0]);
+    }
+}
