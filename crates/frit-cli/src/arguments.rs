@@ -162,8 +162,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn settings(&self) -> frit::Result<Settings> {
-        let mut profile = self.profile.as_ref().map_or_else(|| Ok(Profile::default()), Profile::open)?;
+    pub fn settings(&self, default: Profile) -> frit::Result<Settings> {
+        let mut profile = self.profile.as_ref().map_or(Ok(default), Profile::open)?;
         profile.precision = self.precision.unwrap_or(profile.precision);
         profile.threads = self.threads.map(NonZeroUsize::get).or(profile.threads);
         profile.memory_limit = self.memory_limit.or(profile.memory_limit);

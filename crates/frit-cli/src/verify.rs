@@ -12,7 +12,7 @@ use crate::arguments::Verify;
 use crate::console;
 
 pub fn main(arguments: &Verify, worker_from: Option<usize>) -> Result<ExitCode> {
-    let (cases, settings) = (find_cases(&arguments.cases)?, arguments.engine.settings()?);
+    let (cases, settings) = (find_cases(&arguments.cases)?, arguments.engine.settings(frit::Profile::default())?);
     if let Some(start) = worker_from {
         for case in cases.iter().skip(start) {
             // This fails once the parent is gone, which ends the work.

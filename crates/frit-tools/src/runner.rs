@@ -6,6 +6,7 @@ use std::time::Duration;
 use frit::internal::{declared_type, from_onnx, to_onnx};
 use frit::{Data, Device, Explanation, Model, Profile, Program, Session};
 use frit_ir::{Limits, Result, bail};
+use frit_sam3::Sam3;
 
 use crate::feed::Feed;
 use crate::{Port, Value};
@@ -32,10 +33,19 @@ pub struct Runner {
     strict: bool,
 }
 
+fn is_sam3(path: &Path) -> bool {
+    path.join("config.json").exists()
+}
+
+/// The profile that comes with the model at `path`, or else the default one.
+pub fn own_profile(path: &Path) -> Result<Profile> {
+    if is_sam3(path) { Sam3::open(path)?.profile() } else { Ok(Profile::default()) }
+}
+
 impl Runner {
     /// Opens and compiles a model.
     pub fn open(path: &Path, settings: &Settings) -> Result<Self> {
-        let model = Model::open(path)?;
+        let model = if is_sam3(path) { Sam3::open(path)?.model()? } else { Model::open(path)? };
         let port = |port: &frit::Port| Port { name: port.name().to_owned(), declared: declared_type(port).clone() };
         let [inputs, overridable, outputs] =
             [model.inputs(), model.overridable_inputs(), model.outputs()].map(|ports| ports.iter().map(port).collect());
