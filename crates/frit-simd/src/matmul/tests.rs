@@ -174,7 +174,7 @@ fn coded_weights_give_the_bits_of_decoded_ones() {
     ];
     for (lowest, count, shape @ [blocks, block, columns], zero_per_block) in cases {
         let (depth, team) = (blocks * block, Team::shared(2));
-        let mut codes = View::random(1, &shape, &[2, 0, 1], 0);
+        let mut codes = View::random(1, &shape, if zero_per_block { &[2, 0, 1] } else { &[0, 1, 2] }, 0);
         let mut zeros = View::dense(2, &[if zero_per_block { blocks } else { 1 }, columns]);
         for value in codes.values.iter_mut().chain(&mut zeros.values) {
             *value = lowest as f32 + (value.abs() * count as f32).floor().min(count as f32 - 1.0);

@@ -73,12 +73,14 @@ impl PackedCodes {
                     offset as isize + (row / block) as isize * block_stride + (row % block) as isize * row_stride;
                 let to = packed.words(panel, row);
                 for (lane, column) in (panel * width..columns.min((panel + 1) * width)).enumerate() {
-                    let word = (0..per_word).rev().fold(0, |word, i| {
-                        let byte = bytes[(first + i as isize * row_stride + column as isize * column_stride) as usize];
-                        word << bits | (i32::from(byte ^ flip) - middle) & ((1 << bits) - 1)
-                    });
+                    let start = first + column as isize * column_stride;
+                    let word = if bits == 4 {
+                        nibbles(u64::from_le_bytes(read(bytes, start, row_stride)) ^ each_byte(flip), low)
+                    } else {
+                        u32::from_le_bytes(read(bytes, start, row_stride)) ^ each_byte(flip ^ 0x80) as u32
+                    };
                     // SAFETY: the word is in the buffer, and only this task writes this panel.
-                    unsafe { to.add(lane).write(word) };
+                    unsafe { to.add(lane).write(word.cast_signed()) };
                 }
             }
         });
@@ -96,6 +98,28 @@ impl PackedCodes {
         let index = (panel * self.depth + row) * self.bits as usize / 32 * self.isa.panel_columns();
         self.buffer.as_ptr().cast::<i32>().wrapping_add(index)
     }
+}
+
+/// `N` bytes that are `stride` apart.
+#[inline(always)]
+fn read<const N: usize>(bytes: &[u8], start: isize, stride: isize) -> [u8; N] {
+    match bytes[start as usize..].first_chunk() {
+        Some(&neighbours) if stride == 1 => neighbours,
+        _ => std::array::from_fn(|i| bytes[(start + i as isize * stride) as usize]),
+    }
+}
+
+fn each_byte(byte: u8) -> u64 {
+    u64::from_ne_bytes([byte; 8])
+}
+
+/// Eight bytes from `low` to `low + 15`, as signed nibbles from -8 to 7.
+#[inline(always)]
+fn nibbles(bytes: u64, low: u8) -> u32 {
+    let codes = (bytes - each_byte(low)) ^ each_byte(8);
+    let twos = (codes | codes >> 4) & 0x00ff_00ff_00ff_00ff;
+    let fours = (twos | twos >> 8) & 0x0000_ffff_0000_ffff;
+    (fours | fours >> 16) as u32
 }
 
 /// Codes with their zero points and scales.

@@ -99,7 +99,7 @@ fn unpack(cx: &mut Context) -> Result<Value> {
     })
 }
 
-/// The codes of 2, 4 or 8 bits in the bytes along the last axis. A weight is unpacked at once.
+/// The codes of 2, 4 or 8 bits in the bytes along the last axis. A weight stays packed until a back end needs it.
 pub(in crate::onnx::ops) fn unpack_bytes(
     cx: &mut Context,
     bytes: Value,
@@ -111,23 +111,17 @@ pub(in crate::onnx::ops) fn unpack_bytes(
     if bits == 8 {
         return Ok(bytes);
     }
-    let (rank, mask) = (cx.graph.rank(bytes), (1u8 << bits) - 1);
-    let length = cx.graph.width(bytes)? * (8 / bits);
-    let shifts: Vec<u8> =
-        (0..8).step_by(bits).map(|shift| if high_first { 8 - bits as u8 - shift } else { shift }).collect();
-    if let Some((packed, shape)) = cx.constant(bytes).zip(cx.graph.ty(bytes).with_axis(rank - 1, length).static_shape())
-    {
-        let mut codes = Tensor::zeros(DType::U8, &shape, cx.limits())?;
-        for (codes, byte) in codes.bytes_mut()?.chunks_exact_mut(shifts.len()).zip(packed.bytes()) {
-            codes.iter_mut().zip(&shifts).for_each(|(code, shift)| *code = byte >> shift & mask);
-        }
-        packed.release();
-        return cx.graph.constant(codes);
-    }
-    let g = &mut cx.graph;
-    let operands = [g.unsqueeze(bytes, rank)?, g.constant(Tensor::vector(shifts))?];
-    let codes = g.map(&operands, |e, args| {
-        e.binary(Binary::Shr, args[0], args[1]).and_then(|shifted| e.binary(Binary::And, shifted, f64::from(mask)))
-    })?;
+    let (rank, mask, g) = (cx.graph.rank(bytes), (1u8 << bits) - 1, &mut cx.graph);
+    let bytes = g.unsqueeze(bytes, rank)?;
+    // A map for each place in a byte runs along whole rows, where one that broadcasts the shifts would not.
+    let place = |shift: usize| {
+        let shift = if high_first { 8 - bits - shift } else { shift };
+        g.map(&[bytes], |e, args| {
+            e.binary(Binary::Shr, args[0], shift as f64)
+                .and_then(|shifted| e.binary(Binary::And, shifted, f64::from(mask)))
+        })
+    };
+    let places: Vec<_> = (0..8).step_by(bits).map(place).collect::<Result<_>>()?;
+    let codes = g.concat(&places, rank)?;
     g.merge_axes(codes, rank - 1..rank + 1)
 }
