@@ -38,6 +38,19 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Shows or clears the cache of compiled GPU kernels
+    #[cfg(feature = "gpu")]
+    #[command(subcommand)]
+    Cache(Cache),
+}
+
+#[cfg(feature = "gpu")]
+#[derive(Subcommand)]
+pub enum Cache {
+    /// Shows where the cache is, and what it holds
+    Info,
+    /// Removes every kernel from it
+    Clear,
 }
 
 #[derive(Args)]
@@ -79,6 +92,10 @@ pub struct Explain {
     /// Also times each step
     #[arg(long)]
     pub measure: bool,
+    /// Prints the source of the GPU kernels instead, as cuda, wgsl or msl. It needs no GPU
+    #[cfg(feature = "gpu")]
+    #[arg(long, value_name = "LANGUAGE", conflicts_with_all = ["measure", "json"])]
+    pub kernels: Option<frit::gpu::Language>,
     /// Prints one JSON object
     #[arg(long)]
     pub json: bool,

@@ -4,6 +4,8 @@
 
 mod arguments;
 mod console;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod verify;
 mod warnings;
 
@@ -28,6 +30,8 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
         Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
         Command::Verify(arguments) => verify::main(arguments, worker_from),
+        #[cfg(feature = "gpu")]
+        Command::Cache(action) => gpu::cache(action).map(|()| ExitCode::SUCCESS),
         Command::Devices { json } => devices(*json).map(|()| ExitCode::SUCCESS),
     };
     done.unwrap_or_else(|error| {
@@ -59,6 +63,10 @@ fn bench(arguments: &Bench) -> Result<()> {
 }
 
 fn explain(arguments: &Explain) -> Result<()> {
+    #[cfg(feature = "gpu")]
+    if let Some(language) = arguments.kernels {
+        return gpu::kernels(arguments, language);
+    }
     let (mut model, _) = open(&arguments.job)?;
     let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
     let explanation = explain::explain(&mut model, &feed, arguments.measure)?;

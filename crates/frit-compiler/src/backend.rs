@@ -55,7 +55,7 @@ pub trait Executable: Send + Sync {
 }
 
 /// An executable with memory of its own. It stays usable after any error.
-pub trait Runner: Send {
+pub trait Runner: Send + std::any::Any {
     /// Computes the outputs, reusing their memory where it is large enough. On an error their contents are arbitrary.
     fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()>;
 

@@ -13,6 +13,7 @@ mod precision;
 mod program;
 mod regroup;
 pub mod rewrite;
+mod running;
 mod uses;
 mod view;
 mod weight;
@@ -22,6 +23,7 @@ use frit_ir::{Graph, Limits, Result};
 pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef};
 pub use precision::Precision;
 pub use program::{Appended, Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
+pub use running::Placement;
 pub use view::View;
 pub use weight::Weight;
 

@@ -14,7 +14,7 @@ pub enum Precision {
     F32,
     /// Matrix products may round their operands to 10 bits of mantissa.
     Tf32,
-    /// Matrix products may round their operands to `bf16`.
+    /// Matrix products may round their operands to `bf16`, and on a GPU their results too.
     Bf16,
     /// Values may be stored as `f16`.
     F16,

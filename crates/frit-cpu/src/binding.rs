@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use frit_compiler::plan::{self, Plan};
-use frit_compiler::{BufferId, Program, View};
-use frit_ir::{Context, Limits, List, Op, Result, Sizes, byte_size, ensure};
+use frit_compiler::{BufferId, Placement, Program, View};
+use frit_ir::{Context, Limits, List, Op, Result, Sizes, byte_size};
 use frit_simd::{Kernel, Layout};
 
 use crate::bands::{Bands, Finder};
@@ -80,17 +80,13 @@ pub struct Binding {
 impl Binding {
     /// Tests the sizes and plans the memory. It has no kernels until [`Binding::build_kernels`].
     pub fn plan(Loaded { program, planner, .. }: &Loaded, segment: usize, sizes: &Sizes) -> Result<Self> {
-        // A check is never ready if the node that would define one of its symbols was dead.
-        program.checks[segment].iter().filter(|check| check.is_ready(sizes)).try_for_each(|check| check.test(sizes))?;
+        program.test_sizes(segment, sizes)?;
         let plan = planner.plan(program, segment, sizes)?;
         plan::check(program, segment, &plan, sizes)?;
         let mut binding = Self { sizes: sizes.clone(), bytes: plan.bytes, plan, ..Self::default() };
-        for (position, output) in program.outputs.iter().enumerate() {
-            if program.buffers[output.buffer.0].segment == segment {
-                let shape = sizes.shape(&output.ty.shape)?;
-                binding.bytes = binding.bytes.saturating_add(byte_size(output.ty.dtype, &shape)?);
-                binding.outputs.push((position, shape));
-            }
+        binding.outputs = program.output_shapes(segment, sizes)?;
+        for (position, shape) in &binding.outputs {
+            binding.bytes = binding.bytes.saturating_add(byte_size(program.outputs[*position].ty.dtype, shape)?);
         }
         Ok(binding)
     }
@@ -186,19 +182,6 @@ pub fn check_broadcasts(program: &Program, segment: usize, sizes: &Sizes, limits
 
 /// A view's offset and layout at these sizes. Kernels trust it, so it is proved to stay inside its buffer.
 pub fn resolve(program: &Program, view: &View, sizes: &Sizes) -> Result<(usize, Layout)> {
-    let shape = sizes.shape(&view.shape)?;
-    if byte_size(view.dtype, &shape)? == 0 {
-        return Ok((0, Layout::dense(&shape)));
-    }
-    let offset = sizes.value(&view.offset)?;
-    let (mut lowest, mut highest) = (i128::from(offset), i128::from(offset));
-    let mut strides = Vec::with_capacity(shape.len());
-    for (stride, &length) in view.strides.iter().zip(&shape) {
-        let stride = sizes.value(stride)?;
-        *if stride < 0 { &mut lowest } else { &mut highest } += i128::from(stride) * (length as i128 - 1);
-        strides.push(stride as isize);
-    }
-    let count = sizes.value(&program.buffer(view).count)?;
-    ensure!(lowest >= 0 && highest < count.into(), Internal, "the view {view} leaves its buffer, with {sizes}");
-    Ok((offset as usize, Layout { shape, strides }))
+    let Placement { offset, shape, strides, span } = program.place(view, sizes)?;
+    Ok((offset, if span.is_empty() { Layout::dense(&shape) } else { Layout { shape, strides } }))
 }

@@ -1,62 +1,24 @@
 //! Steps that run on the calling thread, on dense copies of their operands.
 
-use frit_compiler::{Engine, Step, View};
-use frit_ir::{DType, Expr, Limits, Op, Result, Sizes, Tensor, ensure, error, eval};
+use frit_compiler::View;
+use frit_ir::{DType, Expr, Limits, Result, Sizes, Tensor, ensure, error};
 use frit_simd::{Launch, Layout, Map};
 
 use crate::binding::resolve;
 use crate::out_of_memory;
 use crate::runner::Runner;
 
-/// Whether a step with no kernel is on the host by design.
-pub fn engine(step: &Step) -> Engine {
-    match step.op {
-        Op::ReadSizes(_) | Op::NonZero(_) | Op::If { .. } | Op::Loop { .. } | Op::Custom { .. } => Engine::Host,
-        _ => Engine::Fallback,
-    }
-}
-
-/// Logs a fallback that does enough work to show in a run's time.
-fn warn_if_costly(step: &Step, sizes: &Sizes) {
-    const COSTLY: f64 = 4e6;
-    let heard = tracing::event_enabled!(tracing::Level::WARN);
-    if heard && engine(step) == Engine::Fallback && step.flops(sizes) + step.bytes(sizes) >= COSTLY {
-        let types: Vec<_> = step.inputs.iter().map(|view| view.dtype.name()).collect();
-        tracing::warn!("the CPU has no kernel for {} of {}, so it runs slowly", step.op.name(), types.join(", "));
-    }
-}
-
 impl Runner {
     /// Computes the results of the step at `position`, and the symbols that it defines.
     pub(crate) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Tensor>> {
         let loaded = std::sync::Arc::clone(&self.loaded);
         let step = &loaded.program.steps[position];
-        warn_if_costly(step, &self.sizes);
-        let mut inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<Vec<_>>>()?;
-        let operands = inputs.split_off(step.inputs.len());
-        let (children, sizes) = (&mut self.children[position], &mut self.sizes);
-        let mut results = match &step.op {
-            Op::If { results, .. } => eval::run_if(results, &inputs, sizes, |taken, captures, outer| {
-                children[usize::from(!taken)].call(captures, outer, limits)
-            })?,
-            Op::Loop { carried, results, .. } => {
-                eval::run_loop(*carried, results, &inputs, sizes, limits, |args, outer| {
-                    children[0].call(args, outer, limits)
-                })?
-            }
-            Op::NonZero(count) => {
-                let set = inputs[0].bytes().iter().zip(0i64..).filter(|(byte, _)| **byte != 0);
-                let positions: Vec<_> = set.map(|(_, position)| position).collect();
-                sizes.set(count, positions.len() as i64);
-                vec![Tensor::vector(positions)]
-            }
-            op => eval::evaluate_op(op, &inputs, sizes, limits)?,
-        };
-        if let Some(epilogue) = &step.epilogue {
-            results.extend(operands);
-            results = eval::evaluate_op(&Op::Map(epilogue.expr.clone()), &results, sizes, limits)?;
-        }
-        Ok(results)
+        step.warn_if_costly("the CPU", &self.sizes);
+        let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
+        let children = &mut self.children[position];
+        step.run_on_host(inputs, &mut self.sizes, limits, |child, inputs, outer| {
+            children[child].call(inputs, outer, limits)
+        })
     }
 
     fn call(&mut self, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {

@@ -4,7 +4,6 @@ use frit_compiler::{Engine, Inputs, Report, Runner as _};
 use frit_ir::{Limits, Result, Tensor};
 
 use crate::binding::{Binding, Stage};
-use crate::host;
 use crate::runner::Runner;
 
 pub fn inspect(runner: &mut Runner, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
@@ -48,7 +47,7 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
         ran.extend(kernels.map(|(step, kernel)| (step, Engine::Kernel, kernel)));
         let on_host =
             binding.stages.iter().filter_map(|stage| if let Stage::Host(step) = stage { Some(*step) } else { None });
-        ran.extend(on_host.map(|step| (step, host::engine(&loaded.program.steps[step]), String::new())));
+        ran.extend(on_host.map(|step| (step, loaded.program.steps[step].host_engine(), String::new())));
     }
     ran.sort_by_key(|&(position, ..)| position);
     for (position, engine, kernel) in ran {

@@ -109,14 +109,9 @@ impl Runner {
 
     /// Learns the sizes from the inputs, and points their buffers at them.
     fn take_inputs(&mut self, loaded: &Loaded, inputs: Inputs<'_, '_>) -> Result<()> {
-        let declared = || loaded.program.inputs.iter().enumerate();
-        for (position, input) in declared().filter(|(position, input)| inputs(*position).shape.len() == input.ty.rank())
-        {
-            self.sizes.learn(&input.ty.shape, inputs(position).shape).context(|| format!("input {:?}", input.name))?;
-        }
-        for (position, input) in declared() {
+        loaded.program.learn_sizes(&mut self.sizes, |position| inputs(position).shape)?;
+        for (position, input) in loaded.program.inputs.iter().enumerate() {
             let TensorRef { dtype, shape, bytes } = inputs(position);
-            self.sizes.check(&input.ty.shape, shape).context(|| format!("input {:?}", input.name))?;
             let is_whole = dtype == input.ty.dtype && frit_ir::byte_size(dtype, shape)? == bytes.len();
             ensure!(is_whole, Internal, "input {:?} does not hold {}", input.name, input.ty);
             self.bases[input.buffer.0] = if bytes.as_ptr().addr().is_multiple_of(dtype.size()) {

@@ -4,9 +4,11 @@
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
+pub mod backend;
 pub mod cache;
 mod device;
 pub mod driver;
+mod kernels;
 pub mod lang;
 pub mod print;
 

@@ -12,6 +12,8 @@ pub mod feed;
 mod fusions;
 #[cfg(feature = "hub")]
 pub mod hub;
+#[cfg(feature = "gpu")]
+pub mod kernels;
 pub mod made_up;
 pub mod outputs;
 pub mod runner;

@@ -7,6 +7,8 @@ use frit_compiler::Backend;
 use frit_cpu::{Cpu, Isa};
 use frit_ir::{bail, ensure, error};
 
+#[cfg(feature = "gpu")]
+use crate::gpu::{Gpu, gpus};
 use crate::{Error, Precision, Profile, Result};
 
 /// Where a program runs. It prints and parses as `cpu`, `cuda:0`, `wgpu:1` or `reference`.
@@ -41,7 +43,14 @@ pub struct DeviceInfo {
 pub fn devices() -> Result<Vec<DeviceInfo>> {
     let info = |device, description| DeviceInfo { device, description };
     let cpu = info(Device::Cpu, format!("{}, {} threads", isa()?, frit_cpu::default_threads()));
-    Ok(vec![cpu, info(Device::Reference, "the plain evaluator, with no optimisation".to_owned())])
+    let gpus = gpus().into_iter().map(|(device, description)| info(device, description));
+    let reference = info(Device::Reference, "the plain evaluator, with no optimisation".to_owned());
+    Ok([cpu].into_iter().chain(gpus).chain([reference]).collect())
+}
+
+#[cfg(not(feature = "gpu"))]
+fn gpus() -> Vec<(Device, String)> {
+    Vec::new()
 }
 
 fn isa() -> Result<Isa> {
@@ -58,8 +67,18 @@ impl Device {
                 ensure!(bf16 || precision == Precision::F32, Unsupported, "device {self} has no precision {precision}");
                 Ok(if self == Self::Cpu { Some(Box::new(Cpu::new(isa()?, threads).allowing_bf16(bf16))) } else { None })
             }
-            Self::Cuda(_) | Self::Wgpu(_) => bail!(Device, "this build of Frit has no device {self}"),
+            #[cfg(feature = "gpu")]
+            Self::Cuda(_) | Self::Wgpu(_) => {
+                Ok(Some(Gpu::open(self)?.backend(Box::new(Cpu::new(isa()?, threads)), precision)))
+            }
+            #[cfg(not(feature = "gpu"))]
+            Self::Cuda(_) | Self::Wgpu(_) => Err(self.not_built()),
         }
+    }
+
+    pub(crate) fn not_built(self) -> Error {
+        let feature = if matches!(self, Self::Cuda(_)) { "cuda" } else { "wgpu" };
+        error!(Device, "this build of Frit has no device {self}: build it with the cargo feature `{feature}`")
     }
 }
 

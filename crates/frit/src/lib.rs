@@ -23,6 +23,8 @@ mod data;
 mod device;
 mod explain;
 mod fusion;
+#[cfg(feature = "gpu")]
+pub mod gpu;
 mod graph;
 mod matrix_market;
 mod memory;
@@ -60,6 +62,8 @@ pub mod internal {
     pub use crate::memory::{machine_memory, parse_size};
     pub use crate::model::model_from_ir;
     pub use crate::port::declared_type;
+    #[cfg(feature = "gpu")]
+    pub use crate::session::repeat_on_device;
     pub use crate::tensor::{from_ir, to_ir};
 }
 

@@ -61,11 +61,19 @@ struct Compiled {
 pub struct Program(Arc<Compiled>);
 
 impl Program {
-    pub(crate) fn new(model: Model, device: Device, mut profile: Profile) -> Result<Self> {
+    pub(crate) fn new(model: Model, device: Device, profile: Profile) -> Result<Self> {
+        Self::with_backend(model, device, device.backend(&profile)?, profile)
+    }
+
+    pub(crate) fn with_backend(
+        model: Model,
+        device: Device,
+        backend: Option<Box<dyn Backend>>,
+        mut profile: Profile,
+    ) -> Result<Self> {
         profile.threads = Some(profile.thread_count()?);
         profile.memory_limit = profile.memory_limit.or_else(machine_memory);
         let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
-        let backend = device.backend(&profile)?;
         let is_onnx = matches!(model.source, Source::Onnx(_));
         let mut compiled = Compiled { model, device, profile, backend, general: None, variants: Mutex::default() };
         let is_open =
@@ -157,7 +165,9 @@ impl Compiled {
         let executable = match &self.backend {
             Some(backend) => {
                 let options = Options { fusion: self.profile.fusion, limits: limits.clone() };
-                let program = frit_compiler::compile_with_state(graph, &**backend, &options, &request.fed_back)?;
+                // State lives on the host, so only the CPU can grow it in place.
+                let fed_back = if self.device == Device::Cpu { &request.fed_back[..] } else { &[] };
+                let program = frit_compiler::compile_with_state(graph, &**backend, &options, fed_back)?;
                 inputs.extend(program.inputs.iter().map(|input| input.ty.clone()));
                 appended.clone_from(&program.appended);
                 backend.load(program, limits)?

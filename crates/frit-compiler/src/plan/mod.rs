@@ -108,8 +108,22 @@ impl Planner {
 
     /// Lays out the chunk of `segment`.
     pub fn plan(&self, program: &Program, segment: usize, sizes: &Sizes) -> Result<Plan> {
+        self.plan_in_pieces(program, segment, sizes, ALIGNMENT, usize::MAX)
+    }
+
+    /// [`Planner::plan`] for a device that needs a multiple of [`ALIGNMENT`], and allocates at most `piece` bytes at once.
+    /// No buffer crosses a multiple of `piece`, unless it is larger. That size is a multiple of `alignment`.
+    pub fn plan_in_pieces(
+        &self,
+        program: &Program,
+        segment: usize,
+        sizes: &Sizes,
+        alignment: usize,
+        piece: usize,
+    ) -> Result<Plan> {
         let slots = &self.chunks[segment];
-        let bytes = slot_bytes(slots, program, sizes)?;
+        let mut bytes = slot_bytes(slots, program, sizes)?;
+        bytes.iter_mut().for_each(|bytes| *bytes = bytes.checked_next_multiple_of(alignment).unwrap_or(usize::MAX));
         let mut order: Vec<usize> = (0..slots.len()).collect();
         order.sort_by_key(|&slot| (slots[slot].exclusive, Reverse(bytes[slot])));
 
@@ -120,12 +134,16 @@ impl Planner {
             taken.clear();
             taken.extend(slot.neighbours.iter().filter_map(|&other| placed[other as usize].clone()));
             taken.sort_unstable_by_key(|range| range.start);
-            let mut offset = if slot.exclusive { plan.bytes } else { 0 };
+            let within_a_piece = |offset: usize| match bytes[index] > piece - offset % piece {
+                true => offset.checked_next_multiple_of(piece).unwrap_or(usize::MAX),
+                false => offset,
+            };
+            let mut offset = within_a_piece(if slot.exclusive { plan.bytes } else { 0 });
             for range in &taken {
                 if range.start.saturating_sub(offset) >= bytes[index] {
                     break;
                 }
-                offset = offset.max(range.end);
+                offset = within_a_piece(offset.max(range.end));
             }
             let end = offset
                 .checked_add(bytes[index])

@@ -16,11 +16,20 @@ fn frit_with_sign(size: f32, signed_value: f32) -> f32 {
     return bitcast<f32>((bitcast<u32>(size) & 0x7fffffffu) | (bitcast<u32>(signed_value) & 0x80000000u));
 }
 
-// Devices multiply by a reciprocal, which can leave 6 / 3 just under 2. One step of Newton's method mends that.
+// Devices multiply by a reciprocal, which can leave 21 / 7 just under 3. The remainder of the significands says by how
+// many units in the last place. It is found in integers, since a compiler may take a - a / b * b to be zero.
 fn frit_div(a: f32, b: f32) -> f32 {
-    let rough = a / b;
-    let better = rough + fma(-rough, b, a) / b;
-    return select(rough, better, frit_is_finite(better) && rough != 0.0);
+    let bits = bitcast<vec3<u32>>(vec3(a, b, a / b));
+    let exponents = (bits >> vec3(23u)) & vec3(0xffu);
+    let significands = (bits & vec3(0x7fffffu)) | vec3(0x800000u);
+    let shift = (exponents.x + 150u - exponents.y - exponents.z) & 31u;
+    let remainder = bitcast<i32>((significands.x << shift) - significands.y * significands.z);
+    let divisor = i32(significands.y);
+    let guess = i32(round(f32(remainder) / f32(divisor)));
+    let twice_left = 2 * (remainder - guess * divisor);
+    let units = guess + i32(twice_left > divisor) - i32(twice_left < -divisor);
+    let is_ordinary = all(exponents - vec3(1u) < vec3(254u)) && abs(units) <= 4;
+    return bitcast<f32>(bits.z + select(0u, bitcast<u32>(units), is_ordinary));
 }
 
 fn frit_rem(a: f32, b: f32) -> f32 {
@@ -78,6 +87,10 @@ fn frit_cos(x: f32) -> f32 {
 
 fn frit_tan(x: f32) -> f32 {
     return frit_sin(x) / frit_cos(x);
+}
+
+fn frit_atan(x: f32) -> f32 {
+    return select(atan(x), x, frit_is_nan(x));
 }
 
 fn frit_asin(x: f32) -> f32 {

@@ -82,13 +82,7 @@ impl Dialect for Wgsl<'_> {
             Function::Unary(Unary::Neg) => format!("-{a}"),
             Function::Unary(Unary::Not) => format!("{}{a}", if to == DType::Bool { '!' } else { '~' }),
             Function::Unary(
-                function @ (Unary::Abs
-                | Unary::Floor
-                | Unary::Ceil
-                | Unary::Round
-                | Unary::Sqrt
-                | Unary::Exp
-                | Unary::Atan),
+                function @ (Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Sqrt | Unary::Exp),
             ) => format!("{}({a})", function.name()),
             Function::Unary(function) => format!("frit_{}({a})", function.name()),
             Function::Binary(Binary::Div) if to.is_float() => format!("frit_div({list})"),
@@ -99,6 +93,9 @@ impl Dialect for Wgsl<'_> {
             },
             Function::Select => format!("select({}, {}, {a})", args[2], args[1]),
             Function::Fma => format!("fma({list})"),
+            // naga extends by the sign of the result's type, and it is the argument's that counts.
+            Function::Convert if (from, to) == (DType::U32, DType::I64) => format!("bitcast<i64>(u64({a}))"),
+            Function::Convert if (from, to) == (DType::I32, DType::U64) => format!("bitcast<u64>(i64({a}))"),
             Function::Convert => format!("{to}({a})"),
             Function::Bitcast => format!("bitcast<{to}>({a})"),
             // A kernel that takes an address needs PTX, and is never given to a device that reads WGSL.

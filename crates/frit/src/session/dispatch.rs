@@ -107,6 +107,21 @@ impl Dispatcher {
         }
     }
 
+    /// The runner of the variant for ordinary inputs, if these are such, and which of them each of its inputs is.
+    #[cfg(feature = "gpu")]
+    pub fn general_runner(&mut self, given: &Given<'_, '_>) -> Result<Option<(&mut dyn Runner, Vec<usize>)>> {
+        let is_ordinary = self.match_inputs(given)?;
+        let general = self.program.general().filter(|_| is_ordinary);
+        Ok(general
+            .map(|variant| (runner(&mut self.runners, variant), self.sources.iter().flatten().copied().collect())))
+    }
+
+    /// The runner that was used last.
+    #[cfg(feature = "gpu")]
+    pub fn last_runner(&mut self) -> Option<&mut dyn Runner> {
+        self.runners.first_mut().map(|(_, runner)| &mut **runner)
+    }
+
     /// Fills in `sources`, and says whether the inputs are tensors for just the ports that have no default.
     pub fn match_inputs(&mut self, given: &Given<'_, '_>) -> Result<bool> {
         let (ports, mut is_ordinary) = (self.program.model().inputs(), true);

@@ -1,6 +1,8 @@
 //! Running a program.
 
 mod dispatch;
+#[cfg(feature = "gpu")]
+mod on_device;
 mod state;
 
 use std::fmt;
@@ -15,6 +17,8 @@ use crate::data::sealed::Input;
 use crate::program::Variant;
 use crate::{AsInput, Data, ErrorKind, Explanation, Outputs, Program, Result, Tensor};
 use dispatch::{Dispatcher, Getter, Given};
+#[cfg(feature = "gpu")]
+pub use on_device::repeat_on_device;
 use state::State;
 
 /// Stops runs from another thread. Once cancelled, it stays so.

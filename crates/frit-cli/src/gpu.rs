@@ -1,0 +1,25 @@
+//! The commands that only a build with a GPU has.
+
+use frit::gpu::Language;
+use frit_tools::{Result, kernels};
+
+use crate::arguments::{Cache, Explain};
+use crate::console;
+
+pub fn cache(action: &Cache) -> Result<()> {
+    console::result(match action {
+        Cache::Info => kernels::cache_info()?,
+        Cache::Clear => kernels::clear_cache()?,
+    })
+}
+
+pub fn kernels(arguments: &Explain, language: Language) -> Result<()> {
+    // The model is only opened for its inputs, and no device is asked for.
+    let settings = arguments.job.engine.settings()?;
+    let model = frit_tools::runner::Runner::open(
+        &frit_tools::locate(&arguments.job.model)?,
+        &kernels::without_device(&settings),
+    )?;
+    let feed = crate::inputs(&arguments.job, &model, Some(&arguments.sizes))?;
+    console::result(console::printable(kernels::sources(&model, &feed, language, settings.profile)?))
+}

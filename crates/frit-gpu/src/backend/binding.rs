@@ -1,0 +1,163 @@
+//! One segment of a program at given sizes: where its buffers lie, and the numbers of its launches.
+
+use std::ops::Range;
+
+use frit_compiler::plan;
+use frit_ir::{Bytes, Context, Dim, Result, Sizes, byte_size, ensure};
+use rustc_hash::FxHashMap;
+
+use super::loaded::{Loaded, Method};
+use crate::Buffer;
+use crate::driver::{ALIGNMENT, Command, Handle};
+use crate::kernels::Kernels;
+
+/// Kernels count elements in 32 bits, and take a position that has wrapped as negative.
+const MOST_ELEMENTS: usize = i32::MAX as usize - (1 << 20);
+
+/// A launch with nothing left to decide but its memory.
+pub struct Dispatch {
+    pub step: usize,
+    /// Its position among the step's launches.
+    pub launch: usize,
+    pub groups: usize,
+    pub arguments: Vec<u32>,
+    /// The bytes of each of the step's scratch buffers.
+    pub scratch: Vec<Range<usize>>,
+}
+
+pub enum Stage {
+    /// These dispatches, in one recording.
+    Device(Range<usize>),
+    /// This step, and why it has no kernel.
+    Host(usize, String),
+}
+
+/// A binding's dispatches, joined to some memory.
+pub struct Wiring {
+    /// The inputs, the outputs, the arena and the scratch, which this keeps alive.
+    pub memory: Vec<Buffer>,
+    pub commands: Vec<Command>,
+    /// For each stage, its recording once it has one.
+    pub recordings: Vec<Option<Handle>>,
+    /// Whether it has been used before. Recording costs more than it saves for memory and sizes that come only once.
+    pub is_repeated: bool,
+}
+
+#[derive(Default)]
+pub struct Binding {
+    /// The sizes that it is for.
+    pub sizes: Sizes,
+    /// For each buffer in this segment's chunk of the arena, its piece and its offset there.
+    pub places: FxHashMap<usize, (usize, usize)>,
+    /// The size of each piece. A chunk has several if the device cannot allocate it whole.
+    pub pieces: Vec<usize>,
+    /// The outputs whose shapes become known in this segment, by position.
+    pub outputs: Vec<(usize, Vec<usize>)>,
+    /// What the chunk and those outputs take.
+    pub bytes: usize,
+    pub scratch_bytes: usize,
+    pub stages: Vec<Stage>,
+    pub dispatches: Vec<Dispatch>,
+    pub wiring: Option<Wiring>,
+}
+
+impl Binding {
+    pub fn new(loaded: &Loaded, segment: usize, sizes: &Sizes) -> Result<Self> {
+        let program = &loaded.program;
+        program.test_sizes(segment, sizes)?;
+        let mut binding =
+            Self { sizes: sizes.clone(), outputs: program.output_shapes(segment, sizes)?, ..Self::default() };
+        binding.plan(loaded, segment)?;
+        for (position, shape) in &binding.outputs {
+            binding.bytes = binding.bytes.saturating_add(byte_size(program.outputs[*position].ty.dtype, shape)?);
+        }
+        for position in program.segments[segment].clone() {
+            binding.add_step(loaded, position).context(|| program.steps[position].label())?;
+        }
+        Ok(binding)
+    }
+
+    fn plan(&mut self, loaded: &Loaded, segment: usize) -> Result<()> {
+        let (program, piece) = (&loaded.program, loaded.capabilities.allocation_bytes / ALIGNMENT * ALIGNMENT);
+        let plan = loaded.planner.plan_in_pieces(program, segment, &self.sizes, ALIGNMENT, piece)?;
+        plan::check(program, segment, &plan, &self.sizes)?;
+        self.pieces.push(0);
+        for (buffer, offset) in plan.offsets {
+            let bytes = program.buffers[buffer.0].padded_bytes(&self.sizes)?;
+            let (needed, most) = (Bytes(bytes), Bytes(piece));
+            ensure!(
+                bytes <= piece,
+                Memory,
+                "a tensor takes {needed}, and the GPU holds none above {most}: use smaller inputs"
+            );
+            let (index, offset) = if bytes == 0 { (0, 0) } else { (offset / piece, offset % piece) };
+            self.pieces.resize(self.pieces.len().max(index + 1), 0);
+            self.pieces[index] = self.pieces[index].max(offset + bytes);
+            self.places.insert(buffer.0, (index, offset));
+        }
+        self.bytes = self.pieces.iter().sum();
+        Ok(())
+    }
+
+    fn add_step(&mut self, loaded: &Loaded, position: usize) -> Result<()> {
+        let (program, step) = (&loaded.program, &loaded.program.steps[position]);
+        let kernels = match &loaded.methods[position] {
+            Method::Kernels(kernels, _) => kernels,
+            Method::Host { reason, .. } => {
+                self.stages.push(Stage::Host(position, reason.clone()));
+                return Ok(());
+            }
+        };
+        let placements = step.views().map(|view| program.place(view, &self.sizes)).collect::<Result<Vec<_>>>()?;
+        if placements[placements.len() - step.outputs.len()..].iter().all(|output| output.span.is_empty()) {
+            return Ok(());
+        }
+        let fits =
+            |count: usize, size: usize| count <= MOST_ELEMENTS && count * size <= loaded.capabilities.range_bytes;
+        let mut is_addressable = placements.iter().all(|placement| fits(placement.shape.iter().product(), 0));
+        for buffer in step.views().map(|view| program.buffer(view)) {
+            is_addressable &= fits(self.sizes.length(&buffer.count)?, buffer.dtype.size());
+        }
+        let dispatches = self.dispatches(loaded, position, kernels)?;
+        let scratch = || dispatches.iter().flat_map(|dispatch| &dispatch.scratch);
+        if !is_addressable || !scratch().all(|range| fits(range.len() / 4, 4)) {
+            self.stages.push(Stage::Host(position, "a tensor is larger than a kernel can address".to_owned()));
+            return Ok(());
+        }
+        self.scratch_bytes = scratch().map(|range| range.end).fold(self.scratch_bytes, usize::max);
+        let start = self.dispatches.len();
+        self.dispatches.extend(dispatches);
+        match self.stages.last_mut() {
+            Some(Stage::Device(dispatches)) => dispatches.end = self.dispatches.len(),
+            _ => self.stages.push(Stage::Device(start..self.dispatches.len())),
+        }
+        Ok(())
+    }
+
+    /// The launches that these sizes choose, with room for the scratch buffers that they use.
+    fn dispatches(&self, loaded: &Loaded, step: usize, kernels: &Kernels) -> Result<Vec<Dispatch>> {
+        let (sizes, mut dispatches) = (&self.sizes, Vec::new());
+        let (mut scratch, mut end) = (vec![0..0; kernels.scratch.len()], 0usize);
+        'launches: for (position, launch) in kernels.launches.iter().enumerate() {
+            for (low, high) in &launch.conditions {
+                if sizes.value(low)? > sizes.value(high)? {
+                    continue 'launches;
+                }
+            }
+            for index in launch.buffers.iter().filter_map(|buffer| buffer.0.checked_sub(loaded.program.buffers.len())) {
+                if scratch[index].is_empty() {
+                    let ty = &kernels.scratch[index];
+                    scratch[index] = end..end.saturating_add(byte_size(ty.dtype, &sizes.shape(&ty.shape)?)?);
+                    end = scratch[index].end.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+                }
+            }
+            let word = |dim: &Dim| sizes.value(dim).map(|value| value as u32);
+            let (groups, arguments) =
+                (sizes.length(&launch.groups)?, launch.arguments.iter().map(word).collect::<Result<_>>()?);
+            if groups > 0 {
+                dispatches.push(Dispatch { step, launch: position, groups, arguments, scratch: scratch.clone() });
+            }
+        }
+        Ok(dispatches)
+    }
+}

@@ -1,0 +1,119 @@
+//! Steps that run on the host, on dense copies of their operands.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use frit_compiler::{Placement, View};
+use frit_ir::{DType, Limits, Result, Sizes, Tensor, ensure};
+
+use super::Runner;
+use crate::Buffer;
+
+/// A view, and the bytes of its buffer that hold it, from and to the edges of words.
+struct Window {
+    placement: Placement,
+    buffer: Buffer,
+    /// The type of the elements in the buffer.
+    dtype: DType,
+    bytes: Range<usize>,
+}
+
+impl Window {
+    /// Whether its bytes are the view's elements in order, and nothing else.
+    fn is_exact(&self) -> bool {
+        let (size, count) = (self.dtype.size(), self.placement.shape.iter().product::<usize>());
+        self.run() == (0, count) && self.bytes == (self.placement.span.start * size..self.placement.span.end * size)
+    }
+
+    /// The first of the last axes that are dense, and the elements that those hold.
+    fn run(&self) -> (usize, usize) {
+        let Placement { shape, strides, .. } = &self.placement;
+        let (mut axis, mut count) = (shape.len(), 1);
+        while axis > 0 && (shape[axis - 1] == 1 || strides[axis - 1] == count as isize) {
+            (axis, count) = (axis - 1, count * shape[axis - 1]);
+        }
+        (axis, count)
+    }
+
+    fn fetch(&self, limits: &Limits) -> Result<Tensor> {
+        let mut bytes = Tensor::zeros(DType::U8, &[self.bytes.len()], limits)?;
+        self.buffer.read(self.bytes.start, bytes.bytes_mut()?).map(|()| bytes)
+    }
+
+    /// Calls `visit` with the bytes of each dense run: those in the window, and those in a dense copy.
+    fn for_each_run(&self, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let (Placement { offset, shape, strides, .. }, (axes, count)) = (&self.placement, self.run());
+        let (size, length) = (self.dtype.size(), count * self.dtype.size());
+        for run in 0..shape[..axes].iter().product() {
+            let (mut rest, mut start) = (run, *offset as isize);
+            for axis in (0..axes).rev() {
+                (start, rest) = (start + (rest % shape[axis]) as isize * strides[axis], rest / shape[axis]);
+            }
+            let start = start as usize * size - self.bytes.start;
+            visit(start..start + length, run * length..(run + 1) * length);
+        }
+    }
+}
+
+impl Runner {
+    /// Computes the results of the step at `position`, and the symbols that it defines.
+    pub(super) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Tensor>> {
+        let (loaded, start) = (Arc::clone(&self.loaded), Instant::now());
+        let step = &loaded.program.steps[position];
+        step.warn_if_costly("the GPU", &self.sizes);
+        let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
+        let children = &mut self.children[position];
+        let results = step.run_on_host(inputs, &mut self.sizes, limits, |child, inputs, outer| {
+            children[child].call(inputs, outer, limits)
+        });
+        self.times.iter_mut().for_each(|times| times[position] += start.elapsed().as_secs_f64());
+        results
+    }
+
+    /// Runs a subprogram, whose sizes may mention the `outer` ones.
+    fn call(&mut self, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
+        self.sizes.clone_from(outer);
+        let mut outputs = vec![Tensor::scalar(false); self.loaded.program.outputs.len()];
+        self.run_from_host(&|position| (&inputs[position]).into(), &mut outputs, limits).map(|()| outputs)
+    }
+
+    fn window(&self, view: &View) -> Result<Window> {
+        let (placement, buffer) = (self.loaded.program.place(view, &self.sizes)?, self.buffer(view.buffer.0)?);
+        let (dtype, span) = (self.loaded.program.buffer(view).dtype, &placement.span);
+        let bytes =
+            span.start * dtype.size() / 4 * 4..(span.end * dtype.size()).next_multiple_of(4).min(buffer.bytes());
+        Ok(Window { placement, buffer, dtype, bytes })
+    }
+
+    fn read(&self, view: &View, limits: &Limits) -> Result<Tensor> {
+        let window = self.window(view)?;
+        let mut tensor = Tensor::zeros(window.dtype, &window.placement.shape, limits)?;
+        if window.is_exact() {
+            window.buffer.read(window.bytes.start, tensor.bytes_mut()?)?;
+        } else if tensor.count() > 0 {
+            let (fetched, dense) = (window.fetch(limits)?, tensor.bytes_mut()?);
+            window.for_each_run(|from, to| dense[to].copy_from_slice(&fetched.bytes()[from]));
+        }
+        if window.dtype == view.dtype { Ok(tensor) } else { tensor.cast(view.dtype, limits) }
+    }
+
+    /// Stores the results of the step at `position` in its outputs.
+    pub(super) fn write_results(&self, position: usize, results: &[Tensor], limits: &Limits) -> Result<()> {
+        for (view, tensor) in self.loaded.program.steps[position].outputs.iter().zip(results) {
+            let window = self.window(view)?;
+            let fits = tensor.dtype() == view.dtype && tensor.shape() == window.placement.shape;
+            ensure!(fits, Internal, "{tensor:?} does not fit {view}");
+            let tensor = if window.dtype == view.dtype { tensor.clone() } else { tensor.cast(window.dtype, limits)? };
+            if window.is_exact() {
+                window.buffer.write(window.bytes.start, tensor.bytes())?;
+            } else if tensor.count() > 0 {
+                let mut fetched = window.fetch(limits)?;
+                let bytes = fetched.bytes_mut()?;
+                window.for_each_run(|to, from| bytes[to].copy_from_slice(&tensor.bytes()[from]));
+                window.buffer.write(window.bytes.start, bytes)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! Describes and times the steps of a run.
+
+use std::time::Instant;
+
+use frit_compiler::{Engine, Inputs, Report, Runner as _};
+use frit_ir::{Limits, Result, Tensor};
+
+use super::Runner;
+use super::binding::{Dispatch, Stage};
+use super::loaded::{Loaded, Method};
+use crate::driver::Command;
+
+/// A step that takes fewer seconds than this is timed over several replays, since one wait takes as long.
+const BRIEF: f64 = 300e-6;
+const REPEATS: usize = 16;
+
+pub fn inspect(runner: &mut Runner, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
+    let steps = runner.loaded.program.steps.len();
+    runner.run(inputs, &mut vec![Tensor::scalar(false); runner.loaded.program.outputs.len()], limits)?;
+    let mut samples = vec![Vec::new(); steps];
+    for _ in 0..timed_runs {
+        runner.times = Some(vec![0.0; steps]);
+        let (outcome, times) = (runner.repeat(limits), runner.times.take().unwrap_or_default());
+        outcome?;
+        samples.iter_mut().zip(times).for_each(|(samples, seconds)| samples.push(seconds));
+    }
+    let median = |mut samples: Vec<f64>| {
+        samples.sort_by(f64::total_cmp);
+        samples.get(samples.len() / 2).copied()
+    };
+    let mut report = Report { weight_bytes: runner.loaded.weight_bytes, ..Report::default() };
+    describe(runner, &samples.into_iter().map(median).collect::<Vec<_>>(), 0, &mut report)?;
+    Ok(report)
+}
+
+/// Runs the commands step by step, and adds each step's seconds to `times`.
+///
+/// # Safety
+/// As for [`Driver::launch`](crate::Driver::launch).
+pub unsafe fn time(
+    loaded: &Loaded,
+    dispatches: &[Dispatch],
+    mut commands: &[Command],
+    times: &mut [f64],
+) -> Result<()> {
+    let driver = loaded.gpu.driver();
+    let seconds_each = |commands: &[Command], repeats: usize| {
+        let recording =
+            driver.record(&commands.iter().cycle().take(repeats * commands.len()).cloned().collect::<Vec<_>>())?;
+        driver.synchronize()?;
+        let start = Instant::now();
+        // SAFETY: the caller vouches for the commands, which outlive the wait.
+        unsafe { driver.replay(&recording) }?;
+        driver.synchronize().map(|()| start.elapsed().as_secs_f64() / repeats as f64)
+    };
+    for dispatches in dispatches.chunk_by(|a, b| a.step == b.step) {
+        let (step, (own, rest)) = (dispatches[0].step, commands.split_at(dispatches.len()));
+        let (once, is_repeatable) = (seconds_each(own, 1)?, loaded.program.steps[step].overwrites.is_none());
+        times[step] += if once < BRIEF && is_repeatable { seconds_each(own, REPEATS)? } else { once };
+        commands = rest;
+    }
+    Ok(())
+}
+
+/// Adds the steps of the runner's last run. A subprogram that has never run has none.
+fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut Report) -> Result<()> {
+    let Some(bindings) = runner.bindings.iter().map(|bindings| bindings.first()).collect::<Option<Vec<_>>>() else {
+        return Ok(());
+    };
+    let (loaded, sizes) = (&runner.loaded, &runner.sizes);
+    report.arena_bytes += bindings.iter().flat_map(|binding| &binding.pieces).sum::<usize>();
+    report.live_bytes += loaded.planner.live_bytes(&loaded.program, sizes)?;
+    report.scratch_bytes += bindings.iter().map(|binding| binding.scratch_bytes).max().unwrap_or(0);
+    report.fusions.extend(loaded.program.fusions.iter().map(|opportunity| opportunity.at(sizes)));
+
+    let mut ran = Vec::new();
+    for binding in bindings {
+        for dispatches in binding.dispatches.chunk_by(|a, b| a.step == b.step) {
+            let Method::Kernels(kernels, _) = &loaded.methods[dispatches[0].step] else { continue };
+            let mut names: Vec<_> =
+                dispatches.iter().map(|dispatch| &kernels.launches[dispatch.launch].description[..]).collect();
+            names.dedup();
+            ran.push((dispatches[0].step, Engine::Kernel, names.join("; ")));
+        }
+        for stage in &binding.stages {
+            if let Stage::Host(step, reason) = stage {
+                let engine = loaded.program.steps[*step].host_engine();
+                ran.push((*step, engine, if engine == Engine::Fallback { reason.clone() } else { String::new() }));
+            }
+        }
+    }
+    ran.sort_by_key(|&(position, ..)| position);
+    for (position, engine, kernel) in ran {
+        let mut step = loaded.program.steps[position].report(sizes, engine, kernel);
+        (step.depth, step.seconds) = (depth, seconds.get(position).copied().flatten());
+        report.steps.push(step);
+        runner.children[position].iter().try_for_each(|child| describe(child, &[], depth + 1, report))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! Runs programs on a GPU.
+//!
+//! Work is done at four rates. Loading uploads the weights, and generates and compiles every kernel. Binding, once for
+//! each set of sizes, plans the arena and works out the launches' parameters. Wiring joins those to the memory at hand,
+//! and records them if they are used again. A run then replays the recording, and waits.
+
+mod binding;
+mod host;
+mod inspect;
+mod listing;
+mod loaded;
+mod precision;
+mod runner;
+mod target;
+mod tensor;
+mod weights;
+
+use std::sync::Arc;
+
+use frit_compiler::{Backend, Executable, Precision, Program};
+use frit_ir::{Limits, Result};
+
+use crate::{Capabilities, Gpu};
+pub use listing::Listing;
+pub use runner::Runner;
+pub use tensor::DeviceTensor;
+
+/// A GPU, with the weights of the programs that it has loaded.
+pub struct GpuBackend {
+    gpu: Gpu,
+    capabilities: Capabilities,
+    precision: Precision,
+    weights: weights::Store,
+}
+
+impl GpuBackend {
+    /// A back end on `gpu`. The `host` computes the weights that are not stored as they are used.
+    pub fn new(gpu: Gpu, host: Box<dyn Backend>, precision: Precision) -> Self {
+        Self { capabilities: gpu.capabilities().clone(), gpu, precision, weights: weights::Store::new(host) }
+    }
+
+    /// Chooses kernels and lays out memory as if for another device, which must have nothing that this one lacks.
+    #[must_use]
+    pub fn posing_as(self, capabilities: Capabilities) -> Self {
+        Self { capabilities, ..self }
+    }
+}
+
+impl Backend for GpuBackend {
+    fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
+        Ok(loaded::Loaded::new(program, self, &mut self.weights.loader(&self.gpu, limits))?)
+    }
+}

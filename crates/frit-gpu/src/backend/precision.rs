@@ -1,0 +1,57 @@
+//! Chooses the `f32` buffers that a lower precision stores in 16 bits. Kernels still compute in `f32`.
+//!
+//! They are the operands and the results of products, and what carries those to the next one. Masks, statistics, biases
+//! and arithmetic on sizes keep their range, and inputs and outputs their declared types.
+
+use frit_compiler::{Home, Precision, Program, Step};
+use frit_ir::{DType, Expr, Op};
+
+/// How many of a step's first inputs are multiplied.
+fn factors(step: &Step) -> usize {
+    match step.op {
+        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => 2,
+        Op::Attention { .. } => 3,
+        _ => 0,
+    }
+}
+
+pub fn narrow(program: &mut Program, precision: Precision) {
+    let dtype = match precision {
+        Precision::F16 => DType::F16,
+        Precision::Bf16 => DType::BF16,
+        _ => return,
+    };
+    let can_narrow = |buffer: &frit_compiler::Buffer| {
+        buffer.dtype == DType::F32 && matches!(buffer.home, Home::Arena | Home::Weight(_))
+    };
+    let mut allowed: Vec<_> = program.buffers.iter().map(can_narrow).collect();
+    let mut wanted = vec![false; allowed.len()];
+    for step in &program.steps {
+        for (position, view) in step.reads().enumerate() {
+            let (is_factor, is_mask) =
+                (position < factors(step), position == 3 && matches!(step.op, Op::Attention { .. }));
+            wanted[view.buffer.0] |= is_factor;
+            allowed[view.buffer.0] &= !is_mask && (is_factor || program.weight(view).is_none());
+        }
+    }
+    for step in &program.steps {
+        let carries = match &step.op {
+            Op::Map(expr) => *expr == Expr::identity(DType::F32),
+            op => matches!(op, Op::Pool { .. } | Op::Pad { .. } | Op::Resample(_) | Op::Normalize { .. }),
+        };
+        let is_narrow = |buffer: usize| wanted[buffer] && allowed[buffer];
+        if factors(step) > 0 || carries && is_narrow(step.inputs[0].buffer.0) {
+            wanted[step.outputs[0].buffer.0] = true;
+        }
+    }
+    for (position, buffer) in program.buffers.iter_mut().enumerate() {
+        if wanted[position] && allowed[position] {
+            buffer.dtype = dtype;
+        }
+    }
+    let Program { steps, buffers, .. } = program;
+    for step in steps {
+        let size = |view: &frit_compiler::View| buffers[view.buffer.0].dtype.size();
+        step.overwrites = step.overwrites.filter(|&input| size(&step.inputs[input]) == size(&step.outputs[0]));
+    }
+}

@@ -1,0 +1,326 @@
+//! One session's memory on the device, and the loop that runs a program in it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use frit_compiler::{Home, Inputs, Report};
+use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
+
+use super::DeviceTensor;
+use super::binding::{Binding, Dispatch, Stage, Wiring};
+use super::loaded::{Loaded, Method};
+use super::tensor::allocate_roomy;
+use crate::driver::Command;
+use crate::{Buffer, Faults};
+
+/// How many sets of sizes a session keeps, in each segment. Each has at most one recording of each stage.
+const BINDINGS: usize = 32;
+
+/// A loaded program with memory of its own. Every run ends with the device idle.
+pub struct Runner {
+    pub(super) loaded: Arc<Loaded>,
+    pub(super) sizes: Sizes,
+    /// For each segment, the most recently used first.
+    pub(super) bindings: Vec<Vec<Binding>>,
+    /// For each step, a runner for each of its subprograms.
+    pub(super) children: Vec<Vec<Runner>>,
+    /// While steps are timed, the seconds that each has taken.
+    pub(super) times: Option<Vec<f64>>,
+    /// The arena: for each segment, the pieces of its chunk.
+    chunks: Vec<Vec<Buffer>>,
+    /// At most one.
+    scratch: Vec<Buffer>,
+    faults: Option<Faults>,
+    /// During a run, the inputs and then the outputs that have their places so far.
+    terminals: Vec<Option<Buffer>>,
+    /// Where inputs from the host go, and where outputs for it come from.
+    staged_inputs: Vec<DeviceTensor>,
+    staged_outputs: Vec<DeviceTensor>,
+    /// Whether the last run took its inputs from the host, and succeeded.
+    can_repeat: bool,
+}
+
+impl Runner {
+    pub(super) fn new(loaded: Arc<Loaded>) -> Self {
+        let children = loaded.methods.iter().map(|method| match method {
+            Method::Host { subprograms, .. } => subprograms.iter().cloned().map(Self::new).collect(),
+            Method::Kernels(..) => Vec::new(),
+        });
+        Self {
+            sizes: Sizes::default(),
+            bindings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
+            children: children.collect(),
+            times: None,
+            chunks: vec![Vec::new(); loaded.program.segments.len()],
+            scratch: Vec::new(),
+            faults: None,
+            terminals: Vec::new(),
+            staged_inputs: Vec::new(),
+            staged_outputs: Vec::new(),
+            can_repeat: false,
+            loaded,
+        }
+    }
+
+    /// Computes the outputs from inputs on the device, and leaves them there. It reuses the memory of `outputs`.
+    pub fn run_on_device(
+        &mut self,
+        inputs: &[&DeviceTensor],
+        outputs: &mut Vec<DeviceTensor>,
+        limits: &Limits,
+    ) -> Result<()> {
+        self.can_repeat = false;
+        self.sizes.clear();
+        self.execute(inputs, outputs, limits)
+    }
+
+    /// Does the last run's work again, on the copies of its inputs that are still on the device, and fetches nothing.
+    pub fn repeat(&mut self, limits: &Limits) -> Result<()> {
+        ensure!(self.can_repeat, Input, "there is no successful run on inputs from the host to repeat");
+        self.sizes.clear();
+        self.execute_staged(limits)
+    }
+
+    /// Runs on inputs from the host, within the sizes that are set already.
+    pub(super) fn run_from_host(
+        &mut self,
+        inputs: Inputs<'_, '_>,
+        outputs: &mut [Tensor],
+        limits: &Limits,
+    ) -> Result<()> {
+        self.can_repeat = false;
+        for position in 0..self.loaded.program.inputs.len() {
+            let input = inputs(position);
+            if position == self.staged_inputs.len() {
+                self.staged_inputs.push(DeviceTensor::zeros(&self.loaded.gpu, input.dtype, input.shape)?);
+            }
+            if self.staged_inputs[position].write(input)? {
+                self.unwire();
+            }
+        }
+        self.execute_staged(limits)?;
+        self.staged_outputs.iter().zip(outputs).try_for_each(|(staged, output)| staged.read(output, limits))?;
+        self.can_repeat = true;
+        Ok(())
+    }
+
+    fn execute_staged(&mut self, limits: &Limits) -> Result<()> {
+        let (inputs, mut outputs) = (std::mem::take(&mut self.staged_inputs), std::mem::take(&mut self.staged_outputs));
+        let outcome = self.execute(&inputs.iter().collect::<Vec<_>>(), &mut outputs, limits);
+        (self.staged_inputs, self.staged_outputs) = (inputs, outputs);
+        outcome
+    }
+
+    fn execute(&mut self, inputs: &[&DeviceTensor], outputs: &mut Vec<DeviceTensor>, limits: &Limits) -> Result<()> {
+        let loaded = Arc::clone(&self.loaded);
+        let (program, gpu) = (&loaded.program, &loaded.gpu);
+        ensure!(inputs.len() == program.inputs.len(), Internal, "there are {} inputs", inputs.len());
+        for (input, declared) in inputs.iter().zip(&program.inputs) {
+            let (name, dtype) = (&declared.name, input.dtype());
+            ensure!(dtype == declared.ty.dtype, Input, "input {name:?} holds {dtype}, but must be {}", declared.ty);
+            ensure!(input.buffer().gpu().is(gpu), Input, "input {name:?} is on another device");
+        }
+        program.learn_sizes(&mut self.sizes, |position| inputs[position].shape())?;
+        outputs.retain(|output| output.buffer().gpu().is(gpu));
+        outputs.truncate(program.outputs.len());
+        while outputs.len() < program.outputs.len() {
+            outputs.push(DeviceTensor::zeros(gpu, DType::Bool, &[0])?);
+        }
+        if self.faults.is_none() {
+            self.faults = Some(Faults::new(gpu)?);
+        }
+        self.terminals.extend(inputs.iter().map(|input| Some(input.buffer().clone())));
+        self.terminals.resize(inputs.len() + outputs.len(), None);
+        let outcome = self.run_segments(&loaded, outputs, limits);
+        self.terminals.clear();
+        // A fault is the cause of whatever went wrong after it, and must not be left for the next run to find.
+        self.wait().and(outcome)
+    }
+
+    fn run_segments(&mut self, loaded: &Loaded, outputs: &mut [DeviceTensor], limits: &Limits) -> Result<()> {
+        let mut needed = loaded.weight_bytes;
+        // The results of the step that ended a segment, which have no place until the next one starts.
+        let mut waiting: Option<(usize, Vec<Tensor>)> = None;
+        for segment in 0..loaded.program.segments.len() {
+            self.enter(segment, outputs, &mut needed, limits)?;
+            if let Some((step, results)) = waiting.take() {
+                self.write_results(step, &results, limits)?;
+            }
+            for stage in 0..self.bindings[segment][0].stages.len() {
+                limits.check_time()?;
+                match self.bindings[segment][0].stages[stage] {
+                    Stage::Device(ref dispatches) => self.run_dispatches(segment, stage, dispatches.clone())?,
+                    Stage::Host(position, _) => {
+                        self.wait()?;
+                        let step = &loaded.program.steps[position];
+                        let results = self.run_on_host(position, limits).context(|| step.label())?;
+                        if step.op.defines().is_empty() {
+                            self.write_results(position, &results, limits)?;
+                        } else {
+                            waiting = Some((position, results));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the device, and reports the first fault that a kernel has recorded.
+    fn wait(&self) -> Result<()> {
+        let Some(faults) = self.faults.as_ref().filter(|_| self.loaded.can_fault) else {
+            return self.loaded.gpu.driver().synchronize();
+        };
+        let label = |step: u32| self.loaded.program.steps.get(step as usize).map_or("a kernel", |step| step.label());
+        faults.take()?.map_or(Ok(()), |(step, error)| Err(error.context(label(step))))
+    }
+
+    /// Brings the binding for the current sizes to the front, and gives the segment its memory.
+    fn enter(
+        &mut self,
+        segment: usize,
+        outputs: &mut [DeviceTensor],
+        needed: &mut usize,
+        limits: &Limits,
+    ) -> Result<()> {
+        let bindings = &mut self.bindings[segment];
+        match bindings.iter().position(|binding| binding.sizes == self.sizes) {
+            Some(found) => bindings[..=found].rotate_right(1),
+            None => {
+                let binding = Binding::new(&self.loaded, segment, &self.sizes)?;
+                bindings.truncate(BINDINGS - 1);
+                bindings.insert(0, binding);
+            }
+        }
+        let (binding, program) = (&self.bindings[segment][0], &self.loaded.program);
+        *needed = needed.saturating_add(binding.bytes);
+        limits.check_memory(needed.saturating_add(binding.scratch_bytes), "the run")?;
+
+        let mut has_moved = false;
+        for (position, shape) in &binding.outputs {
+            has_moved |= outputs[*position].reset(program.outputs[*position].ty.dtype, shape)?;
+            self.terminals[program.inputs.len() + position] = Some(outputs[*position].buffer().clone());
+        }
+        let holds = |buffers: &[Buffer], sizes: &[usize]| {
+            sizes.len() <= buffers.len() && sizes.iter().zip(buffers).all(|(&bytes, buffer)| bytes <= buffer.bytes())
+        };
+        if has_moved
+            || !holds(&self.chunks[segment], &binding.pieces)
+            || !holds(&self.scratch, &[binding.scratch_bytes])
+        {
+            self.grow(segment)?;
+        }
+        self.wire(segment)
+    }
+
+    fn grow(&mut self, segment: usize) -> Result<()> {
+        // Wirings would keep the old memory alive beside the new.
+        self.unwire();
+        let binding = &self.bindings[segment][0];
+        for (buffers, sizes) in
+            [(&mut self.chunks[segment], &binding.pieces[..]), (&mut self.scratch, &[binding.scratch_bytes])]
+        {
+            for (position, &bytes) in sizes.iter().enumerate() {
+                let held = buffers.get(position).map(Buffer::bytes);
+                if held.is_none_or(|held| held < bytes) {
+                    buffers.truncate(position);
+                    buffers.push(allocate_roomy(&self.loaded.gpu, held.unwrap_or(0), bytes)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn unwire(&mut self) {
+        self.bindings.iter_mut().flatten().for_each(|binding| binding.wiring = None);
+    }
+
+    /// Makes the commands of the segment's binding, unless it has them for the same memory.
+    fn wire(&mut self, segment: usize) -> Result<()> {
+        let memory =
+            || self.terminals.iter().flatten().chain(self.chunks[..=segment].iter().flatten()).chain(&self.scratch);
+        if let Some(wiring) = &mut self.bindings[segment][0].wiring
+            && wiring.memory.len() == memory().count()
+            && wiring.memory.iter().zip(memory()).all(|(old, new)| old.starts_with(new))
+        {
+            wiring.is_repeated = true;
+            return Ok(());
+        }
+        let binding = &self.bindings[segment][0];
+        let commands = binding.dispatches.iter().map(|dispatch| self.command(dispatch)).collect::<Result<_>>()?;
+        let (memory, recordings) = (memory().cloned().collect(), vec![None; binding.stages.len()]);
+        self.bindings[segment][0].wiring = Some(Wiring { memory, commands, recordings, is_repeated: false });
+        Ok(())
+    }
+
+    fn command(&self, dispatch: &Dispatch) -> Result<Command> {
+        let (Method::Kernels(kernels, functions), Some(faults)) = (&self.loaded.methods[dispatch.step], &self.faults)
+        else {
+            return Err(error!(Internal, "a dispatch has no kernel"));
+        };
+        let buffer = |id: &frit_compiler::BufferId| match id.0.checked_sub(self.loaded.program.buffers.len()) {
+            Some(index) => self.scratch[0].slice(dispatch.scratch[index].start, dispatch.scratch[index].len()),
+            None => self.buffer(id.0),
+        };
+        let buffers = kernels.launches[dispatch.launch].buffers.iter().map(buffer).collect::<Result<Vec<_>>>()?;
+        functions[dispatch.launch].command(
+            dispatch.groups,
+            &buffers,
+            &dispatch.arguments,
+            (faults, dispatch.step as u32),
+        )
+    }
+
+    /// Where a buffer of the program is in this run, once its segment has started.
+    pub(super) fn buffer(&self, id: usize) -> Result<Buffer> {
+        let (program, buffer) = (&self.loaded.program, &self.loaded.program.buffers[id]);
+        let found = match buffer.home {
+            Home::Input(position) => self.terminals[position].clone(),
+            Home::Output(position) => self.terminals[program.inputs.len() + position].clone(),
+            Home::Weight(_) => self.loaded.weights[id].as_deref().cloned(),
+            Home::Arena => {
+                let bytes = byte_size(buffer.dtype, &[self.sizes.length(&buffer.count)?])?;
+                let place = self.bindings[buffer.segment].first().and_then(|binding| binding.places.get(&id));
+                place.map(|&(piece, offset)| self.chunks[buffer.segment][piece].slice(offset, bytes)).transpose()?
+            }
+        };
+        found.ok_or_else(|| error!(Internal, "buffer {id} has no memory"))
+    }
+
+    fn run_dispatches(&mut self, segment: usize, stage: usize, dispatches: Range<usize>) -> Result<()> {
+        let (driver, binding) = (self.loaded.gpu.driver(), &mut self.bindings[segment][0]);
+        let Some(wiring) = binding.wiring.as_mut().filter(|_| !dispatches.is_empty()) else { return Ok(()) };
+        let (commands, recording) = (&wiring.commands[dispatches.clone()], &mut wiring.recordings[stage]);
+        if wiring.is_repeated && recording.is_none() {
+            *recording = Some(driver.record(commands)?);
+        }
+        // SAFETY: each kernel stays inside the views of its step, and checks the indices that come from data. The binding
+        // proved that the views lie inside their buffers, and the wiring keeps those alive.
+        unsafe {
+            match (&mut self.times, recording) {
+                (Some(times), _) => {
+                    super::inspect::time(&self.loaded, &binding.dispatches[dispatches], commands, times)
+                }
+                (None, Some(recording)) => driver.replay(recording),
+                (None, None) => driver.launch(commands),
+            }
+        }
+    }
+}
+
+impl frit_compiler::Runner for Runner {
+    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
+        self.sizes.clear();
+        self.run_from_host(inputs, outputs, limits)
+    }
+
+    fn inspect(&mut self, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
+        super::inspect::inspect(self, inputs, timed_runs, limits)
+    }
+
+    fn memory(&self) -> usize {
+        let arena = self.chunks.iter().flatten().chain(&self.scratch).map(Buffer::bytes);
+        let staged = self.staged_inputs.iter().chain(&self.staged_outputs).map(DeviceTensor::capacity);
+        arena.chain(staged).chain(self.children.iter().flatten().map(Self::memory)).sum()
+    }
+}

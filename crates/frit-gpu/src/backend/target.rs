@@ -1,0 +1,76 @@
+//! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
+
+use frit_compiler::{Step, Target, View};
+use frit_ir::{DType, Expr, Op};
+
+use super::{GpuBackend, Listing};
+
+/// An epilogue with more operands than this could need more buffers than a device binds.
+const MOST_OPERANDS: usize = 8;
+
+macro_rules! target {
+    ($($backend:ty),*) => {$(
+        impl Target for $backend {
+            fn widens(&self, _: DType) -> bool {
+                true
+            }
+
+            fn has_kernel(&self, op: &Op, dtype: DType) -> bool {
+                matches!(op, Op::SortEdges(_) | Op::EntryRows(_)) || matches!(op, Op::Aggregate { .. }) && dtype == DType::F32
+            }
+
+            fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
+                let is_product = matches!(op, Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. });
+                is_product || dtype == DType::F32 && takes_epilogue(op)
+            }
+
+            fn runs_as_epilogue(&self, expr: &Expr) -> bool {
+                let is_portable = |dtype: DType| !dtype.is_float() || (16..=32).contains(&dtype.bits());
+                expr.args().count() <= MOST_OPERANDS && expr.instrs().iter().all(|&(_, dtype)| is_portable(dtype))
+            }
+
+            fn reads(&self, op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
+                reads(op, position, view, is_weight)
+            }
+
+            fn writes(&self, op: &Op, view: &View) -> bool {
+                matches!(op, Op::Map(_)) || view.has_dense_rows()
+            }
+
+            fn overwrites(&self, step: &Step, _: usize) -> bool {
+                matches!(step.op, Op::Map(_))
+            }
+        }
+    )*};
+}
+
+target!(GpuBackend, Listing);
+
+fn takes_epilogue(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Pool { .. }
+            | Op::Normalize { .. }
+            | Op::Softmax { .. }
+            | Op::Reduce { .. }
+            | Op::Gather(_)
+            | Op::Resample(_)
+            | Op::SegmentReduce(_)
+            | Op::Aggregate { .. }
+    )
+}
+
+/// Every kernel takes any strides. A copy pays where the same elements would be read many times, far apart.
+fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
+    match op {
+        Op::MatMul | Op::Attention { .. } => {
+            position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
+        }
+        Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => !is_weight || view.is_dense(),
+        // An image of a few planes, as a network's first layer gets it, has no runs of channels to gain.
+        Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => {
+            view.has_dense_rows() || view.shape[view.rank() - 1].is_at_most(&3.into())
+        }
+        _ => true,
+    }
+}

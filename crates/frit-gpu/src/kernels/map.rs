@@ -1,0 +1,108 @@
+//! Fused elementwise regions, copies, and tensors that are made from sizes.
+
+use frit_compiler::View;
+use frit_ir::{DType, Dim, Expr, Result};
+
+use super::Lowering;
+
+/// `output = expr(inputs)`, which all have one shape.
+pub fn map(l: &mut Lowering<'_>, expr: &Expr, inputs: &[View], output: &View) -> Result<()> {
+    let mut views = inputs.to_vec();
+    views.push(output.clone());
+    // Neighbouring threads write neighbours in memory.
+    let mut order: Vec<_> = (0..output.rank()).filter(|&axis| output.shape[axis] != 1).collect();
+    order.sort_by_key(|&axis| output.strides[axis] == 1);
+    let mut views: Vec<_> = views.iter().map(|view| view.transpose(&order)).collect();
+    merge_last_axes(&mut views);
+
+    let (inputs, output) = (&views[..inputs.len()], &views[inputs.len()]);
+    let (count, lanes) = (Dim::product(&output.shape), l.row_lanes(output));
+    let launch = |l: &mut Lowering<'_>, lanes| {
+        l.for_each(&format!("map, {lanes} per thread"), (&count, lanes), |cx, at| {
+            let args: Vec<_> = inputs.iter().map(|view| cx.operand(view, lanes).read_flat(at)).collect();
+            cx.operand(output, lanes).write_flat(at, &cx.evaluate(expr, &args, lanes));
+        })
+    };
+    if let Some(across) = transposed_axis(inputs, output) {
+        return tiled(l, expr, inputs, output, across);
+    }
+    if lanes == 1 && output.rank() == 1 && count.as_const().is_none() {
+        return l.choose(&count, count.div_floor(4) * 4, |l, is_multiple| launch(l, if is_multiple { 4 } else { 1 }));
+    }
+    launch(l, lanes)
+}
+
+/// Joins the last axes for as long as they follow on in every view, which gives the longest runs to cut lanes from.
+fn merge_last_axes(views: &mut [View]) {
+    while let Some(outer) = views[0].rank().checked_sub(2)
+        && views.iter().all(|view| view.strides[outer] == &view.strides[outer + 1] * &view.shape[outer + 1])
+    {
+        for view in &mut *views {
+            let length = view.shape.remove(outer) * &view.shape[outer];
+            view.shape[outer] = length;
+            view.strides.remove(outer);
+        }
+    }
+}
+
+/// The side of the squares that a transposition moves through shared memory.
+const TILE: usize = 32;
+
+/// The axis along which the first input is dense, if that is not the output's and both are long enough for tiles.
+fn transposed_axis(inputs: &[View], output: &View) -> Option<usize> {
+    let (input, last) = (inputs.first()?, output.rank().checked_sub(1)?);
+    let is_long = |axis: usize| output.shape[axis].as_usize().is_none_or(|length| length >= TILE / 2);
+    let is_strided = input.strides[last] != 0 && input.strides[last] != 1 && input.dtype == DType::F32;
+    (0..last).find(|&axis| is_strided && input.strides[axis] == 1 && is_long(axis) && is_long(last))
+}
+
+/// A map whose first input is read along `across`, and turned in shared memory.
+fn tiled(l: &mut Lowering<'_>, expr: &Expr, inputs: &[View], output: &View, across: usize) -> Result<()> {
+    const ROWS_AT_ONCE: usize = 8;
+    let last = output.rank() - 1;
+    let order: Vec<_> = (0..last).filter(|&axis| axis != across).chain([across, last]).collect();
+    let (outer, output) = (last - 1, output.transpose(&order));
+    let (rows, columns) = (&output.shape[outer], &output.shape[last]);
+    let grid = [&Dim::product(&output.shape[..outer]), &rows.div_ceil(TILE), &columns.div_ceil(TILE)];
+    l.launch("map, transposed in tiles", TILE * ROWS_AT_ONCE, |cx| {
+        let (k, [batch, tile_row, tile_column]) = (cx.k, cx.split(cx.k.group(), grid));
+        let operands: Vec<_> = inputs.iter().map(|view| cx.operand(&view.transpose(&order), 1)).collect();
+        let (output, tile) = (cx.operand(&output, 1), k.shared(DType::F32, TILE * (TILE + 1)));
+        let (near, far) = (k.thread() % TILE, k.thread() / TILE);
+        let place = |row, column| {
+            let (row, column) = (tile_row * TILE + row, tile_column * TILE + column);
+            let is_inside = cx.is_inside(row, rows, TILE) & cx.is_inside(column, columns, TILE);
+            (is_inside, [(0..outer, batch), (outer..last, row), (last..last + 1, column)])
+        };
+        for far in (0..TILE).step_by(ROWS_AT_ONCE).map(|step| far + step) {
+            let (is_inside, position) = place(near, far);
+            k.when(is_inside, || tile.store(near * (TILE + 1) + far, &operands[0].read(&position)));
+        }
+        k.barrier();
+        for far in (0..TILE).step_by(ROWS_AT_ONCE).map(|step| far + step) {
+            let (is_inside, position) = place(far, near);
+            k.when(is_inside, || {
+                let mut args = vec![tile.load(far * (TILE + 1) + near)];
+                args.extend(operands[1..].iter().map(|operand| operand.read(&position)));
+                output.write(&position, &cx.evaluate(expr, &args, 1));
+            });
+        }
+        Dim::product(grid)
+    })
+}
+
+pub fn iota(l: &mut Lowering<'_>) -> Result<()> {
+    l.for_each("iota", (&l.step.outputs[0].shape[0], 1), |cx, at| cx.output(1).write_flat(at, &[at]))
+}
+
+pub fn sizes(l: &mut Lowering<'_>, dims: &[Dim]) -> Result<()> {
+    l.launch("sizes", 1, |cx| {
+        let output = cx.output(1);
+        for (position, dim) in dims.iter().enumerate() {
+            let high = dim.div_floor(1i64 << 32);
+            let [low, high] = [dim - &high * (1i64 << 32), high].map(|half| cx.parameter(&half).cast(DType::U64));
+            output.write_flat(cx.k.index(position), &[low | high << 32]);
+        }
+        Dim::ONE
+    })
+}

@@ -1,0 +1,190 @@
+//! Turns each step of a program into launches of generated kernels.
+//!
+//! A template is a function that adds launches to a [`Lowering`]. It sees sizes as [`Dim`]s: a number becomes a constant
+//! in the kernel, and anything else a parameter. So kernels are made once, when a program is loaded, and where the best
+//! one depends on the sizes, [`Lowering::choose`] makes each and a binding picks.
+
+mod attention;
+mod context;
+mod indexing;
+mod map;
+mod operand;
+mod product;
+mod rows;
+mod scan;
+mod sparse;
+mod team;
+mod tile;
+mod windows;
+
+use frit_compiler::{BufferId, Program, Step, View};
+use frit_ir::{DType, Dim, Op, Result, TensorType, bail};
+
+use crate::Capabilities;
+use crate::lang::{Builder, Kernel, Value};
+use context::Context;
+
+/// The threads in a group, unless a template has its reasons.
+const THREADS: usize = 256;
+
+/// One launch, at any sizes.
+pub struct Launch {
+    pub kernel: Kernel,
+    /// The algorithm, for people.
+    pub description: String,
+    /// It is skipped if this is zero.
+    pub groups: Dim,
+    /// It is skipped unless the first of each pair is at most the second.
+    pub conditions: Vec<(Dim, Dim)>,
+    /// Those beyond the program's number the step's scratch buffers.
+    pub buffers: Vec<BufferId>,
+    pub arguments: Vec<Dim>,
+}
+
+/// The kernels of one step.
+#[derive(Default)]
+pub struct Kernels {
+    pub launches: Vec<Launch>,
+    /// The buffers that only this step uses. Their contents start undefined.
+    pub scratch: Vec<TensorType>,
+}
+
+/// The making of one step's [`Kernels`].
+pub struct Lowering<'a> {
+    pub capabilities: &'a Capabilities,
+    pub program: &'a Program,
+    pub step: &'a Step,
+    conditions: Vec<(Dim, Dim)>,
+    made: Kernels,
+}
+
+/// The kernels of `step`. An `Unsupported` error says why the device has none.
+pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities) -> Result<Kernels> {
+    let mut lowering = Lowering { capabilities, program, step, conditions: Vec::new(), made: Kernels::default() };
+    let l = &mut lowering;
+    match &step.op {
+        Op::Map(expr) => map::map(l, expr, &step.inputs, &step.outputs[0]),
+        Op::Iota(_) => map::iota(l),
+        Op::Sizes(dims) => map::sizes(l, dims),
+        Op::Pad { pads, mode } => indexing::pad(l, pads, *mode),
+        Op::Gather(axis) => indexing::gather(l, *axis),
+        Op::GatherElements(axis) => indexing::gather_elements(l, *axis),
+        Op::CheckIndices(length) => indexing::check_indices(l, length),
+        Op::Resample(axis) => indexing::resample(l, *axis),
+        Op::Reduce { kind, axes } => rows::reduce(l, *kind, axes),
+        Op::ArgReduce { axis, largest, last } => rows::arg_reduce(l, *axis, *largest, *last),
+        Op::Normalize { axes, epsilon, center } => rows::normalize(l, axes, *epsilon, *center),
+        Op::Softmax { axis, log } => rows::softmax(l, *axis, *log),
+        Op::TopK { axis, k, largest } => scan::top_k(l, *axis, k, *largest),
+        Op::Scan { kind, axis } => scan::scan(l, *kind, &step.inputs[0], &step.outputs[0], *axis),
+        Op::Scatter { axis, combine } => sparse::scatter(l, *axis, *combine),
+        Op::ScatterElements { axis, combine } => sparse::scatter_elements(l, *axis, *combine),
+        Op::SortEdges(rows) => sparse::sort_edges(l, rows),
+        Op::SegmentReduce(kind) => sparse::segment_reduce(l, *kind),
+        Op::EntryRows(entries) => sparse::entry_rows(l, entries),
+        Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
+        Op::MatMul => product::matmul(l),
+        Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),
+        Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),
+        Op::Pool { kind, taps, window } => windows::pool(l, *kind, taps, window),
+        Op::Attention { scale, zero_masked_rows } => attention::attention(l, *scale, *zero_masked_rows),
+        op => bail!(Unsupported, "there is no GPU kernel for {}", op.name()),
+    }?;
+    Ok(lowering.made)
+}
+
+impl Lowering<'_> {
+    /// Adds a launch. `write` writes the kernel, and gives its number of groups.
+    fn launch(&mut self, description: &str, threads: usize, write: impl FnOnce(&Context<'_>) -> Dim) -> Result<()> {
+        let builder = Builder::unchecked(threads);
+        let context = Context::new(&builder, self);
+        let groups = write(&context);
+        let (kernel, (buffers, arguments)) = (builder.finish()?, context.arguments());
+        self.capabilities.check(&kernel)?;
+        let (description, conditions) = (description.to_owned(), self.conditions.clone());
+        self.made.launches.push(Launch { kernel, description, groups, conditions, buffers, arguments });
+        Ok(())
+    }
+
+    /// Adds a launch with one thread for every `lanes` of `count` elements. `write` gets the first of them.
+    fn for_each(
+        &mut self,
+        description: &str,
+        (count, lanes): (&Dim, usize),
+        write: impl for<'k> FnOnce(&Context<'k>, Value<'k>),
+    ) -> Result<()> {
+        let threads = count.div_floor(lanes);
+        self.launch(description, THREADS, |cx| {
+            let thread = cx.k.group() * THREADS + cx.k.thread();
+            cx.k.return_if(!cx.is_inside(thread, &threads, THREADS));
+            write(cx, thread * lanes);
+            threads.div_ceil(THREADS)
+        })
+    }
+
+    /// Adds what `write` adds for `true` where `a <= b`, and for `false` elsewhere.
+    fn choose(
+        &mut self,
+        a: &Dim,
+        b: impl Into<Dim>,
+        mut write: impl FnMut(&mut Self, bool) -> Result<()>,
+    ) -> Result<()> {
+        let b = b.into();
+        let cases = [(true, a.clone(), b.clone()), (false, b + 1, a.clone())];
+        if let Some((known, ..)) = cases.iter().find(|(_, low, high)| low.is_at_most(high)) {
+            return write(self, *known);
+        }
+        cases.into_iter().try_for_each(|(case, low, high)| {
+            self.conditions.push((low, high));
+            write(self, case).map(|()| _ = self.conditions.pop())
+        })
+    }
+
+    /// A dense buffer for this step alone.
+    fn scratch(&mut self, dtype: DType, shape: &[Dim]) -> View {
+        let ty = TensorType::new(dtype, shape);
+        let view = View::dense(BufferId(self.program.buffers.len() + self.made.scratch.len()), &ty);
+        self.made.scratch.push(ty);
+        view
+    }
+
+    /// The type that `view`'s elements have in memory, which a precision may have made narrower than their own.
+    fn storage(&self, view: &View) -> DType {
+        self.program.buffers.get(view.buffer.0).map_or(view.dtype, |buffer| buffer.dtype)
+    }
+
+    /// How many elements of `view` a thread should take at once, out of runs of `length`.
+    fn lanes(&self, view: &View, length: &Dim) -> usize {
+        dividing(length, (16 / self.storage(view).size()).clamp(4, 8))
+    }
+
+    /// [`Lowering::lanes`] along the last axis.
+    fn row_lanes(&self, view: &View) -> usize {
+        view.shape.last().map_or(1, |length| self.lanes(view, length))
+    }
+}
+
+/// Whether `dim` is a multiple of `factor` at all sizes.
+fn is_multiple(dim: &Dim, factor: usize) -> bool {
+    dim.div_floor(factor) * factor == *dim
+}
+
+/// The largest power of two, up to `most`, that `dim` is a multiple of at all sizes.
+fn dividing(dim: &Dim, most: usize) -> usize {
+    (0..=most.ilog2()).map(|power| 1 << power).rfind(|&factor| is_multiple(dim, factor)).unwrap_or(1)
+}
+
+/// `view` with the lengths of `shape` on its first axes, where its own are the same or else broadcast.
+fn stretched(view: &View, shape: &[Dim]) -> View {
+    View { shape: [shape, &view.shape[shape.len()..]].concat(), ..view.clone() }
+}
+
+/// The type that sums and comparisons of `dtype` are done in.
+fn wide(dtype: DType) -> DType {
+    match dtype {
+        _ if dtype.bits() >= 32 => dtype,
+        _ if dtype.is_float() => DType::F32,
+        _ if dtype.is_signed_integer() => DType::I32,
+        _ => DType::U32,
+    }
+}

@@ -1,0 +1,105 @@
+//! Running totals and rankings along one axis.
+
+use frit_compiler::View;
+use frit_ir::{Dim, Reduction, Result};
+
+use super::rows::compare;
+use super::team::Exchange;
+use super::{Lowering, THREADS, wide};
+
+/// The elements that a thread takes in a long line.
+const RUN: usize = 8;
+
+/// A line of up to this length is one thread's work.
+const SHORT: usize = 128;
+
+fn with_axis_last(view: &View, axis: usize) -> View {
+    view.transpose(&(0..view.rank()).filter(|&other| other != axis).chain([axis]).collect::<Vec<_>>())
+}
+
+pub fn scan(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View, axis: usize) -> Result<()> {
+    let (x, output, last) = (with_axis_last(x, axis), with_axis_last(output, axis), x.rank() - 1);
+    l.choose(&x.shape[last], SHORT, |l, is_short| {
+        if !is_short {
+            return in_blocks(l, kind, &x, &output);
+        }
+        l.for_each("scan, a thread for each line", (&Dim::product(&x.shape[..last]), 1), |cx, line| {
+            let (source, target, dtype) = (cx.operand(&x, 1), cx.operand(&output, 1), wide(x.dtype));
+            let total = cx.k.variable(cx.k.constant(kind.identity(x.dtype).cast(dtype)));
+            cx.k.repeat(0, cx.size(&x.shape[last]), 1, |at| {
+                let position = [(0..last, line), (last..last + 1, at)];
+                total.set(total.get().binary(kind.binary(), source.read(&position)[0].cast(dtype)));
+                target.write(&position, &[total.get()]);
+            });
+        })
+    })
+}
+
+/// A group takes each block of a line. One pass finds the blocks' totals, and the next starts each from those before it.
+fn in_blocks(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View) -> Result<()> {
+    let (last, dtype, function) = (x.rank() - 1, wide(x.dtype), kind.binary());
+    let (lines, length) = (Dim::product(&x.shape[..last]), &x.shape[last]);
+    let blocks = length.div_ceil(THREADS * RUN);
+    let totals = l.scratch(dtype, &[&lines * &blocks]);
+    [false, true].into_iter().try_for_each(|is_final| {
+        l.launch("scan in blocks", THREADS, |cx| {
+            let (k, [line, block]) = (cx.k, cx.split(cx.k.group(), [&lines, &blocks]));
+            let (source, totals, team) = (cx.operand(x, 1), cx.operand(&totals, 1), Exchange::new(cx, THREADS, 1));
+            let identity = k.constant(kind.identity(x.dtype).cast(dtype));
+            let place = |step: usize| {
+                let at = (block * THREADS + k.thread()) * RUN + step;
+                (at.lt(cx.size(length)), [(0..last, line), (last..last + 1, at)])
+            };
+            let mut running = vec![identity];
+            for (is_inside, position) in (0..RUN).map(place) {
+                let value = k.guarded(is_inside, &[identity], || vec![source.read(&position)[0].cast(dtype)])[0];
+                running.push(running[running.len() - 1].binary(function, value));
+            }
+            if !is_final {
+                let total = team.reduce(vec![running[RUN]], |a, b| a.binary(function, b));
+                k.when(k.thread().eq(0), || totals.write_flat(k.group(), &total));
+                return &lines * &blocks;
+            }
+
+            let earlier = k.variable(identity);
+            k.repeat(k.thread(), block, THREADS, |other| {
+                earlier.set(earlier.get().binary(function, totals.get(k.group() - block + other)));
+            });
+            let earlier = team.reduce(vec![earlier.get()], |a, b| a.binary(function, b))[0];
+            // Each round doubles the number of threads that `inclusive` spans.
+            let (board, mut inclusive) = (k.shared(dtype, THREADS), running[RUN]);
+            let from_below = |value, distance: usize| {
+                k.barrier();
+                board.set(k.thread(), value);
+                k.barrier();
+                k.thread().ge(distance).select(board.get((k.thread() - distance) % THREADS), identity)
+            };
+            for distance in (0..THREADS.ilog2()).map(|round| 1 << round) {
+                inclusive = from_below(inclusive, distance).binary(function, inclusive);
+            }
+            let (before, target) = (earlier.binary(function, from_below(inclusive, 1)), cx.operand(output, 1));
+            for (step, (is_inside, position)) in (0..RUN).map(place).enumerate() {
+                k.when(is_inside, || target.write(&position, &[before.binary(function, running[step + 1])]));
+            }
+            &lines * &blocks
+        })
+    })
+}
+
+/// Each element counts those that beat it, which is its place. Most give up early, having met `count` of them.
+pub fn top_k(l: &mut Lowering<'_>, axis: usize, count: &Dim, largest: bool) -> Result<()> {
+    let (x, output) = (with_axis_last(&l.step.inputs[0], axis), with_axis_last(&l.step.outputs[0], axis));
+    let last = x.rank() - 1;
+    l.for_each("ranking by counting", (&Dim::product(&x.shape), 1), |cx, at| {
+        let (k, [line, own]) = (cx.k, cx.split(at, [&Dim::product(&x.shape[..last]), &x.shape[last]]));
+        let (source, place) = (cx.operand(&x, 1), k.variable(k.index(0)));
+        let read = |at| source.read(&[(0..last, line), (last..last + 1, at)])[0];
+        let value = read(own);
+        k.repeat(0, cx.size(&x.shape[last]), 1, |other| {
+            let (is_better, is_level) = if largest { compare(read(other), value) } else { compare(value, read(other)) };
+            place.set(place.get() + (is_better | is_level & other.lt(own)).cast(own.dtype()));
+            k.return_if(place.get().ge(cx.size(count)));
+        });
+        cx.operand(&output, 1).write(&[(0..last, line), (last..last + 1, place.get())], &[own]);
+    })
+}

@@ -1,0 +1,119 @@
+//! Threads that work on one row together, and combine their results.
+
+use std::cell::RefCell;
+
+use frit_ir::Dim;
+
+use super::THREADS;
+use super::context::Context;
+use crate::lang::{Memory, Value};
+
+/// Combines values between threads whose numbers differ only in some bits.
+pub struct Exchange<'a, 'k> {
+    cx: &'a Context<'k>,
+    /// Each is one bit.
+    masks: Vec<usize>,
+    /// An array for each value that has gone through shared memory at once.
+    boards: RefCell<Vec<Memory<'k>>>,
+}
+
+impl<'a, 'k> Exchange<'a, 'k> {
+    /// Between `size` threads that are `spacing` apart. Both are powers of two.
+    pub fn new(cx: &'a Context<'k>, size: usize, spacing: usize) -> Self {
+        Self { cx, masks: (0..size.ilog2()).map(|bit| spacing << bit).collect(), boards: RefCell::default() }
+    }
+
+    /// Gives every member the same combination of all their values. The whole group must come here together.
+    pub fn reduce_jointly(
+        &self,
+        mut values: Vec<Value<'k>>,
+        combine: impl Fn(&[Value<'k>], &[Value<'k>]) -> Vec<Value<'k>>,
+    ) -> Vec<Value<'k>> {
+        for &mask in &self.masks {
+            values = combine(&values, &self.swap(&values, mask));
+        }
+        values
+    }
+
+    /// [`Exchange::reduce_jointly`] for values that have nothing to do with each other.
+    pub fn reduce(
+        &self,
+        values: Vec<Value<'k>>,
+        combine: impl Fn(Value<'k>, Value<'k>) -> Value<'k>,
+    ) -> Vec<Value<'k>> {
+        self.reduce_jointly(values, |own, other| own.iter().zip(other).map(|(&a, &b)| combine(a, b)).collect())
+    }
+
+    fn swap(&self, values: &[Value<'k>], mask: usize) -> Vec<Value<'k>> {
+        let (k, mut boards) = (self.cx.k, self.boards.borrow_mut());
+        if mask < self.cx.lowering.capabilities.subgroup
+            && k.threads().is_multiple_of(self.cx.lowering.capabilities.subgroup)
+        {
+            return values.iter().map(|value| value.shuffle_xor(mask)).collect();
+        }
+        for (position, value) in values.iter().enumerate() {
+            if boards.get(position).is_none_or(|board| board.dtype() != value.dtype()) {
+                boards.insert(position, k.shared(value.dtype(), k.threads()));
+            }
+        }
+        k.barrier();
+        boards.iter().zip(values).for_each(|(board, &value)| board.set(k.thread(), value));
+        k.barrier();
+        boards[..values.len()].iter().map(|board| board.get(k.thread() ^ mask)).collect()
+    }
+}
+
+/// How rows are shared out. Neighbouring threads should read neighbours in memory.
+#[derive(Clone, Copy)]
+pub struct Teams {
+    /// The threads for each row.
+    pub size: usize,
+    /// Whether neighbouring threads are in one team, or else in neighbouring teams.
+    pub are_adjacent: bool,
+}
+
+impl Teams {
+    /// Teams for `rows` rows of `steps` accesses each, on a device with this many processors.
+    pub fn new(rows: &Dim, steps: &Dim, are_adjacent: bool, processors: usize) -> Self {
+        let (rows, length) = (rows.as_usize(), steps.as_usize().unwrap_or(256).max(1));
+        let to_fill_the_device = rows.map_or(8, |rows| (2 * processors * THREADS).div_ceil(rows.max(1)));
+        let (wanted, most) = match are_adjacent {
+            true => (length.div_ceil(4).max(to_fill_the_device.min(length)), THREADS),
+            false => (to_fill_the_device.min(length.div_ceil(4)), THREADS / rows.map_or(16, |rows| rows.clamp(1, 16))),
+        };
+        Self { size: wanted.min(1 << most.ilog2()).next_power_of_two(), are_adjacent }
+    }
+
+    /// The number of groups for `rows` rows.
+    pub fn groups(self, rows: &Dim) -> Dim {
+        rows.div_ceil(THREADS / self.size)
+    }
+
+    /// This thread's place, in a kernel of [`THREADS`] threads.
+    pub fn join<'a, 'k>(self, cx: &'a Context<'k>, rows: &Dim) -> Team<'a, 'k> {
+        let (k, teams) = (cx.k, THREADS / self.size);
+        let (team, member, spacing) = match self.are_adjacent {
+            true => (k.thread() / self.size, k.thread() % self.size, 1),
+            false => (k.thread() % teams, k.thread() / teams, teams),
+        };
+        let row = k.group() * teams + team;
+        let is_needed = cx.is_inside(row, rows, teams);
+        Team { row: is_needed.select(row, 0), member, is_needed, exchange: Exchange::new(cx, self.size, spacing) }
+    }
+}
+
+pub struct Team<'a, 'k> {
+    /// A team beyond the last row goes through the motions on the first, since barriers wait for every thread.
+    pub row: Value<'k>,
+    pub member: Value<'k>,
+    /// Whether it has a row of its own to write.
+    pub is_needed: Value<'k>,
+    pub exchange: Exchange<'a, 'k>,
+}
+
+impl<'k> Team<'_, 'k> {
+    /// Whether this thread writes what there is one of for each row.
+    pub fn is_leader(&self) -> Value<'k> {
+        self.is_needed & self.member.eq(0)
+    }
+}

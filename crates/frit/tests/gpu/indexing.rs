@@ -1,0 +1,90 @@
+use frit_compiler::Precision;
+use frit_ir::{Binary, DType, ErrorKind, Op, PadMode, Reduction, Tensor};
+
+use crate::harness::{Case, GPUS, assert_ran, backend, load};
+
+#[test]
+fn gathers() {
+    let mut case = Case::new();
+    let (x, bytes) = (case.open(DType::F32, &[3, 7, 8], &[0]), case.open(DType::U8, &[3, 7, 5], &[]));
+    let (indices, elements, weights) = (case.indices(&[4, 2], 7), case.indices(&[2, 9, 3], 7), case.input(&[4, 2]));
+    case.add(Op::Gather(1), &[x, indices]);
+    case.add(Op::Gather(2), &[x, indices]);
+    case.add(Op::Gather(1), &[bytes, indices]);
+    case.add(Op::GatherElements(1), &[bytes, elements]);
+    case.add(Op::CheckIndices(7.into()), &[indices]);
+    case.add(Op::Resample(1), &[x, indices, weights]);
+    case.check();
+}
+
+#[test]
+fn pads() {
+    let mut case = Case::new();
+    let (x, fill) = (case.open(DType::F32, &[1, 3, 4], &[1]), case.input(&[]));
+    for pads in [[(2, 1), (7, 8), (0, 0)], [(0, 0), (1, 0), (2, 3)]] {
+        let pads: Vec<_> = pads.map(|(before, after)| (before.into(), after.into())).into();
+        case.add(Op::Pad { pads: pads.clone(), mode: PadMode::Constant }, &[x, fill]);
+        for mode in [PadMode::Reflect, PadMode::Edge, PadMode::Wrap] {
+            case.add(Op::Pad { pads: pads.clone(), mode }, &[x]);
+        }
+    }
+    case.check();
+}
+
+#[test]
+fn scatters_apply_repeated_indices_in_order() {
+    let mut case = Case::new();
+    let (x, indices, updates) = (case.input(&[2, 5, 4]), case.indices(&[3, 6], 5), case.input(&[2, 3, 6, 4]));
+    let (elements, values) = (case.indices(&[2, 11, 3], 5), case.input(&[2, 11, 3]));
+    for combine in [None, Some(Reduction::Sum)] {
+        case.add(Op::Scatter { axis: 1, combine }, &[x, indices, updates]);
+        case.add(Op::ScatterElements { axis: 1, combine }, &[x, elements, values]);
+    }
+    case.check();
+}
+
+#[test]
+fn graphs_aggregate_without_storing_messages() {
+    let mut case = Case::new();
+    let (x, sources, targets) = (case.input(&[300, 12]), case.indices(&[700], 300), case.indices(&[700], 300));
+    let (weights, zeros) = (case.input(&[700, 1]), case.graph.fill(0f32, &[300.into(), 12.into()]).unwrap());
+    let gathered = case.graph.gather(x, sources, 0).unwrap();
+    let messages = case.graph.binary(Binary::Mul, gathered, weights).unwrap();
+    case.add(Op::Scatter { axis: 0, combine: Some(Reduction::Sum) }, &[zeros, targets, messages]);
+    case.add(Op::SortEdges(300.into()), &[sources]);
+    let offsets = case.given(Tensor::vector(vec![0i32, 0, 7, 7, 300]), &[]);
+    case.add(Op::SegmentReduce(Reduction::Mean), &[x, offsets]);
+    case.add(Op::EntryRows(300.into()), &[offsets]);
+    let reports = case.check();
+    assert_ran(&reports, "segment reduction");
+    assert!(reports.iter().all(|report| report.arena_bytes < 700 * 12 * 4));
+}
+
+#[test]
+fn bad_data_fails_the_run_and_leaves_the_runner_usable() {
+    let mut case = Case::new();
+    let x = case.input(&[4, 2]);
+    let good = [vec![1i64, -4], vec![3, 2], vec![0, 4]].map(Tensor::vector);
+    let [indices, divisors, offsets] = good.clone().map(|tensor| case.given(tensor, &[]));
+    let (updates, quotients) = (case.input(&[2, 2]), case.graph.binary(Binary::Div, indices, divisors).unwrap());
+    case.output(quotients);
+    case.add(Op::Gather(0), &[x, indices]);
+    case.add(Op::Scatter { axis: 0, combine: None }, &[x, indices, updates]);
+    case.add(Op::SegmentReduce(Reduction::Sum), &[x, offsets]);
+    for gpu in &*GPUS {
+        let mut runner = load(&backend(gpu, Precision::F32), &case.graph);
+        let expected = case.run(&mut *runner).unwrap();
+        for (position, values, message) in [
+            (0, [1, -5], "index -5 is out of range for an axis of length 4"),
+            (0, [1i64 << 40, 0], "index 1099511627776 is out of range"),
+            (1, [1, 0], "an integer is divided by zero"),
+            (2, [0, 9], "a row offset is 9"),
+        ] {
+            case.inputs[1 + position] = Tensor::vector(values.into());
+            let error = case.run(&mut *runner).unwrap_err();
+            assert!(error.kind() == ErrorKind::Input && error.to_string().contains(message), "{error}");
+            case.inputs[1 + position] = good[position].clone();
+            assert_eq!(case.run(&mut *runner).unwrap(), expected);
+        }
+    }
+}

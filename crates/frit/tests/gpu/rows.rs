@@ -1,0 +1,64 @@
+use frit_ir::{DType, Op, Reduction, Tensor};
+
+use crate::harness::{Case, assert_ran};
+
+#[test]
+fn reductions() {
+    let mut case = Case::new();
+    for (dtype, shape, open, axes, kind) in [
+        (DType::F32, [3, 5, 1028], &[][..], &[2][..], Reduction::Sum),
+        (DType::F32, [2, 49, 40], &[0], &[1], Reduction::Mean),
+        (DType::F32, [7, 3, 11], &[0, 2], &[0, 2], Reduction::Max),
+        (DType::F32, [3, 0, 2], &[1], &[1], Reduction::Mean),
+        (DType::I64, [2, 3, 5], &[], &[0, 1, 2], Reduction::Product),
+        (DType::I8, [4, 9, 2], &[], &[1], Reduction::Min),
+        (DType::Bool, [9, 1, 3], &[], &[2], Reduction::Max),
+    ] {
+        let x = case.open(dtype, &shape, open);
+        case.add(Op::Reduce { kind, axes: axes.into() }, &[x]);
+    }
+    case.check_on_small_and_large();
+}
+
+#[test]
+fn normalisation_and_softmax() {
+    let mut case = Case::new();
+    for (shape, open, axis) in [([3, 5, 96], &[0][..], 2), ([2, 37, 5], &[], 1), ([1, 2, 9001], &[2], 2)] {
+        let (x, scale) = (case.open(DType::F32, &shape, open), case.open(DType::F32, &shape, open));
+        let normal = case
+            .graph
+            .apply(Op::Normalize { axes: vec![axis], epsilon: 1e-5f32.into(), center: axis == 2 }, &[x])
+            .unwrap();
+        let scaled = case.graph.map(&[normal, scale], |e, args| e.mul(args[0], args[1])).unwrap();
+        case.output(scaled);
+        case.add(Op::Softmax { axis, log: axis == 1 }, &[x]);
+    }
+    case.check_on_small_and_large();
+}
+
+#[test]
+fn searches_break_ties_and_place_nan_as_the_evaluator_does() {
+    let mut case = Case::new();
+    let value = |at: usize| if at % 97 == 96 { f32::NAN } else { (at * 7 % 5) as f32 };
+    let x = case.given(Tensor::new(&[5, 44], (0..220).map(value).collect()).unwrap(), &[0]);
+    for (largest, last) in [(true, false), (false, true)] {
+        case.add(Op::ArgReduce { axis: 1, largest, last }, &[x]);
+        case.add(Op::ArgReduce { axis: 0, largest: !largest, last }, &[x]);
+        case.add(Op::TopK { axis: 1, k: 13.into(), largest }, &[x]);
+    }
+    case.check();
+}
+
+#[test]
+fn scans() {
+    let mut case = Case::new();
+    for (dtype, shape, axis, kind) in [
+        (DType::F32, [7, 3], 0, Reduction::Product),
+        (DType::I64, [2, 4100], 1, Reduction::Sum),
+        (DType::F32, [131, 2], 0, Reduction::Max),
+    ] {
+        let x = case.open(dtype, &shape, &[axis]);
+        case.add(Op::Scan { kind, axis }, &[x]);
+    }
+    assert_ran(&case.check(), "scan in blocks");
+}
