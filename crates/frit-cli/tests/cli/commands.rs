@@ -132,6 +132,27 @@ fn devices_lists_the_cpu() {
     assert!(portable.stdout.starts_with("cpu") && portable.stdout.contains("portable"), "{portable:?}");
 }
 
+#[cfg(feature = "wgpu")]
+#[test]
+fn kernels_print_in_every_language_without_a_gpu() {
+    let shell = Shell::with_model(dense());
+    for (language, entry) in [("cuda", "__global__"), ("wgsl", "@compute"), ("msl", "kernel void")] {
+        let done = shell.frit(&format!("explain model.onnx --kernels {language}")).succeeds();
+        assert!(done.stdout.starts_with("// Kernel 1") && done.stdout.contains(entry), "{done:?}");
+    }
+}
+
+#[cfg(feature = "gpu")]
+#[test]
+fn the_cache_is_shown_and_cleared() {
+    let (shell, folder) = (Shell::new(), tempfile::tempdir().unwrap());
+    std::fs::write(folder.path().join("old.frit-kernel"), "stale").unwrap();
+    for (line, words) in [("cache info", "kernels  1"), ("cache clear", "removed 1"), ("cache info", "kernels  0")] {
+        let done = Done::from(shell.command(line).env("FRIT_CACHE_DIR", folder.path()).output().unwrap()).succeeds();
+        assert!(done.stdout.contains(words), "{done:?}");
+    }
+}
+
 #[test]
 fn a_closed_pipe_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
