@@ -18,7 +18,7 @@ pub fn unless_missing<T>(name: &str, found: Result<T>) -> Option<T> {
     let note = |error: &_| {
         assert!(!is_required, "{name} is required: {error}");
         // The test runner would hide what `eprintln!` prints.
-        writeln!(std::io::stderr(), "skipping the tests on {name}: {error}").unwrap();
+        _ = writeln!(std::io::stderr(), "skipping the tests on {name}: {error}");
     };
     found.inspect_err(note).ok()
 }
