@@ -1,6 +1,7 @@
 //! The commands that only a build with a GPU has.
 
 use frit::gpu::Language;
+use frit_tools::runner::{Runner, own_profile};
 use frit_tools::{Result, kernels};
 
 use crate::arguments::{Cache, Explain};
@@ -15,11 +16,9 @@ pub fn cache(action: &Cache) -> Result<()> {
 
 pub fn kernels(arguments: &Explain, language: Language) -> Result<()> {
     // The model is only opened for its inputs, and no device is asked for.
-    let settings = arguments.job.engine.settings()?;
-    let model = frit_tools::runner::Runner::open(
-        &frit_tools::locate(&arguments.job.model)?,
-        &kernels::without_device(&settings),
-    )?;
+    let path = frit_tools::locate(&arguments.job.model)?;
+    let settings = arguments.job.engine.settings(own_profile(&path)?)?;
+    let model = Runner::open(&path, &kernels::without_device(&settings))?;
     let feed = crate::inputs(&arguments.job, &model, Some(&arguments.sizes))?;
     console::result(console::printable(kernels::sources(&model, &feed, language, settings.profile)?))
 }

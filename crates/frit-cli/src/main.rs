@@ -88,7 +88,7 @@ fn devices(json: bool) -> Result<()> {
 /// The compiled model, and how long it took once its file was there.
 fn open(job: &Job) -> Result<(Runner, Duration)> {
     let path = frit_tools::locate(&job.model)?;
-    let settings = job.engine.settings(frit_tools::own_profile(&path)?)?;
+    let settings = job.engine.settings(frit_tools::runner::own_profile(&path)?)?;
     let start = Instant::now();
     Ok((Runner::open(&path, &settings)?, start.elapsed()))
 }
