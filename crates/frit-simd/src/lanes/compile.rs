@@ -166,19 +166,18 @@ impl Compiler<'_> {
 
     /// The step that gives the result in its lane type, not yet rounded, unless there is no routine for it.
     fn in_lanes(&mut self, instr: Instr, dtype: DType) -> Option<usize> {
+        if let (Instr::Binary(Binary::Pow, base, exponent), DType::F32) = (instr, dtype)
+            && let Instr::Const(exponent) = self.instrs[exponent.index()].0
+            && let Some(routine) = routines::small_power(exponent.to_f64())
+        {
+            let base = self.wide(base);
+            return Some(self.call(routine, &[base], 4));
+        }
         let routine = match instr {
             Instr::Unary(function, a) => {
                 let cheap = matches!(function, Unary::Neg | Unary::Abs | Unary::Not | Unary::Round);
                 self.cost += if cheap { 0 } else { 4 };
                 routines::unary(function, self.dtype(a))?
-            }
-            Instr::Binary(Binary::Pow, base, exponent)
-                if dtype == DType::F32
-                    && let Instr::Const(exponent) = self.instrs[exponent.index()].0
-                    && let Some(routine) = routines::small_power(exponent.to_f64()) =>
-            {
-                let base = self.wide(base);
-                return Some(self.call(routine, &[base], 4));
             }
             Instr::Binary(function, a, _) => routines::binary(function, self.dtype(a))?,
             Instr::Select(..) => routines::select(Lane::of(dtype)),
