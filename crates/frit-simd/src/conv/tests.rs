@@ -253,7 +253,8 @@ fn winograd_matches_plain_sums() {
     Case::new(&[same(14, 3, 1), same(11, 3, 1)], [149, 70]).check_by("4x4");
     Case { batch: 2, ..Case::new(&[(37, 3, 1, 1, 0, 2), (43, 3, 1, 1, 2, 1)], [33, 35]) }.check_by("transformed once");
     Case { planar: true, ..Case::new(&[same(23, 3, 2), same(22, 3, 3)], [40, 33]) }.check_by("4x4");
-    Case::new(&[same(301, 3, 2)], [70, 65]).check_by("1 x F(6, 3)");
+    Case::new(&[same(1031, 3, 2)], [40, 33]).check_by("1 x F(4, 3)");
+    assert!(!Case::new(&[same(101, 3, 1)], [70, 65]).check().contains("Winograd"));
     Case { batch: 3, ..Case::new(&[same(203, 5, 6)], [48, 33]) }.check_by("1 x F(4, 5)");
     Case::new(&[same(3, 1, 1), same(173, 7, 12)], [64, 40]).check_by("2 x F(5, 4)");
     Case::new(&[same(1200, 4, 1)], [530, 17]).check_by("transformed once");

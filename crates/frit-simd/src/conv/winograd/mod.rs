@@ -1,4 +1,4 @@
-//! Winograd's minimal filtering: F(4×4, 3×3) on images, and F(6, 3), F(5, 4) and F(4, 5) along lines.
+//! Winograd's minimal filtering: F(4×4, 3×3) on images, and F(4, 3), F(5, 4) and F(4, 5) along lines.
 //!
 //! Transformed filters are up to four times as large as plain ones, and reading them from memory would cost more than
 //! they save on small images. So only the plain filters are kept, and each run transforms them in the cache. The
@@ -27,6 +27,9 @@ use transforms::{Loops, MAX_VALUES, Maps, Place, Taps, Values};
 const LINE: usize = 16;
 /// Wider cells would make blocks that outgrow the cache.
 const MAX_DILATION: usize = 64;
+/// Three taps save little on a line that is shorter than this. Such lines are mostly sequences of tokens, early in a
+/// network, where later layers amplify what rounding is added.
+const LONG_LINE: usize = 1024;
 /// The largest share of the direct method's cost for which the loss of a few bits is accepted.
 const WORTHWHILE: f64 = 0.85;
 
@@ -84,7 +87,9 @@ impl Winograd {
         }
         let candidates: &[[Side; 2]] = match (y.taps, x.taps) {
             (3, 3) => &[[Side { points: 6, taps: 3 }; 2]],
-            (1, 3..) => &[3, 4, 5].map(|taps| [Side::UNIT, Side { points: 8, taps }]),
+            (1, 3) if x.output < LONG_LINE => return None,
+            // Six outputs from eight points would lose several times the precision that these do.
+            (1, 3..) => &[(6, 3), (8, 4), (8, 5)].map(|(points, taps)| [Side::UNIT, Side { points, taps }]),
             _ => return None,
         };
         let products = |[across, along]: [Side; 2]| Products {
@@ -358,10 +363,10 @@ impl Winograd {
     /// # Safety
     /// As for [`Method::run`].
     unsafe fn run_with<S: Simd>(&self, s: S, job: &Job<'_>) {
-        let loops = &match self.sides[1] {
-            Side { points: 6, .. } => Maps::<6, 3, true>::loops(),
-            Side { taps: 3, .. } => Maps::<8, 3, false>::loops(),
-            Side { taps: 4, .. } => Maps::<8, 4, false>::loops(),
+        let loops = &match self.sides.map(|side| side.taps) {
+            [3, _] => Maps::<6, 3, true>::loops(),
+            [_, 3] => Maps::<6, 3, false>::loops(),
+            [_, 4] => Maps::<8, 4, false>::loops(),
             _ => Maps::<8, 5, false>::loops(),
         };
         if job.phase + 1 < self.phases() {
