@@ -117,7 +117,7 @@ impl Step {
 
     /// What to call it in a message.
     pub fn label(&self) -> &str {
-        self.origins.first().map_or_else(|| self.op.name(), |origin| origin)
+        self.origins.first().map_or(self.op.name(), |origin| origin)
     }
 
     /// The operator with its settings and its epilogue, as text.

@@ -1,7 +1,7 @@
 //! Steps that run on the calling thread, on dense copies of their operands.
 
 use frit_compiler::View;
-use frit_ir::{DType, Expr, Limits, Result, Sizes, Tensor, ensure, error};
+use frit_ir::{DType, Expr, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
 use frit_simd::{Launch, Layout, Map};
 
 use crate::binding::resolve;
@@ -10,14 +10,22 @@ use crate::runner::Runner;
 
 impl Runner {
     /// Computes the results of the step at `position`, and the symbols that it defines.
-    pub(crate) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Tensor>> {
+    ///
+    /// The run already has `held` bytes, which count towards the memory limit with the copies and the subprograms.
+    pub(crate) fn run_on_host(&mut self, position: usize, held: usize, limits: &Limits) -> Result<Vec<Tensor>> {
         let loaded = std::sync::Arc::clone(&self.loaded);
         let step = &loaded.program.steps[position];
         step.warn_if_costly("the CPU", &self.sizes);
+        let held = step.reads().try_fold(held, |held, view| {
+            byte_size(view.dtype, &self.sizes.shape(&view.shape)?).map(|bytes| held.saturating_add(bytes))
+        })?;
+        limits.check_memory(held, "the run")?;
         let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
         let children = &mut self.children[position];
         step.run_on_host(inputs, &mut self.sizes, limits, |child, inputs, outer| {
-            children[child].call(inputs, outer, limits)
+            let child = children[child].as_mut().map_err(|error| error.clone())?;
+            child.enclosing_bytes = held;
+            child.call(inputs, outer, limits)
         })
     }
 

@@ -54,7 +54,7 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
         let mut step = loaded.program.steps[position].report(sizes, engine, kernel);
         (step.depth, step.seconds) = (depth, seconds.get(position).copied().flatten());
         report.steps.push(step);
-        runner.children[position].iter().try_for_each(|child| describe(child, &[], depth + 1, report))?;
+        runner.children[position].iter().flatten().try_for_each(|child| describe(child, &[], depth + 1, report))?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use frit_compiler::plan::Planner;
 use frit_compiler::{Executable, Home, Program, Step, View};
-use frit_ir::{Context, Op, Result, Tensor};
+use frit_ir::{Context, ErrorKind, Op, Result, Tensor};
 
 use crate::Machine;
 use crate::ops::{self, Prepared};
@@ -15,7 +15,9 @@ use crate::weights::Loader;
 pub enum Method {
     Kernel(Box<dyn Prepared>),
     /// On the calling thread, on dense copies of its operands. Control flow has its subprograms here.
-    Host(Vec<Arc<Loaded>>),
+    ///
+    /// One whose constants can't be computed keeps that error until it is called, which may be never.
+    Host(Vec<Result<Arc<Loaded>>>),
 }
 
 pub struct Loaded {
@@ -48,7 +50,11 @@ impl Loaded {
             methods.push(match ops::prepare(&program, step, loader).context(|| step.label())? {
                 Some(prepared) => Method::Kernel(prepared),
                 None => {
-                    Method::Host(subprograms.into_iter().map(|inner| Self::new(inner, loader)).collect::<Result<_>>()?)
+                    let load = |inner| match Self::new(inner, loader) {
+                        Err(error) if error.kind() != ErrorKind::Input => Err(error),
+                        outcome => Ok(outcome),
+                    };
+                    Method::Host(subprograms.into_iter().map(load).collect::<Result<_>>()?)
                 }
             });
         }

@@ -21,7 +21,9 @@ pub struct Runner {
     /// For each segment, the most recently used first.
     pub(crate) bindings: Vec<Vec<Binding>>,
     /// For each step, a runner for each of its subprograms.
-    pub(crate) children: Vec<Vec<Runner>>,
+    pub(crate) children: Vec<Vec<Result<Runner>>>,
+    /// The bytes that enclosing programs hold while this one runs.
+    pub(crate) enclosing_bytes: usize,
     /// Where each buffer starts in this run, once its segment has.
     pub(crate) bases: Vec<*mut u8>,
     /// While steps are timed, the seconds that each has taken.
@@ -42,7 +44,7 @@ unsafe impl Send for Runner {}
 impl Runner {
     pub fn new(loaded: Arc<Loaded>) -> Self {
         let children = loaded.methods.iter().map(|method| match method {
-            Method::Host(subprograms) => subprograms.iter().cloned().map(Self::new).collect(),
+            Method::Host(subprograms) => subprograms.iter().map(|inner| inner.clone().map(Self::new)).collect(),
             Method::Kernel(_) => Vec::new(),
         });
         let base =
@@ -52,6 +54,7 @@ impl Runner {
             sizes: Sizes::default(),
             bindings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
             children: children.collect(),
+            enclosing_bytes: 0,
             bases: loaded.weights.iter().map(|weight| base(weight).cast_mut()).collect(),
             times: None,
             chunks: empty(loaded.program.segments.len()),
@@ -79,7 +82,8 @@ impl Runner {
         let loaded = Arc::clone(&self.loaded);
         ensure!(outputs.len() == loaded.program.outputs.len(), Internal, "there are {} outputs", outputs.len());
         self.take_inputs(&loaded, inputs)?;
-        let mut needed = loaded.weight_bytes;
+        // An enclosing program has counted this one's weights.
+        let mut needed = loaded.weight_bytes.max(self.enclosing_bytes);
         // The results of the step that ended a segment, which have no place until the next one starts.
         let mut waiting: Option<(usize, Vec<Tensor>)> = None;
         for segment in 0..loaded.program.segments.len() {
@@ -93,7 +97,7 @@ impl Runner {
                     Stage::Host(position) => {
                         let step = &loaded.program.steps[position];
                         let results = self
-                            .timed(position, |runner| runner.run_on_host(position, limits))
+                            .timed(position, |runner| runner.run_on_host(position, needed, limits))
                             .context(|| step.label())?;
                         if step.op.defines().is_empty() {
                             self.write_results(position, &results)?;
@@ -224,7 +228,7 @@ impl frit_compiler::Runner for Runner {
 
     fn memory(&self) -> usize {
         let own: usize = self.chunks.iter().chain(&self.scratch).chain(&self.aligned).map(Buffer::len).sum();
-        own + self.children.iter().flatten().map(Self::memory).sum::<usize>()
+        own + self.children.iter().flatten().flatten().map(Self::memory).sum::<usize>()
     }
 }
 

@@ -232,6 +232,34 @@ fn half_precision_is_computed_wide_but_a_cast_still_rounds() {
 }
 
 #[test]
+fn half_precision_is_rounded_before_it_is_compared() {
+    let build = |g: &mut Graph| {
+        let x = g.input("x", TensorType::new(DType::F16, ["n"]))?;
+        g.unary(Unary::Exp, x).and_then(|powers| g.binary(Binary::Lt, powers, x))
+    };
+    check(
+        build,
+        &expect![[r#"
+        output#1[n] = map {t1 = f32($0); lt(f32(f16(exp(t1))), t1)} (input#0[n])
+    "#]],
+    );
+}
+
+#[test]
+fn a_gather_of_elements_by_repeated_indices_takes_rows() {
+    let build = |g: &mut Graph| {
+        let (x, rows) = (input(g, "n 4")?, g.input("rows", TensorType::new(DType::I64, shape("e 1")))?);
+        g.broadcast(rows, &shape("e 4")).and_then(|indices| g.apply(Op::GatherElements(0), &[x, indices]))
+    };
+    check(
+        build,
+        &expect![[r#"
+        output#2[e, 4] = gather axis=0 (input#0[n, 4], input#1[e])
+    "#]],
+    );
+}
+
+#[test]
 fn a_long_chain_of_views_and_maps_compiles_on_a_small_stack() {
     let mut g = Graph::new();
     let mut x = input(&mut g, "2 3").unwrap();

@@ -20,6 +20,7 @@ pub fn simplify(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Optio
         (Op::Broadcast(shape), &[x]) => unbroadcast(r, x).map(|source| r.broadcast(source, shape)).transpose(),
         (Op::Slice { axis, start, len, step }, &[x]) => slice(r, x, *axis, start, len, *step),
         (&Op::Gather(axis), &[x, indices]) => gather_one(r, x, indices, axis),
+        (&Op::GatherElements(axis), &[x, indices]) => gather_rows(r, x, indices, axis),
         (Op::Pad { pads, .. }, &[x, ..]) => {
             Ok(pads.iter().all(|(before, after)| *before == 0 && *after == 0).then_some(x))
         }
@@ -100,6 +101,18 @@ fn slice(r: &mut Rewriter<'_>, x: Value, axis: usize, start: &Dim, len: &Dim, st
     let sliced = if r.graph.shape(source)[axis] == 1 { source } else { r.emit(along(axis), &[source])? };
     shape[axis] = len.clone();
     r.broadcast(sliced, &shape).map(Some)
+}
+
+/// A gather of elements whose indices are the same across all other axes takes whole rows.
+fn gather_rows(r: &mut Rewriter<'_>, x: Value, indices: Value, axis: usize) -> Result<Option<Value>> {
+    let Some(source) = unbroadcast(r, indices) else { return Ok(None) };
+    let (table, spread, own) = (r.shape(x), r.shape(indices), r.shape(source));
+    let fits = |at: usize| if at == axis { own[at] == spread[at] } else { own[at] == 1 && spread[at] == table[at] };
+    if !(0..table.len()).all(fits) {
+        return Ok(None);
+    }
+    let rows = r.reshape(source, &own[axis..=axis])?;
+    r.emit(Op::Gather(axis), &[x, rows]).map(Some)
 }
 
 /// A gather of one known position is a slice.

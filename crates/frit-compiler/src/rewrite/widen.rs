@@ -1,7 +1,7 @@
 //! Does the arithmetic of 16-bit floats in `f32`, for devices that have none of their own.
 //!
 //! A result stays wide on its way to the next operator, and is rounded only where it is stored as it is: in an output, a
-//! concatenation or a subgraph. A cast that the model asks for still rounds.
+//! concatenation or a subgraph. A cast that the model asks for still rounds, and so does what is compared.
 
 use frit_ir::{DType, Expr, ExprBuilder, Graph, Instr, Op, Reg, Result, Value};
 use rustc_hash::FxHashMap;
@@ -22,9 +22,12 @@ pub fn widen(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Gr
             op if computes(op) => op.clone(),
             _ => return Ok(None),
         };
-        let mut inputs = pass.inputs(node)?;
+        let (mut inputs, reads_wide) = (pass.inputs(node)?, !decides(&node.op, is_narrow));
         for (input, old) in inputs.iter_mut().zip(&node.inputs).filter(|(_, old)| is_narrow(graph.dtype(**old))) {
-            *input = wide.get(old).map_or_else(|| cast(pass, *input, DType::F32), |&wide| Ok(wide))?;
+            *input = wide
+                .get(old)
+                .filter(|_| reads_wide)
+                .map_or_else(|| cast(pass, *input, DType::F32), |&wide| Ok(wide))?;
         }
         let (result, dtype) = (pass.emit(op, &inputs)?, graph.dtype(node.output()));
         if !is_narrow(dtype) {
@@ -33,6 +36,15 @@ pub fn widen(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Gr
         wide.insert(node.output(), result);
         cast(pass, result, dtype).map(Some)
     })
+}
+
+/// Whether `op` turns narrow values into truths, positions or numbers of another type.
+///
+/// It must see them rounded, or a value would differ from its own copy in a gather or an output.
+fn decides(op: &Op, is_narrow: impl Fn(DType) -> bool) -> bool {
+    let Op::Map(expr) = op else { return matches!(op, Op::ArgReduce { .. } | Op::TopK { .. }) };
+    let reads_narrow = |instr: Instr| instr.operands().any(|reg| is_narrow(expr.instrs()[reg.index()].1));
+    expr.instrs().iter().any(|&(instr, dtype)| !is_narrow(dtype) && reads_narrow(instr))
 }
 
 fn computes(op: &Op) -> bool {
