@@ -20,6 +20,11 @@ impl<'a> Uses<'a> {
         let mut readers = vec![Vec::new(); graph.value_count()];
         let mut live = vec![false; graph.nodes().len()];
         let mut mentioned = FxHashSet::<Symbol>::default();
+        // A check may be all that reads a symbol, as when it guards the branch that the importer has guessed.
+        graph
+            .checks()
+            .iter()
+            .for_each(|check| check.for_each_symbol(&mut |symbol| _ = mentioned.insert(symbol.clone())));
         for (position, node) in graph.nodes().enumerate().rev() {
             live[position] = matches!(node.op, Op::Input(_))
                 || node.outputs().any(|value| is_output[value.index()] || !readers[value.index()].is_empty())
