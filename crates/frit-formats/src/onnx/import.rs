@@ -81,7 +81,9 @@ impl OnnxModel {
             Err(error) => error,
         };
         let mut needs = job.needs.take();
-        let asked = needs != Needs::default();
+        // A symbolic size also overflows when its spelling grows too long, which that of a number never does.
+        let overflows = error.kind() == ErrorKind::Shape && error.to_string().contains("overflow");
+        let asked = overflows || needs != Needs::default();
         needs.values.retain(|name| !pins.inputs.get(name).is_some_and(pins_values));
         if needs.values.is_empty() {
             if !asked || self.all_lengths_are_known(pins) {

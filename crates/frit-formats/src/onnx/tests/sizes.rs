@@ -156,6 +156,13 @@ fn an_empty_part_joins_anything() {
 }
 
 #[test]
+fn sizes_too_long_to_spell_are_pinned() {
+    let text = "x:i64[a,b,c,d,e,f,g,h] -> n { s = Shape x ; t = Add s 1 ; y = ConstantOfShape t ; n = Size y ; }";
+    let (output, needs) = run(text, &[counting(&[1; 8])]);
+    assert_eq!((&*output, needs.axes), ("i64[] {256}", PinAxes::All));
+}
+
+#[test]
 fn squeeze_without_axes_follows_the_lengths() {
     let text = "x:i64[a,b] -> y { y = Squeeze x ; }";
     assert_eq!(run_unpinned(text, &[counting(&[2, 2])]), "i64[2, 2] {0, 1, 2, 3}");
