@@ -1,4 +1,4 @@
-//! Prints a kernel as source code. The two languages share their control flow, and a [`Dialect`] spells the rest.
+//! Prints a kernel as source code. The two languages share their control flow, and a dialect spells the rest.
 
 mod cuda;
 mod wgsl;
