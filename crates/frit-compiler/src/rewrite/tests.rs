@@ -260,6 +260,23 @@ fn a_gather_of_elements_by_repeated_indices_takes_rows() {
 }
 
 #[test]
+fn a_size_that_only_a_check_reads_is_still_read() {
+    let build = |g: &mut Graph| {
+        let (x, length) = (input(g, "4")?, g.input("length", TensorType::new(DType::I64, [1]))?);
+        let symbol = g.fresh_integer();
+        g.add(Op::ReadSizes(vec![symbol.clone()]), &[length])?;
+        g.require_at_most(&Dim::from(2), &symbol.into(), "it is too short").map(|()| x)
+    };
+    check(
+        build,
+        &expect![[r#"
+             = read_sizes [?0] (input#1[1])
+            output#2[4] = copy (input#0[4])
+        "#]],
+    );
+}
+
+#[test]
 fn a_long_chain_of_views_and_maps_compiles_on_a_small_stack() {
     let mut g = Graph::new();
     let mut x = input(&mut g, "2 3").unwrap();
