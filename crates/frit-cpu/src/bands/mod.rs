@@ -94,9 +94,12 @@ impl<'a> Finder<'a> {
     pub fn longest(&self, start: usize) -> Result<Option<(Bands, Operands)>> {
         let threads = self.loaded.machine.threads();
         let Some(rows) = self.steps[start - self.first].as_ref().map(|step| step.rows) else { return Ok(None) };
+        let purpose = Purpose::of(rows, threads);
+        if !purpose.is_possible() {
+            return Ok(None);
+        }
         let candidates = self.steps[start - self.first..].iter().take(MAX_STEPS).map_while(Option::as_ref);
         let mut steps: Vec<_> = candidates.take_while(|step| step.rows == rows).collect();
-        let purpose = Purpose::of(rows, threads);
         steps.truncate(purpose.steps(steps.iter().map(|step| step.load)));
         while steps.len() > 1 {
             let accesses: Vec<_> = steps.iter().map(|step| &step.accesses[..]).collect();

@@ -54,6 +54,11 @@ impl Purpose {
         }
     }
 
+    /// Whether there are rows enough for it. Asking first spares a search at every step of a small model.
+    pub fn is_possible(self) -> bool {
+        !matches!(self, Self::StayInCache { rows, threads } if rows / (4 * threads) < COMFORTABLE)
+    }
+
     /// How many of these consecutive steps it suits.
     pub fn steps(self, loads: impl Iterator<Item = Load>) -> usize {
         let mut weights = 0usize;
