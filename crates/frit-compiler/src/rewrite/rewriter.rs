@@ -1,5 +1,6 @@
 //! The machinery of a pass: copying live nodes, applying rules, and merging nodes that are the same.
 
+use std::hash::BuildHasher;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use frit_ir::{
     Assumptions, Binary, Context, DType, Dim, Expr, Graph, Limits, Literal, Node, Op, Result, Sizes, Tensor,
     TensorType, Value, error, eval, infer,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::TIDY;
 use crate::Options;
@@ -28,7 +29,8 @@ pub struct Rewriter<'a> {
     pub graph: Graph,
     rules: &'a [Rule],
     limits: &'a Limits,
-    known: FxHashMap<(Op, Vec<Value>), usize>,
+    /// The positions of nodes by their hashes. Owning copies as keys would scatter the heap as they are freed.
+    known: FxHashMap<u64, usize>,
     depth: usize,
 }
 
@@ -52,13 +54,14 @@ impl Rewriter<'_> {
         if !op.is_pure() {
             return self.graph.add(op, inputs);
         }
-        let key = (op, inputs.to_vec());
-        let position = match self.known.get(&key) {
-            Some(&position) => position,
-            None => {
-                self.graph.add(key.0.clone(), inputs)?;
-                *self.known.entry(key).or_insert(self.graph.nodes().len() - 1)
-            }
+        let hash = FxBuildHasher.hash_one((&op, inputs));
+        let is_twin = |&position: &usize| {
+            let node = &self.graph.nodes().as_slice()[position];
+            node.op == op && node.inputs == inputs
+        };
+        let Some(position) = self.known.get(&hash).copied().filter(is_twin) else {
+            let position = self.graph.nodes().len();
+            return self.graph.add(op, inputs).inspect(|_| _ = self.known.insert(hash, position));
         };
         Ok(&self.graph.nodes().as_slice()[position])
     }
