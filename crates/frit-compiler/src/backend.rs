@@ -138,3 +138,14 @@ pub struct StepReport {
     /// Its median time, if it was timed.
     pub seconds: Option<f64>,
 }
+
+/// Each step's median over `runs` calls of `timed_run`, which gives the seconds of every step. With no runs there are none.
+pub fn median_times(runs: usize, mut timed_run: impl FnMut() -> Result<Vec<f64>>) -> Result<Vec<Option<f64>>> {
+    let runs: Vec<_> = (0..runs).map(|_| timed_run()).collect::<Result<_>>()?;
+    let median = |step: usize| {
+        let mut samples: Vec<_> = runs.iter().map(|times| times[step]).collect();
+        samples.sort_by(f64::total_cmp);
+        samples.get(samples.len() / 2).copied()
+    };
+    Ok((0..runs.first().map_or(0, Vec::len)).map(median).collect())
+}

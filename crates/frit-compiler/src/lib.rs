@@ -20,7 +20,7 @@ mod weight;
 
 use frit_ir::{Graph, Limits, Result};
 
-pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef};
+pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef, median_times};
 pub use precision::Precision;
 pub use program::{Appended, Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
 pub use running::Placement;

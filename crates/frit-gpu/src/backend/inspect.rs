@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use frit_compiler::{Engine, Inputs, Report, Runner as _};
+use frit_compiler::{Engine, Inputs, Report, Runner as _, median_times};
 use frit_ir::{Limits, Result, Tensor};
 
 use super::Runner;
@@ -17,19 +17,13 @@ const REPEATS: usize = 16;
 pub fn inspect(runner: &mut Runner, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
     let steps = runner.loaded.program.steps.len();
     runner.run(inputs, &mut vec![Tensor::scalar(false); runner.loaded.program.outputs.len()], limits)?;
-    let mut samples = vec![Vec::new(); steps];
-    for _ in 0..timed_runs {
+    let seconds = median_times(timed_runs, || {
         runner.times = Some(vec![0.0; steps]);
-        let (outcome, times) = (runner.repeat(limits), runner.times.take().unwrap_or_default());
-        outcome?;
-        samples.iter_mut().zip(times).for_each(|(samples, seconds)| samples.push(seconds));
-    }
-    let median = |mut samples: Vec<f64>| {
-        samples.sort_by(f64::total_cmp);
-        samples.get(samples.len() / 2).copied()
-    };
+        let (outcome, times) = (runner.repeat(limits), runner.times.take());
+        outcome.map(|()| times.unwrap_or_default())
+    })?;
     let mut report = Report { weight_bytes: runner.loaded.weight_bytes, ..Report::default() };
-    describe(runner, &samples.into_iter().map(median).collect::<Vec<_>>(), 0, &mut report)?;
+    describe(runner, &seconds, 0, &mut report)?;
     Ok(report)
 }
 
