@@ -1,108 +1,11 @@
-//! The `frit` command. The exit status is 0, 1 for an error, or 2 for wrong usage.
+//! The `frit` executable.
 
 #![forbid(unsafe_code)]
 
-mod arguments;
-mod console;
-#[cfg(feature = "gpu")]
-mod gpu;
-mod verify;
-mod warnings;
-
-use std::path::Path;
-use std::process::ExitCode;
-use std::time::{Duration, Instant};
-
-use clap::Parser;
-use frit_tools::feed::Feed;
-use frit_tools::outputs::summary;
-use frit_tools::runner::Runner;
-use frit_tools::{Result, bench, explain, made_up};
-use serde_json::json;
-
-use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
+use std::env;
+use std::process::{Command, ExitCode};
 
 fn main() -> ExitCode {
-    let Arguments { command, worker_from } = Arguments::parse();
-    let _listening = tracing::subscriber::set_default(warnings::Warnings::default());
-    let done = match &command {
-        Command::Run(arguments) => run(arguments).map(|()| ExitCode::SUCCESS),
-        Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
-        Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
-        Command::Verify(arguments) => verify::main(arguments, worker_from),
-        #[cfg(feature = "gpu")]
-        Command::Cache(action) => gpu::cache(action).map(|()| ExitCode::SUCCESS),
-        Command::Devices { json } => devices(*json).map(|()| ExitCode::SUCCESS),
-    };
-    done.unwrap_or_else(|error| {
-        console::remark("error", error);
-        ExitCode::FAILURE
-    })
-}
-
-fn run(Run { job, output }: &Run) -> Result<()> {
-    let (mut model, _) = open(job)?;
-    output.iter().try_for_each(|output| output.check(model.outputs()))?;
-    let feed = inputs(job, &model, None)?;
-    let values = model.run(&feed)?;
-    match output {
-        Some(output) => output.write(model.outputs(), &values),
-        None => model
-            .outputs()
-            .iter()
-            .zip(&values)
-            .try_for_each(|(port, value)| console::result(summary(&port.name, value))),
-    }
-}
-
-fn bench(arguments: &Bench) -> Result<()> {
-    let (mut model, load) = open(&arguments.job)?;
-    let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
-    let timings = bench::bench(&mut model, &feed, load, arguments.budget())?;
-    if arguments.json { console::result(json!(timings)) } else { console::result(timings) }
-}
-
-fn explain(arguments: &Explain) -> Result<()> {
-    #[cfg(feature = "gpu")]
-    if let Some(language) = arguments.kernels {
-        return gpu::kernels(arguments, language);
-    }
-    let (mut model, _) = open(&arguments.job)?;
-    let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
-    let explanation = explain::explain(&mut model, &feed, arguments.measure)?;
-    match arguments.json {
-        true => console::result(explain::to_json(&explanation)),
-        false => console::result(console::printable(explain::to_text(&explanation))),
-    }
-}
-
-fn devices(json: bool) -> Result<()> {
-    let devices = frit::devices()?;
-    if json {
-        let entry = |info: &frit::DeviceInfo| json!({"name": info.device.to_string(), "description": info.description});
-        return console::result(serde_json::Value::from_iter(devices.iter().map(entry)));
-    }
-    devices.iter().try_for_each(|info| console::result(format_args!("{:10} {}", info.device, info.description)))
-}
-
-/// The compiled model, and how long it took once its file was there.
-fn open(job: &Job) -> Result<(Runner, Duration)> {
-    let path = frit_tools::locate(&job.model)?;
-    let settings = job.engine.settings(frit_tools::runner::own_profile(&path)?)?;
-    let start = Instant::now();
-    Ok((Runner::open(&path, &settings)?, start.elapsed()))
-}
-
-/// The inputs that the job names. With `sizes`, the rest are made up.
-fn inputs(job: &Job, model: &Runner, sizes: Option<&Sizes>) -> Result<Feed> {
-    let mut feed = Feed::default();
-    job.inputs.iter().try_for_each(|path| feed.add_all(model, path))?;
-    for argument in &job.named_inputs {
-        let (name, path) = argument.split_once('=').map_or((None, &argument[..]), |(name, path)| (Some(name), path));
-        feed.add_one(model, name, Path::new(path))?;
-    }
-    sizes.iter().try_for_each(|sizes| made_up::complete(&mut feed, model, &sizes.chosen))?;
-    feed.notes.iter().for_each(|note| console::remark("note", note));
-    feed.require_all(model)?;
-    Ok(feed)
+    let words: Vec<_> = env::args_os().skip(1).collect();
+    frit_cli::main(&words, &|| env::current_exe().map(Command::new)).into()
 }

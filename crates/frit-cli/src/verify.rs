@@ -1,17 +1,22 @@
 //! `frit verify`. The cases run in a child process, so that one which kills it does not take the rest along.
 
-use std::env;
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 
 use frit_tools::Result;
 use frit_tools::verify::{Outcome, Status, find_cases, verify};
 
 use crate::arguments::Verify;
-use crate::console;
+use crate::{Relaunch, console};
 
-pub fn main(arguments: &Verify, worker_from: Option<usize>) -> Result<ExitCode> {
+pub fn main(
+    arguments: &Verify,
+    worker_from: Option<usize>,
+    words: &[OsString],
+    relaunch: Relaunch<'_>,
+) -> Result<ExitCode> {
     let (cases, settings) = (find_cases(&arguments.cases)?, arguments.engine.settings(frit::Profile::default())?);
     if let Some(start) = worker_from {
         for case in cases.iter().skip(start) {
@@ -22,7 +27,7 @@ pub fn main(arguments: &Verify, worker_from: Option<usize>) -> Result<ExitCode> 
     }
 
     let mut passed = 0;
-    supervise(&cases, |outcome| {
+    supervise(&cases, words, relaunch, |outcome| {
         passed += usize::from(outcome.status == Status::Passed);
         console::result(if arguments.json { serde_json::json!(outcome).to_string() } else { describe(outcome) })
     })?;
@@ -36,11 +41,16 @@ pub fn main(arguments: &Verify, worker_from: Option<usize>) -> Result<ExitCode> 
 }
 
 /// Reports each case's outcome in order, and starts a new worker after the case in which one died.
-fn supervise(cases: &[PathBuf], mut report: impl FnMut(&Outcome) -> Result<()>) -> Result<()> {
+fn supervise(
+    cases: &[PathBuf],
+    words: &[OsString],
+    relaunch: Relaunch<'_>,
+    mut report: impl FnMut(&Outcome) -> Result<()>,
+) -> Result<()> {
     let mut done = 0;
     while done < cases.len() {
-        let mut command = Command::new(env::current_exe()?);
-        command.arg(format!("--worker-from={done}")).args(env::args_os().skip(1));
+        let mut command = relaunch()?;
+        command.arg(format!("--worker-from={done}")).args(words);
         let mut worker = command.stdout(Stdio::piped()).spawn()?;
         for line in worker.stdout.take().into_iter().flat_map(|pipe| BufReader::new(pipe).lines()) {
             if let Ok(outcome) = serde_json::from_str(&line?) {
