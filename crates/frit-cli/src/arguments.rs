@@ -146,7 +146,7 @@ pub struct Job {
     #[arg(long, value_name = "PATH")]
     pub inputs: Option<PathBuf>,
     /// One input, from an .npy or .pb file
-    #[arg(short = 'i', long = "input", value_name = "NAME=FILE")]
+    #[arg(short = 'i', value_name = "NAME=FILE")]
     pub named_inputs: Vec<String>,
     #[command(flatten)]
     pub engine: Engine,
@@ -165,7 +165,7 @@ pub struct Engine {
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Refuses a run that needs more, such as 2GiB [default: what the machine has]
-    #[arg(long, value_name = "SIZE", value_parser = frit::internal::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = frit::__private::parse_size)]
     memory_limit: Option<usize>,
     /// A compile profile in TOML, which the other flags override
     #[arg(long, value_name = "FILE")]

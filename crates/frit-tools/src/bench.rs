@@ -56,7 +56,7 @@ pub fn bench(model: &mut Runner, feed: &Feed, load: Duration, budget: Budget) ->
             // The first run leaves its inputs on a GPU, and the others neither send them again nor fetch the outputs.
             #[cfg(feature = "gpu")]
             false if matches!(model.program().device(), frit::Device::Cuda(_) | frit::Device::Wgpu(_)) => {
-                frit::internal::repeat_on_device(&mut model.session)?;
+                frit::__private::repeat_on_device(&mut model.session)?;
             }
             _ => model.session.run_into(&inputs, &mut outputs)?,
         }

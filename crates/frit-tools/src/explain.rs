@@ -62,7 +62,7 @@ pub fn to_json(explanation: &Explanation) -> serde_json::Value {
         })
     };
     json!({
-        "nodes": explanation.nodes,
+        "nodes": explanation.node_count,
         "kernels": kernels(explanation),
         "arena_bytes": explanation.arena_bytes,
         "live_bytes": explanation.live_bytes,
@@ -97,7 +97,7 @@ pub fn to_text(explanation: &Explanation) -> String {
         lines.push(format!("\nsteps{COLUMNS}"));
         lines.extend(by_operator(&explanation.steps));
     }
-    let Explanation { nodes, arena_bytes, live_bytes, scratch_bytes, weight_bytes, .. } = *explanation;
+    let Explanation { node_count: nodes, arena_bytes, live_bytes, scratch_bytes, weight_bytes, .. } = *explanation;
     let [arena, live, scratch, weights] = [arena_bytes, live_bytes, scratch_bytes, weight_bytes].map(Bytes);
     let (kernels, fallbacks) = (kernels(explanation), explanation.fallbacks().count());
     lines.push(format!("\nnodes: {nodes}, kernels: {kernels}, fallbacks: {fallbacks}"));

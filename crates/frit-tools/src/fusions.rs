@@ -24,9 +24,9 @@ pub fn to_json(fusion: &Fusion) -> serde_json::Value {
 /// A heading for each action and outcome, with a line for each opportunity under it.
 pub fn to_lines(fusions: &[Fusion]) -> Vec<String> {
     let mut groups = BTreeMap::<_, Vec<&Fusion>>::new();
-    fusions
-        .iter()
-        .for_each(|fusion| groups.entry((fusion.kind, fusion.action, fusion.declined)).or_default().push(fusion));
+    fusions.iter().for_each(|fusion| {
+        groups.entry((fusion.kind, &fusion.action, fusion.declined.as_ref())).or_default().push(fusion)
+    });
     let taken = fusions.iter().filter(|fusion| fusion.is_taken()).count();
     let mut lines = vec![format!("\nfusions: {taken} of {} taken, each with its estimated saving", fusions.len())];
     for ((kind, action, declined), group) in groups {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use frit::internal::{declared_type, from_onnx, to_onnx};
+use frit::__private::{declared_type, from_onnx, to_onnx};
 use frit::{Data, Device, Explanation, Model, Profile, Program, Session};
 use frit_ir::{Limits, Result, bail};
 use frit_sam3::Sam3;

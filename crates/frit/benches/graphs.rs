@@ -40,7 +40,7 @@ fn chain(links: &[Link], count: usize) -> Result<Graph> {
         (g.input("list", DType::I64, [2.into(), "edges".into()])?, g.input("values", DType::F32, ["edges".into()])?);
     let (weights, edges) =
         (g.constant(floats(&mut SmallRng::seed_from_u64(0), &[WIDTH, WIDTH])?)?, g.edge_list(list, "nodes")?);
-    let mut parts = Parts { weighted: g.with_values(&edges, Some(values))?, g, x, weights, edges };
+    let mut parts = Parts { weighted: g.replace_values(&edges, Some(values))?, g, x, weights, edges };
     let first = parts.x;
     let last = links.iter().cycle().take(count).try_fold(first, |x, link| link(&mut parts, x))?;
     parts.g.output("y", last)?;

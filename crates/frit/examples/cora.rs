@@ -34,7 +34,7 @@ fn network(links: &MatrixMarket, vocabulary: usize, [w0, w1]: [Tensor; 2]) -> fr
     let totals = g.reduce_messages(counts, &features, Reduce::Sum)?;
     let totals = g.gather(totals, papers, 0)?;
     let shares = g.div(counts, totals)?;
-    let features = g.with_values(&features, Some(shares))?;
+    let features = g.replace_values(&features, Some(shares))?;
 
     let projected = g.sparse_matmul(&features, w0)?;
     let mixed = g.sparse_matmul(&normalized, projected)?;

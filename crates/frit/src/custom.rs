@@ -18,7 +18,7 @@ pub struct Operator {
     name: String,
     compute: Arc<Compute>,
     is_pure: bool,
-    pub(crate) outputs: Vec<(DType, Vec<Option<Dim>>)>,
+    pub(crate) outputs: Vec<(DType, Vec<Option<frit_ir::Dim>>)>,
 }
 
 impl Operator {
@@ -29,8 +29,8 @@ impl Operator {
 
     /// With one more output. Each length is a [`Dim`], or `None` if it is only known once the operator has run.
     #[must_use]
-    pub fn output(mut self, dtype: DType, shape: impl IntoIterator<Item: Into<Option<Dim>>>) -> Self {
-        self.outputs.push((dtype, shape.into_iter().map(Into::into).collect()));
+    pub fn with_output(mut self, dtype: DType, shape: impl IntoIterator<Item: Into<Option<Dim>>>) -> Self {
+        self.outputs.push((dtype, shape.into_iter().map(|length| length.into().map(|dim| dim.0)).collect()));
         self
     }
 
@@ -92,15 +92,15 @@ pub enum Attribute {
 #[derive(Clone, Copy, Debug)]
 pub struct CustomNode<'a>(pub(crate) &'a onnx::CustomNode);
 
-impl<'a> CustomNode<'a> {
+impl CustomNode<'_> {
     /// The version of its domain that the model asks for.
     pub fn version(self) -> i64 {
         self.0.version
     }
 
     /// The element type and shape of an input, unless it is left out. The operator gets those that are there, in order.
-    pub fn input(self, position: usize) -> Option<(DType, &'a [Dim])> {
-        self.0.inputs.get(position)?.as_ref().map(|ty| (ty.dtype, &ty.shape[..]))
+    pub fn input(self, position: usize) -> Option<(DType, Vec<Dim>)> {
+        self.0.inputs.get(position)?.as_ref().map(|ty| (ty.dtype, Dim::wrap_all(&ty.shape)))
     }
 
     /// The number of its inputs, counting those that are left out.

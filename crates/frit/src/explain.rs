@@ -47,7 +47,7 @@ pub struct StepInfo {
 #[non_exhaustive]
 pub struct Explanation {
     /// The number of operators before any were fused.
-    pub nodes: usize,
+    pub node_count: usize,
     /// The steps, in order.
     pub steps: Vec<StepInfo>,
     /// What could be fused, and whether it was, with the savings at this run's sizes.
@@ -63,11 +63,11 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub(crate) fn new(nodes: usize, report: Report) -> Self {
+    pub(crate) fn new(node_count: usize, report: Report) -> Self {
         let Report { arena_bytes, live_bytes, scratch_bytes, weight_bytes, .. } = report;
         let steps = report.steps.into_iter().map(StepInfo::new).collect();
         let fusions = report.fusions.into_iter().map(Fusion::new).collect();
-        Self { nodes, steps, fusions, arena_bytes, live_bytes, scratch_bytes, weight_bytes }
+        Self { node_count, steps, fusions, arena_bytes, live_bytes, scratch_bytes, weight_bytes }
     }
 
     /// The steps that have no kernel on the device.

@@ -45,13 +45,13 @@ pub struct Fusion {
     /// What is fused with what.
     pub kind: FusionKind,
     /// What is done, or would be, in a few words.
-    pub action: &'static str,
+    pub action: String,
     /// The labels of the nodes that it concerns.
     pub nodes: Vec<String>,
     /// What it saves, or would.
     pub saving: Saving,
     /// Why it was not taken, or nothing if it was.
-    pub declined: Option<&'static str>,
+    pub declined: Option<String>,
 }
 
 impl Fusion {
@@ -65,7 +65,13 @@ impl Fusion {
         let saving =
             Saving { flops: saving.flops, bytes: saving.bytes, steps: saving.steps, seconds: saving.seconds() };
         let nodes = nodes.iter().map(ToString::to_string).collect();
-        Self { kind, action, nodes, saving, declined: obstacle.map(Obstacle::reason) }
+        Self {
+            kind,
+            action: action.to_owned(),
+            nodes,
+            saving,
+            declined: obstacle.map(Obstacle::reason).map(str::to_owned),
+        }
     }
 
     /// Whether the compiled program has it.

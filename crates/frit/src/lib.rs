@@ -13,6 +13,12 @@
 //! let hidden = outputs.get("last_hidden_state")?.values::<f32>()?;
 //! # Ok::<(), frit::Error>(())
 //! ```
+//!
+//! # Stability
+//!
+//! What these pages show follows semantic versioning. Hidden items do not, nor do the crates that this one is built
+//! from, such as `frit-ir`. The wording of messages and explanations may change, and so may the last bits of a result.
+//! The only types of another project that appear here are `f16` and `bf16` of `half` 2, which are [`Element`]s.
 
 #![forbid(unsafe_code)]
 
@@ -21,6 +27,7 @@ mod checkpoint;
 mod custom;
 mod data;
 mod device;
+mod dim;
 mod explain;
 mod fusion;
 #[cfg(feature = "gpu")]
@@ -41,10 +48,11 @@ pub use checkpoint::Checkpoint;
 pub use custom::{Attribute, CustomNode, Operator};
 pub use data::{AsInput, Data, Outputs};
 pub use device::{Device, DeviceInfo, devices};
+pub use dim::Dim;
 pub use explain::{Engine, Explanation, StepInfo};
 pub use frit_compiler::Precision;
 pub use frit_formats::onnx::Metadata;
-pub use frit_ir::{DType, Dim, Element, Error, ErrorKind, Result};
+pub use frit_ir::{DType, Element, Error, ErrorKind, Result};
 pub use fusion::{Fusion, FusionKind, Saving};
 pub use graph::{Edges, Graph, PadMode, Reduce, Sparse, Value, Window};
 pub use matrix_market::MatrixMarket;
@@ -55,9 +63,9 @@ pub use program::Program;
 pub use session::{CancelToken, Session};
 pub use tensor::{Tensor, TensorView};
 
-/// For Frit's own crates. It changes without notice.
+/// Not part of the API: it serves Frit's own crates, and any release may change or remove any of it.
 #[doc(hidden)]
-pub mod internal {
+pub mod __private {
     pub use crate::data::{from_onnx, to_onnx};
     pub use crate::memory::{machine_memory, parse_size};
     pub use crate::model::model_from_ir;

@@ -99,7 +99,7 @@ impl Model {
     ///         let cubes = inputs[0].values::<f32>()?.iter().map(|x| x * x * x).collect();
     ///         Ok(vec![Tensor::new(inputs[0].shape(), cubes)?])
     ///     });
-    ///     Ok(cube.output(DType::F32, node.input(0).map_or(&[][..], |(_, shape)| shape).to_vec()))
+    ///     Ok(cube.with_output(DType::F32, node.input(0).map(|(_, shape)| shape).unwrap_or_default()))
     /// });
     /// # Ok::<(), frit::Error>(())
     /// ```

@@ -17,7 +17,7 @@ fn program() -> Result<Program> {
     let mut g = Graph::new();
     let x = g.input("x", DType::F32, ["batch".into(), WIDTH.into(), "length".into()])?;
     let filters = g.constant(Tensor::new(&[WIDTH, WIDTH, 3], vec![0.01f32; WIDTH * WIDTH * 3])?)?;
-    let features = g.conv(x, filters, None, &Window::default().pads(&[(1, 1)]))?;
+    let features = g.conv(x, filters, None, &Window::default().with_pads(&[(1, 1)]))?;
     let rows = g.gelu(features).and_then(|features| g.transpose(features, &[0, 2, 1]))?;
     let weights = g.constant(Tensor::new(&[WIDTH, WIDTH], vec![0.01f32; WIDTH * WIDTH])?)?;
     let mixed = g.matmul(rows, weights).and_then(|queries| g.attention(queries, rows, rows, None))?;
@@ -57,7 +57,7 @@ fn warm_runs_allocate_nothing_and_memory_stays_flat() {
     let runs = std::env::var("FRIT_TEST_RUNS").map_or(2000, |runs| runs.parse().unwrap());
     let growth = kept(during(|| vary(runs)));
     assert!(growth < 64 << 10, "the heap grew by {growth} bytes");
-    assert!(session.memory() < 4 << 20, "the arena grew to {} bytes", session.memory());
+    assert!(session.memory_bytes() < 4 << 20, "the arena grew to {} bytes", session.memory_bytes());
 
     let mut sessions = Vec::with_capacity(8);
     let taken = kept(during(|| sessions.extend((0..8).map(|_| program.clone().session()))));

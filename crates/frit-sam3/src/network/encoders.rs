@@ -19,7 +19,7 @@ impl Network<'_> {
         let mut x = self.g.slice(places, 0, 0, &length).and_then(|places| self.g.add(words, places))?;
 
         let keys = self.g.iota(length)?;
-        let seen = self.g.unsqueeze(keys, 1).and_then(|queries| self.g.less_or_equal(keys, queries))?;
+        let seen = self.g.unsqueeze(keys, 1).and_then(|queries| self.g.less_equal(keys, queries))?;
         let seen = self.g.cast(seen, DType::F32)?;
         let bias = valid.map_or(Ok(seen), |valid| self.g.mul(seen, valid)).and_then(|seen| self.g.log(seen))?;
         for index in 0..stack.layers {

@@ -165,7 +165,7 @@ impl<'a> Network<'a> {
     /// A padded convolution that keeps the size of a feature map.
     fn conv(&mut self, module: &str, map: Value, outputs: usize, taps: usize) -> Result<Value> {
         let (filters, bias) = self.parameters(module, &[outputs, self.width(map)?, taps, taps], outputs)?;
-        let window = frit::Window::default().pads(&[(taps / 2, taps / 2); 2]);
+        let window = frit::Window::default().with_pads(&[(taps / 2, taps / 2); 2]);
         self.planar(map, |g, planes| g.conv(planes, filters, Some(bias), &window))
     }
 

@@ -43,7 +43,7 @@ impl Network<'_> {
             (self.config.backbone.width, self.config.patch, self.config.grid(), self.config.table);
         let filters = self
             .weight(&format!("{BACKBONE}.embeddings.patch_embeddings.projection.weight"), &[width, 3, patch, patch])?;
-        let planes = self.g.conv(pixels, filters, None, &Window::default().strides(&[patch; 2]))?;
+        let planes = self.g.conv(pixels, filters, None, &Window::default().with_strides(&[patch; 2]))?;
         let patches = self.g.squeeze(planes, &[0]).and_then(|planes| self.g.transpose(planes, &[1, 2, 0]))?;
         // The table of positions is tiled over the grid, and never interpolated.
         let positions =
@@ -129,7 +129,7 @@ impl Network<'_> {
                 width / 2,
             )?;
             map = self.planar(map, |g, planes| {
-                g.conv_transpose(planes, filters, Some(bias), &Window::default().strides(&[2, 2]))
+                g.conv_transpose(planes, filters, Some(bias), &Window::default().with_strides(&[2, 2]))
             })?;
         }
         let map = self.conv(&format!("{module}.proj1"), map, self.config.width(), 1)?;

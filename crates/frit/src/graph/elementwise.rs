@@ -2,7 +2,7 @@
 
 use frit_ir::{Binary, Scalar, Unary};
 
-use crate::{DType, Element, Graph, Result, Value};
+use crate::{DType, Dim, Element, Graph, Result, Value};
 
 macro_rules! unary {
     ($($(#[$doc:meta])* $method:ident $function:ident,)*) => {$(
@@ -100,7 +100,17 @@ impl Graph {
         /// `a < b`.
         less Lt,
         /// `a <= b`.
-        less_or_equal Le,
+        less_equal Le,
+    }
+
+    /// `a > b`.
+    pub fn greater(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.less(b, a)
+    }
+
+    /// `a >= b`.
+    pub fn greater_equal(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.less_equal(b, a)
     }
 
     /// `max(x, 0)`.
@@ -129,7 +139,7 @@ impl Graph {
     }
 
     /// One value, repeated to `shape`. It takes no memory.
-    pub fn fill<T: Element>(&mut self, value: T, shape: impl AsRef<[crate::Dim]>) -> Result<Value> {
-        self.build([], |g, []| g.fill(Scalar::from(value), shape.as_ref()))
+    pub fn fill<T: Element>(&mut self, value: T, shape: impl AsRef<[Dim]>) -> Result<Value> {
+        self.build([], |g, []| g.fill(Scalar::from(value), &Dim::unwrap_all(shape)))
     }
 }

@@ -47,25 +47,25 @@ pub struct Window {
 impl Window {
     /// With this distance between windows.
     #[must_use]
-    pub fn strides(self, strides: &[usize]) -> Self {
+    pub fn with_strides(self, strides: &[usize]) -> Self {
         Self { strides: Some(strides.to_vec()), ..self }
     }
 
     /// With this distance between a window's taps.
     #[must_use]
-    pub fn dilations(self, dilations: &[usize]) -> Self {
+    pub fn with_dilations(self, dilations: &[usize]) -> Self {
         Self { dilations: Some(dilations.to_vec()), ..self }
     }
 
     /// With this padding before and after.
     #[must_use]
-    pub fn pads(self, pads: &[(usize, usize)]) -> Self {
+    pub fn with_pads(self, pads: &[(usize, usize)]) -> Self {
         Self { pads: Some(pads.to_vec()), ..self }
     }
 
     /// With a convolution's channels split into this many separate groups.
     #[must_use]
-    pub fn groups(self, groups: usize) -> Self {
+    pub fn with_groups(self, groups: usize) -> Self {
         Self { groups: Some(groups), ..self }
     }
 
@@ -206,7 +206,7 @@ impl Graph {
                 Reduce::Max | Reduce::Sum => pool(g, kind.to_ir(), x),
                 Reduce::Mean => {
                     let (sums, mut space) = (pool(g, Reduction::Sum, x)?, g.shape(x).to_vec());
-                    space[..2].fill(Dim::ONE);
+                    space[..2].fill(1.into());
                     let ones = g.fill(Scalar::from_i128(g.dtype(x), 1), &space)?;
                     let counts = pool(g, Reduction::Sum, ones)?;
                     g.binary(Binary::Div, sums, counts)

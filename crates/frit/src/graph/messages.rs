@@ -73,9 +73,9 @@ impl Graph {
     }
 
     /// `A + I`: the same edges, then one of weight 1 from each node to itself.
-    pub fn with_self_loops(&mut self, edges: &Sparse) -> Result<Sparse> {
+    pub fn add_self_loops(&mut self, edges: &Sparse) -> Result<Sparse> {
         let [nodes, sources] = edges.shape();
-        self.inner.require_equal(nodes, sources, "only a square matrix can get self-loops")?;
+        self.inner.require_equal(&nodes.0, &sources.0, "only a square matrix can get self-loops")?;
         let loops = self.iota(nodes)?;
         let mut extended = |ends: Value| {
             let ends = self.cast(ends, DType::I64)?;
@@ -84,7 +84,7 @@ impl Graph {
         let (rows, columns) = (extended(edges.rows())?, extended(edges.columns())?);
         let weights = |weights| {
             self.build([weights], |g, [weights]| {
-                let ty = g.ty(weights).with_axis(0, nodes);
+                let ty = g.ty(weights).with_axis(0, &nodes.0);
                 let ones = g.fill(Scalar::from_i128(ty.dtype, 1), &ty.shape)?;
                 g.concat(&[weights, ones], 0)
             })
@@ -95,7 +95,7 @@ impl Graph {
 
     /// `D^-1/2 (A + I) D^-1/2`, where `D` holds the row sums of `A + I`. Edges without weights give `f32`.
     pub fn gcn_normalize(&mut self, edges: &Sparse) -> Result<Sparse> {
-        let edges = self.with_self_loops(edges)?;
+        let edges = self.add_self_loops(edges)?;
         let weights = self.values_or_ones(&edges, DType::F32)?;
         let sums = self.reduce_messages(weights, &edges, Reduce::Sum)?;
         let factors = self.build([sums], |g, [sums]| {
@@ -107,7 +107,7 @@ impl Graph {
         let (left, right) = (self.gather(factors, edges.rows(), 0)?, self.gather(factors, edges.columns(), 0)?);
         let scaled = self.mul(left, weights)?;
         let scaled = self.mul(scaled, right)?;
-        self.with_values(&edges, Some(scaled))
+        self.replace_values(&edges, Some(scaled))
     }
 
     /// A graph convolution (Kipf and Welling): `N x weightsᵀ + bias`, where `N` is what [`Graph::gcn_normalize`] gives.
@@ -141,7 +141,7 @@ impl Graph {
     /// A graph attention layer (Veličković et al.), with its heads side by side.
     ///
     /// `source` and `target` are `[heads, width]`, and `weights` is `[heads × width, inputs]`. The edges' weights take no
-    /// part. For nodes to attend to themselves, pass what [`Graph::with_self_loops`] gives.
+    /// part. For nodes to attend to themselves, pass what [`Graph::add_self_loops`] gives.
     pub fn gat_conv<'a>(
         &mut self,
         x: Value,
@@ -172,7 +172,7 @@ impl Graph {
             })
         })?;
         let attention = self.edge_softmax(scores, &edges)?;
-        let weighted = self.with_values(&edges, Some(attention))?;
+        let weighted = self.replace_values(&edges, Some(attention))?;
         let mixed = self.sparse_matmul(&weighted, projected)?;
         self.reshape(mixed, [nodes, Dim::product(&heads)])
     }

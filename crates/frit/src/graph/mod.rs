@@ -72,7 +72,7 @@ impl Graph {
             Invalid,
             "there is already an input {name:?}"
         );
-        self.build([], |g, []| g.input(name, TensorType::new(dtype, shape.as_ref())))
+        self.build([], |g, []| g.input(name, TensorType::new(dtype, Dim::unwrap_all(shape))))
     }
 
     /// Adds a constant, without copying it.
@@ -102,13 +102,13 @@ impl Graph {
 
     /// The shape of `value`.
     pub fn shape(&self, value: Value) -> Result<Vec<Dim>> {
-        Ok(self.inner.shape(self.own(value)?).to_vec())
+        Ok(Dim::wrap_all(self.inner.shape(self.own(value)?)))
     }
 
     /// The length of one axis of `value`.
     pub fn length(&self, value: Value, axis: isize) -> Result<Dim> {
         let value = self.own(value)?;
-        Ok(self.inner.shape(value)[resolve_axis(&self.inner, value, axis)?].clone())
+        Ok(Dim(self.inner.shape(value)[resolve_axis(&self.inner, value, axis)?].clone()))
     }
 
     /// Applies an operator that is written in Rust, and gives its outputs.
@@ -119,7 +119,7 @@ impl Graph {
             let mut fresh = || {
                 let symbol = self.inner.fresh_count();
                 results.defines.push(symbol.clone());
-                Dim::from(symbol)
+                frit_ir::Dim::from(symbol)
             };
             let shape = shape.into_iter().map(|length| length.unwrap_or_else(&mut fresh)).collect();
             results.types.push(TensorType { dtype, shape });
@@ -134,7 +134,7 @@ impl Graph {
         model_from_ir(self.inner.clone())
     }
 
-    /// A hash of its structure and its constants, in hexadecimal. Labels take no part.
+    /// A hash of its structure and its constants, in hexadecimal. Labels take no part. It may change between releases.
     pub fn signature(&self) -> String {
         self.inner.signature().to_string()
     }

@@ -24,9 +24,9 @@ impl Graph {
     /// The same elements in another shape. One length may be -1, for whatever is left.
     pub fn reshape(&mut self, x: Value, shape: impl AsRef<[Dim]>) -> Result<Value> {
         self.build([x], |g, [x]| {
-            let mut shape = shape.as_ref().to_vec();
+            let mut shape = Dim::unwrap_all(shape);
             if let Some(open) = shape.iter().position(|dim| *dim == -1) {
-                shape[open] = g.ty(x).count().div_floor(-Dim::product(&shape));
+                shape[open] = g.ty(x).count().div_floor(-frit_ir::Dim::product(&shape));
             }
             g.reshape(x, &shape)
         })
@@ -53,12 +53,12 @@ impl Graph {
 
     /// Repeated to `shape`.
     pub fn broadcast(&mut self, x: Value, shape: impl AsRef<[Dim]>) -> Result<Value> {
-        self.build([x], |g, [x]| g.broadcast(x, shape.as_ref()))
+        self.build([x], |g, [x]| g.broadcast(x, &Dim::unwrap_all(shape)))
     }
 
     /// `len` positions along an axis from `start` on, all of which must exist.
     pub fn slice(&mut self, x: Value, axis: isize, start: impl Into<Dim>, len: impl Into<Dim>) -> Result<Value> {
-        self.build([x], |g, [x]| g.slice(x, resolve_axis(g, x, axis)?, start, len))
+        self.build([x], |g, [x]| g.slice(x, resolve_axis(g, x, axis)?, start.into().0, len.into().0))
     }
 
     /// Backwards along an axis.
@@ -83,8 +83,8 @@ impl Graph {
         mode: PadMode,
     ) -> Result<Value> {
         self.build([x], |g, [x]| {
-            let mut pads = vec![(Dim::ZERO, Dim::ZERO); g.rank(x)];
-            pads[resolve_axis(g, x, axis)?] = (before.into(), after.into());
+            let mut pads = vec![(0.into(), 0.into()); g.rank(x)];
+            pads[resolve_axis(g, x, axis)?] = (before.into().0, after.into().0);
             let (mode, inputs) = match mode {
                 PadMode::Constant(fill) => {
                     (frit_ir::PadMode::Constant, vec![x, g.scalar(Scalar::from_f64(g.dtype(x), fill))?])
@@ -99,12 +99,12 @@ impl Graph {
 
     /// The `i64` vector 0, 1, 2, ... of this length.
     pub fn iota(&mut self, length: impl Into<Dim>) -> Result<Value> {
-        self.build([], |g, []| g.apply(Op::Iota(length.into()), &[]))
+        self.build([], |g, []| g.apply(Op::Iota(length.into().0), &[]))
     }
 
     /// The value of a size, as an `i64` of rank zero.
-    pub fn size(&mut self, size: impl Into<Dim>) -> Result<Value> {
-        self.build([], |g, []| g.size(&size.into()))
+    pub fn dim_value(&mut self, dim: impl Into<Dim>) -> Result<Value> {
+        self.build([], |g, []| g.size(&dim.into().0))
     }
 
     /// `x` with `axis` replaced by all the axes of `indices`, as in an embedding. An index out of range fails the run.
@@ -127,14 +127,14 @@ impl Graph {
     }
 
     /// The `i64` positions of the `k` largest elements along an axis, best first.
-    pub fn top_k(&mut self, x: Value, axis: isize, k: impl Into<Dim>) -> Result<Value> {
+    pub fn top_k_indices(&mut self, x: Value, axis: isize, k: impl Into<Dim>) -> Result<Value> {
         self.build([x], |g, [x]| {
-            g.apply(Op::TopK { axis: resolve_axis(g, x, axis)?, k: k.into(), largest: true }, &[x])
+            g.apply(Op::TopK { axis: resolve_axis(g, x, axis)?, k: k.into().0, largest: true }, &[x])
         })
     }
 
     /// The `i64` positions where a `bool` vector is true.
-    pub fn non_zero(&mut self, mask: Value) -> Result<Value> {
+    pub fn nonzero(&mut self, mask: Value) -> Result<Value> {
         self.build([mask], |g, [mask]| g.apply(Op::NonZero(g.fresh_count()), &[mask]))
     }
 }

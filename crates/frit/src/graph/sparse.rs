@@ -75,9 +75,9 @@ impl Graph {
         self.check_indices(columns, &shape[1], "columns")?;
         self.require_entries(columns, rows, "the columns")?;
         let (graph, targets) = (self.id, self.own(rows)?);
-        let sorted: Vec<_> = self.inner.add(Op::SortEdges(shape[0].clone()), &[targets])?.outputs().collect();
+        let sorted: Vec<_> = self.inner.add(Op::SortEdges(shape[0].0.clone()), &[targets])?.outputs().collect();
         let [offsets, order] = [sorted[0], sorted[1]].map(|inner| Value { graph, inner });
-        self.with_values(&Sparse { shape, rows, columns, values: None, offsets, order: Some(order) }, values)
+        self.replace_values(&Sparse { shape, rows, columns, values: None, offsets, order: Some(order) }, values)
     }
 
     /// A matrix of `width` columns, whose row `r` has the entries from `offsets[r]` up to `offsets[r + 1]`.
@@ -90,23 +90,23 @@ impl Graph {
     ) -> Result<Sparse> {
         let width = width.into();
         self.check_indices(columns, &width, "columns")?;
-        let entry_rows = Op::EntryRows(self.length(columns, 0)?);
+        let entry_rows = Op::EntryRows(self.length(columns, 0)?.0);
         let rows = self.build([offsets], |g, [offsets]| g.apply(entry_rows.clone(), &[offsets]))?;
         self.check_constant(&entry_rows, offsets, "offsets")?;
         let shape = [self.length(offsets, 0)? - 1, width];
-        self.with_values(&Sparse { shape, rows, columns, values: None, offsets, order: None }, values)
+        self.replace_values(&Sparse { shape, rows, columns, values: None, offsets, order: None }, values)
     }
 
     /// The edges among `nodes` nodes that a `[2, edges]` list gives: first their sources, then their targets.
     pub fn edge_list(&mut self, list: Value, nodes: impl Into<Dim>) -> Result<Sparse> {
         let (nodes, shape) = (nodes.into(), self.shape(list)?);
         ensure!(
-            shape.len() == 2 && shape[0] == 2,
+            shape.len() == 2 && shape[0] == 2.into(),
             Invalid,
             "an edge list must be [2, edges], not {}",
             self.inner.ty(list.inner)
         );
-        self.check_constant(&Op::CheckIndices(nodes.clone()), list, "edges")?;
+        self.check_constant(&Op::CheckIndices(nodes.0.clone()), list, "edges")?;
         let mut ends = |row| self.slice(list, 0, row, 1).and_then(|ends| self.squeeze(ends, &[0]));
         let (sources, targets) = (ends(0)?, ends(1)?);
         self.coo(targets, sources, None, [nodes.clone(), nodes])
@@ -115,7 +115,7 @@ impl Graph {
     /// The same entries with other values, or with none.
     ///
     /// Values are usually a vector. With more axes, as for attention's heads, they scale the leading axes of a row.
-    pub fn with_values(&mut self, matrix: &Sparse, values: Option<Value>) -> Result<Sparse> {
+    pub fn replace_values(&mut self, matrix: &Sparse, values: Option<Value>) -> Result<Sparse> {
         values.map(|values| self.require_entries(values, matrix.columns, "the values")).transpose()?;
         Ok(Sparse { values, ..matrix.clone() })
     }
@@ -139,7 +139,7 @@ impl Graph {
         let shape = shape.map_err(|_| error!(Invalid, "{} is not a matrix", self.inner.ty(dense.inner)))?;
         let flat = self.reshape(dense, [Dim::product(&shape)])?;
         let mask = self.cast(flat, DType::Bool)?;
-        let (positions, width) = (self.non_zero(mask)?, self.size(&shape[1])?);
+        let (positions, width) = (self.nonzero(mask)?, self.dim_value(&shape[1])?);
         let mut coordinate = |function| self.build([positions, width], |g, [at, width]| g.binary(function, at, width));
         let (rows, columns) = (coordinate(Binary::Div)?, coordinate(Binary::Rem)?);
         let values = self.gather(flat, positions, 0)?;
@@ -150,7 +150,8 @@ impl Graph {
     pub fn to_dense(&mut self, matrix: &Sparse) -> Result<Value> {
         let values = self.values_or_ones(matrix, DType::F32)?;
         self.build([matrix.rows, matrix.columns, values], |g, [rows, columns, values]| {
-            let [height, width] = &matrix.shape;
+            let shape = matrix.shape.clone().map(|dim| dim.0);
+            let [height, width] = &shape;
             let row = g.apply(Op::CheckIndices(height.clone()), &[rows])?;
             let (column, stride) = (g.apply(Op::CheckIndices(width.clone()), &[columns])?, g.size(width)?);
             let positions =
@@ -158,7 +159,7 @@ impl Graph {
             let trailing = g.shape(values)[1..].to_vec();
             let zeros = g.fill(Scalar::from_i128(g.dtype(values), 0), &[&[height * width], &trailing[..]].concat())?;
             let flat = g.apply(Op::Scatter { axis: 0, combine: Some(Reduction::Sum) }, &[zeros, positions, values])?;
-            g.reshape(flat, &[&matrix.shape[..], &trailing].concat())
+            g.reshape(flat, &[&shape[..], &trailing].concat())
         })
     }
 
@@ -209,12 +210,12 @@ impl Graph {
 
     pub(super) fn values_or_ones(&mut self, matrix: &Sparse, dtype: DType) -> Result<Value> {
         let entries = self.length(matrix.columns, 0)?;
-        matrix.values.map_or_else(|| self.build([], |g, []| g.fill(Scalar::from_i128(dtype, 1), &[entries])), Ok)
+        matrix.values.map_or_else(|| self.build([], |g, []| g.fill(Scalar::from_i128(dtype, 1), &[entries.0])), Ok)
     }
 
     pub(super) fn require_rows(&mut self, x: Value, rows: &Dim, otherwise: &str) -> Result<()> {
         let found = self.length(x, 0)?;
-        self.inner.require_equal(&found, rows, otherwise).map(drop)
+        self.inner.require_equal(&found.0, &rows.0, otherwise).map(drop)
     }
 
     pub(super) fn require_entries(&mut self, x: Value, like: Value, role: &str) -> Result<()> {
@@ -225,7 +226,7 @@ impl Graph {
         let ty = self.inner.ty(self.own(indices)?);
         let fits = ty.rank() == 1 && matches!(ty.dtype, DType::I32 | DType::I64);
         ensure!(fits, Invalid, "a sparse matrix's {role} must be a vector of i32 or i64, not {ty}");
-        self.check_constant(&Op::CheckIndices(bound.clone()), indices, role)
+        self.check_constant(&Op::CheckIndices(bound.0.clone()), indices, role)
     }
 
     /// Runs a checking operator now, if nothing that it needs waits for a run.

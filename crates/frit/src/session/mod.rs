@@ -30,6 +30,11 @@ impl CancelToken {
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
+
+    /// Whether it, or a clone of it, has been cancelled.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 /// The memory that one thread runs a [`Program`] in.
@@ -196,7 +201,7 @@ impl Session {
     }
 
     /// The bytes that it holds for intermediate results, which is about what its largest run has needed.
-    pub fn memory(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         self.dispatcher.memory()
     }
 

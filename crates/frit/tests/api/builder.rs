@@ -21,10 +21,10 @@ fn shapes_and_indices_follow_numpy() {
     assert_eq!(apply(&[2, 3], |g, x| g.slice(x, -1, 1, 1)), Ok((vec![2, 1], vec![2.0, 5.0])));
     assert_eq!(apply(&[3], |g, x| g.pad(x, 0, 1, 0, PadMode::Reflect)), Ok((vec![4], vec![2.0, 1.0, 2.0, 3.0])));
     assert_eq!(apply(&[3], |g, x| g.cumsum(x, 0).and_then(|x| g.reverse(x, 0))), Ok((vec![3], vec![6.0, 3.0, 1.0])));
-    assert_eq!(apply(&[4], |g, x| g.top_k(x, 0, 2)), Ok((vec![2], vec![3.0, 2.0])));
+    assert_eq!(apply(&[4], |g, x| g.top_k_indices(x, 0, 2)), Ok((vec![2], vec![3.0, 2.0])));
     let above_two = |g: &mut Graph, x| {
         let mask = g.scalar(2f32).and_then(|two| g.less(two, x))?;
-        g.non_zero(mask).and_then(|positions| g.gather(x, positions, 0))
+        g.nonzero(mask).and_then(|positions| g.gather(x, positions, 0))
     };
     assert_eq!(apply(&[4], above_two), Ok((vec![2], vec![3.0, 4.0])));
 }
@@ -36,12 +36,12 @@ fn windows_slide_as_in_pytorch() {
             let (weights, bias) =
                 (g.constant(Tensor::new(&[1, 1, 2], vec![1f32, 10.0])?)?, g.fill(0.5f32, [1.into()])?);
             let apply = if transposed { Graph::conv_transpose } else { Graph::conv };
-            apply(g, x, weights, Some(bias), &Window::default().strides(&[2]))
+            apply(g, x, weights, Some(bias), &Window::default().with_strides(&[2]))
         }
     };
     assert_eq!(apply(&[1, 1, 4], layer(false)), Ok((vec![1, 1, 2], vec![21.5, 43.5])));
     assert_eq!(apply(&[1, 1, 2], layer(true)), Ok((vec![1, 1, 4], vec![1.5, 10.5, 2.5, 20.5])));
-    let mean = |g: &mut Graph, x| g.pool(x, &[2], &Window::default().pads(&[(1, 0)]), Reduce::Mean);
+    let mean = |g: &mut Graph, x| g.pool(x, &[2], &Window::default().with_pads(&[(1, 0)]), Reduce::Mean);
     assert_eq!(apply(&[1, 1, 3], mean), Ok((vec![1, 1, 3], vec![1.0, 1.5, 2.5])));
 }
 
@@ -53,8 +53,8 @@ fn a_custom_operator_may_choose_its_length() {
     });
     let negated =
         |operator: Operator| apply(&[5], |g, x| g.custom(&operator, &[x]).and_then(|outputs| g.neg(outputs[0])));
-    assert_eq!(negated(evens.clone().output(DType::F32, [None])), Ok((vec![2], vec![-2.0, -4.0])));
-    let error = negated(evens.output(DType::F32, [frit::Dim::from(5)])).unwrap_err();
+    assert_eq!(negated(evens.clone().with_output(DType::F32, [None])), Ok((vec![2], vec![-2.0, -4.0])));
+    let error = negated(evens.with_output(DType::F32, [frit::Dim::from(5)])).unwrap_err();
     assert_eq!(error.to_string(), "evens: output 0: the shape is [2], but must be [5]");
 }
 

@@ -37,7 +37,7 @@ fn a_run_over_the_memory_limit_is_refused_before_it_allocates() {
     let mut session = encoder().compile(Device::Cpu, Profile::default().with_memory_limit(2 << 20)).unwrap().session();
     let error = session.run([("ids", ids(100, 100))]).unwrap_err();
     assert!(error.to_string().ends_with("over the memory limit of 2.0 MiB"), "{error}");
-    assert_eq!(session.memory(), 0);
+    assert_eq!(session.memory_bytes(), 0);
     assert_eq!(session.run([("ids", ids(1, 2))]).unwrap()["hidden"].shape(), [1, 2, 200]);
     assert_eq!(
         encoder().compile(Device::Cpu, Profile::default().with_memory_limit(1000)).unwrap_err().kind(),

@@ -59,12 +59,12 @@ fn an_unaligned_input_is_read() {
 fn a_session_gives_back_what_a_large_run_took() {
     let mut session = on_cpu(&encoder()).session();
     let before = session.run([("ids", ids(1, 4))]).unwrap();
-    let small = session.memory();
+    let small = session.memory_bytes();
     session.run([("ids", ids(200, 50))]).unwrap();
-    assert!(session.memory() > small + (1 << 20));
+    assert!(session.memory_bytes() > small + (1 << 20));
     session.release_memory();
     assert_eq!(session.run([("ids", ids(1, 4))]).unwrap()["hidden"], before["hidden"]);
-    assert_eq!(session.memory(), small);
+    assert_eq!(session.memory_bytes(), small);
 }
 
 /// Appends the rows of a table that `ids` choose to `past [2, rows, 1]`, and sums them all.

@@ -68,14 +68,14 @@ fn sizes_that_depend_on_data_end_a_segment() {
 #[test]
 fn tensors_stay_on_the_device_and_a_recording_sees_new_data() {
     let mut case = layers(5);
-    let model = frit::internal::model_from_ir(std::mem::take(&mut case.graph)).unwrap();
+    let model = frit::__private::model_from_ir(std::mem::take(&mut case.graph)).unwrap();
     let mut on_cpu = model.compile(Device::Cpu, Profile::default()).unwrap().session();
     for (name, device) in [("cuda", Device::Cuda(0)), ("wgpu", Device::Wgpu(0))] {
         let Some(gpu) = unless_missing(name, Gpu::open(device)) else { continue };
         let mut session = model.compile(device, Profile::default()).unwrap().session();
         let (mut x, mut outputs) = (gpu.zeros(DType::F32, &[5, 24]).unwrap(), Vec::new());
         for rows in [5, 5, 5, 2, 9, 5] {
-            let values = frit::internal::from_ir(case.random(DType::F32, &[rows, 24]));
+            let values = frit::__private::from_ir(case.random(DType::F32, &[rows, 24]));
             x.write(values.view()).unwrap();
             session.run_on_device([("x1", &x)], &mut outputs).unwrap();
             let (found, expected) = (outputs[0].download().unwrap(), on_cpu.run([("x1", &values)]).unwrap());
@@ -89,7 +89,7 @@ fn tensors_stay_on_the_device_and_a_recording_sees_new_data() {
 
 #[test]
 fn a_missing_device_is_an_error_that_says_what_to_do() {
-    let model = frit::internal::model_from_ir(layers(1).graph).unwrap();
+    let model = frit::__private::model_from_ir(layers(1).graph).unwrap();
     for device in [Device::Cuda(99), Device::Wgpu(99)] {
         let error = model.compile(device, Profile::default()).unwrap_err();
         let advises = ["install", "frit devices", "nvidia-smi"].iter().any(|advice| error.to_string().contains(advice));

@@ -33,7 +33,7 @@ fn aggregation_handles_isolated_nodes_self_loops_and_repeated_edges() {
         let list = case.add(is_input, tensor(&[2, 4], &[1i32, 1, 2, 1, 0, 1, 0, 0]));
         let weights = case.add(is_input, tensor(&[4], &[1f32, 2.0, 3.0, 2.0]));
         let edges = case.g.edge_list(list, 3).unwrap();
-        let edges = case.g.with_values(&edges, weighted.then_some(weights)).unwrap();
+        let edges = case.g.replace_values(&edges, weighted.then_some(weights)).unwrap();
         let (found, expected) =
             (case.g.aggregate(x, &edges, kind).unwrap(), case.add(false, tensor::<f32>(&[3], &expected)));
         case.check_equal(found, expected);
@@ -122,7 +122,7 @@ fn graph_attention_is_masked_dense_attention() -> frit::Result<()> {
     let ((adjacency, list), x, w) = (small_graph(&mut case), case.floats(true, &[4, 6]), case.floats(false, &[10, 6]));
     let vectors = [case.floats(false, &[2, 5]), case.floats(false, &[2, 5])];
     let g = &mut case.g;
-    let edges = g.edge_list(list, 4).and_then(|edges| g.with_self_loops(&edges))?;
+    let edges = g.edge_list(list, 4).and_then(|edges| g.add_self_loops(&edges))?;
     let found = g.gat_conv(x, &edges, w, vectors)?;
 
     let heads = g

@@ -65,7 +65,10 @@ fn a_maximum_stays_before_the_product_and_an_output_stays_in_memory() {
         let explanation = case.check(result);
         assert_eq!(count(&explanation, "aggregate_matmul"), usize::from(!is_output));
         assert_eq!(
-            only(&explanation, "from the cache").declined.is_some_and(|reason| reason.contains("needed elsewhere")),
+            only(&explanation, "from the cache")
+                .declined
+                .as_ref()
+                .is_some_and(|reason| reason.contains("needed elsewhere")),
             is_output
         );
     }

@@ -1,6 +1,6 @@
 //! Message passing as the ONNX importer spells it: gathers, elementwise work, then a scatter that combines.
 
-use frit::internal::model_from_ir;
+use frit::__private::model_from_ir;
 use frit::{Device, Explanation, Profile, Tensor};
 use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, TensorType, Unary, Value};
 use rand::SeedableRng;
@@ -83,7 +83,7 @@ fn a_mean_is_divided_after_a_narrowing_product() -> Result<()> {
     let counts = e.scatter(zeros, ones, 0, Some(Reduction::Sum))?;
     let counts = e.g.map(&[counts], |e, args| e.max(args[0], 1.0)).and_then(|counts| e.g.unsqueeze(counts, 1))?;
     let weights = floats(&mut SmallRng::seed_from_u64(1), &[200, WIDTH]);
-    let weights = e.g.constant(frit::internal::to_ir(&weights).clone())?;
+    let weights = e.g.constant(frit::__private::to_ir(&weights).clone())?;
     let wide =
         e.g.transpose(weights, &[1, 0])
             .and_then(|up| e.g.matmul(e.x, up))
@@ -133,7 +133,10 @@ fn a_product_stays_a_scatter_and_the_analysis_says_why() -> Result<()> {
     let explanation = e.check(result)?;
     assert_eq!(count(&explanation, "sort_edges"), 0);
     assert!(
-        explanation.fusions.iter().any(|fusion| fusion.declined.is_some_and(|reason| reason.contains("no kernel")))
+        explanation
+            .fusions
+            .iter()
+            .any(|fusion| fusion.declined.as_ref().is_some_and(|reason| reason.contains("no kernel")))
     );
     Ok(())
 }
