@@ -1,5 +1,6 @@
 //! The primitives. Every other operator is a composition of these.
 
+use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
@@ -320,8 +321,8 @@ pub struct Results {
     pub defines: Vec<Symbol>,
 }
 
-/// An operator that is written in Rust, and runs on the host.
-pub trait CustomOp: Send + Sync {
+/// An operator that is written in Rust. It runs on the host, unless a back end knows its type.
+pub trait CustomOp: Any + Send + Sync {
     /// Its name, for messages and listings.
     fn name(&self) -> &str;
 

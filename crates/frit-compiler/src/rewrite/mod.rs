@@ -29,6 +29,7 @@ use crate::analysis::Planner;
 use crate::{Options, Target};
 use rewriter::{Rule, rebuild};
 pub(crate) use sizes::unify_sizes;
+pub use widen::widened;
 
 /// The rules that every pass applies.
 const TIDY: &[Rule] = &[rewriter::fold_small_constants, views::simplify, elementwise::simplify];

@@ -62,7 +62,7 @@ fn cast(r: &mut Rewriter<'_>, x: Value, to: DType) -> Result<Value> {
 }
 
 /// `expr` with `f32` in place of the narrow types.
-fn widened(expr: &Expr, is_narrow: impl Fn(DType) -> bool) -> Result<Expr> {
+pub fn widened(expr: &Expr, is_narrow: impl Fn(DType) -> bool) -> Result<Expr> {
     let wide = |dtype| if is_narrow(dtype) { DType::F32 } else { dtype };
     let (mut builder, mut regs) = (ExprBuilder::default(), Vec::<Reg>::new());
     for &(instr, dtype) in expr.instrs() {

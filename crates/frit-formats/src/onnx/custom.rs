@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use frit_ir::{CustomOp, DType, Dim, Result, Tensor, TensorType, Value, bail, ensure};
+use frit_ir::{CustomOp, DType, Dim, Graph, Result, Tensor, TensorType, Value, bail, ensure};
 
 use super::context::Context;
 use super::syntax::{Attribute, OperatorName};
@@ -50,7 +50,7 @@ pub struct CustomKernel {
     pub outputs: Vec<(DType, Vec<Option<Dim>>)>,
 }
 
-pub(super) type Factory = dyn Fn(&CustomNode) -> Result<CustomKernel> + Send + Sync;
+pub(super) type Factory = dyn Fn(&mut Context, &CustomNode, &[Value]) -> Result<Vec<Value>> + Send + Sync;
 
 /// Custom operators. They take the place of a built-in operator or a model's function of the same name.
 #[derive(Clone, Default)]
@@ -64,8 +64,25 @@ impl CustomOperators {
         name: &str,
         factory: impl Fn(&CustomNode) -> Result<CustomKernel> + Send + Sync + 'static,
     ) {
+        let host = move |cx: &mut Context, node: &CustomNode, inputs: &[Value]| {
+            factory(node).and_then(|kernel| cx.host(kernel.operator, inputs, kernel.outputs))
+        };
+        self.insert(domain, name, Arc::new(host));
+    }
+
+    /// Has `expand` add to the graph what each node of this domain and name computes from the inputs that are there.
+    pub fn register_expansion(
+        &mut self,
+        domain: &str,
+        name: &str,
+        expand: impl Fn(&CustomNode, &mut Graph, &[Value]) -> Result<Vec<Value>> + Send + Sync + 'static,
+    ) {
+        self.insert(domain, name, Arc::new(move |cx, node, inputs| expand(node, &mut cx.graph, inputs)));
+    }
+
+    fn insert(&mut self, domain: &str, name: &str, factory: Arc<Factory>) {
         let domain = if domain == "ai.onnx" { "" } else { domain };
-        self.0.entry(domain.to_owned()).or_default().insert(name.to_owned(), Arc::new(factory));
+        self.0.entry(domain.to_owned()).or_default().insert(name.to_owned(), factory);
     }
 
     pub(super) fn find(&self, operator: &OperatorName) -> Option<&Factory> {
@@ -80,7 +97,7 @@ impl fmt::Debug for CustomOperators {
     }
 }
 
-/// Imports the current node as the kernel that `factory` makes for it.
+/// Imports the current node as what `factory` makes for it.
 pub(super) fn import(cx: &mut Context, factory: &Factory) -> Result<Vec<Value>> {
     let mut attributes = BTreeMap::new();
     for &(name, attribute) in &cx.call.attributes {
@@ -99,8 +116,9 @@ pub(super) fn import(cx: &mut Context, factory: &Factory) -> Result<Vec<Value>> 
     let inputs = (0..cx.input_count()).map(|index| cx.optional(index)).collect::<Result<Vec<_>>>()?;
     let types = inputs.iter().map(|input| input.map(|value| cx.graph.ty(value).clone())).collect();
     let wanted = cx.output_count();
-    let kernel = factory(&CustomNode { version: cx.opset(), inputs: types, output_count: wanted, attributes })?;
-    let found = kernel.outputs.len();
+    let node = CustomNode { version: cx.opset(), inputs: types, output_count: wanted, attributes };
+    let outputs = factory(cx, &node, &inputs.into_iter().flatten().collect::<Vec<_>>())?;
+    let found = outputs.len();
     ensure!(found >= wanted, Invalid, "the custom operator gives {found} outputs, but the node names {wanted}");
-    cx.host(kernel.operator, &inputs.into_iter().flatten().collect::<Vec<_>>(), kernel.outputs)
+    Ok(outputs)
 }
