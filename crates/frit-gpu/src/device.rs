@@ -61,6 +61,11 @@ impl Gpu {
         self.0.cache.statistics()
     }
 
+    /// Its kernel cache.
+    pub(crate) fn cache(&self) -> &KernelCache<Function> {
+        &self.0.cache
+    }
+
     /// A new buffer of zeros.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let most = self.capabilities().allocation_bytes;

@@ -69,7 +69,7 @@ impl Device {
             }
             #[cfg(feature = "gpu")]
             Self::Cuda(_) | Self::Wgpu(_) => {
-                Ok(Some(Gpu::open(self)?.backend(Box::new(Cpu::new(isa()?, threads)), precision)))
+                Ok(Some(Gpu::open(self)?.backend(Box::new(Cpu::new(isa()?, threads)), profile)))
             }
             #[cfg(not(feature = "gpu"))]
             Self::Cuda(_) | Self::Wgpu(_) => Err(self.not_built()),

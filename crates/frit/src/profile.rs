@@ -24,6 +24,7 @@ const MAX_THREADS: usize = 1024;
 ///     precision = "f32"
 ///     threads = 4
 ///     fusion = true
+///     tuning = true
 ///     memory_limit = "2GiB"
 /// "#.parse()?;
 /// assert_eq!(profile, frit::Profile::default().with_threads(4).with_memory_limit(2 << 30));
@@ -38,13 +39,16 @@ pub struct Profile {
     pub threads: Option<usize>,
     /// Whether operators are fused, as they are by default.
     pub fusion: bool,
+    /// Whether a GPU times its candidate kernels for a step and keeps the fastest, as it does by default. Without that,
+    /// results have the same bits in every process.
+    pub tuning: bool,
     /// The most bytes that the weights and one run may take together. By default, what the machine has.
     pub memory_limit: Option<usize>,
 }
 
 impl Default for Profile {
     fn default() -> Self {
-        Self { precision: Precision::F32, threads: None, fusion: true, memory_limit: None }
+        Self { precision: Precision::F32, threads: None, fusion: true, tuning: true, memory_limit: None }
     }
 }
 
@@ -77,6 +81,12 @@ impl Profile {
         Self { fusion, ..self }
     }
 
+    /// With [`tuning`](Self::tuning) on or off.
+    #[must_use]
+    pub fn with_tuning(self, tuning: bool) -> Self {
+        Self { tuning, ..self }
+    }
+
     /// With a [`memory_limit`](Self::memory_limit), in bytes.
     #[must_use]
     pub fn with_memory_limit(self, bytes: usize) -> Self {
@@ -103,10 +113,11 @@ impl Profile {
             }
             "threads" => self.threads = Some(count(value)?),
             "fusion" => self.fusion = value.as_bool().ok_or_else(|| wrong("true or false"))?,
+            "tuning" => self.tuning = value.as_bool().ok_or_else(|| wrong("true or false"))?,
             "memory_limit" => self.memory_limit = Some(value.as_str().map_or_else(|| count(value), parse_size)?),
             _ => bail!(
                 Invalid,
-                "there is no such key; a profile has version, precision, threads, fusion and memory_limit"
+                "there is no such key; a profile has version, precision, threads, fusion, tuning and memory_limit"
             ),
         }
         self.thread_count().map(drop)
@@ -157,6 +168,7 @@ impl FromStr for Profile {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "version = {VERSION}\nprecision = \"{}\"\nfusion = {}", self.precision, self.fusion)?;
+        writeln!(f, "tuning = {}", self.tuning)?;
         let optional = [("threads", self.threads), ("memory_limit", self.memory_limit)];
         optional.iter().try_for_each(|(key, value)| value.map_or(Ok(()), |value| writeln!(f, "{key} = {value}")))
     }
@@ -169,7 +181,7 @@ mod tests {
     #[test]
     fn a_printed_profile_parses_back() {
         let custom = Profile::default().with_precision(Precision::Bf16).with_threads(3).with_fusion(false);
-        for profile in [Profile::default(), custom.with_memory_limit(123)] {
+        for profile in [Profile::default(), custom.with_tuning(false).with_memory_limit(123)] {
             assert_eq!(profile.to_string().parse(), Ok(profile));
         }
     }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use frit_compiler::plan;
-use frit_ir::{Bytes, Context, Dim, Result, Sizes, byte_size, ensure};
+use frit_ir::{Bytes, Context, Dim, Result, Signature, Sizes, byte_size, ensure};
 use rustc_hash::FxHashMap;
 
+use super::choice::{self, Verdict};
 use super::loaded::{Loaded, Method};
 use crate::Buffer;
 use crate::driver::{ALIGNMENT, Command, Handle};
@@ -15,9 +16,11 @@ use crate::kernels::Kernels;
 const MOST_ELEMENTS: usize = i32::MAX as usize - (1 << 20);
 
 /// A launch with nothing left to decide but its memory.
+#[derive(Clone)]
 pub struct Dispatch {
     pub step: usize,
-    /// Its position among the step's launches.
+    pub family: usize,
+    /// Its position among the family's launches.
     pub launch: usize,
     pub groups: usize,
     pub arguments: Vec<u32>,
@@ -28,8 +31,18 @@ pub struct Dispatch {
 pub enum Stage {
     /// These dispatches, in one recording.
     Device(Range<usize>),
+    /// The dispatches of each candidate for one step, and what the fastest will be kept under.
+    Trial(Vec<Range<usize>>, Signature),
     /// This step, and why it has no kernel.
     Host(usize, String),
+}
+
+/// What the steps of one family do at a binding's sizes.
+enum Work {
+    Nothing,
+    Dispatches(Vec<Dispatch>),
+    Trial(Vec<Vec<Dispatch>>, Signature),
+    TooLarge,
 }
 
 /// A binding's dispatches, joined to some memory.
@@ -58,6 +71,8 @@ pub struct Binding {
     pub scratch_bytes: usize,
     pub stages: Vec<Stage>,
     pub dispatches: Vec<Dispatch>,
+    /// The most candidates that any step has.
+    pub candidates: usize,
     pub wiring: Option<Wiring>,
 }
 
@@ -71,10 +86,25 @@ impl Binding {
         for (position, shape) in &binding.outputs {
             binding.bytes = binding.bytes.saturating_add(byte_size(program.outputs[*position].ty.dtype, shape)?);
         }
+        let mut works: Vec<Option<Work>> = loaded.families.iter().map(|_| None).collect();
         for position in program.segments[segment].clone() {
-            binding.add_step(loaded, position).context(|| program.steps[position].label())?;
+            match &loaded.methods[position] {
+                Method::Host { reason, .. } => binding.stages.push(Stage::Host(position, reason.clone())),
+                &Method::Kernels(family) => {
+                    let work = match works[family].take() {
+                        Some(work) => work,
+                        None => binding.work(loaded, family).context(|| program.steps[position].label())?,
+                    };
+                    binding.add_step(position, works[family].insert(work));
+                }
+            }
         }
         Ok(binding)
+    }
+
+    /// Whether it times candidates, and so serves only one run.
+    pub fn has_trials(&self) -> bool {
+        self.stages.iter().any(|stage| matches!(stage, Stage::Trial(..)))
     }
 
     fn plan(&mut self, loaded: &Loaded, segment: usize) -> Result<()> {
@@ -99,18 +129,32 @@ impl Binding {
         Ok(())
     }
 
-    fn add_step(&mut self, loaded: &Loaded, position: usize) -> Result<()> {
-        let (program, step) = (&loaded.program, &loaded.program.steps[position]);
-        let kernels = match &loaded.methods[position] {
-            Method::Kernels(kernels, _) => kernels,
-            Method::Host { reason, .. } => {
-                self.stages.push(Stage::Host(position, reason.clone()));
-                return Ok(());
-            }
+    fn add_step(&mut self, step: usize, work: &Work) {
+        let mut append = |dispatches: &Vec<Dispatch>| {
+            let start = self.dispatches.len();
+            self.dispatches.extend(dispatches.iter().map(|dispatch| Dispatch { step, ..dispatch.clone() }));
+            start..self.dispatches.len()
         };
+        match (work, self.stages.last_mut()) {
+            (Work::Nothing, _) => {}
+            (Work::Dispatches(dispatches), Some(Stage::Device(earlier))) => earlier.end = append(dispatches).end,
+            (Work::Dispatches(dispatches), _) => self.stages.push(Stage::Device(append(dispatches))),
+            (Work::Trial(candidates, key), _) => {
+                self.stages.push(Stage::Trial(candidates.iter().map(append).collect(), *key));
+            }
+            (Work::TooLarge, _) => {
+                self.stages.push(Stage::Host(step, "a tensor is larger than a kernel can address".to_owned()));
+            }
+        }
+    }
+
+    /// The steps of a family have the same views on buffers of the same sizes, so what is proved of one holds for all.
+    fn work(&mut self, loaded: &Loaded, position: usize) -> Result<Work> {
+        let (program, family) = (&loaded.program, &loaded.families[position]);
+        let step = &program.steps[family.steps[0]];
         let placements = step.views().map(|view| program.place(view, &self.sizes)).collect::<Result<Vec<_>>>()?;
         if placements[placements.len() - step.outputs.len()..].iter().all(|output| output.span.is_empty()) {
-            return Ok(());
+            return Ok(Work::Nothing);
         }
         let fits =
             |count: usize, size: usize| count <= MOST_ELEMENTS && count * size <= loaded.capabilities.range_bytes;
@@ -118,32 +162,41 @@ impl Binding {
         for buffer in step.views().map(|view| program.buffer(view)) {
             is_addressable &= fits(self.sizes.length(&buffer.count)?, buffer.dtype.size());
         }
-        let dispatches = self.dispatches(loaded, position, kernels)?;
-        let scratch = || dispatches.iter().flat_map(|dispatch| &dispatch.scratch);
-        if !is_addressable || !scratch().all(|range| fits(range.len() / 4, 4)) {
-            self.stages.push(Stage::Host(position, "a tensor is larger than a kernel can address".to_owned()));
-            return Ok(());
+        if !is_addressable {
+            return Ok(Work::TooLarge);
         }
-        self.scratch_bytes = scratch().map(|range| range.end).fold(self.scratch_bytes, usize::max);
-        let start = self.dispatches.len();
-        self.dispatches.extend(dispatches);
-        match self.stages.last_mut() {
-            Some(Stage::Device(dispatches)) => dispatches.end = self.dispatches.len(),
-            _ => self.stages.push(Stage::Device(start..self.dispatches.len())),
+
+        let (mut offered, mut candidates) = (Vec::new(), Vec::new());
+        for launches in choice::alternatives(&family.kernels, &self.sizes)? {
+            let dispatches = self.dispatches(loaded, position, &launches)?;
+            if dispatches.iter().flat_map(|dispatch| &dispatch.scratch).all(|range| fits(range.len() / 4, 4)) {
+                offered.push(launches);
+                candidates.push(dispatches);
+            }
         }
-        Ok(())
+        if candidates.is_empty() {
+            return Ok(Work::TooLarge);
+        }
+        self.candidates = self.candidates.max(candidates.len());
+        let verdict = choice::verdict(&loaded.gpu, loaded.selection, (family, step), &offered, &self.sizes)?;
+        if let Verdict::Take(index) = verdict {
+            candidates = vec![candidates.swap_remove(index)];
+        }
+        let scratch = candidates.iter().flatten().flat_map(|dispatch| &dispatch.scratch);
+        self.scratch_bytes = scratch.map(|range| range.end).fold(self.scratch_bytes, usize::max);
+        Ok(match verdict {
+            Verdict::Take(_) => Work::Dispatches(candidates.swap_remove(0)),
+            Verdict::Time(key) => Work::Trial(candidates, key),
+        })
     }
 
-    /// The launches that these sizes choose, with room for the scratch buffers that they use.
-    fn dispatches(&self, loaded: &Loaded, step: usize, kernels: &Kernels) -> Result<Vec<Dispatch>> {
-        let (sizes, mut dispatches) = (&self.sizes, Vec::new());
+    /// These launches of a family, with room for the scratch buffers that they use.
+    fn dispatches(&self, loaded: &Loaded, family: usize, launches: &[usize]) -> Result<Vec<Dispatch>> {
+        let (sizes, mut dispatches, step) = (&self.sizes, Vec::new(), loaded.families[family].steps[0]);
+        let kernels: &Kernels = &loaded.families[family].kernels;
         let (mut scratch, mut end) = (vec![0..0; kernels.scratch.len()], 0usize);
-        'launches: for (position, launch) in kernels.launches.iter().enumerate() {
-            for (low, high) in &launch.conditions {
-                if sizes.value(low)? > sizes.value(high)? {
-                    continue 'launches;
-                }
-            }
+        for &position in launches {
+            let launch = &kernels.launches[position];
             for index in launch.buffers.iter().filter_map(|buffer| buffer.0.checked_sub(loaded.program.buffers.len())) {
                 if scratch[index].is_empty() {
                     let ty = &kernels.scratch[index];
@@ -155,7 +208,14 @@ impl Binding {
             let (groups, arguments) =
                 (sizes.length(&launch.groups)?, launch.arguments.iter().map(word).collect::<Result<_>>()?);
             if groups > 0 {
-                dispatches.push(Dispatch { step, launch: position, groups, arguments, scratch: scratch.clone() });
+                dispatches.push(Dispatch {
+                    step,
+                    family,
+                    launch: position,
+                    groups,
+                    arguments,
+                    scratch: scratch.clone(),
+                });
             }
         }
         Ok(dispatches)

@@ -7,7 +7,7 @@ use frit_ir::{Limits, Result, Tensor};
 
 use super::Runner;
 use super::binding::{Dispatch, Stage};
-use super::loaded::{Loaded, Method};
+use super::loaded::Loaded;
 use crate::driver::Command;
 
 /// A step that takes fewer seconds than this is timed over several replays, since one wait takes as long.
@@ -70,7 +70,7 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     let mut ran = Vec::new();
     for binding in bindings {
         for dispatches in binding.dispatches.chunk_by(|a, b| a.step == b.step) {
-            let Method::Kernels(kernels, _) = &loaded.methods[dispatches[0].step] else { continue };
+            let kernels = &loaded.families[dispatches[0].family].kernels;
             let mut names: Vec<_> =
                 dispatches.iter().map(|dispatch| &kernels.launches[dispatch.launch].description[..]).collect();
             names.dedup();

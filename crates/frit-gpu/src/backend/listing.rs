@@ -6,7 +6,7 @@ use frit_compiler::{Backend, Engine, Executable, Inputs, Precision, Program, Rep
 use frit_ir::{Limits, Result, Sizes, Tensor, bail};
 use rustc_hash::FxHashSet;
 
-use super::loaded::generate;
+use super::{family, precision};
 use crate::Capabilities;
 use crate::lang::Kernel;
 
@@ -22,19 +22,20 @@ struct Sources(Vec<StepReport>);
 
 impl Listing {
     fn list(&self, mut program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
-        let generated = generate(&mut program, &self.capabilities, self.precision)?;
-        for (step, kernels) in program.steps.into_iter().zip(generated) {
-            for launch in
-                kernels.unwrap_or_default().launches.into_iter().filter(|launch| seen.insert(launch.kernel.clone()))
-            {
-                let report =
-                    step.report(&Sizes::default(), Engine::Kernel, launch.kernel.print(self.capabilities.language));
+        precision::narrow(&mut program, self.precision);
+        for family in family::generate(&program, &self.capabilities, true)?.0 {
+            for launch in family.kernels.launches.into_iter().filter(|launch| seen.insert(launch.kernel.clone())) {
+                let source = launch.kernel.print(self.capabilities.language);
+                let report = program.steps[family.steps[0]].report(&Sizes::default(), Engine::Kernel, source);
                 sources
                     .push(StepReport { operation: format!("{} ({})", report.operation, launch.description), ..report });
             }
-            step.subprograms.into_iter().try_for_each(|inner| self.list(inner, seen, sources))?;
         }
-        Ok(())
+        program
+            .steps
+            .into_iter()
+            .flat_map(|step| step.subprograms)
+            .try_for_each(|inner| self.list(inner, seen, sources))
     }
 }
 

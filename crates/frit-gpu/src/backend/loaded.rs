@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use frit_compiler::plan::Planner;
-use frit_compiler::{Executable, Home, Precision, Program, Step};
-use frit_ir::{Context, ErrorKind, Result, Sizes, byte_size};
+use frit_compiler::{Executable, Home, Program};
+use frit_ir::{Result, Sizes, byte_size};
 
+use super::family::{self, Family};
 use super::weights::Loader;
-use super::{GpuBackend, Runner, precision};
-use crate::kernels::{self, Kernels};
+use super::{GpuBackend, Runner, Selection, parallel, precision};
 use crate::{Buffer, Capabilities, Function, Gpu};
 
 /// How a step runs.
 pub enum Method {
-    /// With a function for each launch.
-    Kernels(Kernels, Vec<Function>),
+    /// With the kernels of the family at this position.
+    Kernels(usize),
     /// On the host, on dense copies of its operands.
     Host {
         /// Why it has no kernel.
@@ -26,8 +26,10 @@ pub enum Method {
 pub struct Loaded {
     pub gpu: Gpu,
     pub capabilities: Capabilities,
+    pub selection: Selection,
     pub program: Program,
     pub planner: Planner,
+    pub families: Vec<Family>,
     /// One for each step.
     pub methods: Vec<Method>,
     /// For each buffer, its elements if it is a weight.
@@ -38,27 +40,19 @@ pub struct Loaded {
     pub can_fault: bool,
 }
 
-/// The kernels of each step, or why it has none. It first narrows the program's buffers to `precision`.
-pub fn generate(
-    program: &mut Program,
-    capabilities: &Capabilities,
-    precision: Precision,
-) -> Result<Vec<Result<Kernels, String>>> {
-    precision::narrow(program, precision);
-    let lower = |step: &Step| match kernels::lower(program, step, capabilities) {
-        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(Err(error.to_string())),
-        outcome => outcome.map(Ok).context(|| step.label()),
-    };
-    program.steps.iter().map(lower).collect()
-}
-
 impl Loaded {
     pub fn new(mut program: Program, backend: &GpuBackend, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
-        let (gpu, capabilities, bytes_before) = (backend.gpu.clone(), backend.capabilities.clone(), loader.bytes);
-        let generated = generate(&mut program, &capabilities, backend.precision)?;
-        let launches = generated.iter().flatten().flat_map(|kernels| &kernels.launches);
-        let kernels: Vec<_> = launches.map(|launch| &launch.kernel).collect();
+        let (gpu, capabilities, selection) = (backend.gpu.clone(), backend.capabilities.clone(), backend.selection);
+        let bytes_before = loader.bytes;
+        precision::narrow(&mut program, backend.precision);
 
+        let make_kernels = || -> Result<_> {
+            let (mut families, members) = family::generate(&program, &capabilities, selection != Selection::First)?;
+            if selection == Selection::Fastest {
+                families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
+            }
+            family::compile(&mut families, &gpu).map(|()| (families, members))
+        };
         let upload = |buffer: &frit_compiler::Buffer| match &buffer.home {
             Home::Weight(weight) => {
                 let bytes = byte_size(buffer.dtype, &[Sizes::default().length(&buffer.count)?])?;
@@ -66,17 +60,15 @@ impl Loaded {
             }
             _ => Ok(None),
         };
-        let weights = program.buffers.iter().map(upload).collect::<Result<_>>()?;
-        let functions = gpu.functions(&kernels)?;
-        let can_fault = functions.iter().any(Function::can_fault);
+        let (kernels, weights) =
+            parallel::join(make_kernels, || program.buffers.iter().map(upload).collect::<Result<_>>());
+        let (weights, (families, members)) = (weights?, kernels?);
+        let can_fault = families.iter().flat_map(|family| &family.functions).any(Function::can_fault);
 
-        let (mut functions, mut methods) = (functions.into_iter(), Vec::new());
-        for (step, kernels) in program.steps.iter_mut().zip(generated) {
-            methods.push(match kernels {
-                Ok(kernels) => {
-                    let own = functions.by_ref().take(kernels.launches.len()).collect();
-                    Method::Kernels(kernels, own)
-                }
+        let mut methods = Vec::new();
+        for (step, member) in program.steps.iter_mut().zip(members) {
+            methods.push(match member {
+                Ok(family) => Method::Kernels(family),
                 Err(reason) => {
                     let loaded = step.subprograms.drain(..).map(|inner| Self::new(inner, backend, loader));
                     Method::Host { reason, subprograms: loaded.collect::<Result<_>>()? }
@@ -84,7 +76,18 @@ impl Loaded {
             });
         }
         let (planner, weight_bytes) = (Planner::new(&program), loader.bytes - bytes_before);
-        Ok(Arc::new(Self { gpu, capabilities, program, planner, methods, weights, weight_bytes, can_fault }))
+        Ok(Arc::new(Self {
+            gpu,
+            capabilities,
+            selection,
+            program,
+            planner,
+            families,
+            methods,
+            weights,
+            weight_bytes,
+            can_fault,
+        }))
     }
 }
 

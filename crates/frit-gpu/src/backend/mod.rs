@@ -5,10 +5,13 @@
 //! and records them if they are used again. A run then replays the recording, and waits.
 
 mod binding;
+mod choice;
+mod family;
 mod host;
 mod inspect;
 mod listing;
 mod loaded;
+mod parallel;
 mod precision;
 mod runner;
 mod target;
@@ -21,6 +24,7 @@ use frit_compiler::{Backend, Executable, Precision, Program};
 use frit_ir::{Limits, Result};
 
 use crate::{Capabilities, Gpu};
+pub use choice::Selection;
 pub use listing::Listing;
 pub use runner::Runner;
 pub use tensor::DeviceTensor;
@@ -30,13 +34,21 @@ pub struct GpuBackend {
     gpu: Gpu,
     capabilities: Capabilities,
     precision: Precision,
+    selection: Selection,
     weights: weights::Store,
 }
 
 impl GpuBackend {
     /// A back end on `gpu`. The `host` computes the weights that are not stored as they are used.
     pub fn new(gpu: Gpu, host: Box<dyn Backend>, precision: Precision) -> Self {
-        Self { capabilities: gpu.capabilities().clone(), gpu, precision, weights: weights::Store::new(host) }
+        let (capabilities, weights) = (gpu.capabilities().clone(), weights::Store::new(host));
+        Self { capabilities, gpu, precision, selection: Selection::Fastest, weights }
+    }
+
+    /// With another way to pick among a step's candidates.
+    #[must_use]
+    pub fn selecting(self, selection: Selection) -> Self {
+        Self { selection, ..self }
     }
 
     /// Chooses kernels and lays out memory as if for another device, which must have nothing that this one lacks.

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use frit_compiler::{Home, Inputs, Report};
-use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
+use frit_compiler::{BufferId, Home, Inputs, Report};
+use frit_ir::{Context, DType, Limits, Result, Signature, Sizes, Tensor, byte_size, ensure, error};
 
-use super::DeviceTensor;
 use super::binding::{Binding, Dispatch, Stage, Wiring};
 use super::loaded::{Loaded, Method};
 use super::tensor::allocate_roomy;
+use super::{DeviceTensor, choice};
 use crate::driver::Command;
 use crate::{Buffer, Faults};
 
@@ -81,6 +81,12 @@ impl Runner {
         self.execute_staged(limits)
     }
 
+    /// The most candidates that any step has had, at the sizes that the session keeps.
+    pub fn candidates(&self) -> usize {
+        let own = self.bindings.iter().flatten().map(|binding| binding.candidates);
+        own.chain(self.children.iter().flatten().map(Self::candidates)).max().unwrap_or(0)
+    }
+
     /// Runs on inputs from the host, within the sizes that are set already.
     pub(super) fn run_from_host(
         &mut self,
@@ -150,6 +156,7 @@ impl Runner {
                 limits.check_time()?;
                 match self.bindings[segment][0].stages[stage] {
                     Stage::Device(ref dispatches) => self.run_dispatches(segment, stage, dispatches.clone())?,
+                    Stage::Trial(ref candidates, key) => self.run_trial(segment, candidates, key)?,
                     Stage::Host(position, _) => {
                         self.wait()?;
                         let step = &loaded.program.steps[position];
@@ -162,8 +169,38 @@ impl Runner {
                     }
                 }
             }
+            if self.bindings[segment][0].has_trials() {
+                // The plan depends only on the sizes, so what is alive stays where it is.
+                self.bindings[segment][0] = Binding::new(loaded, segment, &self.bindings[segment][0].sizes)?;
+            }
         }
         Ok(())
+    }
+
+    /// Runs the fastest of a step's candidates, and first times them unless that is known by now.
+    fn run_trial(&self, segment: usize, candidates: &[Range<usize>], key: Signature) -> Result<()> {
+        let (gpu, dispatches) = (&self.loaded.gpu, &self.bindings[segment][0].dispatches);
+        let commands = |candidate: usize, weights_of: usize| -> Result<Vec<_>> {
+            dispatches[candidates[candidate].clone()]
+                .iter()
+                .map(|dispatch| self.command(dispatch, weights_of))
+                .collect()
+        };
+        let Some(&Dispatch { step, family, .. }) = dispatches.get(candidates[0].start) else { return Ok(()) };
+        let fastest = match gpu.cache().choice(key).filter(|&known| known < candidates.len()) {
+            Some(known) => known,
+            None => {
+                // In a run, each step of the family reads other weights, which the GPU's cache may have lost.
+                let steps = &self.loaded.families[family].steps;
+                let repeat = |candidate, repeat: usize| commands(candidate, steps[repeat % steps.len()]);
+                // SAFETY: as in `run_dispatches`. The weights of one family have the same sizes.
+                let fastest = unsafe { choice::fastest(gpu.driver(), candidates.len(), repeat) };
+                let fastest = fastest.context(|| self.loaded.program.steps[step].label())?;
+                gpu.cache().keep_choice(key, fastest).min(candidates.len() - 1)
+            }
+        };
+        // SAFETY: as in `run_dispatches`.
+        unsafe { gpu.driver().launch(&commands(fastest, step)?) }
     }
 
     /// Waits for the device, and reports the first fault that a kernel has recorded.
@@ -247,28 +284,31 @@ impl Runner {
             return Ok(());
         }
         let binding = &self.bindings[segment][0];
-        let commands = binding.dispatches.iter().map(|dispatch| self.command(dispatch)).collect::<Result<_>>()?;
+        let commands =
+            binding.dispatches.iter().map(|dispatch| self.command(dispatch, dispatch.step)).collect::<Result<_>>()?;
         let (memory, recordings) = (memory().cloned().collect(), vec![None; binding.stages.len()]);
         self.bindings[segment][0].wiring = Some(Wiring { memory, commands, recordings, is_repeated: false });
         Ok(())
     }
 
-    fn command(&self, dispatch: &Dispatch) -> Result<Command> {
-        let (Method::Kernels(kernels, functions), Some(faults)) = (&self.loaded.methods[dispatch.step], &self.faults)
-        else {
-            return Err(error!(Internal, "a dispatch has no kernel"));
+    /// A dispatch on its step's buffers, but with the float weights of a step of the same family.
+    fn command(&self, dispatch: &Dispatch, weights_of: usize) -> Result<Command> {
+        let (program, family) = (&self.loaded.program, &self.loaded.families[dispatch.family]);
+        let faults = self.faults.as_ref().ok_or_else(|| error!(Internal, "a run has no record for its faults"))?;
+        let buffer = |&id: &BufferId| match program.buffers.get(id.0) {
+            Some(buffer) => {
+                let is_lent = buffer.dtype.is_float() && matches!(buffer.home, Home::Weight(_));
+                self.buffer(family.counterpart(program, id, if is_lent { weights_of } else { dispatch.step }).0)
+            }
+            None => {
+                let bytes = &dispatch.scratch[id.0 - program.buffers.len()];
+                self.scratch[0].slice(bytes.start, bytes.len())
+            }
         };
-        let buffer = |id: &frit_compiler::BufferId| match id.0.checked_sub(self.loaded.program.buffers.len()) {
-            Some(index) => self.scratch[0].slice(dispatch.scratch[index].start, dispatch.scratch[index].len()),
-            None => self.buffer(id.0),
-        };
-        let buffers = kernels.launches[dispatch.launch].buffers.iter().map(buffer).collect::<Result<Vec<_>>>()?;
-        functions[dispatch.launch].command(
-            dispatch.groups,
-            &buffers,
-            &dispatch.arguments,
-            (faults, dispatch.step as u32),
-        )
+        let buffers =
+            family.kernels.launches[dispatch.launch].buffers.iter().map(buffer).collect::<Result<Vec<_>>>()?;
+        let tag = (faults, dispatch.step as u32);
+        family.functions[dispatch.launch].command(dispatch.groups, &buffers, &dispatch.arguments, tag)
     }
 
     /// Where a buffer of the program is in this run, once its segment has started.

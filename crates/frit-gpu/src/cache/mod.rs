@@ -17,6 +17,9 @@ use lru::LruCache;
 
 pub use disk::{DiskCache, DiskUsage};
 
+/// The most choices that stay in memory.
+const CHOICES: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
+
 /// How a [`KernelCache`] is set up.
 #[derive(Clone, Debug)]
 pub struct CacheOptions {
@@ -72,6 +75,8 @@ pub struct KernelCache<T> {
 struct State<T> {
     /// Each kernel, and the time that compiling it took.
     entries: LruCache<Signature, (T, Duration)>,
+    /// The candidates that timing has chosen.
+    choices: LruCache<Signature, usize>,
     statistics: CacheStatistics,
 }
 
@@ -80,7 +85,9 @@ impl<T: Clone> KernelCache<T> {
     pub fn new(options: CacheOptions, identity: Option<String>) -> Self {
         let mut entries = LruCache::unbounded();
         entries.resize(options.capacity);
-        let state = Mutex::new(State { entries, statistics: CacheStatistics::default() });
+        let mut choices = LruCache::unbounded();
+        choices.resize(CHOICES);
+        let state = Mutex::new(State { entries, choices, statistics: CacheStatistics::default() });
         Self { state, disk: options.disk.zip(identity) }
     }
 
@@ -92,6 +99,26 @@ impl<T: Clone> KernelCache<T> {
     pub fn statistics(&self) -> CacheStatistics {
         let state = self.state();
         CacheStatistics { entries: state.entries.len(), ..state.statistics }
+    }
+
+    /// Which of some candidates was the fastest, if they have been timed in this process or another.
+    pub fn choice(&self, candidates: Signature) -> Option<usize> {
+        if let Some(&known) = self.state().choices.get(&candidates) {
+            return Some(known);
+        }
+        let (disk, identity) = self.disk.as_ref()?;
+        let (bytes, _) = disk.read(Signature::of(&(identity, candidates)))?;
+        let stored = u32::from_le_bytes(bytes.try_into().ok()?) as usize;
+        Some(*self.state().choices.get_or_insert(candidates, || stored))
+    }
+
+    /// Keeps a choice, unless another thread has just made one. Gives the one that stands.
+    pub fn keep_choice(&self, candidates: Signature, fastest: usize) -> usize {
+        let kept = *self.state().choices.get_or_insert(candidates, || fastest);
+        if let Some((disk, identity)) = &self.disk {
+            disk.write(Signature::of(&(identity, candidates)), &(kept as u32).to_le_bytes(), Duration::ZERO);
+        }
+        kept
     }
 
     /// The kernel with this signature, if it is in memory.
@@ -122,7 +149,7 @@ impl<T: Clone> KernelCache<T> {
                 (kernel, time)
             }
         };
-        let State { entries, statistics } = &mut *self.state();
+        let State { entries, statistics, .. } = &mut *self.state();
         *if is_hit { &mut statistics.disk_hits } else { &mut statistics.misses } += 1;
         *if is_hit { &mut statistics.time_saved } else { &mut statistics.compile_time } += time;
         let dropped = entries.push(signature, (kernel.clone(), time));

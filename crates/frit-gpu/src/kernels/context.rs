@@ -50,6 +50,14 @@ impl<'k> Context<'k> {
         self.size(&dim.maximum(1))
     }
 
+    /// Waits for the launches before this one, which may overlap it up to here. Every thread must pass this before it
+    /// touches any buffer but a weight. A kernel that does not call it waits at its start.
+    pub fn await_earlier_launches(&self) {
+        if self.lowering.capabilities.architecture >= 90 {
+            self.k.ptx("griddepcontrol.wait;", &[], &[], &[]);
+        }
+    }
+
     /// The buffer that `view` points into, as elements of `dtype`.
     pub fn memory(&self, view: &View, dtype: DType, lanes: usize) -> Memory<'k> {
         self.buffers.borrow_mut().push(view.buffer);

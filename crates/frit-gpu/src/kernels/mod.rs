@@ -2,7 +2,10 @@
 //!
 //! A template is a function that adds launches to a [`Lowering`]. It sees sizes as [`Dim`]s: a number becomes a constant
 //! in the kernel, and anything else a parameter. So kernels are made once, when a program is loaded, and where the best
-//! one depends on the sizes, [`Lowering::choose`] makes each and a binding picks.
+//! one depends on the sizes, [`Lowering::choose`] makes each and a binding picks. Where only the device can tell,
+//! [`Lowering::candidates`] makes each and the back end times them.
+//!
+//! Steps that differ only in their buffers share their kernels, so a template looks at nothing but its own step.
 
 mod attention;
 mod context;
@@ -18,7 +21,7 @@ mod tile;
 mod windows;
 
 use frit_compiler::{BufferId, Program, Step, View};
-use frit_ir::{DType, Dim, Op, Result, TensorType, bail};
+use frit_ir::{DType, Dim, ErrorKind, Op, Result, TensorType, bail};
 
 use crate::Capabilities;
 use crate::lang::{Builder, Kernel, Value};
@@ -36,9 +39,19 @@ pub struct Launch {
     pub groups: Dim,
     /// It is skipped unless the first of each pair is at most the second.
     pub conditions: Vec<(Dim, Dim)>,
+    /// It is skipped unless these are all taken. The outermost comes first.
+    pub candidates: Vec<Candidate>,
     /// Those beyond the program's number the step's scratch buffers.
     pub buffers: Vec<BufferId>,
     pub arguments: Vec<Dim>,
+}
+
+/// One of the alternatives that a template offers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Candidate {
+    /// Which call of [`Lowering::candidates`] it comes from.
+    pub offer: usize,
+    pub index: usize,
 }
 
 /// The kernels of one step.
@@ -55,12 +68,19 @@ pub struct Lowering<'a> {
     pub program: &'a Program,
     pub step: &'a Step,
     conditions: Vec<(Dim, Dim)>,
+    candidates: Vec<Candidate>,
+    /// The calls of [`Lowering::candidates`] so far.
+    offers: usize,
+    /// Whether any candidate but the first could be taken.
+    wants_candidates: bool,
     made: Kernels,
 }
 
 /// The kernels of `step`. An `Unsupported` error says why the device has none.
-pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities) -> Result<Kernels> {
-    let mut lowering = Lowering { capabilities, program, step, conditions: Vec::new(), made: Kernels::default() };
+pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, wants_candidates: bool) -> Result<Kernels> {
+    let (conditions, candidates, made) = Default::default();
+    let mut lowering =
+        Lowering { capabilities, program, step, conditions, candidates, offers: 0, wants_candidates, made };
     let l = &mut lowering;
     match &step.op {
         Op::Map(expr) => map::map(l, expr, &step.inputs, &step.outputs[0]),
@@ -102,7 +122,8 @@ impl Lowering<'_> {
         let (kernel, (buffers, arguments)) = (builder.finish()?, context.arguments());
         self.capabilities.check(&kernel)?;
         let (description, conditions) = (description.to_owned(), self.conditions.clone());
-        self.made.launches.push(Launch { kernel, description, groups, conditions, buffers, arguments });
+        let candidates = self.candidates.clone();
+        self.made.launches.push(Launch { kernel, description, groups, conditions, candidates, buffers, arguments });
         Ok(())
     }
 
@@ -138,6 +159,33 @@ impl Lowering<'_> {
             self.conditions.push((low, high));
             write(self, case).map(|()| _ = self.conditions.pop())
         })
+    }
+
+    /// Adds what `write` adds for each index below `count`, as alternatives of which the fastest runs.
+    ///
+    /// One that is `Unsupported` is left out. The first of the others is taken where nothing is timed, and must serve all
+    /// sizes. A later one is not offered at sizes where it has no launch.
+    pub fn candidates(&mut self, count: usize, mut write: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<()> {
+        let (offer, start, mut refusal) = (self.offers, self.made.launches.len(), None);
+        self.offers += 1;
+        for index in 0..count {
+            let (launches, conditions) = (self.made.launches.len(), self.conditions.len());
+            if launches > start && !self.wants_candidates {
+                break;
+            }
+            self.candidates.push(Candidate { offer, index });
+            let outcome = write(self, index);
+            self.candidates.pop();
+            match outcome {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    self.made.launches.truncate(launches);
+                    self.conditions.truncate(conditions);
+                    refusal.get_or_insert(error);
+                }
+                outcome => outcome?,
+            }
+        }
+        refusal.filter(|_| self.made.launches.len() == start).map_or(Ok(()), Err)
     }
 
     /// A dense buffer for this step alone.

@@ -10,14 +10,14 @@ use std::sync::{Mutex, PoisonError};
 
 use frit_compiler::Backend;
 use frit_gpu::Driver;
-use frit_gpu::backend::GpuBackend;
+use frit_gpu::backend::{GpuBackend, Selection};
 use frit_gpu::cache::CacheOptions;
 pub use frit_gpu::cache::{CacheStatistics, DiskCache, DiskUsage};
 use frit_ir::{Bytes, error};
 pub use sources::{KernelSource, Language};
 pub use tensor::DeviceTensor;
 
-use crate::{Device, Precision, Result};
+use crate::{Device, Profile, Result};
 
 /// An open GPU. The process opens each one once, so its programs share one queue and one kernel cache.
 #[derive(Clone)]
@@ -57,8 +57,9 @@ impl Gpu {
         self.inner.cache_statistics()
     }
 
-    pub(crate) fn backend(&self, host: Box<dyn Backend>, precision: Precision) -> Box<dyn Backend> {
-        Box::new(GpuBackend::new(self.inner.clone(), host, precision))
+    pub(crate) fn backend(&self, host: Box<dyn Backend>, profile: &Profile) -> Box<dyn Backend> {
+        let selection = if profile.tuning { Selection::Fastest } else { Selection::First };
+        Box::new(GpuBackend::new(self.inner.clone(), host, profile.precision).selecting(selection))
     }
 }
 

@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::collections::HashSet;
 use std::io::Write;
 use std::sync::{LazyLock, Mutex};
@@ -5,7 +6,7 @@ use std::sync::{LazyLock, Mutex};
 use frit_compiler::{Backend, Engine, Options, Precision, Report, Runner, compile};
 use frit_cpu::{Cpu, Isa};
 use frit_cuda::{Cuda, Nvrtc};
-use frit_gpu::backend::{GpuBackend, Listing};
+use frit_gpu::backend::{GpuBackend, Listing, Selection};
 use frit_gpu::cache::CacheOptions;
 use frit_gpu::{Capabilities, Driver, Gpu, Language};
 use frit_ir::{DType, Dim, Graph, Limits, Op, Result, Scalar, Tensor, TensorType, Value, eval};
@@ -144,7 +145,8 @@ impl Case {
         [small, self.check_as(|device| device.processors = 132)].concat()
     }
 
-    /// Asserts that it agrees with the evaluator, and that launching, recording and replaying give the same bits.
+    /// Asserts that it agrees with the evaluator, with every candidate kernel and with the fastest, and that launching,
+    /// recording and replaying give the same bits.
     #[track_caller]
     pub fn check_as(&self, adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {
         let adjusted = |mut capabilities| {
@@ -156,10 +158,17 @@ impl Case {
         }
         let expected = eval::evaluate(&self.graph, &self.inputs, &Limits::default()).unwrap();
         let mut reports = Vec::new();
-        for gpu in &*GPUS {
-            let mut runner =
-                load(&backend(gpu, self.precision).posing_as(adjusted(gpu.capabilities().clone())), &self.graph);
-            let (found, report, api) = (self.run(&mut *runner).unwrap(), self.inspect(&mut *runner), &gpu.info().api);
+        let mut pending: Vec<_> = GPUS.iter().rev().map(|gpu| (gpu, Selection::Nth(0))).collect();
+        while let Some((gpu, selection)) = pending.pop() {
+            let backend = backend(gpu, self.precision).posing_as(adjusted(gpu.capabilities().clone()));
+            let mut runner = load(&backend.selecting(selection), &self.graph);
+            let api = format!("{}, {selection:?}", gpu.info().api);
+            let (found, report) = (self.run(&mut *runner).unwrap(), self.inspect(&mut *runner));
+            let candidates = (&*runner as &dyn Any).downcast_ref::<frit_gpu::backend::Runner>().unwrap().candidates();
+            if selection == Selection::Nth(0) && candidates > 1 {
+                pending.push((gpu, Selection::Fastest));
+                pending.extend((1..candidates).rev().map(|index| (gpu, Selection::Nth(index))));
+            }
             for step in report.steps.iter().filter(|_| !self.may_fall_back) {
                 assert!(step.engine != Engine::Fallback, "{api}: {} runs on the host: {}", step.operation, step.kernel);
             }
