@@ -36,7 +36,7 @@ pub use error::{Context, Error, ErrorKind, Result};
 pub use expr::{Binary, Expr, ExprBuilder, Instr, Operand, Reg, Unary};
 pub use graph::{Graph, Node, Port, Value};
 pub use infer::infer;
-pub use limits::{Bytes, Limits, MAX_RANK};
+pub use limits::{Bytes, Limits, MAX_RANK, interruptibly};
 pub use message::Message;
 pub use op::{CustomOp, Op, PadMode, Reduction, Results, Shared, Window};
 pub use scalar::Scalar;

@@ -1,5 +1,6 @@
 //! Bounds on the memory and time that a computation may take.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +10,24 @@ use crate::{Result, ensure};
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 32;
+
+thread_local! {
+    static IS_INTERRUPTED: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+}
+
+/// Does `work`, in which every [`Limits::check_time`] on this thread also asks `is_interrupted` whether to give up.
+///
+/// It serves a host that has to be polled on its own thread, as Python is for signals.
+pub fn interruptibly<T>(is_interrupted: fn() -> bool, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<fn() -> bool>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_INTERRUPTED.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_INTERRUPTED.replace(Some(is_interrupted)));
+    work()
+}
 
 /// When to refuse or give up. The default never does.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +51,7 @@ impl Limits {
     /// Fails once the computation is cancelled or its deadline has passed.
     pub fn check_time(&self) -> Result<()> {
         let cancelled = self.cancel.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
-        ensure!(!cancelled, Cancelled, "the run was cancelled");
+        ensure!(!cancelled && !IS_INTERRUPTED.get().is_some_and(|ask| ask()), Cancelled, "the run was cancelled");
         ensure!(
             self.deadline.is_none_or(|end| Instant::now() < end),
             Cancelled,
@@ -53,5 +72,17 @@ impl fmt::Display for Bytes {
             0 => write!(f, "{} B", self.0),
             unit => write!(f, "{:.1} {}", self.0 as f64 / (1u64 << (10 * unit)) as f64, UNITS[unit as usize]),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interruption_holds_only_inside_its_scope() {
+        let passes = || Limits::default().check_time().is_ok();
+        assert_eq!(interruptibly(|| true, || (interruptibly(|| false, passes), passes())), (true, false));
+        assert!(passes());
     }
 }

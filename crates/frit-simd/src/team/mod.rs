@@ -11,7 +11,6 @@ mod job;
 mod tests;
 
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use crate::{Buffer, Fault, Kernel, OutOfMemory, Task};
 use crew::Crew;
@@ -60,6 +59,8 @@ pub struct Team {
     threads: usize,
     /// Null, or a leaked crew.
     crew: AtomicPtr<Crew>,
+    /// The team that the process made before this one.
+    older: Option<&'static Team>,
 }
 
 /// The number of threads that this process can keep busy, given its CPU affinity and its cgroup's quota.
@@ -76,14 +77,20 @@ pub(crate) fn share_start(thread: usize, threads: usize, tasks: usize) -> usize 
 impl Team {
     /// The process's team of `threads` threads. Zero counts as one.
     pub fn shared(threads: usize) -> &'static Self {
-        static TEAMS: Mutex<Vec<&'static Team>> = Mutex::new(Vec::new());
+        // A list with no lock, because a fork could copy one while it is held.
+        static NEWEST: AtomicPtr<Team> = AtomicPtr::new(std::ptr::null_mut());
         let threads = threads.max(1);
-        let mut teams = TEAMS.lock().unwrap_or_else(PoisonError::into_inner);
-        teams.iter().copied().find(|team| team.threads == threads).unwrap_or_else(|| {
-            let team = &*Box::leak(Box::new(Self { threads, crew: AtomicPtr::default() }));
-            teams.push(team);
-            team
-        })
+        loop {
+            let newest = NEWEST.load(Ordering::Acquire);
+            // SAFETY: a pointer stored here comes from `Box::leak`.
+            let older = unsafe { newest.as_ref() };
+            if let Some(team) = std::iter::successors(older, |team| team.older).find(|team| team.threads == threads) {
+                return team;
+            }
+            // Losing the race leaks a few bytes, as a team has no workers yet.
+            let fresh = Box::leak(Box::new(Self { threads, crew: AtomicPtr::default(), older }));
+            let _ = NEWEST.compare_exchange(newest, fresh, Ordering::AcqRel, Ordering::Acquire);
+        }
     }
 
     /// The most threads that work on one run.
