@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 use frit_gpu::driver::{Command, Handle, downcast};
-use frit_gpu::lang::Interface;
+use frit_gpu::lang::Kernel;
 use frit_gpu::print::ENTRY;
 use frit_gpu::{DeviceInfo, Driver};
 use frit_ir::{Bytes, Result, error};
@@ -155,7 +155,8 @@ impl Driver for Cuda {
         self.nvrtc.compile(source, self.info.capabilities.architecture as i32)
     }
 
-    unsafe fn load(&self, binary: &[u8], interface: &Interface) -> Result<Handle> {
+    unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle> {
+        let interface = kernel.interface();
         let (_current, entry) = (self.context.enter()?, CString::new(ENTRY).unwrap_or_default());
         let (threads, shared_bytes) = (interface.threads as u32, 4 * interface.shared_words as u32);
         let (context, mut module) = (Arc::clone(&self.context), ptr::null_mut());

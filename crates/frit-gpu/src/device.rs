@@ -149,7 +149,7 @@ impl Recipe<Function> for Compilation<'_> {
     fn load(&self, binary: &[u8]) -> Result<Function> {
         let interface = self.kernel.interface();
         // SAFETY: the cache only gives binaries that were compiled from this kernel's source, for this identity.
-        let handle = unsafe { self.driver.load(binary, interface) }?;
+        let handle = unsafe { self.driver.load(binary, self.kernel) }?;
         Ok(Function { handle, interface: Arc::new(interface.clone()) })
     }
 }

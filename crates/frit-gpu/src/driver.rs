@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use frit_ir::{Bytes, Result, ensure, error};
 
-use crate::lang::{Interface, Kernel};
+use crate::lang::Kernel;
 use crate::print::Language;
 
 /// Memory, a loaded kernel or a recording, as its driver knows it. Dropping the last clone frees it, once the work that
@@ -35,8 +35,8 @@ pub trait Driver: Send + Sync {
     /// Makes a compiled kernel ready to launch.
     ///
     /// # Safety
-    /// `binary` must come from [`Driver::compile`] on a device of the same identity, for a kernel with this interface.
-    unsafe fn load(&self, binary: &[u8], interface: &Interface) -> Result<Handle>;
+    /// `binary` must come from [`Driver::compile`] on a device of the same identity, for this kernel.
+    unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle>;
 
     /// Queues the commands. Each sees what the earlier ones wrote.
     ///
@@ -147,6 +147,16 @@ impl Capabilities {
         }
     }
 
+    /// Whether its warps multiply matrices on tensor cores, and copy to shared memory in the background.
+    pub fn has_matrix_units(&self) -> bool {
+        self.architecture >= 80
+    }
+
+    /// Whether its warpgroups multiply matrices. Later GPUs than Hopper's do not.
+    pub fn has_warpgroups(&self) -> bool {
+        self.architecture == 90
+    }
+
     /// Says why the device cannot run `kernel`, if it cannot.
     pub fn check(&self, kernel: &Kernel) -> Result<()> {
         let (needs, interface) = (kernel.needs, kernel.interface());
@@ -154,7 +164,8 @@ impl Capabilities {
             (needs.int64 && !self.int64, "64-bit integers"),
             (needs.float64 && !self.float64, "f64"),
             (needs.shuffles && self.subgroup == 1, "subgroup shuffles"),
-            (needs.ptx && self.language != Language::Cuda, "PTX"),
+            (needs.matrix_units && !self.has_matrix_units(), "tensor cores"),
+            (needs.warpgroups && !self.has_warpgroups(), "warpgroups"),
         ];
         if let Some((_, feature)) = lacks.iter().find(|(lacks, _)| *lacks) {
             return Err(error!(Unsupported, "the kernel uses {feature}, which the device does not have"));

@@ -11,6 +11,7 @@ pub mod driver;
 mod kernels;
 pub mod lang;
 pub mod print;
+pub mod simulator;
 
 pub use device::{Buffer, Faults, Function, Gpu};
 pub use driver::{Capabilities, DeviceInfo, Driver};

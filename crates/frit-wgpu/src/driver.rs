@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use frit_gpu::driver::{ALIGNMENT, Command, Handle, downcast};
-use frit_gpu::lang::Interface;
+use frit_gpu::lang::Kernel;
 use frit_gpu::print::ENTRY;
 use frit_gpu::{DeviceInfo, Driver};
 use frit_ir::{Bytes, Error, Result, error};
@@ -228,7 +228,8 @@ impl Driver for Wgpu {
         Ok(source.into())
     }
 
-    unsafe fn load(&self, binary: &[u8], interface: &Interface) -> Result<Handle> {
+    unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle> {
+        let interface = kernel.interface();
         let slot = |binding: usize| {
             let storage = wgpu::BufferBindingType::Storage { read_only: false };
             let ty = if binding == 0 { wgpu::BufferBindingType::Uniform } else { storage };

@@ -2,7 +2,7 @@
 
 use std::mem::{Discriminant, discriminant};
 
-use frit_compiler::{BufferId, Home, Program, Step, View};
+use frit_compiler::{BufferId, Home, Precision, Program, Step, View};
 use frit_ir::{Context, DType, Dim, ErrorKind, Expr, Op, Result, Signature, Sizes};
 use rustc_hash::FxHashMap;
 
@@ -55,7 +55,7 @@ pub type Membership = Result<usize, String>;
 /// The families of a program's steps, and each step's membership.
 pub fn generate(
     program: &Program,
-    capabilities: &Capabilities,
+    device: (&Capabilities, Precision),
     wants_candidates: bool,
 ) -> Result<(Vec<Family>, Vec<Membership>)> {
     let mut alike = FxHashMap::<_, Vec<usize>>::default();
@@ -66,7 +66,7 @@ pub fn generate(
     groups.sort_unstable();
     let lowered = parallel::map(&groups, usize::MAX, |steps| {
         let step = &program.steps[steps[0]];
-        match kernels::lower(program, step, capabilities, wants_candidates) {
+        match kernels::lower(program, step, device, wants_candidates) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(Err(error.to_string())),
             outcome => outcome.map(|kernels| Ok(Family::new(steps.clone(), kernels))).context(|| step.label()),
         }

@@ -23,7 +23,7 @@ struct Sources(Vec<StepReport>);
 impl Listing {
     fn list(&self, mut program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
         precision::narrow(&mut program, self.precision);
-        for family in family::generate(&program, &self.capabilities, true)?.0 {
+        for family in family::generate(&program, (&self.capabilities, self.precision), true)?.0 {
             for launch in family.kernels.launches.into_iter().filter(|launch| seen.insert(launch.kernel.clone())) {
                 let source = launch.kernel.print(self.capabilities.language);
                 let report = program.steps[family.steps[0]].report(&Sizes::default(), Engine::Kernel, source);

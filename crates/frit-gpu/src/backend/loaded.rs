@@ -47,7 +47,8 @@ impl Loaded {
         precision::narrow(&mut program, backend.precision);
 
         let make_kernels = || -> Result<_> {
-            let (mut families, members) = family::generate(&program, &capabilities, selection != Selection::First)?;
+            let (mut families, members) =
+                family::generate(&program, (&capabilities, backend.precision), selection != Selection::First)?;
             if selection == Selection::Fastest {
                 families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
             }

@@ -54,7 +54,7 @@ impl<'k> Context<'k> {
     /// touches any buffer but a weight. A kernel that does not call it waits at its start.
     pub fn await_earlier_launches(&self) {
         if self.lowering.capabilities.architecture >= 90 {
-            self.k.ptx("griddepcontrol.wait;", &[], &[], &[]);
+            self.k.await_earlier_launches();
         }
     }
 

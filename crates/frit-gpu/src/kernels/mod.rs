@@ -20,7 +20,7 @@ mod team;
 mod tile;
 mod windows;
 
-use frit_compiler::{BufferId, Program, Step, View};
+use frit_compiler::{BufferId, Precision, Program, Step, View};
 use frit_ir::{DType, Dim, ErrorKind, Op, Result, TensorType, bail};
 
 use crate::Capabilities;
@@ -65,6 +65,7 @@ pub struct Kernels {
 /// The making of one step's [`Kernels`].
 pub struct Lowering<'a> {
     pub capabilities: &'a Capabilities,
+    pub precision: Precision,
     pub program: &'a Program,
     pub step: &'a Step,
     conditions: Vec<(Dim, Dim)>,
@@ -77,10 +78,15 @@ pub struct Lowering<'a> {
 }
 
 /// The kernels of `step`. An `Unsupported` error says why the device has none.
-pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, wants_candidates: bool) -> Result<Kernels> {
+pub fn lower(
+    program: &Program,
+    step: &Step,
+    (capabilities, precision): (&Capabilities, Precision),
+    wants_candidates: bool,
+) -> Result<Kernels> {
     let (conditions, candidates, made) = Default::default();
     let mut lowering =
-        Lowering { capabilities, program, step, conditions, candidates, offers: 0, wants_candidates, made };
+        Lowering { capabilities, precision, program, step, conditions, candidates, offers: 0, wants_candidates, made };
     let l = &mut lowering;
     match &step.op {
         Op::Map(expr) => map::map(l, expr, &step.inputs, &step.outputs[0]),
@@ -199,6 +205,17 @@ impl Lowering<'_> {
     /// The type that `view`'s elements have in memory, which a precision may have made narrower than their own.
     fn storage(&self, view: &View) -> DType {
         self.program.buffers.get(view.buffer.0).map_or(view.dtype, |buffer| buffer.dtype)
+    }
+
+    /// The type that tensor cores multiply `f32`s in, if the device has them and the precision allows it. `f32` is TF32.
+    fn matrix_type(&self) -> Option<DType> {
+        let dtype = match self.precision {
+            Precision::F16 => DType::F16,
+            Precision::Bf16 => DType::BF16,
+            Precision::Tf32 => DType::F32,
+            _ => return None,
+        };
+        self.capabilities.has_matrix_units().then_some(dtype)
     }
 
     /// How many elements of `view` a thread should take at once, out of runs of `length`.

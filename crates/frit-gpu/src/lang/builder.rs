@@ -34,7 +34,7 @@ struct Block {
 #[derive(Clone, Copy)]
 pub struct Variable<'k> {
     k: &'k Builder,
-    local: usize,
+    pub(super) local: usize,
     dtype: DType,
 }
 
@@ -198,24 +198,6 @@ impl Builder {
         self.push(Statement::Barrier);
     }
 
-    /// Inline PTX, for kernels that only CUDA runs. It is never moved past memory accesses, nor removed.
-    ///
-    /// `%0`, `%1` and so on name the results, then the variables that it updates, then the arguments.
-    pub fn ptx(&self, text: &str, results: &[DType], updated: &[Variable<'_>], args: &[Value<'_>]) -> Vec<Value<'_>> {
-        if self.is_checked() {
-            self.fail(error!(Invalid, "a checked kernel cannot hold PTX"));
-        }
-        self.state().kernel.needs.ptx = true;
-        let locals: Vec<_> = results.iter().map(|&dtype| self.local(dtype)).collect();
-        let values =
-            locals.iter().zip(results).map(|(&local, &dtype)| Value { k: self, term: Term::Local(local), dtype });
-        let values = values.collect();
-        let updated = updated.iter().map(|variable| variable.local).collect();
-        let args = args.iter().map(|&arg| self.term(arg)).collect();
-        self.push(Statement::Ptx { text: text.to_owned(), results: locals, updated, args });
-        values
-    }
-
     pub(super) fn as_index<'k>(&'k self, index: impl Number<'k>) -> Value<'k> {
         let index = index.into_value(self, DType::U32);
         self.expect(index, DType::U32, "an index");
@@ -350,7 +332,7 @@ fn prune(statements: &mut Vec<Statement>, read: &mut [bool]) {
     statements.retain_mut(|statement| {
         let terms = match statement {
             Statement::Let { result, .. } if !read[*result] => return false,
-            Statement::Let { args, .. } | Statement::Ptx { args, .. } => args.clone(),
+            Statement::Let { args, .. } | Statement::Native { args, .. } => args.clone(),
             Statement::Declare { initial: value, .. } | Statement::Assign { value, .. } => vec![*value],
             Statement::Load { place, .. } => vec![place.index],
             Statement::Store { place, words } => [&[place.index], &words[..]].concat(),

@@ -150,7 +150,7 @@ impl<'k> Memory<'k> {
             return k.fail(error!(Invalid, "a kernel's store needs {} lanes of {dtype}", self.lanes));
         }
         let pack = |lanes: &[Value<'k>]| match *lanes {
-            [low, high] if dtype == DType::F16 => low.pack_halves(high),
+            [low, high] if dtype.is_float() && dtype.size() == 2 => low.pack(high, dtype),
             _ => {
                 (0..lanes.len()).fold(k.index(0), |word, at| word | lanes[at].encode(dtype) << (at * dtype.size() * 8))
             }
@@ -190,10 +190,9 @@ impl<'k> Memory<'k> {
         })[0]
     }
 
-    /// The address of the access at `index`, for [`Builder::ptx`]: a `u32` in shared memory, and a `u64` in a buffer.
-    pub fn address(self, index: impl Number<'k>) -> Value<'k> {
+    /// The address of the access at `index`: a `u32` in shared memory, and a `u64` in a buffer.
+    pub(super) fn address(self, index: impl Number<'k>) -> Value<'k> {
         let (place, _) = self.locate(index);
-        self.k.state().kernel.needs.ptx = true;
         let dtype = if place.buffer.is_some() { DType::U64 } else { DType::U32 };
         self.k.apply(
             Function::Address(place.buffer),

@@ -18,6 +18,7 @@
 //! only `bool` and 32- and 64-bit numbers, and its memory holds plain words, which keeps the printers thin.
 
 mod builder;
+mod matrix;
 mod memory;
 mod numbers;
 mod value;
@@ -25,6 +26,8 @@ mod value;
 use frit_ir::{Binary, DType, Error, Scalar, Signature, Unary, error};
 
 pub use builder::{Builder, Variable};
+pub(crate) use matrix::Instruction;
+pub use matrix::{STEP_BYTES, Swizzled, WARP, WARPGROUP, WideLeft};
 pub use memory::Memory;
 pub use value::{Number, Value};
 
@@ -43,6 +46,8 @@ pub struct Kernel {
 pub struct Interface {
     /// The threads in a group.
     pub threads: usize,
+    /// How many groups should fit on a processor at once, or zero to leave that to the compiler.
+    pub resident: usize,
     /// The 32-bit words of memory that a group shares.
     pub shared_words: usize,
     /// The buffers, in order.
@@ -83,7 +88,8 @@ pub(crate) struct Needs {
     pub int64: bool,
     pub float64: bool,
     pub shuffles: bool,
-    pub ptx: bool,
+    pub matrix_units: bool,
+    pub warpgroups: bool,
 }
 
 impl Kernel {
@@ -100,6 +106,14 @@ impl Kernel {
     /// A hash of its structure. A kernel holds no names.
     pub fn signature(&self) -> Signature {
         Signature::of(self)
+    }
+
+    pub(crate) fn dtype(&self, term: Term) -> DType {
+        match term {
+            Term::Constant(value) => value.dtype(),
+            Term::Local(local) => self.locals[local],
+            Term::Parameter(_) | Term::Thread | Term::Group => DType::U32,
+        }
     }
 }
 
@@ -135,11 +149,13 @@ pub(crate) enum Function {
     Log1p,
     /// Two `f32`s, rounded to nearest, as the low and the high `f16` of a word.
     PackHalves,
+    /// The same for `bf16`.
+    PackBrainFloats,
     /// The `f16` in the low half of a word.
     UnpackHalf,
     /// The word that the thread at `thread ^ mask` gives.
     ShuffleXor,
-    /// The address of an index into a buffer, or else into shared memory, for PTX.
+    /// The address of an index into a buffer, or else into shared memory, for an [`Instruction`].
     Address(Option<usize>),
 }
 
@@ -204,9 +220,9 @@ pub(crate) enum Statement {
     },
     Break,
     Return,
-    /// Inline PTX, whose operands are the results, the variables that it updates, and then the arguments.
-    Ptx {
-        text: String,
+    /// One of NVIDIA's own instructions. It may also update variables.
+    Native {
+        instruction: Instruction,
         results: Vec<usize>,
         updated: Vec<usize>,
         args: Vec<Term>,

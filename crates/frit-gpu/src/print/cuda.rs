@@ -17,9 +17,10 @@ pub fn print(kernel: &Kernel) -> String {
     let arguments: Vec<_> =
         buffers.chain((0..interface.parameters.len()).map(|at| format!("unsigned p{at}"))).collect();
     let body = body(kernel, &Cuda);
+    let resident = if interface.resident == 0 { String::new() } else { format!(", {}", interface.resident) };
     format!(
-        "{}extern \"C\" __global__ void __launch_bounds__({threads}) {ENTRY}({}) {{
-    extern __shared__ __align__(16) unsigned shared[];
+        "{}extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {ENTRY}({}) {{
+    extern __shared__ __align__(1024) unsigned shared[];
     const unsigned thread_index = threadIdx.x, group_index = blockIdx.x;
     __builtin_assume(thread_index < {threads}u);
 {body}}}
@@ -121,6 +122,7 @@ impl Dialect for Cuda {
             Function::FastDiv => format!("{a} / {}", args[1]),
             Function::Log1p => format!("log1p{single}({a})"),
             Function::PackHalves => format!("frit_pack_halves({list})"),
+            Function::PackBrainFloats => format!("frit_pack_brain_floats({list})"),
             Function::UnpackHalf => format!("frit_unpack_half({a})"),
             Function::ShuffleXor => format!("__shfl_xor_sync(0xffffffffu, {list})"),
             Function::Address(Some(buffer)) => format!("__cvta_generic_to_global(b{buffer} + {a})"),

@@ -19,3 +19,17 @@ __device__ __forceinline__ float frit_unpack_half(unsigned word) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)word));
     return value;
 }
+
+__device__ __forceinline__ unsigned frit_pack_brain_floats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned word;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    return word;
+#else
+    const auto round = [](float x) {
+        const unsigned bits = __float_as_uint(x);
+        return (x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+#endif
+}

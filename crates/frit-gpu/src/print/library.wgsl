@@ -150,3 +150,8 @@ fn frit_half(x: f32) -> u32 {
     let size = select(select(min(normal, 0x7c00u), 0x7e00u, bits > 0x7f800000u), subnormal, bits < 0x38800000u);
     return size | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
+
+fn frit_brain_float(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    return select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, frit_is_nan(x)) >> 16u;
+}

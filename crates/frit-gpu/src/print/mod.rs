@@ -1,11 +1,12 @@
 //! Prints a kernel as source code. The two languages share their control flow, and a dialect spells the rest.
 
 mod cuda;
+mod ptx;
 mod wgsl;
 
 use frit_ir::{Binary, DType, Scalar};
 
-use crate::lang::{Atomic, Function, Kernel, Place, Statement, Term};
+use crate::lang::{Atomic, Function, Instruction, Kernel, Place, Statement, Term};
 
 /// The name of every kernel's entry point.
 pub const ENTRY: &str = "frit_kernel";
@@ -84,14 +85,6 @@ impl Printer<'_> {
         terms.iter().map(|&term| self.term(term)).collect()
     }
 
-    fn dtype(&self, term: Term) -> DType {
-        match term {
-            Term::Constant(value) => value.dtype(),
-            Term::Local(local) => self.kernel.locals[local],
-            Term::Parameter(_) | Term::Thread | Term::Group => DType::U32,
-        }
-    }
-
     fn declaration(&self, local: usize, mutable: bool, value: &str) -> String {
         self.dialect.declare(&format!("v{local}"), self.kernel.locals[local], mutable, value)
     }
@@ -104,7 +97,7 @@ impl Printer<'_> {
         let dialect = self.dialect;
         match statement {
             Statement::Let { result, function, args } => {
-                let types = (self.dtype(args[0]), self.kernel.locals[*result]);
+                let types = (self.kernel.dtype(args[0]), self.kernel.locals[*result]);
                 self.define(*result, &dialect.function(*function, types, &self.terms(args)));
             }
             Statement::Declare { variable, initial } => {
@@ -145,21 +138,25 @@ impl Printer<'_> {
             }
             Statement::Break => self.line("break;"),
             Statement::Return => self.line("return;"),
-            Statement::Ptx { text, results, updated, args } => {
+            Statement::Native { instruction, results, updated, args } => {
                 for &result in results {
                     self.line(&format!("{};", self.declaration(result, true, "0")));
                 }
-                let operand =
-                    |mode, term| format!("\"{mode}{}\"({})", cuda::constraint(self.dtype(term)), self.term(term));
+                let operand = |mode, term| {
+                    format!("\"{mode}{}\"({})", cuda::constraint(self.kernel.dtype(term)), self.term(term))
+                };
                 let written =
                     results.iter().map(|&local| ("=", local)).chain(updated.iter().map(|&local| ("+", local)));
                 let written: Vec<_> = written.map(|(mode, local)| operand(mode, Term::Local(local))).collect();
                 let read: Vec<_> = args.iter().map(|&arg| operand("", arg)).collect();
-                self.line(&format!(
-                    "asm volatile({text:?} : {} : {} : \"memory\");",
-                    written.join(", "),
-                    read.join(", ")
-                ));
+                let (text, written, read) =
+                    (ptx::text(*instruction, written.len(), read.len()), written.join(", "), read.join(", "));
+                self.line(&match instruction {
+                    Instruction::Multiply(_) | Instruction::RoundToTf32 => {
+                        format!("asm({text:?} : {written} : {read});")
+                    }
+                    _ => format!("asm volatile({text:?} : {written} : {read} : \"memory\");"),
+                });
             }
         }
     }

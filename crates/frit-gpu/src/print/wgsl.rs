@@ -98,12 +98,13 @@ impl Dialect for Wgsl<'_> {
             Function::Convert if (from, to) == (DType::I32, DType::U64) => format!("bitcast<u64>(i64({a}))"),
             Function::Convert => format!("{to}({a})"),
             Function::Bitcast => format!("bitcast<{to}>({a})"),
-            // A kernel that takes an address needs PTX, and is never given to a device that reads WGSL.
+            // A kernel that takes an address needs tensor cores, and is never given to a device that reads WGSL.
             Function::Read | Function::Address(_) => a.clone(),
             Function::FastExp2 => format!("exp2({a})"),
             Function::FastDiv => format!("{a} / {}", args[1]),
             Function::Log1p => format!("frit_log1p({a})"),
             Function::PackHalves => format!("frit_half({a}) | (frit_half({}) << 16u)", args[1]),
+            Function::PackBrainFloats => format!("frit_brain_float({a}) | (frit_brain_float({}) << 16u)", args[1]),
             Function::UnpackHalf => format!("unpack2x16float({a}).x"),
             Function::ShuffleXor => format!("subgroupShuffleXor({list})"),
         }

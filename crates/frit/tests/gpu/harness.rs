@@ -8,6 +8,7 @@ use frit_cpu::{Cpu, Isa};
 use frit_cuda::{Cuda, Nvrtc};
 use frit_gpu::backend::{GpuBackend, Listing, Selection};
 use frit_gpu::cache::CacheOptions;
+use frit_gpu::simulator::Simulator;
 use frit_gpu::{Capabilities, Driver, Gpu, Language};
 use frit_ir::{DType, Dim, Graph, Limits, Op, Result, Scalar, Tensor, TensorType, Value, eval};
 use frit_wgpu::Wgpu;
@@ -31,6 +32,12 @@ pub static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
         .chain(wgpu)
         .map(|driver| Gpu::new(driver, CacheOptions { disk: None, ..CacheOptions::default() }))
         .collect()
+});
+
+/// What runs the kernels for tensor cores: a GPU that has them all, or else the simulator.
+static HOPPER: LazyLock<Gpu> = LazyLock::new(|| {
+    let simulated = || Gpu::new(Box::new(Simulator::default()), CacheOptions { disk: None, ..CacheOptions::default() });
+    GPUS.iter().find(|gpu| gpu.capabilities().has_warpgroups()).cloned().unwrap_or_else(simulated)
 });
 
 static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| unless_missing("nvrtc", Nvrtc::find(i32::MAX)));
@@ -145,28 +152,42 @@ impl Case {
         [small, self.check_as(|device| device.processors = 132)].concat()
     }
 
+    /// Checks it on each GPU, posing as one with other capabilities.
+    #[track_caller]
+    pub fn check_as(&self, adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {
+        self.check_on(&GPUS, &[Language::Wgsl, Language::Cuda], adjust)
+    }
+
+    /// Checks it on a GPU with tensor cores and warpgroups, which is simulated if there is none.
+    #[track_caller]
+    pub fn check_on_tensor_cores(&self, adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {
+        self.check_on(std::slice::from_ref(&HOPPER), &[Language::Cuda], adjust)
+    }
+
     /// Asserts that it agrees with the evaluator, with every candidate kernel and with the fastest, and that launching,
     /// recording and replaying give the same bits.
     #[track_caller]
-    pub fn check_as(&self, adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {
+    fn check_on(&self, gpus: &[Gpu], languages: &[Language], adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {
         let adjusted = |mut capabilities| {
             adjust(&mut capabilities);
             capabilities
         };
-        for language in [Language::Wgsl, Language::Cuda] {
+        for &language in languages {
             self.compile_sources(adjusted(Capabilities::typical(language)));
         }
         let expected = eval::evaluate(&self.graph, &self.inputs, &Limits::default()).unwrap();
         let mut reports = Vec::new();
-        let mut pending: Vec<_> = GPUS.iter().rev().map(|gpu| (gpu, Selection::Nth(0))).collect();
+        let mut pending: Vec<_> = gpus.iter().rev().map(|gpu| (gpu, Selection::Nth(0))).collect();
         while let Some((gpu, selection)) = pending.pop() {
             let backend = backend(gpu, self.precision).posing_as(adjusted(gpu.capabilities().clone()));
             let mut runner = load(&backend.selecting(selection), &self.graph);
             let api = format!("{}, {selection:?}", gpu.info().api);
+            // The simulator is slow, its times mean nothing, and it replays by launching.
+            let is_simulated = gpu.info().api == "simulator";
             let (found, report) = (self.run(&mut *runner).unwrap(), self.inspect(&mut *runner));
             let candidates = (&*runner as &dyn Any).downcast_ref::<frit_gpu::backend::Runner>().unwrap().candidates();
             if selection == Selection::Nth(0) && candidates > 1 {
-                pending.push((gpu, Selection::Fastest));
+                pending.extend((!is_simulated).then_some((gpu, Selection::Fastest)));
                 pending.extend((1..candidates).rev().map(|index| (gpu, Selection::Nth(index))));
             }
             for step in report.steps.iter().filter(|_| !self.may_fall_back) {
@@ -180,7 +201,7 @@ impl Case {
                 });
             let wrong: Vec<_> = wrong.collect();
             assert!(wrong.is_empty(), "{api}:\n{}", wrong.join("\n"));
-            assert!(self.run(&mut *runner).unwrap() == found, "{api}: a replay gives other bits");
+            assert!(is_simulated || self.run(&mut *runner).unwrap() == found, "{api}: a replay gives other bits");
             reports.push(report);
         }
         reports

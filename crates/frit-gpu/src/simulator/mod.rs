@@ -1,0 +1,89 @@
+//! A driver that interprets kernels on the host, for testing those that only NVIDIA's GPUs can run.
+//!
+//! It is slow and strict. An access outside a buffer is an error, and so is one that races with another warp's in shared
+//! memory. Undefined memory holds NaNs, and asynchronous work happens as late as the kernel allows.
+
+mod group;
+mod matrix;
+mod memory;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use frit_ir::{Result, error};
+
+use crate::driver::{Command, Handle, downcast};
+use crate::lang::Kernel;
+use crate::{Capabilities, DeviceInfo, Driver, Language};
+
+/// A simulated GPU with the capabilities of an H100.
+pub struct Simulator(DeviceInfo);
+
+struct Allocation(Mutex<Vec<u8>>);
+
+impl Allocation {
+    fn of(handle: &Handle) -> Result<MutexGuard<'_, Vec<u8>>> {
+        Ok(downcast::<Self>(handle)?.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Default for Simulator {
+    fn default() -> Self {
+        let (name, api) = ("simulated GPU".to_owned(), "simulator".to_owned());
+        let capabilities = Capabilities::typical(Language::Cuda);
+        Self(DeviceInfo { name, api, memory_bytes: None, identity: None, capabilities })
+    }
+}
+
+fn run(commands: &[Command]) -> Result<()> {
+    for command in commands {
+        let kernel = downcast(&command.function)?;
+        (0..command.groups).try_for_each(|group| group::run(kernel, command, group))?;
+    }
+    Ok(())
+}
+
+fn span(bytes: &mut [u8], offset: usize, length: usize) -> Result<&mut [u8]> {
+    bytes.get_mut(offset..offset + length).ok_or_else(|| error!(Device, "a copy leaves its allocation"))
+}
+
+impl Driver for Simulator {
+    fn info(&self) -> &DeviceInfo {
+        &self.0
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Handle> {
+        Ok(Arc::new(Allocation(vec![0; bytes].into())))
+    }
+
+    fn write(&self, memory: &Handle, offset: usize, bytes: &[u8]) -> Result<()> {
+        span(&mut Allocation::of(memory)?, offset, bytes.len()).map(|span| span.copy_from_slice(bytes))
+    }
+
+    fn read(&self, memory: &Handle, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        span(&mut Allocation::of(memory)?, offset, bytes.len()).map(|span| bytes.copy_from_slice(span))
+    }
+
+    fn compile(&self, _: &str) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    unsafe fn load(&self, _: &[u8], kernel: &Kernel) -> Result<Handle> {
+        Ok(Arc::new(kernel.clone()))
+    }
+
+    unsafe fn launch(&self, commands: &[Command]) -> Result<()> {
+        run(commands)
+    }
+
+    fn record(&self, commands: &[Command]) -> Result<Handle> {
+        Ok(Arc::new(commands.to_vec()))
+    }
+
+    unsafe fn replay(&self, recording: &Handle) -> Result<()> {
+        run(downcast::<Vec<Command>>(recording)?)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
