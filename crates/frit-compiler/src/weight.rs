@@ -37,6 +37,14 @@ impl Weight {
         Self { nodes: nodes.into(), result: numbers[&value] }
     }
 
+    /// This weight after more operators, each of which has one input and one output.
+    pub fn then(&self, ops: impl IntoIterator<Item = Op>) -> Result<Self> {
+        let mut graph = self.graph()?;
+        let value = graph.outputs()[0].value;
+        let value = ops.into_iter().try_fold(value, |value, op| graph.apply(op, &[value]))?;
+        Ok(Self::of(&graph, value))
+    }
+
     /// The tensor, if there is nothing to compute.
     pub fn as_tensor(&self) -> Option<&Tensor> {
         if let [(Op::Constant(literal), _)] = &self.nodes[..] { Some(&literal.0) } else { None }

@@ -6,7 +6,7 @@ use frit_compiler::{Backend, Engine, Executable, Inputs, Precision, Program, Rep
 use frit_ir::{Limits, Result, Sizes, Tensor, bail};
 use rustc_hash::FxHashSet;
 
-use super::{family, precision};
+use super::{family, layout, precision};
 use crate::Capabilities;
 use crate::lang::Kernel;
 
@@ -22,6 +22,7 @@ struct Sources(Vec<StepReport>);
 
 impl Listing {
     fn list(&self, mut program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
+        layout::turn_weights(&mut program, &self.capabilities, self.precision)?;
         precision::narrow(&mut program, self.precision);
         for family in family::generate(&program, (&self.capabilities, self.precision), true)?.0 {
             for launch in family.kernels.launches.into_iter().filter(|launch| seen.insert(launch.kernel.clone())) {

@@ -8,7 +8,7 @@ use frit_ir::{Result, Sizes, byte_size};
 
 use super::family::{self, Family};
 use super::weights::Loader;
-use super::{GpuBackend, Runner, Selection, parallel, precision};
+use super::{GpuBackend, Runner, Selection, layout, parallel, precision};
 use crate::{Buffer, Capabilities, Function, Gpu};
 
 /// How a step runs.
@@ -44,6 +44,7 @@ impl Loaded {
     pub fn new(mut program: Program, backend: &GpuBackend, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
         let (gpu, capabilities, selection) = (backend.gpu.clone(), backend.capabilities.clone(), backend.selection);
         let bytes_before = loader.bytes;
+        layout::turn_weights(&mut program, &capabilities, backend.precision)?;
         precision::narrow(&mut program, backend.precision);
 
         let make_kernels = || -> Result<_> {

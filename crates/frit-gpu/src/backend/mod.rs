@@ -9,6 +9,7 @@ mod choice;
 mod family;
 mod host;
 mod inspect;
+mod layout;
 mod listing;
 mod loaded;
 mod parallel;

@@ -9,6 +9,7 @@
 
 mod attention;
 mod context;
+mod cores;
 mod indexing;
 mod map;
 mod operand;

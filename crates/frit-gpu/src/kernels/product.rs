@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use frit_compiler::View;
 use frit_ir::{DType, Dim, Result};
 
 use super::context::Context;
+use super::operand::{Operand, Output};
 use super::team::Teams;
 use super::tile::{Factor, Share, Stage, multiply, pitch};
-use super::{Lowering, THREADS, dividing, stretched, wide};
+use super::{Lowering, THREADS, cores, dividing, stretched, wide};
 use crate::lang::Value;
 
 /// With this many rows or fewer, reading the right side is all the work, and tiles would only add to it.
@@ -36,6 +38,23 @@ struct Tile {
     depth: usize,
 }
 
+/// See [`Product::target`].
+pub enum Target<'a, 'k> {
+    Partial(Operand<'a, 'k>),
+    Whole(&'a Product, &'a Context<'k>, Output<'a, 'k>),
+}
+
+impl<'k> Target<'_, 'k> {
+    pub fn write(&self, [part, batch, row, column]: [Value<'k>; 4], sums: &[Value<'k>]) {
+        match self {
+            Self::Partial(partial) => partial.write(&[(0..1, part), (1..2, batch), (2..3, row), (3..4, column)], sums),
+            Self::Whole(product, cx, output) => {
+                output.write(&product.position(cx, [batch, row, column]), &product.narrowed(sums));
+            }
+        }
+    }
+}
+
 pub fn matmul(l: &mut Lowering<'_>) -> Result<()> {
     let (inputs, output) = (&l.step.inputs, &l.step.outputs[0]);
     let batch = &output.shape[..output.rank() - 2];
@@ -51,7 +70,16 @@ impl Product {
         if self.dtype().size() != 4 || columns.is_at_most(&FEW_ROWS.into()) {
             return self.direct(l);
         }
-        let (small, large) = match columns.as_usize().unwrap_or(usize::MAX) {
+        let cores = l.matrix_type().filter(|_| self.dtype() == DType::F32);
+        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, cores) {
+            (true, _) => self.direct(l),
+            (false, Some(dtype)) => cores::lower(l, self, dtype),
+            (false, None) => self.choose_tiles(l),
+        })
+    }
+
+    fn choose_tiles(&self, l: &mut Lowering<'_>) -> Result<()> {
+        let (small, large) = match self.right.lines().as_usize().unwrap_or(usize::MAX) {
             ..=32 => (
                 Tile { rows: (64, 4), columns: (32, 2), depth: 16 },
                 Tile { rows: (128, 4), columns: (32, 4), depth: 8 },
@@ -66,16 +94,13 @@ impl Product {
             ),
         };
         let processors = l.capabilities.processors;
-        l.choose(&rows, FEW_ROWS, |l, are_few| match are_few {
-            true => self.direct(l),
-            false => l.choose(&self.tiles(large), processors - 1, |l, leaves_some_idle| match leaves_some_idle {
-                false => self.tiled(l, large, &Dim::ONE),
-                true => {
-                    let wanted = Dim::from(2 * processors).div_floor(self.tiles(small).maximum(1));
-                    let parts = wanted.minimum(self.depth.div_floor(LEAST_PART));
-                    l.choose(&parts, 1, |l, is_whole| self.tiled(l, small, if is_whole { &Dim::ONE } else { &parts }))
-                }
-            }),
+        l.choose(&self.tiles(large), processors - 1, |l, leaves_some_idle| match leaves_some_idle {
+            false => self.tiled(l, large, &Dim::ONE),
+            true => {
+                let wanted = Dim::from(2 * processors).div_floor(self.tiles(small).maximum(1));
+                let parts = wanted.minimum(self.depth.div_floor(LEAST_PART));
+                l.choose(&parts, 1, |l, is_whole| self.tiled(l, small, if is_whole { &Dim::ONE } else { &parts }))
+            }
         })
     }
 
@@ -98,6 +123,14 @@ impl Product {
         match self.is_grouped {
             true => vec![(0..last, row), (last..last + 1, batch * cx.size(&self.right.lines()) + column)],
             false => vec![(0..last - 1, batch), (last - 1..last, row), (last..last + 1, column)],
+        }
+    }
+
+    /// Where sums go, `lanes` columns at a time: to `partial [parts, batch, rows, columns]`, or else to the step's result.
+    pub fn target<'a, 'k>(&'a self, cx: &'a Context<'k>, partial: Option<&View>, lanes: usize) -> Target<'a, 'k> {
+        match partial {
+            Some(view) => Target::Partial(cx.operand(view, lanes)),
+            None => Target::Whole(self, cx, cx.output(lanes)),
         }
     }
 
@@ -142,17 +175,12 @@ impl Product {
             });
 
             let lanes = dividing(&columns, shares[1].run());
-            let target = partial.as_ref().map(|view| cx.operand(view, lanes)).ok_or_else(|| cx.output(lanes));
+            let target = self.target(cx, partial.as_ref(), lanes);
             for (at, values) in current().chunks(lanes).enumerate() {
                 let row = firsts[0] + shares[0].line(at * lanes / tile.columns.1);
                 let column = firsts[1] + shares[1].line(at * lanes % tile.columns.1);
                 k.when(cx.is_inside(row, &rows, tile.rows.0) & cx.is_inside(column, &columns, tile.columns.0), || {
-                    match &target {
-                        Ok(partial) => {
-                            partial.write(&[(0..1, part), (1..2, batch), (2..3, row), (3..4, column)], values)
-                        }
-                        Err(output) => output.write(&self.position(cx, [batch, row, column]), &self.narrowed(values)),
-                    }
+                    target.write([part, batch, row, column], values);
                 });
             }
             Dim::product(grid)
@@ -161,7 +189,7 @@ impl Product {
     }
 
     /// Sums `partial [parts, batch, rows, columns]` over its parts, into the step's result.
-    pub fn add_parts(&self, l: &mut Lowering<'_>, partial: &frit_compiler::View) -> Result<()> {
+    pub fn add_parts(&self, l: &mut Lowering<'_>, partial: &View) -> Result<()> {
         let (shape, lanes) = (&partial.shape, dividing(&partial.shape[3], 4));
         l.for_each("sum of parts", (&Dim::product(&shape[1..]), lanes), |cx, at| {
             let (k, source) = (cx.k, cx.operand(partial, lanes));

@@ -10,3 +10,4 @@ mod language;
 mod products;
 mod rows;
 mod sessions;
+mod tensor_cores;

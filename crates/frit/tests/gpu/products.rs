@@ -4,7 +4,7 @@ use frit_ir::{DType, Op, Reduction, Tensor, Unary, Value, Window};
 use crate::harness::{Case, assert_ran};
 
 /// `relu(product + bias) + residual`, as an output.
-fn finish(case: &mut Case, product: Value) {
+pub fn finish(case: &mut Case, product: Value) {
     let columns = case.graph.shape(product).last().unwrap().as_usize().unwrap();
     let (bias, shape) = (case.weight(&[columns]), case.graph.ty(product).static_shape());
     let residual = shape.map_or(bias, |shape| case.input(&shape));
@@ -58,7 +58,7 @@ fn products_of_integers() {
     case.check();
 }
 
-fn window(axes: &[(usize, usize, i64, i64)]) -> Window {
+pub fn window(axes: &[(usize, usize, i64, i64)]) -> Window {
     let (strides, dilations) = axes.iter().map(|&(stride, dilation, ..)| (stride, dilation)).unzip();
     Window { strides, dilations, pads: axes.iter().map(|&(.., before, after)| (before.into(), after.into())).collect() }
 }

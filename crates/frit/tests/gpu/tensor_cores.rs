@@ -1,0 +1,78 @@
+use frit_compiler::Precision;
+use frit_gpu::Capabilities;
+use frit_ir::{DType, Op, Unary, Window};
+
+use crate::harness::{Case, assert_ran};
+use crate::products::{finish, window};
+
+fn case_in(precision: Precision) -> Case {
+    let mut case = Case::new();
+    (case.precision, case.tolerance) = (precision, if precision == Precision::Bf16 { 1.5e-2 } else { 2e-3 });
+    case
+}
+
+/// A GPU before Hopper's, whose warps multiply by themselves, with less shared memory.
+fn older(device: &mut Capabilities) {
+    (device.architecture, device.shared_bytes, device.processors) = (86, 99 << 10, 2);
+}
+
+/// Two products in a row, so that the second has both factors in the lower precision, and the first has its result so.
+fn layers(precision: Precision, [rows, inner, columns]: [usize; 3], open: &[usize]) -> Case {
+    let mut case = case_in(precision);
+    let (x, first, second) =
+        (case.open(DType::F32, &[rows, 24], open), case.weight(&[24, inner]), case.weight(&[inner, columns]));
+    let hidden = case.graph.matmul(x, first).unwrap();
+    let hidden = case.graph.unary(Unary::Tanh, hidden).unwrap();
+    let product = case.graph.matmul(hidden, second).unwrap();
+    finish(&mut case, product);
+    case
+}
+
+#[test]
+fn products_by_warpgroups() {
+    let reports = layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(|device| device.processors = 2);
+    assert_ran(&reports, "128 x 128 tiles on tensor cores");
+    let reports = layers(Precision::Bf16, [9, 1096, 21], &[0]).check_on_tensor_cores(|_| ());
+    assert_ran(&reports, "tensor cores, split in depth");
+}
+
+#[test]
+fn products_by_warps() {
+    assert_ran(&layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(older), "128 x 128 tiles on tensor");
+    assert_ran(&layers(Precision::Bf16, [7, 72, 40], &[]).check_on_tensor_cores(older), "tensor cores");
+    assert_ran(&layers(Precision::Tf32, [70, 132, 34], &[]).check_on_tensor_cores(|_| ()), "tensor cores");
+}
+
+#[test]
+fn factors_in_any_layout() {
+    let mut case = case_in(Precision::F16);
+    let (left, right) = (case.open(DType::F32, &[2, 70, 19], &[1]), case.open(DType::F32, &[2, 70, 13], &[1, 2]));
+    let left = case.graph.transpose(left, &[0, 2, 1]).unwrap();
+    case.add(Op::MatMul, &[left, right]);
+    let (left, right) = (case.open(DType::F32, &[9, 0], &[1]), case.open(DType::F32, &[0, 5], &[0]));
+    case.add(Op::MatMul, &[left, right]);
+    // One weight, which a product wants turned and a sum reads as it is.
+    let (x, tied) = (case.input(&[12, 12]), case.weight(&[12, 12]));
+    let product = case.graph.matmul(x, tied).unwrap();
+    let sum = case.graph.map(&[product, tied], |e, args| e.add(args[0], args[1])).unwrap();
+    case.output(sum);
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "tensor cores");
+}
+
+#[test]
+fn convolutions() {
+    let mut case = case_in(Precision::F16);
+    let (planes, w) = (case.open(DType::F32, &[2, 3, 11, 12], &[0]), case.weight(&[16, 5, 5, 3]));
+    let image = case.graph.transpose(planes, &[0, 2, 3, 1]).unwrap();
+    let x = case.graph.apply(Op::Conv { window: window(&[(2, 1, 2, 2); 2]), groups: 1 }, &[image, w]).unwrap();
+    for (w, op) in [
+        ([24, 3, 3, 16], Op::Conv { window: window(&[(1, 1, 1, 1), (2, 2, 0, 2)]), groups: 1 }),
+        ([12, 1, 1, 8], Op::Conv { window: Window::plain(2), groups: 2 }),
+        ([16, 2, 3, 6], Op::ConvTranspose { window: window(&[(2, 1, 1, -1), (1, 2, 0, 1)]), groups: 1 }),
+    ] {
+        let w = case.weight(&w);
+        let product = case.graph.apply(op, &[x, w]).unwrap();
+        finish(&mut case, product);
+    }
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "tensor cores");
+}
