@@ -11,6 +11,9 @@ const MAX_SIZE: u64 = 1 << 16;
 /// The most patches along a side.
 const MAX_GRID: usize = 512;
 
+/// The widest head of the backbone. With [`MAX_GRID`], it bounds the tables of the rotary encoding.
+const MAX_HEAD: usize = 256;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Relu,
@@ -25,6 +28,13 @@ pub struct Stack {
     pub layers: usize,
     pub heads: usize,
     pub activation: Activation,
+}
+
+impl Stack {
+    /// The width of one head.
+    pub fn head(&self) -> usize {
+        self.width / self.heads
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -158,6 +168,11 @@ impl Config {
                 config.backbone.width.is_multiple_of(4 * config.backbone.heads),
                 "a backbone head's width must be a multiple of 4",
             ),
+            (config.backbone.head() <= MAX_HEAD, "a backbone head's width must be at most 256"),
+            (
+                [config.geometry.width, config.decoder.width] == [config.width(); 2],
+                "the geometry encoder, the detector's encoder and its decoder must have one hidden_size",
+            ),
             (config.width().is_multiple_of(8), "the detector's width must be a multiple of 8"),
         ];
         rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(config), |(_, rule)| Err(invalid(rule)))
@@ -171,6 +186,12 @@ impl Config {
     /// The width of everything after the backbone and the text encoder.
     pub fn width(&self) -> usize {
         self.encoder.width
+    }
+
+    /// The shape of a feature map. Level 0 is the finest.
+    pub fn map_shape(&self, level: usize) -> [usize; 3] {
+        let side = self.grid() << (2 - level);
+        [side, side, self.width()]
     }
 }
 

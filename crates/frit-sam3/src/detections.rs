@@ -1,37 +1,30 @@
 //! From the model's logits to scored masks and boxes.
 
-use frit::{Outputs, Result, Tensor};
+use frit::{Result, Tensor};
 
-use crate::bad_input;
-use crate::resample::resize;
+use crate::{Mask, bad_input};
 
-/// The most pixels that a mask may be asked to have.
-const MAX_PIXELS: usize = 1 << 30;
-
-/// The model's raw answer to one prompt: a candidate for each of its queries.
+/// The model's answer to one prompt: a candidate for each of its queries, of which the released model has 200.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Detections {
-    /// `[1, queries, side, side]`: for each cell of a grid over the picture, the logit that it is in the candidate.
-    pub masks: Tensor,
-    /// `[1, queries, 4]`: left, top, right and bottom, as fractions of the picture. They are not clipped.
-    pub boxes: Tensor,
-    /// `[1, queries]`: the logit that the candidate is the concept, if that is there at all.
-    pub logits: Tensor,
-    /// `[1, 1]`: the logit that it is there at all.
-    pub presence: Tensor,
+    masks: Tensor,
+    boxes: Tensor,
+    logits: Tensor,
+    presence: Tensor,
+    /// The picture's width and height.
+    size: [usize; 2],
 }
 
 /// One thing that was found.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Instance {
     /// From 0 to 1.
     pub score: f32,
-    /// Left, top, right and bottom, in pixels.
+    /// Its left, top, right and bottom edges, in pixels. They may lie outside the picture.
     pub bounds: [f32; 4],
-    /// For each pixel, row by row, whether it belongs to the instance.
-    pub mask: Vec<bool>,
+    /// Its pixels.
+    pub mask: Mask,
 }
 
 fn sigmoid(logit: f32) -> f32 {
@@ -39,40 +32,63 @@ fn sigmoid(logit: f32) -> f32 {
 }
 
 impl Detections {
-    pub(crate) fn new(outputs: &Outputs) -> Result<Self> {
-        let get = |name| outputs.get(name).cloned();
+    /// `output` gives each of the detector's outputs by name.
+    pub(crate) fn new(output: impl Fn(&str) -> Result<Tensor>, size: [usize; 2]) -> Result<Self> {
         Ok(Self {
-            masks: get("pred_masks")?,
-            boxes: get("pred_boxes")?,
-            logits: get("pred_logits")?,
-            presence: get("presence_logits")?,
+            masks: output("pred_masks")?,
+            boxes: output("pred_boxes")?,
+            logits: output("pred_logits")?,
+            presence: output("presence_logits")?,
+            size,
         })
     }
 
-    /// The candidates that score above `threshold`, in the model's order, for a picture of this size. 0.3 is usual.
+    /// The candidates that score above `threshold`, in the model's order. 0.3 is usual.
     ///
     /// # Errors
-    /// When the picture is empty or absurdly large.
-    pub fn instances(&self, threshold: f32, width: usize, height: usize) -> Result<Vec<Instance>> {
-        if !(1..=MAX_PIXELS).contains(&width.saturating_mul(height)) {
-            return Err(bad_input(format!("masks can't be {width} by {height} pixels")));
-        }
+    /// When the threshold is not from 0 to 1, or when the model overflowed, as it may in a low precision.
+    pub fn instances(&self, threshold: f32) -> Result<Vec<Instance>> {
+        check_threshold(threshold)?;
         let (masks, boxes, logits) =
             (self.masks.values::<f32>()?, self.boxes.values::<f32>()?, self.logits.values::<f32>()?);
         let presence = self.presence.values::<f32>()?.iter().map(|&logit| sigmoid(logit)).product::<f32>();
-        let side = self.masks.shape().last().map_or(1, |&side| side.max(1));
-        let candidates = logits.iter().zip(boxes.chunks_exact(4)).zip(masks.chunks_exact(side * side));
-        let instance = |((&logit, bounds), cells): ((&f32, &[f32]), &[f32])| {
-            let score = Some(sigmoid(logit) * presence).filter(|&score| score > threshold)?;
-            let chances: Vec<_> = cells.iter().map(|&logit| sigmoid(logit)).collect();
-            let mask =
-                resize(&chances, 1, [side; 2], [width, height], false).into_iter().map(|chance| chance > 0.5).collect();
+        if presence.is_nan() || logits.iter().chain(boxes.iter()).any(|value| value.is_nan()) {
+            return Err(bad_input("the model's answer is NaN: its weights are damaged, or the precision is too low"));
+        }
+        let side = self.masks.shape().last().map_or(1, |&side| side);
+        let candidates = logits.iter().zip(boxes.as_chunks::<4>().0).zip(masks.chunks_exact(side * side));
+        let instance = |((&logit, bounds), cells): ((&f32, &[f32; 4]), &[f32])| {
             Some(Instance {
-                score,
-                bounds: std::array::from_fn(|edge| bounds[edge] * [width, height][edge % 2] as f32),
-                mask,
+                score: Some(sigmoid(logit) * presence).filter(|&score| score > threshold)?,
+                bounds: std::array::from_fn(|edge| bounds[edge] * self.size[edge % 2] as f32),
+                mask: Mask::from_chances(side, |x, y| sigmoid(cells[y * side + x]), self.size),
             })
         };
         Ok(candidates.filter_map(instance).collect())
     }
+
+    /// `[1, queries, side, side]`: for each cell of a grid over the picture, the logit that it is in the candidate.
+    pub fn mask_logits(&self) -> &Tensor {
+        &self.masks
+    }
+
+    /// `[1, queries, 4]`: each candidate's left, top, right and bottom edges, as fractions of the picture.
+    pub fn boxes(&self) -> &Tensor {
+        &self.boxes
+    }
+
+    /// `[1, queries]`: the logit that the candidate is the concept, if that is there at all.
+    pub fn logits(&self) -> &Tensor {
+        &self.logits
+    }
+
+    /// `[1, 1]`: the logit that it is there at all. A score is the product of the two logits' sigmoids.
+    pub fn presence_logit(&self) -> &Tensor {
+        &self.presence
+    }
+}
+
+pub(crate) fn check_threshold(threshold: f32) -> Result<()> {
+    let error = || bad_input(format!("the threshold is {threshold}, but must be from 0 to 1"));
+    (0.0..=1.0).contains(&threshold).then_some(()).ok_or_else(error)
 }

@@ -1,12 +1,21 @@
 //! Compares every stage with what transformers computes. `docs/sam3.md` says how to make the folder and run this.
 
-use frit::{Checkpoint, Device, Outputs, Profile, Tensor};
+use std::collections::BTreeSet;
+
+use frit::{Checkpoint, Device, Outputs, Profile, Session, Tensor};
 
 use crate::model::LEVELS;
 use crate::network::Network;
 use crate::{Image, Prompt, PromptForm, Sam3};
 
 const RESULTS: [&str; 4] = ["pred_masks", "pred_boxes", "pred_logits", "presence_logits"];
+const CASES: [&str; 3] = ["text", "cls", "boxes"];
+
+/// A compiled network, and the names of the stages that are its numbered outputs.
+struct Watched {
+    session: Session,
+    stages: Vec<String>,
+}
 
 struct Oracle {
     sam3: Sam3,
@@ -49,17 +58,31 @@ impl Oracle {
         assert!(worst <= tolerance, "{name} is off by {worst}");
     }
 
-    /// Runs a network, and compares those of its stages that the reference has, alone or under `case`.
-    fn run(&self, mut network: Network<'_>, case: &str, inputs: &[(&str, Tensor)]) -> Outputs {
-        let known = |stage: &str| {
-            [stage.to_owned(), format!("{case}.{stage}")].into_iter().find(|name| self.reference.get(name).is_ok())
-        };
-        let stages: Vec<_> = network.stages.iter().filter_map(|(stage, value)| Some((known(stage)?, *value))).collect();
-        stages.iter().enumerate().for_each(|(index, &(_, value))| network.g.output(&index.to_string(), value).unwrap());
-        let outputs = network.g.compile(self.device, Profile::default()).unwrap().session().run(inputs).unwrap();
-        for name in stages.iter().map(|(name, _)| name).collect::<std::collections::BTreeSet<_>>() {
-            let layers = stages.iter().enumerate().filter(|(_, (other, _))| other == name);
-            self.compare(name, &layers.flat_map(|(index, _)| floats(&outputs[&index.to_string()])).collect::<Vec<_>>());
+    /// The reference's name for a stage, which it has alone or under a prompt case.
+    fn name(&self, case: &str, stage: &str) -> Option<String> {
+        [stage.to_owned(), format!("{case}.{stage}")].into_iter().find(|name| self.reference.get(name).is_ok())
+    }
+
+    /// Compiles a network with one more output for each stage that the reference has.
+    fn watch(&self, mut network: Network<'_>) -> Watched {
+        network.stages.retain(|(stage, _)| CASES.iter().any(|case| self.name(case, stage).is_some()));
+        for (index, (_, value)) in network.stages.iter().enumerate() {
+            network.g.output(&index.to_string(), *value).unwrap();
+        }
+        let session = network.g.compile(self.device, Profile::default()).unwrap().session();
+        Watched { session, stages: network.stages.into_iter().map(|(stage, _)| stage).collect() }
+    }
+
+    /// Runs a network and compares its stages. A name that several have stands for all of them, layer after layer.
+    fn run(&self, watched: &mut Watched, case: &str, inputs: &[(&str, Tensor)]) -> Outputs {
+        let outputs = watched.session.run(inputs).unwrap();
+        for stage in watched.stages.iter().collect::<BTreeSet<_>>() {
+            let Some(name) = self.name(case, stage) else { continue };
+            let layers = watched.stages.iter().enumerate().filter(|(_, other)| *other == stage);
+            self.compare(
+                &name,
+                &layers.flat_map(|(index, _)| floats(&outputs[&index.to_string()])).collect::<Vec<_>>(),
+            );
         }
         outputs
     }
@@ -76,17 +99,21 @@ impl Oracle {
 #[ignore = "needs a reference folder"]
 fn every_stage_matches_in_every_prompt_case() {
     let oracle = Oracle::open();
-    let features =
-        oracle.run(oracle.sam3.vision().unwrap(), "", &[("pixel_values", oracle.get("pixel_values").clone())]);
+    let pixels = [("pixel_values", oracle.get("pixel_values").clone())];
+    let features = oracle.run(&mut oracle.watch(oracle.sam3.vision().unwrap()), "", &pixels);
     let (boxes, labels) = (floats(oracle.get("boxes.input_boxes")), floats(oracle.get("boxes.input_boxes_labels")));
     let examples = boxes.as_chunks().0.iter().zip(labels);
-    let with_boxes = examples.fold(oracle.text(), |prompt, (bounds, label)| prompt.with_box(*bounds, label > 0.0));
-    for (case, prompt) in
-        [("text", oracle.text().with_form(PromptForm::Transformers)), ("cls", oracle.text()), ("boxes", with_boxes)]
-    {
-        let mut inputs = prompt.inputs(&oracle.sam3.config).unwrap();
+    // In a picture of one pixel, pixels are fractions.
+    let with_boxes = examples.fold(oracle.text(), |prompt, (&[x, y, width, height], label)| {
+        let corners = [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0];
+        if label > 0.0 { prompt.with_positive_box(corners) } else { prompt.with_negative_box(corners) }
+    });
+    let mut detector = oracle.watch(oracle.sam3.detector().unwrap());
+    let prompts = [oracle.text().with_form(PromptForm::Transformers), oracle.text(), with_boxes];
+    for (case, prompt) in CASES.into_iter().zip(prompts) {
+        let mut inputs = prompt.inputs(&oracle.sam3.config, [1, 1]).unwrap();
         inputs.extend(LEVELS.map(|level| (level, features[level].clone())));
-        let outputs = oracle.run(oracle.sam3.detector().unwrap(), case, &inputs);
+        let outputs = oracle.run(&mut detector, case, &inputs);
         RESULTS.iter().for_each(|name| oracle.compare(&format!("{case}.{name}"), &floats(&outputs[name])));
     }
 }
@@ -96,8 +123,8 @@ fn every_stage_matches_in_every_prompt_case() {
 fn the_whole_model_matches() {
     let oracle = Oracle::open();
     let mut session = oracle.sam3.model().unwrap().compile(oracle.device, Profile::default()).unwrap().session();
-    let outputs =
-        session.run(["pixel_values", "input_ids", "attention_mask"].map(|name| (name, oracle.get(name)))).unwrap();
+    let inputs = ["pixel_values", "input_ids", "attention_mask"].map(|name| (name, oracle.get(name)));
+    let outputs = session.run(inputs).unwrap();
     RESULTS.iter().for_each(|name| oracle.compare(&format!("cls.{name}"), &floats(&outputs[name])));
 }
 
@@ -112,14 +139,14 @@ fn resizing_and_post_processing_match() {
     let within_a_level = |(a, b): (&f32, f32)| (a - b).abs() < 1.01 / 127.5;
     assert!(floats(&resized).iter().zip(floats(pixels)).all(within_a_level));
 
-    let mut segmenter = oracle.sam3.compile(oracle.device, None).unwrap();
-    let features = segmenter.encode_pixels(pixels).unwrap();
+    let mut segmenter = oracle.sam3.compile(oracle.device).unwrap();
+    let features = segmenter.encode_pixels(pixels, width, height).unwrap();
     let detections = segmenter.detect(&features, &oracle.text().with_form(PromptForm::Transformers)).unwrap();
-    let instances = detections.instances(floats(oracle.get("post.threshold"))[0], width, height).unwrap();
+    let instances = detections.instances(floats(oracle.get("post.threshold"))[0]).unwrap();
     oracle.compare("post.scores", &instances.iter().map(|instance| instance.score).collect::<Vec<_>>());
     let bounds = instances.iter().flat_map(|instance| instance.bounds).zip(floats(oracle.get("post.boxes")));
     assert!(bounds.into_iter().all(|(a, b)| (a - b).abs() < 1e-4 * width as f32));
     // A pixel whose chance is within rounding of a half may fall either way.
-    let masks = instances.iter().flat_map(|instance| &instance.mask).zip(oracle.get("post.masks").bytes());
-    assert!(masks.filter(|(found, expected)| u8::from(**found) != **expected).count() <= width * height / 5000);
+    let masks = instances.iter().flat_map(|instance| instance.mask.to_vec()).zip(oracle.get("post.masks").bytes());
+    assert!(masks.filter(|(found, expected)| u8::from(*found) != **expected).count() <= width * height / 5000);
 }

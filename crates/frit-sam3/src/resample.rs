@@ -1,11 +1,11 @@
 //! Bilinear resampling, as weights along one axis.
 
 /// For each output position, the first input position that it reads and the weights from there on.
-pub struct Taps(Vec<(usize, Vec<f32>)>);
+struct Taps(Vec<(usize, Vec<f32>)>);
 
 impl Taps {
     /// Stretches `from` positions to `to`, with centres at half pixels. With `antialias`, shrinking widens the filter.
-    pub fn new(from: usize, to: usize, antialias: bool) -> Self {
+    fn new(from: usize, to: usize, antialias: bool) -> Self {
         let scale = from as f64 / to as f64;
         let reach = if antialias { scale.max(1.0) } else { 1.0 };
         let taps = |position: usize| {
@@ -19,30 +19,43 @@ impl Taps {
         Self((0..to).map(taps).collect())
     }
 
-    /// Resamples the first axis of `values`, whose rows have `row` elements, and appends the result to `out`.
-    pub fn apply<T: Copy + Into<f32>>(&self, values: &[T], row: usize, out: &mut Vec<f32>) {
-        for (first, weights) in &self.0 {
-            let start = out.len();
-            out.resize(start + row, 0.0);
-            for (source, weight) in values[first * row..].chunks_exact(row).zip(weights) {
-                out[start..].iter_mut().zip(source).for_each(|(sum, &value)| *sum += weight * value.into());
-            }
-        }
+    /// Resamples one line of pixels.
+    fn along<T: Copy + Into<f32>, const CHANNELS: usize>(&self, line: &[[T; CHANNELS]], out: &mut Vec<f32>) {
+        out.extend(self.0.iter().flat_map(|(first, weights)| {
+            let add = |sums: [f32; CHANNELS], (pixel, weight): (&[T; CHANNELS], &f32)| {
+                std::array::from_fn(|channel| sums[channel] + weight * pixel[channel].into())
+            };
+            line[*first..].iter().zip(weights).fold([0.0; CHANNELS], add)
+        }));
     }
 }
 
-/// Resizes a row-major picture of `channels` values a pixel. Sizes are a width and a height, and none is zero.
-pub fn resize<T: Copy + Into<f32>>(
-    values: &[T],
-    channels: usize,
+/// Resizes a row-major picture, and gives each line of the result to `visit`.
+///
+/// Sizes are a width and a height, and none is zero.
+pub fn resize<T: Copy + Into<f32>, const CHANNELS: usize>(
+    pixels: &[[T; CHANNELS]],
     from: [usize; 2],
     to: [usize; 2],
     antialias: bool,
-) -> Vec<f32> {
-    let (across, mut narrowed, mut resized) = (Taps::new(from[0], to[0], antialias), Vec::new(), Vec::new());
-    values.chunks_exact(from[0] * channels).for_each(|line| across.apply(line, channels, &mut narrowed));
-    Taps::new(from[1], to[1], antialias).apply(&narrowed, to[0] * channels, &mut resized);
-    resized
+    mut visit: impl FnMut(&[f32]),
+) {
+    let (across, length) = (Taps::new(from[0], to[0], antialias), to[0] * CHANNELS);
+    let (mut line, mut narrowed) = (vec![0.0; length], Vec::new());
+    // Only the lines in use are held at their new width, from this one on.
+    let mut held = 0;
+    for (first, weights) in Taps::new(from[1], to[1], antialias).0 {
+        narrowed.drain(..((first - held) * length).min(narrowed.len()));
+        held = first;
+        for source in first + narrowed.len() / length..first + weights.len() {
+            across.along(&pixels[source * from[0]..][..from[0]], &mut narrowed);
+        }
+        line.fill(0.0);
+        for (source, weight) in narrowed.chunks_exact(length).zip(weights) {
+            line.iter_mut().zip(source).for_each(|(sum, value)| *sum += weight * value);
+        }
+        visit(&line);
+    }
 }
 
 /// One axis of RoIAlign with `aligned` off: for each of `bins` parts of `start..end`, its weights on all `side` cells.
@@ -68,10 +81,16 @@ mod tests {
 
     #[test]
     fn growing_interpolates_and_shrinking_averages() {
-        assert_eq!(resize(&[0u8, 8], 1, [2, 1], [4, 1], false), [0.0, 2.0, 6.0, 8.0]);
-        let stripe = [0u8, 0, 0, 0, 0, 0, 0, 64];
-        assert_eq!(resize(&stripe, 1, [1, 8], [1, 2], false), [0.0, 0.0]);
-        assert!((resize(&stripe, 1, [1, 8], [1, 2], true)[1] - 64.0 * 0.625 / 3.5).abs() < 1e-4);
+        let resized = |levels: &[u8], from, to, antialias| {
+            let mut lines = Vec::new();
+            resize(levels.as_chunks::<1>().0, from, to, antialias, |line| lines.extend_from_slice(line));
+            lines
+        };
+        assert_eq!(resized(&[0, 8], [2, 1], [4, 1], false), [0.0, 2.0, 6.0, 8.0]);
+        assert_eq!(resized(&[0, 8], [1, 2], [1, 4], false), [0.0, 2.0, 6.0, 8.0]);
+        let stripe = [0, 0, 0, 0, 0, 4, 0, 64];
+        assert_eq!(resized(&stripe, [1, 8], [1, 2], false), [0.0, 2.0]);
+        assert!((resized(&stripe, [1, 8], [1, 2], true)[1] - (4.0 * 0.875 + 64.0 * 0.625) / 3.5).abs() < 1e-4);
     }
 
     #[test]

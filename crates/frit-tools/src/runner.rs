@@ -39,7 +39,7 @@ fn is_sam3(path: &Path) -> bool {
 
 /// The profile that comes with the model at `path`, or else the default one.
 pub fn own_profile(path: &Path) -> Result<Profile> {
-    if is_sam3(path) { Sam3::open(path)?.profile() } else { Ok(Profile::default()) }
+    Ok(if is_sam3(path) { Sam3::open(path)?.profile().clone() } else { Profile::default() })
 }
 
 impl Runner {

@@ -111,7 +111,7 @@ impl Network<'_> {
             .g
             .add(update, prompt.tokens)
             .and_then(|sum| self.norm(&format!("{SCORING}.text_mlp_out_norm"), sum))?;
-        let valid = prompt.valid.map_or_else(|| self.g.fill(1f32, [self.g.length(tokens, 0)?]), Ok)?;
+        let valid = prompt.valid;
         let count =
             self.g.reduce(valid, &[0], Reduce::Sum).and_then(|count| self.g.clamp(count, 1.0, f64::INFINITY))?;
         let mean = self.g.matmul(valid, tokens).and_then(|sum| self.g.div(sum, count))?;

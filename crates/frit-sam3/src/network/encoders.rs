@@ -94,7 +94,7 @@ impl Network<'_> {
     }
 
     /// The image's tokens, once they have looked at each other and at the prompt.
-    pub(super) fn image_encoder(&mut self, map: Value, prompt: PromptTokens) -> Result<Value> {
+    pub fn image_encoder(&mut self, map: Value, prompt: PromptTokens) -> Result<Value> {
         let (stack, positions) = (self.config.encoder, self.grid_positions()?);
         let mut x = self.flatten(map)?;
         for index in 0..stack.layers {

@@ -6,7 +6,7 @@ mod masks;
 mod positions;
 mod vision;
 
-use frit::{Checkpoint, Dim, Graph, Result, Tensor, Value};
+use frit::{Checkpoint, DType, Dim, Graph, Result, Tensor, Value, Window};
 
 use crate::config::{Activation, Config, Stack};
 
@@ -28,8 +28,8 @@ pub struct Network<'a> {
 #[derive(Clone, Copy)]
 pub struct PromptTokens {
     pub tokens: Value,
-    /// A vector of ones and zeros, unless all tokens are valid.
-    pub valid: Option<Value>,
+    /// For each token, 1 if it counts and 0 if it is padding.
+    pub valid: Value,
 }
 
 fn dims<const N: usize>(lengths: [usize; N]) -> [Dim; N] {
@@ -53,6 +53,13 @@ impl<'a> Network<'a> {
             self.g.unsqueeze(value, 0).and_then(|batch| self.g.output(name, batch))?;
         }
         self.g.output("presence_logits", decoded.presence)
+    }
+
+    /// Adds the input `attention_mask`, which is `[1, length]`, and gives it as a vector of ones and zeros.
+    pub fn attention_mask(&mut self, length: impl Into<Dim>) -> Result<Value> {
+        let mask = self.g.input("attention_mask", DType::I64, [1.into(), length.into()])?;
+        let valid = self.g.squeeze(mask, &[0]).and_then(|row| self.g.cast(row, DType::Bool))?;
+        self.g.cast(valid, DType::F32)
     }
 
     fn stage(&mut self, name: impl Into<String>, value: Value) -> Value {
@@ -151,22 +158,17 @@ impl<'a> Network<'a> {
         heads: usize,
     ) -> Result<Value> {
         // The logarithm turns ones into zeros, and zeros into negative infinity.
-        let bias = prompt.valid.map(|valid| self.g.log(valid)).transpose()?;
-        self.attend(module, residual, [queries, prompt.tokens, prompt.tokens], heads, bias)
+        let bias = self.g.log(prompt.valid)?;
+        self.attend(module, residual, [queries, prompt.tokens, prompt.tokens], heads, Some(bias))
     }
 
-    /// Applies a layer that takes `[1, channels, height, width]` to a feature map. The compiler cancels the transpositions.
-    fn planar(&mut self, map: Value, layer: impl FnOnce(&mut Graph, Value) -> Result<Value>) -> Result<Value> {
+    /// A 3x3 convolution that keeps a feature map's shape. The compiler cancels the transpositions.
+    fn conv(&mut self, module: &str, map: Value) -> Result<Value> {
+        let width = self.width(map)?;
+        let (filters, bias) = self.parameters(module, &[width, width, 3, 3], width)?;
         let planes = self.g.transpose(map, &[2, 0, 1]).and_then(|planes| self.g.unsqueeze(planes, 0))?;
-        let planes = layer(&mut self.g, planes).and_then(|batch| self.g.squeeze(batch, &[0]))?;
-        self.g.transpose(planes, &[1, 2, 0])
-    }
-
-    /// A padded convolution that keeps the size of a feature map.
-    fn conv(&mut self, module: &str, map: Value, outputs: usize, taps: usize) -> Result<Value> {
-        let (filters, bias) = self.parameters(module, &[outputs, self.width(map)?, taps, taps], outputs)?;
-        let window = frit::Window::default().with_pads(&[(taps / 2, taps / 2); 2]);
-        self.planar(map, |g, planes| g.conv(planes, filters, Some(bias), &window))
+        let planes = self.g.conv(planes, filters, Some(bias), &Window::default().with_pads(&[(1, 1); 2]))?;
+        self.g.squeeze(planes, &[0]).and_then(|planes| self.g.transpose(planes, &[1, 2, 0]))
     }
 
     /// The cells of a feature map, as tokens.
