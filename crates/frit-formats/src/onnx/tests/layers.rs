@@ -41,6 +41,14 @@ fn image_sizes_stay_simple_and_need_no_run() {
 }
 
 #[test]
+fn a_pool_that_is_too_long_by_less_than_a_stride_has_one_cell() {
+    let pool = |node: &str| run(&format!("x:f32[1,1,n] -> y {{ y = {node} ; }}"), &[ramp(&[1, 1, 2])]).0;
+    assert_eq!(pool("MaxPool x kernel_shape=[3] strides=[2]"), pool("GlobalMaxPool x"));
+    assert_eq!(pool("AveragePool x kernel_shape=[4] strides=[3] count_include_pad=1"), pool("GlobalAveragePool x"));
+    assert!(pool("MaxPool x kernel_shape=[4] strides=[2]").contains("[1, 1, 0]"));
+}
+
+#[test]
 fn shared_key_heads_are_one_attention_and_are_not_copied() {
     let graph = import("q:f32[b,6,m,8] k:f32[b,2,n,8] -> y { y = Attention q k k is_causal=1 ; }").unwrap().graph;
     let attention = graph.nodes().find(|node| matches!(node.op, Op::Attention { .. })).unwrap();

@@ -22,17 +22,31 @@ fn kernel_shape(cx: &Context, rank: usize) -> Result<Vec<usize>> {
     per_axis(cx, "kernel_shape", rank, 1)
 }
 
+/// ONNX Runtime rounds the number of strides towards zero, so a window that is too long for its axis by less than a
+/// stride still has one place. This is how far it then reaches beyond the axis.
+fn lone_overhang(graph: &mut Graph, span: &Dim, padded: &Dim, stride: usize) -> Result<Dim> {
+    match (span - padded).as_const() {
+        Some(excess) if excess > 0 && excess.unsigned_abs() < stride as u64 => return Ok(excess.into()),
+        // The rare input that fails this gets a variant with numbers for its sizes, so the others keep simple ones.
+        None if stride > 1 && !padded.depends_on_data() => {
+            graph.require_at_most(span, padded, "the window is larger than the input")?;
+        }
+        _ => {}
+    }
+    Ok(Dim::ZERO)
+}
+
 /// A pool's window on a tensor with channels last.
 struct Pool {
     taps: Vec<usize>,
     /// Its pads include the overhang.
     sliding: Sliding,
-    /// How far `ceil_mode` lets windows reach beyond the padding of each axis.
+    /// How far windows may reach beyond the padding of each axis.
     overhang: Vec<Dim>,
 }
 
 impl Pool {
-    fn read(cx: &Context, x: Value) -> Result<Self> {
+    fn read(cx: &mut Context, x: Value) -> Result<Self> {
         let space = space(&cx.graph, x)?;
         let taps = kernel_shape(cx, space.len())?;
         let mut sliding = Sliding::read(cx, space, taps.iter().map(|&taps| taps.into()).collect())?;
@@ -43,6 +57,12 @@ impl Pool {
                 let room = sliding.span(axis) - 1 - &sliding.window.pads[axis].1;
                 *overhang = room.minimum(sliding.window.strides[axis] - 1).maximum(0);
                 sliding.window.pads[axis].1 = &sliding.window.pads[axis].1 + &*overhang;
+            }
+        } else {
+            for (axis, padded) in sliding.padded().into_iter().enumerate() {
+                let (span, stride) = (sliding.span(axis), sliding.window.strides[axis]);
+                overhang[axis] = lone_overhang(&mut cx.graph, &span, &padded, stride)?;
+                sliding.window.pads[axis].1 = &sliding.window.pads[axis].1 + &overhang[axis];
             }
         }
         Ok(Self { taps, sliding, overhang })
