@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use frit_ir::{DType, Expr, Limits, Op, Result, Tensor};
 
-use crate::analysis::{Estimate, Opportunity};
-use crate::{Program, Step, View};
+use crate::{Program, Report, Step, View};
 
 /// What a device's kernels can do. The compiler inserts copies and casts around what they can't.
 ///
@@ -84,68 +83,4 @@ impl<'a> From<&'a Tensor> for TensorRef<'a> {
     fn from(tensor: &'a Tensor) -> Self {
         Self { dtype: tensor.dtype(), shape: tensor.shape(), bytes: tensor.bytes() }
     }
-}
-
-/// What one run does, and the memory that it takes.
-#[derive(Clone, Debug, Default)]
-pub struct Report {
-    /// The steps, each followed by those of the subprograms that it ran.
-    pub steps: Vec<StepReport>,
-    /// What could be fused, with the savings at the run's sizes.
-    pub fusions: Vec<Opportunity<Estimate>>,
-    /// The size of the arena.
-    pub arena_bytes: usize,
-    /// The largest sum of the arena's buffers that are alive at once.
-    pub live_bytes: usize,
-    /// What kernels use beside the arena, while they run.
-    pub scratch_bytes: usize,
-    /// The weights, as the device holds them.
-    pub weight_bytes: usize,
-}
-
-/// What runs a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Engine {
-    /// One of the device's kernels.
-    Kernel,
-    /// The host, by design: sizes, control flow and custom operators.
-    Host,
-    /// The plain evaluator, or the host of a GPU, for want of a kernel.
-    Fallback,
-}
-
-/// One step at the sizes of one run.
-#[derive(Clone, Debug)]
-pub struct StepReport {
-    /// How many subprograms enclose it.
-    pub depth: usize,
-    /// See [`Step::summary`].
-    pub operation: String,
-    /// The nodes of the model that it computes.
-    pub origins: Vec<Arc<str>>,
-    /// The types that it reads.
-    pub inputs: Vec<String>,
-    /// The types that it writes.
-    pub outputs: Vec<String>,
-    /// What runs it.
-    pub engine: Engine,
-    /// The algorithm, in the kernel's own words.
-    pub kernel: String,
-    /// The arithmetic operations of the plain algorithm.
-    pub flops: f64,
-    /// The bytes that it reads and writes, each counted once.
-    pub bytes: f64,
-    /// Its median time, if it was timed.
-    pub seconds: Option<f64>,
-}
-
-/// Each step's median over `runs` calls of `timed_run`, which gives the seconds of every step. With no runs there are none.
-pub fn median_times(runs: usize, mut timed_run: impl FnMut() -> Result<Vec<f64>>) -> Result<Vec<Option<f64>>> {
-    let runs: Vec<_> = (0..runs).map(|_| timed_run()).collect::<Result<_>>()?;
-    let median = |step: usize| {
-        let mut samples: Vec<_> = runs.iter().map(|times| times[step]).collect();
-        samples.sort_by(f64::total_cmp);
-        samples.get(samples.len() / 2).copied()
-    };
-    Ok((0..runs.first().map_or(0, Vec::len)).map(median).collect())
 }

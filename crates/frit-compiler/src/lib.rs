@@ -12,6 +12,7 @@ pub mod plan;
 mod precision;
 mod program;
 mod regroup;
+mod report;
 pub mod rewrite;
 mod running;
 mod uses;
@@ -20,9 +21,10 @@ mod weight;
 
 use frit_ir::{Graph, Limits, Result};
 
-pub use backend::{Backend, Engine, Executable, Inputs, Report, Runner, StepReport, Target, TensorRef, median_times};
+pub use backend::{Backend, Executable, Inputs, Runner, Target, TensorRef};
 pub use precision::Precision;
 pub use program::{Appended, Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
+pub use report::{BufferReport, Engine, Report, Role, StepReport, median_times};
 pub use running::Placement;
 pub use view::View;
 pub use weight::Weight;

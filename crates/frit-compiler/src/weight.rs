@@ -3,6 +3,7 @@
 //! Folding large constants while compiling would keep every one in memory twice, once folded and once packed.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use frit_ir::{Graph, Op, Result, Tensor, Value};
@@ -13,17 +14,33 @@ use crate::lower::{Constants, lower};
 use crate::{Options, Program, Target};
 
 /// A dense constant. Two are equal if they are computed in the same way from the same tensors, in whatever program.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub struct Weight {
     /// Each operator with its inputs, which number the outputs of earlier ones.
     nodes: Arc<[(Op, Vec<usize>)]>,
     result: usize,
+    /// The label of each, for errors.
+    origins: Arc<[Option<Arc<str>>]>,
+}
+
+impl PartialEq for Weight {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.nodes, self.result) == (&other.nodes, other.result)
+    }
+}
+
+impl Eq for Weight {}
+
+impl Hash for Weight {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.nodes, self.result).hash(state);
+    }
 }
 
 impl Weight {
     /// The recipe for `value`, which is constant.
     pub(crate) fn of(graph: &Graph, value: Value) -> Self {
-        let (mut nodes, mut numbers) = (Vec::new(), FxHashMap::default());
+        let (mut nodes, mut origins, mut numbers) = (Vec::new(), Vec::new(), FxHashMap::default());
         let mut pending = vec![value];
         while let Some(&next) = pending.last() {
             let node = graph.producer(next);
@@ -31,10 +48,11 @@ impl Weight {
             pending.extend(node.inputs.iter().rev().filter(|input| !numbers.contains_key(*input)));
             if pending.len() == waiting && pending.pop().is_some_and(|next| !numbers.contains_key(&next)) {
                 nodes.push((node.op.clone(), node.inputs.iter().map(|input| numbers[input]).collect()));
+                origins.push(node.origin.clone());
                 node.outputs().for_each(|output| _ = numbers.insert(output, numbers.len()));
             }
         }
-        Self { nodes: nodes.into(), result: numbers[&value] }
+        Self { nodes: nodes.into(), result: numbers[&value], origins: origins.into() }
     }
 
     /// This weight after more operators, each of which has one input and one output.
@@ -58,7 +76,8 @@ impl Weight {
     /// A graph with no inputs, whose one output is this weight.
     pub fn graph(&self) -> Result<Graph> {
         let (mut graph, mut values) = (Graph::new(), Vec::new());
-        for (op, inputs) in &*self.nodes {
+        for ((op, inputs), origin) in self.nodes.iter().zip(&*self.origins) {
+            graph.set_origin(origin.clone());
             let inputs: Vec<Value> = inputs.iter().map(|&input| values[input]).collect();
             values.extend(graph.add(op.clone(), &inputs)?.outputs());
         }

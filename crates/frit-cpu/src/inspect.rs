@@ -28,7 +28,13 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     };
     let (loaded, sizes) = (&runner.loaded, &runner.sizes);
     let scratch = |binding: &&Binding| binding.scratch_bytes * loaded.machine.threads() + binding.shared_bytes;
-    report.arena_bytes += bindings.iter().map(|binding| binding.plan.bytes).sum::<usize>();
+    let (mut offsets, mut arena_bytes) = (Vec::new(), 0);
+    for Binding { plan, .. } in &bindings {
+        offsets.extend(plan.offsets.iter().map(|&(buffer, offset)| (buffer, arena_bytes + offset)));
+        arena_bytes += plan.bytes;
+    }
+    let first_buffer = report.add_buffers(&loaded.program, sizes, offsets);
+    report.arena_bytes += arena_bytes;
     report.live_bytes += loaded.planner.live_bytes(&loaded.program, sizes)?;
     report.scratch_bytes += bindings.iter().map(scratch).max().unwrap_or(0);
 
@@ -44,7 +50,7 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     }
     ran.sort_by_key(|&(position, ..)| position);
     for (position, engine, kernel) in ran {
-        let mut step = loaded.program.steps[position].report(sizes, engine, kernel);
+        let mut step = loaded.program.steps[position].report(sizes, engine, kernel).counting_from(first_buffer);
         (step.depth, step.seconds) = (depth, seconds.get(position).copied().flatten());
         report.steps.push(step);
         runner.children[position].iter().flatten().try_for_each(|child| describe(child, &[], depth + 1, report))?;

@@ -110,6 +110,7 @@ impl DType {
     }
 
     /// Whether it has arithmetic. Narrower integers and floats can only be moved and cast.
+    #[doc(hidden)]
     pub const fn has_arithmetic(self) -> bool {
         if self.is_float() { self.bits() >= 16 } else { self.bits() >= 8 }
     }

@@ -42,10 +42,19 @@ pub struct DeviceInfo {
 /// When `FRIT_ISA` names no instruction set.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
     let info = |device, description| DeviceInfo { device, description };
-    let cpu = info(Device::Cpu, format!("{}, {} threads", isa()?, frit_cpu::default_threads()));
+    let cpu = info(Device::Cpu, format!("{}, {} threads", describe_host(Device::Cpu)?, frit_cpu::default_threads()));
     let gpus = gpus().into_iter().map(|(device, description)| info(device, description));
-    let reference = info(Device::Reference, "the plain evaluator, with no optimisation".to_owned());
+    let reference = info(Device::Reference, describe_host(Device::Reference)?);
     Ok([cpu].into_iter().chain(gpus).chain([reference]).collect())
+}
+
+/// What the plain evaluator is, or else the CPU's instruction set.
+pub fn describe_host(device: Device) -> Result<String> {
+    Ok(if device == Device::Reference {
+        "the plain evaluator, with no optimisation".into()
+    } else {
+        isa()?.to_string()
+    })
 }
 
 #[cfg(not(feature = "gpu"))]

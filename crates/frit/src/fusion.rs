@@ -4,10 +4,9 @@ use std::fmt;
 
 use frit_compiler::Options;
 use frit_compiler::analysis::{self, Estimate, Obstacle, Opportunity};
-use frit_formats::onnx::{Import, Pins};
-use frit_ir::{Limits, Sizes, bail};
+use frit_formats::onnx::Pins;
+use frit_ir::{Limits, Sizes};
 
-use crate::model::Source;
 use crate::{Device, Model, Profile, Result};
 
 /// What is fused with what.
@@ -100,18 +99,9 @@ impl Model {
         profile.threads = Some(profile.thread_count()?);
         let Some(backend) = device.backend(&profile)? else { return Ok(Vec::new()) };
         let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
-        let imported;
-        let graph = match &self.source {
-            Source::Graph(graph) => &**graph,
-            Source::Onnx(onnx) => {
-                let Import::Ready(ready) = onnx.import(&Pins::default(), &self.operators, &limits)? else {
-                    bail!(Unsupported, "the model's structure depends on its inputs: explain a run of it instead")
-                };
-                imported = ready;
-                &imported.graph
-            }
-        };
-        let mut programs = vec![frit_compiler::compile(graph, &*backend, &Options { fusion: profile.fusion, limits })?];
+        let graph = self.graph(&Pins::default(), &limits)?;
+        let mut programs =
+            vec![frit_compiler::compile(&graph, &*backend, &Options { fusion: profile.fusion, limits })?];
         let mut fusions = Vec::new();
         while let Some(program) = programs.pop() {
             fusions.extend(program.fusions.iter().map(|opportunity| Fusion::new(opportunity.at(&Sizes::default()))));

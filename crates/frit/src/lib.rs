@@ -67,11 +67,14 @@ pub use tensor::{Tensor, TensorView};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::data::{from_onnx, to_onnx};
+    pub use crate::device::describe_host;
     pub use crate::memory::{machine_memory, parse_size};
     pub use crate::model::model_from_ir;
     pub use crate::port::declared_type;
+    pub use crate::program::{backend, compile_within};
     #[cfg(feature = "gpu")]
     pub use crate::session::repeat_on_device;
+    pub use crate::session::{Lowered, inspect, lowered};
     pub use crate::tensor::{from_ir, to_ir};
 }
 

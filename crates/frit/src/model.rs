@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use frit_formats::mapped::InMemory;
-use frit_formats::onnx::{CustomOperators, OnnxModel};
+use frit_formats::onnx::{CustomOperators, Import, OnnxModel, Pins};
+use frit_ir::{Limits, bail};
 
+use crate::program::compile_within;
 use crate::{CustomNode, Device, Metadata, Operator, Port, Profile, Program, Result};
 
 #[derive(Clone)]
@@ -120,7 +122,20 @@ impl Model {
     /// # Errors
     /// When the model is ill-formed or has operators that Frit lacks, or the device or the profile can't be had.
     pub fn compile(&self, device: Device, profile: Profile) -> Result<Program> {
-        Program::new(self.clone(), device, profile)
+        compile_within(self, device, profile, None)
+    }
+
+    /// Its graph, as the compiler gets it for inputs that fit `pins`.
+    pub(crate) fn graph(&self, pins: &Pins, limits: &Limits) -> Result<Arc<frit_ir::Graph>> {
+        match &self.source {
+            Source::Graph(graph) => Ok(Arc::clone(graph)),
+            Source::Onnx(onnx) => match onnx.import(pins, &self.operators, limits)? {
+                Import::Ready(imported) => Ok(Arc::new(imported.graph)),
+                Import::Needs(_) => {
+                    bail!(Unsupported, "the model's structure depends on its inputs: explain a run of it instead")
+                }
+            },
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use frit_compiler::{Appended, Backend, Executable, Options};
 use frit_formats::onnx::{Import, Imported, Needs, Pins};
@@ -20,6 +21,8 @@ pub(crate) struct Variant {
     /// How the model's values map to the executable's tensors. A graph's are the same.
     pub imported: Option<Imported>,
     pub executable: Arc<dyn Executable>,
+    /// What it assumes of the inputs.
+    pub pins: Pins,
     /// The number of tensors that it gives.
     pub outputs: usize,
     /// The number of operators before any were fused.
@@ -60,20 +63,29 @@ struct Compiled {
 #[derive(Clone)]
 pub struct Program(Arc<Compiled>);
 
-impl Program {
-    pub(crate) fn new(model: Model, device: Device, profile: Profile) -> Result<Self> {
-        Self::with_backend(model, device, device.backend(&profile)?, profile)
-    }
+/// As [`Model::compile`], but gives up once `timeout` has passed.
+pub fn compile_within(model: &Model, device: Device, profile: Profile, timeout: Option<Duration>) -> Result<Program> {
+    let backend = device.backend(&profile)?;
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    Program::with_backend(model.clone(), device, backend, profile, deadline)
+}
 
+/// What loads the variants of `program`. The plain evaluator has none.
+pub fn backend(program: &Program) -> Option<&dyn Backend> {
+    program.0.backend.as_deref()
+}
+
+impl Program {
     pub(crate) fn with_backend(
         model: Model,
         device: Device,
         backend: Option<Box<dyn Backend>>,
         mut profile: Profile,
+        deadline: Option<Instant>,
     ) -> Result<Self> {
         profile.threads = Some(profile.thread_count()?);
         profile.memory_limit = profile.memory_limit.or_else(machine_memory);
-        let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
+        let limits = Limits { memory: profile.memory_limit, deadline, ..Limits::default() };
         let is_onnx = matches!(model.source, Source::Onnx(_));
         let mut compiled = Compiled { model, device, profile, backend, general: None, variants: Mutex::default() };
         let is_open =
@@ -178,6 +190,7 @@ impl Compiled {
         Ok(Outcome::Ready(Arc::new(Variant {
             imported,
             executable,
+            pins: request.pins.clone(),
             outputs: graph.outputs().len(),
             nodes,
             inputs,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use frit_compiler::{Engine, Executable, Inputs, Report, Runner, StepReport};
+use frit_compiler::{BufferReport, Engine, Executable, Inputs, Report, Role, Runner, StepReport};
 use frit_ir::{Graph, Limits, Op, Result, Tensor, Value, ensure, eval};
 
 #[derive(Clone)]
@@ -28,21 +28,27 @@ impl Runner for Reference {
         ensure!(timed_runs == 0, Unsupported, "the plain evaluator does not time its steps");
         let mut report = Report::default();
         let ty = |value: Value| self.0.ty(value).to_string();
+        report.buffers = vec![BufferReport { role: Role::Arena(0), bytes: 0 }; self.0.value_count()];
+        for (ports, role) in [(self.0.outputs(), Role::Output as fn(_) -> _), (self.0.inputs(), Role::Input)] {
+            ports.iter().for_each(|port| report.buffers[port.value.index()].role = role(port.name.clone()));
+        }
         for node in self.0.nodes() {
             match &node.op {
                 Op::Input(_) => {}
-                Op::Constant(literal) => report.weight_bytes += literal.0.bytes().len(),
+                Op::Constant(literal) => {
+                    let bytes = literal.0.bytes().len();
+                    report.buffers[node.output().index()] = BufferReport { role: Role::Weight, bytes };
+                    report.weight_bytes += bytes;
+                }
                 op => report.steps.push(StepReport {
-                    depth: 0,
                     operation: op.to_string(),
                     origins: node.origin.iter().cloned().collect(),
                     inputs: node.inputs.iter().copied().map(ty).collect(),
                     outputs: node.outputs().map(ty).collect(),
                     engine: Engine::Fallback,
-                    kernel: String::new(),
-                    flops: 0.0,
-                    bytes: 0.0,
-                    seconds: None,
+                    reads: node.inputs.iter().map(|value| value.index()).collect(),
+                    writes: node.outputs().map(Value::index).collect(),
+                    ..StepReport::default()
                 }),
             }
         }

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use frit_compiler::{Engine, Inputs, Report, Runner as _, median_times};
+use frit_compiler::{BufferId, Engine, Inputs, Report, Runner as _, median_times};
 use frit_ir::{Limits, Result, Tensor};
+use rustc_hash::FxHashMap;
 
 use super::Runner;
 use super::binding::{Dispatch, Stage};
@@ -62,18 +63,32 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
         return Ok(());
     };
     let (loaded, sizes) = (&runner.loaded, &runner.sizes);
-    report.arena_bytes += bindings.iter().flat_map(|binding| &binding.pieces).sum::<usize>();
+    let (mut offsets, mut arena_bytes) = (Vec::new(), 0);
+    for binding in &bindings {
+        let start = |piece: usize| arena_bytes + binding.pieces[..piece].iter().sum::<usize>();
+        offsets.extend(binding.places.iter().map(|(&id, &(piece, offset))| (BufferId(id), start(piece) + offset)));
+        arena_bytes = start(binding.pieces.len());
+    }
+    let first_buffer = report.add_buffers(&loaded.program, sizes, offsets);
+    report.arena_bytes += arena_bytes;
     report.live_bytes += loaded.planner.live_bytes(&loaded.program, sizes)?;
     report.scratch_bytes += bindings.iter().map(|binding| binding.scratch_bytes).max().unwrap_or(0);
     report.fusions.extend(loaded.program.fusions.iter().map(|opportunity| opportunity.at(sizes)));
 
-    let mut ran = Vec::new();
+    let (mut ran, mut sources, mut printed) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
     for binding in bindings {
         for dispatches in binding.dispatches.chunk_by(|a, b| a.step == b.step) {
             let kernels = &loaded.families[dispatches[0].family].kernels;
             let mut names: Vec<_> =
                 dispatches.iter().map(|dispatch| &kernels.launches[dispatch.launch].description[..]).collect();
             names.dedup();
+            let source = |dispatch: &Dispatch| {
+                *printed.entry(&kernels.launches[dispatch.launch].kernel).or_insert_with_key(|kernel| {
+                    report.sources.push(kernel.print(loaded.capabilities.language));
+                    report.sources.len() - 1
+                })
+            };
+            sources.insert(dispatches[0].step, dispatches.iter().map(source).collect());
             ran.push((dispatches[0].step, Engine::Kernel, names.join("; ")));
         }
         for stage in &binding.stages {
@@ -85,8 +100,9 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     }
     ran.sort_by_key(|&(position, ..)| position);
     for (position, engine, kernel) in ran {
-        let mut step = loaded.program.steps[position].report(sizes, engine, kernel);
+        let mut step = loaded.program.steps[position].report(sizes, engine, kernel).counting_from(first_buffer);
         (step.depth, step.seconds) = (depth, seconds.get(position).copied().flatten());
+        step.sources = sources.remove(&position).unwrap_or_default();
         report.steps.push(step);
         runner.children[position].iter().try_for_each(|child| describe(child, &[], depth + 1, report))?;
     }

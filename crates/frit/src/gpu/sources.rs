@@ -77,7 +77,7 @@ impl Model {
         inputs: impl AsRef<[(N, I)]>,
     ) -> Result<Vec<KernelSource>> {
         let listing = Listing { capabilities: Capabilities::typical(language.printed()), precision: profile.precision };
-        let program = Program::with_backend(self.clone(), Device::Reference, Some(Box::new(listing)), profile)?;
+        let program = Program::with_backend(self.clone(), Device::Reference, Some(Box::new(listing)), profile, None)?;
         let source = |StepInfo { operation, origins, kernel, .. }| {
             Ok(KernelSource { operation, origins, source: language.translate(kernel)? })
         };

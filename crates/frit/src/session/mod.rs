@@ -1,6 +1,7 @@
 //! Running a program.
 
 mod dispatch;
+mod inside;
 #[cfg(feature = "gpu")]
 mod on_device;
 mod state;
@@ -17,6 +18,7 @@ use crate::data::sealed::Input;
 use crate::program::Variant;
 use crate::{AsInput, Data, ErrorKind, Explanation, Outputs, Program, Result, Tensor};
 use dispatch::{Dispatcher, Getter, Given};
+pub use inside::{Lowered, inspect, lowered};
 #[cfg(feature = "gpu")]
 pub use on_device::repeat_on_device;
 use state::State;
@@ -177,13 +179,7 @@ impl Session {
         inputs: impl AsRef<[(N, I)]>,
         timed_runs: usize,
     ) -> Result<Explanation> {
-        self.start_clock();
-        self.states.iter_mut().try_for_each(State::pack)?;
-        let inputs = inputs.as_ref();
-        let given = Given { count: inputs.len(), get: &|position| entry(&inputs[position]), states: &self.states };
-        self.dispatcher.dispatch(&given, &self.limits, |variant, runner, inputs| {
-            Ok(Explanation::new(variant.nodes, runner.inspect(inputs, timed_runs, &self.limits)?))
-        })
+        inspect(self, inputs, timed_runs).map(|(explanation, _)| explanation)
     }
 
     /// Gives up on any later run that takes longer than `timeout`. The clock is read between kernels.

@@ -6,9 +6,13 @@ use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, TensorType, Unar
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use super::{EDGES, NODES, assert_no_stored_messages, check, count, dim, floats, indices, run};
+use super::{EDGES, NODES, assert_no_stored_messages, check, count, floats, indices, run};
 
 const WIDTH: usize = 24;
+
+fn dim(length: usize) -> Dim {
+    length.into()
+}
 
 struct Export {
     g: Graph,

@@ -1,0 +1,58 @@
+//! What Frit's own tools see of a run, in the compiler's terms.
+
+use std::sync::Arc;
+
+use frit_compiler::{Options, Report, TensorRef};
+use frit_ir::{Graph, Tensor, error};
+
+use super::dispatch::Given;
+use super::entry;
+use super::state::State;
+use crate::program::backend;
+use crate::{AsInput, Explanation, Result, Session};
+
+/// [`Session::explain`], with the back end's own report.
+pub fn inspect<N: AsRef<str>, I: AsInput>(
+    session: &mut Session,
+    inputs: impl AsRef<[(N, I)]>,
+    timed_runs: usize,
+) -> Result<(Explanation, Report)> {
+    session.start_clock();
+    session.states.iter_mut().try_for_each(State::pack)?;
+    let inputs = inputs.as_ref();
+    let given = Given { count: inputs.len(), get: &|position| entry(&inputs[position]), states: &session.states };
+    session.dispatcher.dispatch(&given, &session.limits, |variant, runner, inputs| {
+        let report = runner.inspect(inputs, timed_runs, &session.limits)?;
+        Ok((Explanation::new(variant.nodes, report.clone()), report))
+    })
+}
+
+/// One run of the variant that serves some inputs.
+pub struct Lowered {
+    /// What was compiled.
+    pub graph: Arc<Graph>,
+    /// What the back end loaded.
+    pub program: frit_compiler::Program,
+    /// The tensors that it took.
+    pub inputs: Vec<Tensor>,
+    /// The tensors that it gave.
+    pub outputs: Vec<Tensor>,
+}
+
+/// Runs once, and compiles the variant that ran a second time, since a back end keeps its program to itself.
+pub fn lowered<N: AsRef<str>, I: AsInput>(session: &mut Session, inputs: impl AsRef<[(N, I)]>) -> Result<Lowered> {
+    session.start_clock();
+    session.states.iter_mut().try_for_each(State::pack)?;
+    let (inputs, compiled, limits) = (inputs.as_ref(), session.program().clone(), &session.limits);
+    let target = backend(&compiled).ok_or_else(|| error!(Invalid, "the plain evaluator has no compiled steps"))?;
+    let given = Given { count: inputs.len(), get: &|position| entry(&inputs[position]), states: &session.states };
+    session.dispatcher.dispatch(&given, limits, |variant, runner, inputs| {
+        let mut outputs = vec![Tensor::scalar(false); variant.outputs];
+        runner.run(inputs, &mut outputs, limits)?;
+        let copy = |TensorRef { dtype, shape, bytes }| Tensor::from_bytes(dtype, shape, bytes);
+        let inputs = (0..variant.inputs.len()).map(inputs).map(copy).collect::<Result<_>>()?;
+        let graph = compiled.model().graph(&variant.pins, limits)?;
+        let options = Options { fusion: compiled.profile().fusion, limits: limits.clone() };
+        Ok(Lowered { program: frit_compiler::compile(&graph, target, &options)?, graph, inputs, outputs })
+    })
+}
