@@ -1,5 +1,6 @@
 //! A device with its kernel cache, and the buffers and kernels that live on it.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -66,6 +67,11 @@ impl Gpu {
         &self.0.cache
     }
 
+    /// Changes how many kernels its cache keeps loaded.
+    pub fn set_cache_capacity(&self, capacity: NonZeroUsize) {
+        self.0.cache.set_capacity(capacity);
+    }
+
     /// A new buffer of zeros.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let most = self.capabilities().allocation_bytes;
@@ -87,7 +93,8 @@ impl Gpu {
         self.load(kernel.signature(), kernel)
     }
 
-    fn load(&self, signature: Signature, kernel: &Kernel) -> Result<Function> {
+    /// [`Gpu::function`] for a kernel whose signature is known.
+    pub(crate) fn load(&self, signature: Signature, kernel: &Kernel) -> Result<Function> {
         self.capabilities().check(kernel)?;
         self.0.cache.get_or_make(signature, &Compilation { driver: self.driver(), kernel })
     }

@@ -12,6 +12,7 @@ mod kernels;
 pub mod lang;
 pub mod print;
 pub mod simulator;
+pub mod user;
 
 pub use device::{Buffer, Faults, Function, Gpu};
 pub use driver::{Capabilities, DeviceInfo, Driver};

@@ -2,7 +2,7 @@
 
 use frit::gpu::{DiskCache, KernelSource, Language};
 use frit::{Device, Precision, Profile};
-use frit_ir::{Bytes, Result, error};
+use frit_ir::{Bytes, Result};
 
 use crate::feed::Feed;
 use crate::runner::{Runner, Settings, arguments};
@@ -23,13 +23,9 @@ pub fn sources(model: &Runner, feed: &Feed, language: Language, profile: Profile
     Ok(kernels.into_iter().zip(1..).map(print).collect::<Vec<_>>().join("\n"))
 }
 
-fn cache() -> Result<DiskCache> {
-    DiskCache::from_environment().ok_or_else(|| error!(Io, "this user has no cache folder: set FRIT_CACHE_DIR"))
-}
-
 /// Where the cache is, and what it holds.
 pub fn cache_info() -> Result<String> {
-    let cache = cache()?;
+    let cache = DiskCache::from_environment()?;
     let usage = cache.usage()?;
     let [bytes, limit] = [usage.bytes, cache.limit()].map(|bytes| Bytes(bytes as usize));
     Ok(format!(
@@ -41,7 +37,7 @@ pub fn cache_info() -> Result<String> {
 
 /// Empties the cache, and says what it held.
 pub fn clear_cache() -> Result<String> {
-    let cache = cache()?;
+    let cache = DiskCache::from_environment()?;
     let removed = cache.clear()?;
     Ok(format!(
         "removed {} kernels ({}) from {}",

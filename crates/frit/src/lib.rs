@@ -33,6 +33,7 @@ mod fusion;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 mod graph;
+pub mod kernel;
 mod matrix_market;
 mod memory;
 mod model;
@@ -55,6 +56,7 @@ pub use frit_formats::onnx::Metadata;
 pub use frit_ir::{DType, Element, Error, ErrorKind, Result};
 pub use fusion::{Fusion, FusionKind, Saving};
 pub use graph::{Edges, Graph, PadMode, Reduce, Sparse, Value, Window};
+pub use kernel::Kernel;
 pub use matrix_market::MatrixMarket;
 pub use model::Model;
 pub use port::{Axis, Port};

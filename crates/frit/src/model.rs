@@ -9,7 +9,7 @@ use frit_formats::onnx::{CustomOperators, Import, OnnxModel, Pins};
 use frit_ir::{Limits, bail};
 
 use crate::program::compile_within;
-use crate::{CustomNode, Device, Metadata, Operator, Port, Profile, Program, Result};
+use crate::{CustomNode, Device, Kernel, Metadata, Operator, Port, Profile, Program, Result};
 
 #[derive(Clone)]
 pub(crate) enum Source {
@@ -112,6 +112,23 @@ impl Model {
         make: impl Fn(CustomNode<'_>) -> Result<Operator> + Send + Sync + 'static,
     ) {
         self.operators.register(domain, name, move |node| make(CustomNode(node)).map(Operator::into_kernel));
+    }
+
+    /// As [`Model::register_operator`], with a [kernel](crate::kernel) in place of work on the host.
+    ///
+    /// ```no_run
+    /// let mut model = frit::Model::open("model.onnx")?;
+    /// model.register_kernel("com.example", "Cube", |_| Ok(frit::Kernel::map("cube", |[x]| x * x * x)));
+    /// # Ok::<(), frit::Error>(())
+    /// ```
+    pub fn register_kernel(
+        &mut self,
+        domain: &str,
+        name: &str,
+        make: impl Fn(CustomNode<'_>) -> Result<Kernel> + Send + Sync + 'static,
+    ) {
+        self.operators
+            .register_expansion(domain, name, move |node, graph, inputs| make(CustomNode(node))?.add_to(graph, inputs));
     }
 
     /// Optimises the model for a device and packs its weights. The program serves inputs of any size.

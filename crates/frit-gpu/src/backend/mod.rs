@@ -6,6 +6,7 @@
 
 mod binding;
 mod choice;
+mod epoch;
 mod family;
 mod host;
 mod inspect;
@@ -26,6 +27,7 @@ use frit_ir::{Limits, Result};
 
 use crate::{Capabilities, Gpu};
 pub use choice::Selection;
+pub use epoch::Epoch;
 pub use listing::Listing;
 pub use runner::Runner;
 pub use tensor::DeviceTensor;

@@ -25,6 +25,9 @@ pub fn narrow(program: &mut Program, precision: Precision) {
         buffer.dtype == DType::F32 && matches!(buffer.home, Home::Arena | Home::Weight(_))
     };
     let mut allowed: Vec<_> = program.buffers.iter().map(can_narrow).collect();
+    // A user's kernel reads and writes the types that it declares.
+    let users = program.steps.iter().filter(|step| crate::user::General::of(&step.op).is_some());
+    users.flat_map(Step::views).for_each(|view| allowed[view.buffer.0] = false);
     let mut wanted = vec![false; allowed.len()];
     for step in &program.steps {
         for (position, view) in step.reads().enumerate() {

@@ -4,6 +4,7 @@ use frit_compiler::{Step, Target, View};
 use frit_ir::{DType, Expr, Op};
 
 use super::{GpuBackend, Listing};
+use crate::user::General;
 
 /// An epilogue with more operands than this could need more buffers than a device binds.
 const MOST_OPERANDS: usize = 8;
@@ -30,11 +31,11 @@ macro_rules! target {
             }
 
             fn reads(&self, op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
-                reads(op, position, view, is_weight)
+                suits_user(op, view) && reads(op, position, view, is_weight)
             }
 
             fn writes(&self, op: &Op, view: &View) -> bool {
-                matches!(op, Op::Map(_)) || view.has_dense_rows()
+                suits_user(op, view) && (matches!(op, Op::Map(_)) || view.has_dense_rows())
             }
 
             fn overwrites(&self, step: &Step, _: usize) -> bool {
@@ -45,6 +46,11 @@ macro_rules! target {
 }
 
 target!(GpuBackend, Listing);
+
+/// A user's kernel indexes its tensors in row-major order, from the start of their buffers.
+fn suits_user(op: &Op, view: &View) -> bool {
+    General::of(op).is_none() || view.is_dense() && view.offset == 0
+}
 
 fn takes_epilogue(op: &Op) -> bool {
     matches!(

@@ -3,6 +3,7 @@
 use frit_compiler::TensorRef;
 use frit_ir::{DType, Limits, Result, Tensor, byte_size, ensure};
 
+use super::Epoch;
 use crate::{Buffer, Gpu};
 
 /// A dense tensor in a GPU's memory. It keeps that memory when it is given a smaller shape.
@@ -12,13 +13,14 @@ pub struct DeviceTensor {
     allocation: Buffer,
     /// The start of the allocation.
     elements: Buffer,
+    epoch: Epoch,
 }
 
 impl DeviceTensor {
     /// A tensor of zeros.
     pub fn zeros(gpu: &Gpu, dtype: DType, shape: &[usize]) -> Result<Self> {
         let allocation = gpu.allocate(byte_size(dtype, shape)?)?;
-        Ok(Self { dtype, shape: shape.to_vec(), elements: allocation.clone(), allocation })
+        Ok(Self { dtype, shape: shape.to_vec(), elements: allocation.clone(), allocation, epoch: Epoch::default() })
     }
 
     /// The type of its elements.
@@ -36,6 +38,11 @@ impl DeviceTensor {
         &self.elements
     }
 
+    /// What tells later whether it still has this type and shape, and so this memory.
+    pub fn epoch(&self) -> Epoch {
+        self.epoch.clone()
+    }
+
     /// The bytes that it holds, which may be more than its elements take.
     pub fn capacity(&self) -> usize {
         self.allocation.bytes()
@@ -44,6 +51,9 @@ impl DeviceTensor {
     /// Gives it another type and shape, and arbitrary contents. Says whether it had to move.
     pub fn reset(&mut self, dtype: DType, shape: &[usize]) -> Result<bool> {
         let bytes = byte_size(dtype, shape)?;
+        if (dtype, shape) != (self.dtype, &self.shape[..]) {
+            self.epoch.end();
+        }
         let moves = bytes > self.capacity();
         if moves {
             self.allocation = allocate_roomy(self.allocation.gpu(), self.capacity(), bytes)?;

@@ -49,6 +49,8 @@ pub struct CacheStatistics {
     pub evictions: u64,
     /// The kernels that are in memory now.
     pub entries: usize,
+    /// The most that it keeps there.
+    pub capacity: usize,
     /// The time that the misses took, summed over threads.
     pub compile_time: Duration,
     /// The time that the hits took when they were compiled.
@@ -98,7 +100,14 @@ impl<T: Clone> KernelCache<T> {
     /// What it has done so far.
     pub fn statistics(&self) -> CacheStatistics {
         let state = self.state();
-        CacheStatistics { entries: state.entries.len(), ..state.statistics }
+        CacheStatistics { entries: state.entries.len(), capacity: state.entries.cap().get(), ..state.statistics }
+    }
+
+    /// Changes how many kernels it keeps in memory, dropping those that were used longest ago.
+    pub fn set_capacity(&self, capacity: NonZeroUsize) {
+        let State { entries, statistics, .. } = &mut *self.state();
+        statistics.evictions += entries.len().saturating_sub(capacity.get()) as u64;
+        entries.resize(capacity);
     }
 
     /// Which of some candidates was the fastest, if they have been timed in this process or another.

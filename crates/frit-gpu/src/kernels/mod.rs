@@ -19,6 +19,7 @@ mod scan;
 mod sparse;
 mod team;
 mod tile;
+mod user;
 mod windows;
 
 use frit_compiler::{BufferId, Precision, Program, Step, View};
@@ -26,6 +27,7 @@ use frit_ir::{DType, Dim, ErrorKind, Op, Result, TensorType, bail};
 
 use crate::Capabilities;
 use crate::lang::{Builder, Kernel, Value};
+use crate::user::General;
 use context::Context;
 
 /// The threads in a group, unless a template has its reasons.
@@ -115,7 +117,10 @@ pub fn lower(
         Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),
         Op::Pool { kind, taps, window } => windows::pool(l, *kind, taps, window),
         Op::Attention { scale, zero_masked_rows } => attention::attention(l, *scale, *zero_masked_rows),
-        op => bail!(Unsupported, "there is no GPU kernel for {}", op.name()),
+        op => match General::of(op) {
+            Some(general) => user::general(l, general),
+            None => bail!(Unsupported, "there is no GPU kernel for {}", op.name()),
+        },
     }?;
     Ok(lowering.made)
 }

@@ -6,6 +6,7 @@ use frit_ir::{Binary, DType, Error, Result, Scalar, error, eval};
 use rustc_hash::FxHashMap;
 
 use super::numbers::register_type;
+use super::uniform::check_barriers;
 use super::{Function, Interface, Kernel, Number, Parameter, Statement, Term, Value};
 
 /// Writes a [`Kernel`]. A mistake does not stop it: the first one is kept, and [`Builder::finish`] gives it.
@@ -45,7 +46,8 @@ impl Builder {
         Self(RefCell::new(State { kernel, blocks: vec![Block::default()], ..State::default() }))
     }
 
-    /// A kernel that checks every index. A bad one reads zero or writes nothing, and records a fault.
+    /// A kernel that checks every index. A bad one reads zero or writes nothing, and records a fault. Its barriers
+    /// must be ones that all threads of a group provably reach.
     pub fn checked(threads: usize) -> Self {
         let builder = Self::unchecked(threads);
         builder.state().kernel.interface.checked = true;
@@ -60,7 +62,11 @@ impl Builder {
         }
         let mut kernel = Kernel { body: state.blocks[0].statements.clone(), ..state.kernel.clone() };
         prune(&mut kernel.body, &mut vec![false; kernel.locals.len()]);
-        state.error.take().map_or(Ok(kernel), Err)
+        state.error.take().map_or(Ok(()), Err)?;
+        if kernel.interface.checked {
+            check_barriers(&kernel)?;
+        }
+        Ok(kernel)
     }
 
     /// Makes [`Builder::finish`] fail, unless it already does.

@@ -16,7 +16,7 @@ pub struct Memory<'k> {
 #[derive(Clone, Copy)]
 enum Space {
     Buffer(usize),
-    Shared { start: usize, words: usize },
+    Shared { start: usize, count: usize },
 }
 
 impl Builder {
@@ -41,7 +41,7 @@ impl Builder {
         let words = count.saturating_mul(dtype.size()).div_ceil(16) * 4;
         let start = self.state().kernel.interface.shared_words;
         self.state().kernel.interface.shared_words = start.saturating_add(words);
-        Memory { k: self, space: Space::Shared { start, words }, dtype, lanes: (4 / dtype.size()).max(1) }
+        Memory { k: self, space: Space::Shared { start, count }, dtype, lanes: (4 / dtype.size()).max(1) }
     }
 
     /// Records a fault about an integer `value` and a `u32` bound, unless an earlier one is waiting to be read.
@@ -107,7 +107,7 @@ impl<'k> Memory<'k> {
         if k.is_checked() {
             let length = match self.space {
                 Space::Buffer(position) => k.add_parameter(Parameter::Length(position)),
-                Space::Shared { words, .. } => k.index(words * 4 / self.bytes()),
+                Space::Shared { count, .. } => k.index(count / self.lanes),
             };
             allowed = index.lt(length);
             k.when(!allowed, || k.fault(Fault::Index, index, length));

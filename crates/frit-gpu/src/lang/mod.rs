@@ -21,6 +21,7 @@ mod builder;
 mod matrix;
 mod memory;
 mod numbers;
+mod uniform;
 mod value;
 
 use frit_ir::{Binary, DType, Error, Scalar, Signature, Unary, error};

@@ -1,19 +1,23 @@
-//! GPUs themselves: tensors that stay on one, the kernels that a model compiles to, and the cache that keeps those.
+//! GPUs themselves: tensors that stay on one, launching and recording [kernels](crate::kernel), and the kernel cache.
 //!
 //! Running a model on a GPU needs none of this: compile it for [`Device::Cuda`] or [`Device::Wgpu`].
 
+mod cache;
+mod launch;
 mod sources;
 mod tensor;
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
+pub use cache::{CacheStatistics, DiskCache, DiskUsage};
 use frit_compiler::Backend;
 use frit_gpu::Driver;
 use frit_gpu::backend::{GpuBackend, Selection};
 use frit_gpu::cache::CacheOptions;
-pub use frit_gpu::cache::{CacheStatistics, DiskCache, DiskUsage};
+use frit_gpu::user::Queue;
 use frit_ir::{Bytes, error};
+pub use launch::{Operands, Pass, Recording};
 pub use sources::{KernelSource, Language};
 pub use tensor::DeviceTensor;
 
@@ -24,7 +28,10 @@ use crate::{Device, Profile, Result};
 pub struct Gpu {
     device: Device,
     pub(crate) inner: frit_gpu::Gpu,
+    queue: Arc<Queue>,
 }
+
+static OPEN: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
 
 impl Gpu {
     /// Opens `device`, unless it is open already.
@@ -32,12 +39,12 @@ impl Gpu {
     /// # Errors
     /// When it is no GPU, or when the GPU, its driver or a library is missing. The message says what to install.
     pub fn open(device: Device) -> Result<Self> {
-        static OPEN: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(gpu) = open.iter().find(|gpu| gpu.device == device) {
             return Ok(gpu.clone());
         }
-        let gpu = Self { device, inner: frit_gpu::Gpu::new(driver(device)?, CacheOptions::default()) };
+        let inner = frit_gpu::Gpu::new(driver(device)?, CacheOptions::default());
+        let gpu = Self { device, queue: Arc::new(Queue::new(&inner)?), inner };
         open.push(gpu.clone());
         Ok(gpu)
     }
@@ -52,9 +59,9 @@ impl Gpu {
         describe(self.inner.info())
     }
 
-    /// What its kernel cache has done in this process.
-    pub fn cache_statistics(&self) -> CacheStatistics {
-        self.inner.cache_statistics()
+    /// The open GPU that `inner` is.
+    fn find(inner: &frit_gpu::Gpu) -> Option<Self> {
+        OPEN.lock().unwrap_or_else(PoisonError::into_inner).iter().find(|gpu| gpu.inner.is(inner)).cloned()
     }
 
     pub(crate) fn backend(&self, host: Box<dyn Backend>, profile: &Profile) -> Box<dyn Backend> {

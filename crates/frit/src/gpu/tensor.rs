@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use frit_gpu::user::refuse_while_recording;
 use frit_ir::{Limits, List};
 
 use super::Gpu;
 use crate::{DType, Result, Tensor, TensorView};
 
-/// A dense tensor in a GPU's memory, for [`Session::run_on_device`](crate::Session::run_on_device).
+/// A dense tensor in a GPU's memory, for [`Gpu::launch`] and [`Session::run_on_device`](crate::Session::run_on_device).
 pub struct DeviceTensor(pub(crate) frit_gpu::backend::DeviceTensor);
 
 impl Gpu {
@@ -17,7 +18,7 @@ impl Gpu {
     /// When the GPU is out of memory.
     pub fn upload(&self, tensor: TensorView<'_>) -> Result<DeviceTensor> {
         let mut copy = self.zeros(tensor.dtype(), tensor.shape())?;
-        copy.write(tensor).map(|()| copy)
+        copy.0.write(tensor.0).map(|_| copy)
     }
 
     /// A tensor of zeros on this GPU.
@@ -43,16 +44,19 @@ impl DeviceTensor {
     /// Makes it a copy of `tensor`. It stays in the same memory if that is large enough.
     ///
     /// # Errors
-    /// When the GPU is out of memory, or has failed.
+    /// When the GPU is out of memory or has failed, and while this thread is [recording](Gpu::record).
     pub fn write(&mut self, tensor: TensorView<'_>) -> Result<()> {
+        refuse_while_recording("write to a tensor")?;
         self.0.write(tensor.0).map(drop)
     }
 
-    /// A copy on the host.
+    /// A copy on the host, once the work that is queued has run.
     ///
     /// # Errors
-    /// When the host is out of memory, or the GPU has failed.
+    /// As [`Gpu::synchronize`], when the host is out of memory, and while this thread is [recording](Gpu::record).
     pub fn download(&self) -> Result<Tensor> {
+        refuse_while_recording("read a tensor")?;
+        Gpu::find(self.0.buffer().gpu()).map_or(Ok(()), |gpu| gpu.queue.report_fault())?;
         let mut tensor = Tensor::scalar(false);
         self.0.read(&mut tensor.0, &Limits::default()).map(|()| tensor)
     }

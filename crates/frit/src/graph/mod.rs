@@ -17,7 +17,7 @@ pub use shapes::PadMode;
 pub use sparse::Sparse;
 
 use crate::model::model_from_ir;
-use crate::{DType, Device, Dim, Model, Operator, Profile, Program, Result, Tensor};
+use crate::{DType, Device, Dim, Kernel, Model, Operator, Profile, Program, Result, Tensor};
 
 /// A tensor in a [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,6 +126,12 @@ impl Graph {
         }
         let node = self.inner.add(Op::Custom { operator: Shared(kernel.operator), results }, &inputs)?;
         Ok(node.outputs().map(|inner| Value { graph: self.id, inner }).collect())
+    }
+
+    /// Applies a [kernel](crate::kernel), and gives its outputs.
+    pub fn kernel(&mut self, kernel: &Kernel, inputs: &[Value]) -> Result<Vec<Value>> {
+        let inputs = self.own_all(inputs)?;
+        Ok(kernel.add_to(&mut self.inner, &inputs)?.into_iter().map(|inner| Value { graph: self.id, inner }).collect())
     }
 
     /// The model that it describes so far.

@@ -33,6 +33,7 @@ impl Session {
         outputs: &mut Vec<DeviceTensor>,
     ) -> Result<()> {
         let (inputs, gpu) = (inputs.as_ref(), Gpu::open(self.program().device())?);
+        frit_gpu::user::refuse_while_recording("run a session, which records itself")?;
         ensure!(self.states.is_empty(), Unsupported, "a session keeps its state on the host: pass the tensors instead");
         self.start_clock();
         // Matching inputs with ports looks only at names, types and shapes.

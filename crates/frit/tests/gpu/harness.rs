@@ -40,7 +40,7 @@ static HOPPER: LazyLock<Gpu> = LazyLock::new(|| {
     GPUS.iter().find(|gpu| gpu.capabilities().has_warpgroups()).cloned().unwrap_or_else(simulated)
 });
 
-static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| unless_missing("nvrtc", Nvrtc::find(i32::MAX)));
+pub static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| unless_missing("nvrtc", Nvrtc::find(i32::MAX)));
 
 pub fn backend(gpu: &Gpu, precision: Precision) -> GpuBackend {
     GpuBackend::new(gpu.clone(), Box::new(Cpu::new(Isa::from_env().unwrap(), 1)), precision)

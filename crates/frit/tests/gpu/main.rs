@@ -6,6 +6,7 @@
 mod elementwise;
 mod harness;
 mod indexing;
+mod kernels;
 mod language;
 mod products;
 mod rows;

@@ -1,9 +1,8 @@
-use frit::gpu::Gpu;
 use frit::{Device, ErrorKind, Profile};
 use frit_compiler::Precision;
 use frit_ir::{Binary, DType, Op, Unary};
 
-use crate::harness::{Case, GPUS, assert_ran, backend, load, unless_missing};
+use crate::harness::{Case, GPUS, assert_ran, backend, load};
 
 /// Three layers on any number of rows.
 fn layers(rows: usize) -> Case {
@@ -70,9 +69,9 @@ fn tensors_stay_on_the_device_and_a_recording_sees_new_data() {
     let mut case = layers(5);
     let model = frit::__private::model_from_ir(std::mem::take(&mut case.graph)).unwrap();
     let mut on_cpu = model.compile(Device::Cpu, Profile::default()).unwrap().session();
-    for (name, device) in [("cuda", Device::Cuda(0)), ("wgpu", Device::Wgpu(0))] {
-        let Some(gpu) = unless_missing(name, Gpu::open(device)) else { continue };
-        let mut session = model.compile(device, Profile::default()).unwrap().session();
+    let (gpus, _turn) = crate::kernels::gpus();
+    for gpu in gpus {
+        let mut session = model.compile(gpu.device(), Profile::default()).unwrap().session();
         let (mut x, mut outputs) = (gpu.zeros(DType::F32, &[5, 24]).unwrap(), Vec::new());
         for rows in [5, 5, 5, 2, 9, 5] {
             let values = frit::__private::from_ir(case.random(DType::F32, &[rows, 24]));
