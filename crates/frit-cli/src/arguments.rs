@@ -32,6 +32,9 @@ pub enum Command {
     Explain(Explain),
     /// Checks models against the outputs that are expected of them
     Verify(Verify),
+    /// Finds everything in a picture that a phrase names, with SAM 3
+    #[cfg(feature = "segment")]
+    Segment(crate::segment::Segment),
     /// Lists the devices that this machine has
     Devices {
         /// Prints a JSON list
@@ -140,7 +143,7 @@ impl Verify {
 /// A model, its inputs, and how to run it.
 #[derive(Args)]
 pub struct Job {
-    #[arg(help = "An .onnx file, or hf:OWNER/REPO[/FILE] from the Hugging Face hub")]
+    #[arg(help = "An .onnx file, a SAM 3 folder, or hf:OWNER/REPO[/FILE] from the Hugging Face hub")]
     pub model: PathBuf,
     /// A folder of input_K.pb, an .npz file or a .safetensors file
     #[arg(long, value_name = "PATH")]

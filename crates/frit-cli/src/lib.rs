@@ -8,6 +8,8 @@ mod arguments;
 mod console;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "segment")]
+mod segment;
 mod verify;
 mod warnings;
 
@@ -44,6 +46,8 @@ pub fn main(words: &[OsString], relaunch: Relaunch<'_>) -> u8 {
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
         Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
         Command::Verify(arguments) => verify::main(arguments, worker_from, words, relaunch),
+        #[cfg(feature = "segment")]
+        Command::Segment(arguments) => segment::main(arguments).map(|()| ExitCode::SUCCESS),
         #[cfg(feature = "gpu")]
         Command::Cache(action) => gpu::cache(action).map(|()| ExitCode::SUCCESS),
         Command::Devices { json } => devices(*json).map(|()| ExitCode::SUCCESS),

@@ -17,6 +17,8 @@ pub mod kernels;
 pub mod made_up;
 pub mod outputs;
 pub mod runner;
+#[cfg(feature = "segment")]
+pub mod segment;
 pub mod verify;
 
 use std::path::{Path, PathBuf};
@@ -24,13 +26,28 @@ use std::path::{Path, PathBuf};
 pub use frit_formats::onnx::{Axis, OnnxValue as Value, Port, ValueType};
 pub use frit_ir::{Error, Result};
 
-/// The file that a `MODEL` argument names: itself, or the cached download of `hf:OWNER/REPO[/FILE]`.
+/// The file or folder that a `MODEL` argument names: itself, or the cached download of `hf:OWNER/REPO[/FILE]`.
 pub fn locate(model: &Path) -> Result<PathBuf> {
+    locate_with(model, hub::fetch_model)
+}
+
+/// As [`locate`], for a SAM 3 checkpoint with its tokenizer.
+pub fn locate_checkpoint(model: &Path) -> Result<PathBuf> {
+    locate_with(model, hub::fetch_checkpoint)
+}
+
+fn locate_with(model: &Path, fetch: fn(&str) -> Result<PathBuf>) -> Result<PathBuf> {
     match model.to_str().and_then(|text| text.strip_prefix("hf:")) {
         None => Ok(model.to_owned()),
-        #[cfg(feature = "hub")]
-        Some(name) => hub::fetch_model(name).map_err(|error| error.context(model.display())),
-        #[cfg(not(feature = "hub"))]
-        Some(_) => Err(frit_ir::error!(Unsupported, "{}: this build lacks the feature \"hub\"", model.display())),
+        Some(name) => fetch(name).map_err(|error| error.context(model.display())),
+    }
+}
+
+#[cfg(not(feature = "hub"))]
+mod hub {
+    pub use self::fetch_model as fetch_checkpoint;
+
+    pub fn fetch_model(_: &str) -> crate::Result<std::path::PathBuf> {
+        Err(frit_ir::error!(Unsupported, "this build lacks the feature \"hub\""))
     }
 }

@@ -33,7 +33,7 @@ pub struct Runner {
     strict: bool,
 }
 
-fn is_sam3(path: &Path) -> bool {
+pub(crate) fn is_sam3(path: &Path) -> bool {
     path.join("config.json").exists()
 }
 
@@ -89,9 +89,8 @@ impl Runner {
     /// The steps of a run on these inputs, each timed over `timed_runs` more.
     pub fn explain(&mut self, feed: &Feed, timed_runs: usize) -> Result<Explanation> {
         let explanation = self.session.explain(arguments(feed), timed_runs)?;
-        let fallbacks: Vec<_> = explanation.fallbacks().map(crate::explain::title).collect();
-        if self.strict && !fallbacks.is_empty() {
-            bail!(Unsupported, "device {} has no kernel for {}", self.program().device(), fallbacks.join("; "));
+        if self.strict {
+            refuse_fallbacks(&explanation, self.program().device())?;
         }
         Ok(explanation)
     }
@@ -100,6 +99,14 @@ impl Runner {
     pub(crate) fn enforce_strictness(&mut self, feed: &Feed) -> Result<()> {
         if self.strict { self.explain(feed, 0).map(drop) } else { Ok(()) }
     }
+}
+
+pub(crate) fn refuse_fallbacks(explanation: &Explanation, device: Device) -> Result<()> {
+    let fallbacks: Vec<_> = explanation.fallbacks().map(crate::explain::title).collect();
+    if !fallbacks.is_empty() {
+        bail!(Unsupported, "device {device} has no kernel for {}", fallbacks.join("; "));
+    }
+    Ok(())
 }
 
 /// The inputs as a session takes them.

@@ -104,14 +104,24 @@ impl Client {
     }
 
     fn refusal(&self, response: &Response<Body>) -> Error {
-        let status = response.status();
-        match status.as_u16() {
-            401 | 403 | 404 => error!(
-                Io,
-                "the repository does not exist, or is private or gated and needs an HF_TOKEN that may read it ({status})"
-            ),
-            _ => error!(Io, "{} answers {status}", self.endpoint),
+        let (status, Self { endpoint, repository, .. }) = (response.status(), self);
+        if !matches!(status.as_u16(), 401 | 403 | 404) {
+            return error!(Io, "{endpoint} answers {status}");
         }
+        // The hub does not tell a private repository from one that does not exist.
+        let cause = match response.headers().get("x-error-code").is_some_and(|code| code == "GatedRepo") {
+            true => "the repository is gated. To get access",
+            false => "the repository does not exist, or is private or gated. If its name is right",
+        };
+        let sent = if self.token.is_some() { "the token that was sent has no access" } else { "no token was sent" };
+        error!(
+            Io,
+            "{cause}:\n  \
+             1. ask for access at {endpoint}/{repository}, and wait until it is granted\n  \
+             2. make a token that may read it at {endpoint}/settings/tokens\n  \
+             3. set HF_TOKEN to that token\n\
+             ({status}; {sent})"
+        )
     }
 
     fn get(&self, address: &str) -> Result<Body> {
@@ -119,19 +129,36 @@ impl Client {
         if response.status().is_success() { Ok(response.into_body()) } else { Err(self.refusal(&response)) }
     }
 
-    /// Writes a file's contents, and fails unless they are whole.
+    /// The contents from byte `start` on, if the server will give them.
+    fn rest(&self, address: &str, start: u64) -> Option<Body> {
+        let response = self.send(self.agent.get(address).header("Range", format!("bytes={start}-"))).ok()?;
+        let range = response.headers().get("content-range")?.to_str().ok()?;
+        (response.status() == 206 && range.starts_with(&format!("bytes {start}-"))).then(|| response.into_body())
+    }
+
+    /// Writes a file's contents, and fails unless they are whole. A connection that breaks while it is making headway is
+    /// taken up again.
     pub fn download(&self, file: &str, version: &Version, to: &mut dyn Write) -> Result<()> {
-        let body = self.get(&self.address(file))?;
-        let mut from = progress(file, body.content_length()).wrap_read(body.into_reader());
+        let address = self.address(file);
+        let body = self.get(&address)?;
+        let (bar, mut from) = (progress(file, body.content_length()), body.into_reader());
         let (mut hash, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 16]);
+        let (mut received, mut resumed_at) = (0, 0);
         loop {
-            let count =
-                from.read(&mut buffer).map_err(|cause| error!(Io, "the download of {file:?} broke off: {cause}"))?;
-            if count == 0 {
-                break;
+            match from.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(count) => {
+                    hash.update(&buffer[..count]);
+                    to.write_all(&buffer[..count])?;
+                    received += count as u64;
+                    bar.set_position(received);
+                }
+                Err(cause) => {
+                    let rest = (received > resumed_at).then(|| self.rest(&address, received)).flatten();
+                    from = rest.ok_or_else(|| error!(Io, "the download of {file:?} broke off: {cause}"))?.into_reader();
+                    resumed_at = received;
+                }
             }
-            hash.update(&buffer[..count]);
-            to.write_all(&buffer[..count])?;
         }
         let hash: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
         let intact = version.etag.len() != hash.len() || version.etag == hash;

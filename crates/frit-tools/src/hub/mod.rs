@@ -3,25 +3,39 @@
 //! `HF_ENDPOINT`, `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE` and `HF_HUB_OFFLINE` mean what they do there.
 
 mod cache;
+mod checkpoint;
 mod client;
 
 use std::path::{Path, PathBuf};
 
 use frit_formats::onnx::OnnxModel;
-use frit_ir::{List, Result, bail, ensure};
+use frit_ir::{Error, List, Result, bail, ensure};
 
 use self::cache::Cache;
+pub use self::checkpoint::fetch_checkpoint;
 use self::client::{Answer, Client};
 
 /// Where exporters put a repository's main model.
 const USUAL_MODELS: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 
-/// Downloads `OWNER/REPO[/FILE]` and its external data, and gives the model's path in the cache.
+/// Downloads `OWNER/REPO[/FILE]` with its external data, or a SAM 3 checkpoint, and gives its path in the cache.
 pub fn fetch_model(name: &str) -> Result<PathBuf> {
     let (repository, file) =
         name.match_indices('/').nth(1).map_or((name, ""), |(at, _)| (&name[..at], &name[at + 1..]));
     let repository = Repository::new(repository)?;
-    let (file, path) = if file.is_empty() { repository.main_model()? } else { (file.into(), repository.file(file)?) };
+    let (file, path) = if file.is_empty() {
+        // What the cache holds goes first, so that it is found without the hub too.
+        let usual = if repository.was_checkpoint() { None } else { repository.usual_model()? };
+        match usual {
+            Some(model) => model,
+            None => match repository.checkpoint()? {
+                Some(folder) => return Ok(folder),
+                None => repository.only_model()?,
+            },
+        }
+    } else {
+        (file.into(), repository.file(file)?)
+    };
     OnnxModel::open_fetching(&path, move |data| {
         let data = Path::new(&file).with_file_name(data);
         repository.file(&data.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")).map(drop)
@@ -61,6 +75,11 @@ impl Repository {
 
     /// `None` if there is no such file.
     fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        self.find_or(file, Err)
+    }
+
+    /// `unreachable` answers for a file that neither the hub nor the cache can give.
+    fn find_or(&self, file: &str, unreachable: fn(Error) -> Result<Option<PathBuf>>) -> Result<Option<PathBuf>> {
         let inside = file.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':']));
         ensure!(inside, Invalid, "{file:?} is not the name of a file in a repository");
         let Some(client) = &self.client else { return Ok(self.cache.latest(file)) };
@@ -69,23 +88,28 @@ impl Repository {
                 self.cache.store(file, &version, |to| client.download(file, &version, to)).map(Some)
             }
             Answer::Missing => Ok(None),
-            Answer::Unreachable(error) => self.cache.latest(file).map(Some).ok_or(error),
+            Answer::Unreachable(error) => {
+                self.cache.latest(file).map_or_else(|| unreachable(error), |path| Ok(Some(path)))
+            }
         }
     }
 
-    /// The name and the cached path of the model in a usual place, or else of the only one.
-    fn main_model(&self) -> Result<(String, PathBuf)> {
+    /// The name and the cached path of the model in a usual place.
+    fn usual_model(&self) -> Result<Option<(String, PathBuf)>> {
         // One that is cached goes first, so that it is found without the hub too.
         let mut usual = USUAL_MODELS;
         usual.sort_by_key(|file| self.cache.latest(file).is_none());
         for file in usual {
             if let Some(path) = self.find(file)? {
-                return Ok((file.into(), path));
+                return Ok(Some((file.into(), path)));
             }
         }
-        let Some(client) = &self.client else {
-            bail!(Io, "its model.onnx is not in the cache, and HF_HUB_OFFLINE is set")
-        };
+        Ok(None)
+    }
+
+    /// The name and the cached path of the only model.
+    fn only_model(&self) -> Result<(String, PathBuf)> {
+        let Some(client) = &self.client else { bail!(Io, "its model is not in the cache, and HF_HUB_OFFLINE is set") };
         match &client.onnx_files()?[..] {
             [] => bail!(Io, "the repository has no .onnx file: export the model to ONNX first"),
             [only] => Ok((only.clone(), self.file(only)?)),
