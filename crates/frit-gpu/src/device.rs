@@ -129,6 +129,15 @@ impl Gpu {
         Ok(signatures.iter().map(|signature| loaded[signature].clone()).collect())
     }
 
+    /// A kernel from source that no printer wrote, to measure generated ones against. It is not cached.
+    ///
+    /// # Safety
+    /// `source` must follow its [`Language`](crate::Language)'s conventions, with the interface of `outline`.
+    pub unsafe fn handwritten(&self, source: &str, outline: &Kernel) -> Result<Function> {
+        let compilation = Compilation { driver: self.driver(), kernel: outline };
+        compilation.load(&compilation.compile(source)?)
+    }
+
     /// Whether both are handles to one opened device.
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

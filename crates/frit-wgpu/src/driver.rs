@@ -1,5 +1,6 @@
 //! Buffers, pipelines and dispatches.
 
+use std::borrow::Cow;
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
@@ -100,6 +101,24 @@ impl Wgpu {
     fn buffer(&self, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
         let descriptor = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
         self.device.create_buffer(&descriptor)
+    }
+
+    /// A module from WGSL, or from MSL, which is known by the header that it starts with.
+    ///
+    /// # Safety
+    /// The kernel must check its own indices and divisors, or whoever launches it must vouch for them. Its loops must end.
+    unsafe fn module(&self, source: Cow<'_, str>, threads: usize) -> wgpu::ShaderModule {
+        if source.starts_with("#include <metal_stdlib>") {
+            let entry =
+                wgpu::PassthroughShaderEntryPoint { name: ENTRY.into(), workgroup_size: (threads as u32, 1, 1) };
+            let (entry_points, msl) = (vec![entry].into(), Some(source));
+            let descriptor = wgpu::ShaderModuleDescriptorPassthrough { entry_points, msl, ..Default::default() };
+            // SAFETY: the caller vouches for the kernel.
+            return unsafe { self.device.create_shader_module_passthrough(descriptor) };
+        }
+        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source) };
+        // SAFETY: as above.
+        unsafe { self.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
     }
 
     /// Puts all the commands' parameters in one uniform buffer, and makes their bind groups.
@@ -248,16 +267,8 @@ impl Driver for Wgpu {
         };
         let entries: Vec<_> = (0..=interface.buffers.len()).map(slot).collect();
         self.attempt("compile a kernel", || {
-            let source = wgpu::ShaderSource::Wgsl(String::from_utf8_lossy(binary));
-            // A checked kernel's loops are its author's, and may not end, which would let a compiler drop its checks.
-            let checks = wgpu::ShaderRuntimeChecks {
-                force_loop_bounding: interface.checked,
-                ..wgpu::ShaderRuntimeChecks::unchecked()
-            };
-            // SAFETY: a kernel checks its own indices and divisors, or else whoever launches it vouches for them.
-            let module = unsafe {
-                self.device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label: None, source }, checks)
-            };
+            // SAFETY: the caller vouches for the source.
+            let module = unsafe { self.module(String::from_utf8_lossy(binary), interface.threads) };
             let layout = self
                 .device
                 .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });

@@ -70,6 +70,8 @@ pub use tensor::{Tensor, TensorView};
 pub mod __private {
     pub use crate::data::{from_onnx, to_onnx};
     pub use crate::device::describe_host;
+    #[cfg(feature = "gpu")]
+    pub use crate::gpu::tensor::device_buffer;
     pub use crate::memory::{machine_memory, parse_size};
     pub use crate::model::model_from_ir;
     pub use crate::port::declared_type;

@@ -47,7 +47,7 @@ impl Builder {
     }
 
     /// A kernel that checks every index. A bad one reads zero or writes nothing, and records a fault. Its barriers
-    /// must be ones that all threads of a group provably reach.
+    /// must be ones that all threads of a group provably reach, and its author must see that its loops end.
     pub fn checked(threads: usize) -> Self {
         let builder = Self::unchecked(threads);
         builder.state().kernel.interface.checked = true;

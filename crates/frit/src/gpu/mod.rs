@@ -5,7 +5,7 @@
 mod cache;
 mod launch;
 mod sources;
-mod tensor;
+pub(crate) mod tensor;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};

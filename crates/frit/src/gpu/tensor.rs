@@ -62,6 +62,11 @@ impl DeviceTensor {
     }
 }
 
+/// The memory that holds a tensor's elements.
+pub fn device_buffer(tensor: &DeviceTensor) -> &frit_gpu::Buffer {
+    tensor.0.buffer()
+}
+
 impl fmt::Debug for DeviceTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{} on {}", self.dtype(), List(self.shape()), self.0.buffer().gpu().info().name)
