@@ -70,5 +70,7 @@ fn optimize_and_lower(
     fed_back: &[(usize, usize)],
 ) -> Result<Program> {
     let planner = analysis::Planner::default();
-    lower::lower(&rewrite::optimize(graph, target, options, &planner)?, target, options, planner, constants, fed_back)
+    let optimized = rewrite::optimize(graph, target, options, &planner)?;
+    let program = lower::lower(&optimized, target, options, planner, constants, fed_back)?;
+    Ok(Program { factor_type: rewrite::factor_type(graph), ..program })
 }

@@ -150,6 +150,8 @@ pub struct Program {
     pub segments: Vec<Range<usize>>,
     /// For each segment, what must hold before it starts.
     pub checks: Vec<Vec<Check>>,
+    /// The type that the model gave the factors of all its products, if it gave them one. Steps may have a wider one.
+    pub factor_type: Option<DType>,
     /// What could be fused, and whether it was.
     pub fusions: Vec<Opportunity>,
 }

@@ -3,10 +3,20 @@
 //! Each operator then works in the layout that its input was computed in. The transpositions around channels-last
 //! convolutions meet and cancel, and a map comes to stand right after the product that it can be the epilogue of.
 
-use frit_ir::{Dim, Op, PadMode, Result, Value, Window};
+use frit_ir::{Binary, Dim, Op, PadMode, Result, Value, Window};
 
 use super::rewriter::Rewriter;
 use crate::regroup::{inverse, permuted, regroup, reshape_operand};
+
+/// A product of depth 1 sums nothing, and is a map. It then keeps its precision, as rotary embeddings' angles need.
+pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    match (op, inputs) {
+        (Op::MatMul, &[x, w]) if r.graph.dtype(x).is_float() && r.graph.shape(x).last() == Some(&Dim::ONE) => {
+            r.binary(Binary::Mul, x, w).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
 
 /// Makes plain matrix products of those with one right-hand matrix, and of pointwise convolutions.
 pub fn flatten_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {

@@ -29,6 +29,7 @@ use crate::analysis::Planner;
 use crate::{Options, Target};
 use rewriter::{Rule, rebuild};
 pub(crate) use sizes::unify_sizes;
+pub(crate) use widen::factor_type;
 pub use widen::widened;
 
 /// The rules that every pass applies.
@@ -59,7 +60,13 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
     }
     graph = rules_only(
         &graph,
-        &[attention::unmerge_heads, pools::widen_codes, layout::flatten_products, layout::sink_views],
+        &[
+            attention::unmerge_heads,
+            pools::widen_codes,
+            layout::outer_products,
+            layout::flatten_products,
+            layout::sink_views,
+        ],
     )?;
     if options.fusion {
         if concat::has_many_parts(&graph) {

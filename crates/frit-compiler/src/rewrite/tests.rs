@@ -288,3 +288,18 @@ fn a_long_chain_of_views_and_maps_compiles_on_a_small_stack() {
     let compile = move || compile(&g, &Typical, &Options::default()).unwrap().steps.len();
     assert!(std::thread::Builder::new().stack_size(512 << 10).spawn(compile).unwrap().join().unwrap() <= 2000);
 }
+
+#[test]
+fn a_product_of_depth_one_is_a_map() {
+    let angles = |g: &mut Graph| {
+        let (frequencies, positions) = (weight(g, &[1, 8, 1])?, input(g, "b 1 n")?);
+        let angles = g.matmul(frequencies, positions)?;
+        g.unary(Unary::Cos, angles)
+    };
+    check(
+        angles,
+        &expect![[r#"
+        output#1[b, 8, n] = map {cos(mul($0, $1))} (weight#2[b, 8, n]*[0, 1, 0], input#0[b, 8, n]*[n, 0, 1])
+    "#]],
+    );
+}
