@@ -69,6 +69,9 @@ pub struct Run {
 pub struct Bench {
     #[command(flatten)]
     pub sizes: Sizes,
+    /// Gives a named axis another length in every run, such as sequence=8..512
+    #[arg(long, value_name = "NAME=LOW..HIGH")]
+    pub vary: Option<frit_tools::stream::Stream>,
     /// Keeps running for this long, and at least three times
     #[arg(long, value_name = "S", value_parser = seconds, default_value = "2")]
     seconds: Duration,

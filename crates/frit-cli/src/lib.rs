@@ -72,8 +72,10 @@ fn run(Run { job, output }: &Run) -> Result<()> {
 
 fn bench(arguments: &Bench) -> Result<()> {
     let (mut model, load) = open(&arguments.job)?;
-    let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
-    let timings = bench::bench(&mut model, &feed, load, arguments.budget())?;
+    let mut sizes = Sizes { chosen: arguments.sizes.chosen.clone() };
+    sizes.chosen.extend(arguments.vary.iter().map(|stream| stream.first()));
+    let feed = inputs(&arguments.job, &model, Some(&sizes))?;
+    let timings = bench::bench(&mut model, &feed, load, arguments.budget(), arguments.vary.as_ref())?;
     if arguments.json { console::result(json!(timings)) } else { console::result(timings) }
 }
 

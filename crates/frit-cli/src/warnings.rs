@@ -1,8 +1,9 @@
-//! Prints the warnings that the library logs, each once.
+//! Prints the warnings that the library logs, each once. With `FRIT_LOG=debug` it prints all that is logged.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
@@ -11,24 +12,40 @@ use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::console;
 
-/// The messages that were printed.
-#[derive(Default)]
-pub struct Warnings(Mutex<BTreeSet<String>>);
+pub struct Warnings {
+    /// The messages that were printed.
+    printed: Mutex<BTreeSet<String>>,
+    level: Level,
+    start: Instant,
+}
+
+impl Default for Warnings {
+    fn default() -> Self {
+        let is_verbose = std::env::var_os("FRIT_LOG").is_some_and(|level| level == "debug");
+        Self {
+            printed: Mutex::default(),
+            level: if is_verbose { Level::DEBUG } else { Level::WARN },
+            start: Instant::now(),
+        }
+    }
+}
 
 impl Subscriber for Warnings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::WARN && metadata.target().starts_with("frit")
+        metadata.is_event() && *metadata.level() <= self.level && metadata.target().starts_with("frit")
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::WARN)
+        Some(self.level.into())
     }
 
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let message = format!("{value:?}");
-            if field.name() == "message"
-                && self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(message.clone())
+            if *event.metadata().level() > Level::WARN {
+                console::remark("debug", format_args!("{:.3} s: {message}", self.start.elapsed().as_secs_f64()));
+            } else if field.name() == "message"
+                && self.printed.lock().unwrap_or_else(PoisonError::into_inner).insert(message.clone())
             {
                 console::remark("warning", message);
             }

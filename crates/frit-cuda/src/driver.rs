@@ -1,74 +1,36 @@
-//! Memory, modules, launches and CUDA graphs.
+//! An open GPU: what `frit-gpu` asks of a driver, and what sharing memory with other libraries needs.
 
-use std::ffi::{CString, c_void};
-use std::ptr;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use cudarc::driver::sys;
-use frit_gpu::driver::{Command, Handle, downcast};
+use frit_gpu::driver::{Command, Handle, Range, downcast};
 use frit_gpu::lang::Kernel;
-use frit_gpu::print::ENTRY;
+use frit_gpu::library::LibraryProduct;
+use frit_gpu::print::OVERLAPS;
 use frit_gpu::{DeviceInfo, Driver};
-use frit_ir::{Bytes, Result, error};
+use frit_ir::{Result, ensure, error};
 
 use crate::Nvrtc;
+use crate::blas::{Blas, Product};
 use crate::context::{self, Context, check};
+use crate::graph::Graph;
+use crate::launch::{Code, Function, Launcher, Module};
+use crate::memory::{self, Memory, Staging};
 
 /// An open NVIDIA GPU.
 pub struct Cuda {
-    context: Arc<Context>,
+    ordinal: usize,
+    /// Making it takes long, so it waits for its first use, and kernels compile meanwhile.
+    context: OnceLock<Result<Arc<Context>>>,
     nvrtc: Nvrtc,
+    /// Where cuBLASLt is installed, and the library once a step has wanted it.
+    blas: Option<(PathBuf, OnceLock<Result<Arc<Blas>>>)>,
+    staging: Staging,
+    /// Other libraries' memory, by its address, for as long as a tensor or a recording names it.
+    foreign: Mutex<HashMap<u64, Weak<Memory>>>,
     info: DeviceInfo,
-}
-
-struct Memory {
-    context: Arc<Context>,
-    address: sys::CUdeviceptr,
-}
-
-struct Module {
-    context: Arc<Context>,
-    module: sys::CUmodule,
-    function: sys::CUfunction,
-    threads: u32,
-    shared_bytes: u32,
-}
-
-struct Graph {
-    context: Arc<Context>,
-    /// An executable graph must not be launched from two threads at once.
-    executable: std::sync::Mutex<sys::CUgraphExec>,
-}
-
-// SAFETY: modules and functions belong to the context, not to a thread, and never change once loaded.
-unsafe impl Send for Module {}
-// SAFETY: as above.
-unsafe impl Sync for Module {}
-// SAFETY: a graph belongs to the context, not to a thread, and the lock orders its uses.
-unsafe impl Send for Graph {}
-// SAFETY: as above.
-unsafe impl Sync for Graph {}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: the allocation is owned, and no queued work uses it any more.
-        self.context.release(|| unsafe { sys::cuMemFree_v2(self.address) });
-    }
-}
-
-impl Drop for Module {
-    fn drop(&mut self) {
-        // SAFETY: the module is owned, and no queued work uses it any more.
-        self.context.release(|| unsafe { sys::cuModuleUnload(self.module) });
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        let executable = *self.executable.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
-        // SAFETY: the graph is owned, and no queued work uses it any more.
-        self.context.release(|| unsafe { sys::cuGraphExecDestroy(executable) });
-    }
 }
 
 impl Cuda {
@@ -78,46 +40,57 @@ impl Cuda {
         let mut info = devices.get(ordinal).cloned().ok_or_else(|| {
             error!(Device, "there is no cuda:{ordinal}, as the driver sees {} GPUs: run `frit devices`", devices.len())
         })?;
-        let nvrtc = Nvrtc::find(context::start()? / 1000)?;
+        let major = context::start()? / 1000;
+        let (nvrtc, blas) = (Nvrtc::find(major)?, Blas::locate(major)?);
         let options = nvrtc.options(info.capabilities.architecture as i32)?.join(" ");
         info.identity = Some(format!("{}, {}, NVRTC {} {options}", info.name, info.api, nvrtc.version()));
-        Ok(Self { context: Arc::new(Context::new(ordinal as i32)?), nvrtc, info })
+        info.capabilities.library_products = blas.is_some();
+        tracing::debug!("opened {}, with cuBLASLt at {blas:?}", info.name);
+        let (blas, (context, staging, foreign)) = (blas.map(|path| (path, OnceLock::new())), Default::default());
+        Ok(Self { ordinal, context, nvrtc, blas, staging, foreign, info })
     }
 
-    /// # Safety
-    /// The context must be current, and each kernel must stay inside its ranges whenever it runs.
-    unsafe fn enqueue(commands: &[Command], stream: sys::CUstream) -> Result<()> {
-        let (mut values, mut pointers) = (Vec::<u64>::new(), Vec::<*mut c_void>::new());
-        for command in commands {
-            let &Module { function, threads, shared_bytes, .. } = downcast(&command.function)?;
-            values.clear();
-            for range in &command.buffers {
-                values.push(downcast::<Memory>(&range.memory)?.address + range.offset as u64);
-            }
-            // The driver reads as many bytes as each parameter has, and those of a `u32` come first.
-            values.extend(command.parameters.iter().map(|&word| u64::from(word)));
-            pointers.clear();
-            pointers.extend(values.iter_mut().map(|value| ptr::from_mut(value).cast()));
-            let (groups, arguments) = (command.groups, pointers.as_mut_ptr());
-            // SAFETY: there is one value for each of the kernel's parameters, and the driver copies them at once.
-            let status = unsafe {
-                sys::cuLaunchKernel(
-                    function,
-                    groups,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared_bytes,
-                    stream,
-                    arguments,
-                    ptr::null_mut(),
-                )
-            };
-            check(status, "launch a kernel")?;
+    fn context(&self) -> Result<&Arc<Context>> {
+        self.context.get_or_init(|| Context::new(self.ordinal as i32).map(Arc::new)).as_ref().map_err(Clone::clone)
+    }
+
+    /// The `CUstream` that all its work is queued on.
+    pub fn stream(&self) -> Result<usize> {
+        Ok(self.context()?.stream.addr())
+    }
+
+    /// Where a range starts on the device.
+    pub fn address(range: &Range) -> Result<u64> {
+        memory::address(range)
+    }
+
+    /// Waits for every stream of the device's primary context, those of other libraries included.
+    pub fn synchronize_all(&self) -> Result<()> {
+        let _current = self.context()?.enter()?;
+        // SAFETY: the context is current.
+        check(unsafe { sys::cuCtxSynchronize() }, "finish its work")
+    }
+
+    /// A handle for another library's memory, which it does not keep alive. One address gives one handle, so a recording
+    /// that was made for that address serves again.
+    pub fn foreign(&self, address: u64) -> Result<Handle> {
+        let (_current, mut owner) = (self.context()?.enter()?, -1i32);
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+        // SAFETY: it writes one integer, and takes any address.
+        let status = unsafe { sys::cuPointerGetAttribute(std::ptr::from_mut(&mut owner).cast(), attribute, address) };
+        let is_here = status.result().is_ok() && owner == self.ordinal as i32;
+        ensure!(is_here, Input, "a tensor's memory is not on cuda:{}", self.ordinal);
+
+        let mut known = self.foreign.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(memory) = known.get(&address).and_then(Weak::upgrade) {
+            return Ok(memory);
         }
-        Ok(())
+        if known.len() == known.capacity() {
+            known.retain(|_, memory| memory.strong_count() > 0);
+        }
+        let memory = Arc::new(Memory::foreign(address));
+        known.insert(address, Arc::downgrade(&memory));
+        Ok(memory)
     }
 }
 
@@ -127,88 +100,67 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Handle> {
-        let (_current, mut address) = (self.context.enter()?, 0);
-        // SAFETY: it writes one address.
-        check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, &format!("allocate {}", Bytes(bytes)))?;
-        let memory = Arc::new(Memory { context: Arc::clone(&self.context), address });
-        // SAFETY: the allocation has this size.
-        check(unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.context.stream) }, "clear memory")?;
-        Ok(memory)
+        Ok(Arc::new(Memory::zeroed(self.context()?, bytes)?))
     }
 
     fn write(&self, memory: &Handle, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (_current, to) = (self.context.enter()?, downcast::<Memory>(memory)?.address + offset as u64);
-        // SAFETY: the driver checks the device's range, and the wait ends the copy while `bytes` is still borrowed.
-        let status = unsafe { sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.context.stream) };
-        check(status, "copy to the device").and(self.context.wait())
+        self.staging.write(self.context()?, downcast::<Memory>(memory)?.address + offset as u64, bytes)
     }
 
     fn read(&self, memory: &Handle, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (_current, from) = (self.context.enter()?, downcast::<Memory>(memory)?.address + offset as u64);
-        let to = bytes.as_mut_ptr().cast();
-        // SAFETY: the driver checks the device's range, and the wait ends the copy while `bytes` is still borrowed.
-        let status = unsafe { sys::cuMemcpyDtoHAsync_v2(to, from, bytes.len(), self.context.stream) };
-        check(status, "copy from the device").and(self.context.wait())
+        self.staging.read(self.context()?, downcast::<Memory>(memory)?.address + offset as u64, bytes)
     }
 
+    fn copy(&self, (from, start): (&Handle, usize), (to, offset): (&Handle, usize), bytes: usize) -> Result<()> {
+        let (from, to) =
+            (downcast::<Memory>(from)?.address + start as u64, downcast::<Memory>(to)?.address + offset as u64);
+        let (context, _current) = self.context().and_then(|context| Ok((context, context.enter()?)))?;
+        // SAFETY: the driver checks both ranges.
+        check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, context.stream) }, "copy on the device")
+    }
+
+    /// NVRTC's product, and then a byte that says whether its launches may overlap earlier ones.
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        self.nvrtc.compile(source, self.info.capabilities.architecture as i32)
+        let architecture = self.info.capabilities.architecture as i32;
+        let mut binary = self.nvrtc.compile(source, architecture)?;
+        binary.push(u8::from(source.contains(OVERLAPS) && self.nvrtc.target(architecture) >= Some(90)));
+        Ok(binary)
     }
 
     unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle> {
-        let interface = kernel.interface();
-        let (_current, entry) = (self.context.enter()?, CString::new(ENTRY).unwrap_or_default());
-        let (threads, shared_bytes) = (interface.threads as u32, 4 * interface.shared_words as u32);
-        let (context, mut module) = (Arc::clone(&self.context), ptr::null_mut());
-        let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the caller vouches that the image is whole, and the function is taken from the module that it gives.
-        unsafe {
-            check(sys::cuModuleLoadData(&mut module, binary.as_ptr().cast()), "load a kernel")?;
-            let mut loaded = Module { context, module, function: ptr::null_mut(), threads, shared_bytes };
-            check(sys::cuModuleGetFunction(&mut loaded.function, module, entry.as_ptr()), "load a kernel")?;
-            check(sys::cuFuncSetAttribute(loaded.function, most_shared, shared_bytes as i32), "reserve shared memory")?;
-            Ok(Arc::new(loaded))
-        }
+        let (&overlaps, image) = binary.split_last().ok_or_else(|| error!(Internal, "a kernel's binary is empty"))?;
+        // SAFETY: the caller vouches for the binary.
+        let module = unsafe { Module::load(self.context()?, image, kernel.interface(), overlaps == 1) }?;
+        Ok(Arc::new(Function { buffers: kernel.interface().buffers.clone(), code: Code::Kernel(module) }))
+    }
+
+    fn library_product(&self, product: &LibraryProduct) -> Result<Handle> {
+        let (path, blas) = self.blas.as_ref().ok_or_else(|| error!(Unsupported, "cuBLASLt is not installed"))?;
+        let open = || {
+            let opened = Blas::open(path, self.context()?).map(Arc::new);
+            opened.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| error!(Unsupported, "{error}"))
+        };
+        let code = Code::Library(Product::new(product.clone(), blas.get_or_init(open).clone()));
+        Ok(Arc::new(Function { buffers: product.interface().buffers, code }))
     }
 
     unsafe fn launch(&self, commands: &[Command]) -> Result<()> {
-        let _current = self.context.enter()?;
+        let context = self.context()?;
+        let (_current, mut launcher) = (context.enter()?, Launcher::new(context.stream));
         // SAFETY: the context is current, and the caller vouches for the kernels.
-        unsafe { Self::enqueue(commands, self.context.stream) }
+        commands.iter().try_for_each(|command| unsafe { launcher.enqueue(command) })
     }
 
     fn record(&self, commands: &[Command]) -> Result<Handle> {
-        // Capturing on a stream of its own leaves the device's queue to the other threads.
-        let current = self.context.enter()?;
-        let (stream, mut graph, mut executable) = (current.new_stream()?, ptr::null_mut(), ptr::null_mut());
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: captured launches do not run. The stream and the graph are destroyed once, on every path.
-        unsafe {
-            let captured = check(sys::cuStreamBeginCapture_v2(stream, mode), "start a recording").and_then(|()| {
-                let enqueued = Self::enqueue(commands, stream);
-                enqueued.and(check(sys::cuStreamEndCapture(stream, &mut graph), "end a recording"))
-            });
-            let made = captured.and_then(|()| {
-                check(sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0), "prepare a recording")
-            });
-            if !graph.is_null() {
-                sys::cuGraphDestroy(graph);
-            }
-            sys::cuStreamDestroy_v2(stream);
-            made?;
-        }
-        Ok(Arc::new(Graph { context: Arc::clone(&self.context), executable: executable.into() }))
+        Ok(Arc::new(Graph::record(self.context()?, commands)?))
     }
 
     unsafe fn replay(&self, recording: &Handle) -> Result<()> {
-        let _current = self.context.enter()?;
-        let executable =
-            downcast::<Graph>(recording)?.executable.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         // SAFETY: the caller vouches for the kernels and their memory.
-        check(unsafe { sys::cuGraphLaunch(*executable, self.context.stream) }, "replay a recording")
+        unsafe { downcast::<Graph>(recording)?.replay() }
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.context.wait()
+        self.context()?.wait()
     }
 }

@@ -9,6 +9,8 @@ use std::ptr;
 use frit_ir::{Result, bail, ensure, error};
 use libloading::Library;
 
+use crate::libraries;
+
 type Program = *mut c_void;
 type Status = c_int;
 type Create = unsafe extern "C" fn(
@@ -43,15 +45,10 @@ impl Nvrtc {
     /// It looks in `FRIT_NVRTC` alone if that is set, to the library or its folder. Otherwise it tries the library path,
     /// the CUDA toolkit, and the packages of the active Python environment.
     pub fn find(newest_major: i32) -> Result<Self> {
-        let in_folders = |folders: Vec<PathBuf>| -> Vec<PathBuf> {
-            folders.iter().flat_map(|folder| NAMES.iter().map(|name| folder.join(name))).collect()
-        };
-        let chosen = std::env::var_os("FRIT_NVRTC").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let paths = match &chosen {
-            Some(path) if path.is_dir() => in_folders(vec![path.clone()]),
-            Some(path) => vec![path.clone()],
-            None => in_folders(usual_folders()),
-        };
+        let chosen = libraries::chosen("FRIT_NVRTC");
+        // The empty path stands for the library path.
+        let paths =
+            libraries::paths(chosen.as_deref(), NAMES, || [vec![PathBuf::new()], libraries::usual_folders()].concat());
         let fits = |nvrtc: &Self| (12..=newest_major).contains(&nvrtc.version.0);
         paths.iter().filter_map(|path| Self::open(path).ok()).find(fits).ok_or_else(|| {
             let package = if newest_major >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
@@ -99,12 +96,17 @@ impl Nvrtc {
         format!("{}.{}", self.version.0, self.version.1)
     }
 
+    /// The newest compute capability that it compiles for, up to this one.
+    pub(crate) fn target(&self, architecture: i32) -> Option<i32> {
+        self.architectures.iter().copied().rfind(|&known| known <= architecture)
+    }
+
     /// What it is told when compiling for a compute capability, such as 90.
     pub fn options(&self, architecture: i32) -> Result<[String; 2]> {
-        let target = match self.architectures.iter().rfind(|&&known| known <= architecture) {
+        let target = match self.target(architecture) {
             // Hopper's own instructions need its own target.
             Some(90) if architecture == 90 => "sm_90a".to_owned(),
-            Some(&known) if known == architecture => format!("sm_{known}"),
+            Some(known) if known == architecture => format!("sm_{known}"),
             // The driver compiles PTX for a GPU that is newer than NVRTC.
             Some(known) => format!("compute_{known}"),
             None => {
@@ -159,20 +161,4 @@ impl Nvrtc {
             Ok(bytes)
         }
     }
-}
-
-/// The empty path, which stands for the library path, and then the folders that NVRTC is installed in.
-fn usual_folders() -> Vec<PathBuf> {
-    let variables = |names: [&str; 2]| names.map(std::env::var_os).into_iter().flatten().map(PathBuf::from);
-    let children = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut roots: Vec<_> = variables(["CUDA_PATH", "CUDA_HOME"]).chain(["/usr/local/cuda".into()]).collect();
-    for environment in variables(["VIRTUAL_ENV", "CONDA_PREFIX"]) {
-        for library in children(environment.join("lib")).chain([environment.join("Lib")]) {
-            roots.extend(children(library.join("site-packages").join("nvidia")));
-        }
-        roots.push(environment);
-    }
-    let below: &[&str] = if cfg!(windows) { &["bin", "bin/x64", "bin/x86_64"] } else { &["lib64", "lib"] };
-    let folders = roots.iter().flat_map(|root| below.iter().map(|folder| root.join(folder)));
-    [PathBuf::new()].into_iter().chain(folders.filter(|folder| folder.is_dir())).collect()
 }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::cache::{CacheOptions, CacheStatistics, KernelCache, Recipe};
 use crate::driver::{ALIGNMENT, Capabilities, Command, DeviceInfo, Driver, Handle, Range};
 use crate::lang::{Fault, Interface, Kernel, Parameter};
+use crate::library::LibraryProduct;
 
 /// A GPU. Clones share it.
 #[derive(Clone)]
@@ -138,6 +139,19 @@ impl Gpu {
         compilation.load(&compilation.compile(source)?)
     }
 
+    /// A product of the vendor's library, ready to launch.
+    pub(crate) fn library_product(&self, product: &LibraryProduct) -> Result<Function> {
+        Ok(Function { handle: self.driver().library_product(product)?, interface: Arc::new(product.interface()) })
+    }
+
+    /// A buffer in memory that the driver has from elsewhere.
+    ///
+    /// # Safety
+    /// Whenever the buffer is used, `memory` must hold this many bytes and start at a multiple of 16.
+    pub unsafe fn adopt(&self, memory: Handle, bytes: usize) -> Buffer {
+        Buffer { gpu: self.clone(), memory, offset: 0, bytes }
+    }
+
     /// Whether both are handles to one opened device.
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -217,7 +231,7 @@ impl Function {
         };
         let parameters = parameters.iter().filter_map(parameter).collect();
         let buffers = buffers.into_iter().map(Buffer::range).collect();
-        Ok(Command { function: self.handle.clone(), groups, buffers, parameters })
+        Ok(Command { function: self.handle.clone(), groups, buffers, parameters, upcoming: None })
     }
 }
 
@@ -273,6 +287,14 @@ impl Buffer {
         let parts = [(0, words), (words.len(), if rest.is_empty() { rest } else { &last })];
         let mut parts = parts.into_iter().filter(|(_, part)| !part.is_empty());
         parts.try_for_each(|(at, part)| self.gpu.driver().write(&self.memory, self.offset + offset + at, part))
+    }
+
+    /// Queues a copy of all of `source`, which is as large and in another allocation.
+    pub fn copy_from(&self, source: &Self) -> Result<()> {
+        let fits = source.gpu.is(&self.gpu) && source.bytes == self.bytes;
+        ensure!(fits, Invalid, "a buffer is copied to one of another size or device");
+        let (from, to) = ((&source.memory, source.offset), (&self.memory, self.offset));
+        if self.bytes == 0 { Ok(()) } else { self.gpu.driver().copy(from, to, self.bytes) }
     }
 
     /// Waits for the device, and fills `bytes` from `offset`, which is a multiple of 4.

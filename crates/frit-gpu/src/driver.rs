@@ -6,6 +6,7 @@ use std::sync::Arc;
 use frit_ir::{Bytes, Result, ensure, error};
 
 use crate::lang::Kernel;
+use crate::library::LibraryProduct;
 use crate::print::Language;
 
 /// Memory, a loaded kernel or a recording, as its driver knows it. Dropping the last clone frees it, once the work that
@@ -16,7 +17,7 @@ pub type Handle = Arc<dyn Any + Send + Sync>;
 pub const ALIGNMENT: usize = 256;
 
 /// One device with one queue, on which everything happens in the order of the calls. Threads may share it.
-pub trait Driver: Send + Sync {
+pub trait Driver: Any + Send + Sync {
     /// What the device is, and what it can do.
     fn info(&self) -> &DeviceInfo;
 
@@ -29,6 +30,13 @@ pub trait Driver: Send + Sync {
     /// Waits for the queue, and copies from the device. The offset is a multiple of 4, and the range is inside the memory.
     fn read(&self, memory: &Handle, offset: usize, bytes: &mut [u8]) -> Result<()>;
 
+    /// Queues a copy between two allocations, each given with an offset that is a multiple of 4. It may take the rest of
+    /// the last word along.
+    fn copy(&self, (from, start): (&Handle, usize), (to, offset): (&Handle, usize), bytes: usize) -> Result<()> {
+        let mut passing = vec![0; bytes.next_multiple_of(4)];
+        self.read(from, start, &mut passing).and_then(|()| self.write(to, offset, &passing))
+    }
+
     /// Compiles source code to what [`Driver::load`] takes.
     fn compile(&self, source: &str) -> Result<Vec<u8>>;
 
@@ -37,6 +45,12 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// `binary` must come from [`Driver::compile`] on a device of the same identity, for this kernel.
     unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle>;
+
+    /// Makes a product of the vendor's library ready to launch. Only a device with
+    /// [`library_products`](Capabilities::library_products) has any, and a launch is `Unsupported` if the library fails it.
+    fn library_product(&self, _: &LibraryProduct) -> Result<Handle> {
+        Err(error!(Unsupported, "the device has no library of products"))
+    }
 
     /// Queues the commands. Each sees what the earlier ones wrote.
     ///
@@ -73,6 +87,8 @@ pub struct Command {
     pub buffers: Vec<Range>,
     /// One for each of the kernel's parameters.
     pub parameters: Vec<u32>,
+    /// Weights that a launch soon after will read, and that this one may start fetching into the GPU's cache.
+    pub upcoming: Option<Range>,
 }
 
 /// A part of an allocation.
@@ -126,6 +142,8 @@ pub struct Capabilities {
     pub int64: bool,
     /// Whether it has `f64`.
     pub float64: bool,
+    /// Whether a vendor's library of matrix products is installed.
+    pub library_products: bool,
 }
 
 impl Capabilities {
@@ -144,6 +162,7 @@ impl Capabilities {
             allocation_bytes: usize::MAX,
             int64: true,
             float64: is_cuda,
+            library_products: false,
         }
     }
 

@@ -10,6 +10,7 @@ mod device;
 pub mod driver;
 mod kernels;
 pub mod lang;
+pub mod library;
 pub mod print;
 pub mod simulator;
 pub mod user;

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::feed::Feed;
 use crate::runner::{Runner, arguments};
+use crate::stream::{Requests, Stream};
 
 /// When to stop timing.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +25,8 @@ pub enum Budget {
 pub struct Timings {
     /// The median time of a run.
     pub median_ms: f64,
+    /// The mean time, which tells more where sizes vary.
+    pub mean_ms: f64,
     /// The time that 99% of runs stay within.
     pub p99_ms: f64,
     /// The fastest run.
@@ -48,9 +51,21 @@ pub struct Timings {
 }
 
 /// Times runs of a model that took `load` to open and has not run yet. Each computes its outputs afresh.
-pub fn bench(model: &mut Runner, feed: &Feed, load: Duration, budget: Budget) -> Result<Timings> {
+///
+/// With a `stream`, each run after the first has other sizes than the one before.
+pub fn bench(
+    model: &mut Runner,
+    feed: &Feed,
+    load: Duration,
+    budget: Budget,
+    stream: Option<&Stream>,
+) -> Result<Timings> {
     let (inputs, mut outputs) = (arguments(feed), Outputs::default());
+    let mut requests = stream.map(|stream| Requests::new(stream, model, feed));
     let mut timed_run = |is_first: bool| {
+        if let Some(requests) = requests.as_mut().filter(|_| !is_first) {
+            return requests.time_next(model);
+        }
         let start = Instant::now();
         match is_first {
             // The first run leaves its inputs on a GPU, and the others neither send them again nor fetch the outputs.
@@ -78,6 +93,7 @@ pub fn bench(model: &mut Runner, feed: &Feed, load: Duration, budget: Budget) ->
     let ms = |time: Duration| time.as_nanos() as f64 / 1e6;
     Ok(Timings {
         median_ms: ms((samples[(runs - 1) / 2] + samples[runs / 2]) / 2),
+        mean_ms: ms(samples.iter().sum()) / runs as f64,
         p99_ms: ms(samples[runs - 1 - runs / 100]),
         min_ms: ms(samples[0]),
         first_ms: ms(load + first),
@@ -102,10 +118,13 @@ fn peak_mb() -> Option<f64> {
 
 impl fmt::Display for Timings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { median_ms, p99_ms, min_ms, first_ms, load_ms, runs, device, precision, .. } = self;
+        let Self { median_ms, mean_ms, p99_ms, min_ms, first_ms, load_ms, runs, device, precision, .. } = self;
         let threads = self.threads.map(|threads| format!(", threads: {threads}")).unwrap_or_default();
         writeln!(f, "device        {device}, precision: {precision}{threads}")?;
-        writeln!(f, "median        {median_ms:.3} ms (fastest {min_ms:.3}, p99 {p99_ms:.3}, runs: {runs})")?;
+        writeln!(
+            f,
+            "median        {median_ms:.3} ms (fastest {min_ms:.3}, mean {mean_ms:.3}, p99 {p99_ms:.3}, runs: {runs})"
+        )?;
         write!(f, "first answer  {first_ms:.1} ms, of which {load_ms:.1} to open and compile")?;
         self.peak_mb.map_or(Ok(()), |peak| write!(f, "\npeak memory   {peak:.1} MiB"))
     }

@@ -19,6 +19,7 @@ pub mod outputs;
 pub mod runner;
 #[cfg(feature = "segment")]
 pub mod segment;
+pub mod stream;
 pub mod verify;
 
 use std::path::{Path, PathBuf};

@@ -55,7 +55,7 @@ pub fn complete(feed: &mut Feed, model: &Runner, chosen: &[(String, usize)]) -> 
     Ok(())
 }
 
-fn axes(declared: &ValueType) -> Option<&[Axis]> {
+pub(crate) fn axes(declared: &ValueType) -> Option<&[Axis]> {
     match declared {
         ValueType::Tensor { shape, .. } => shape.as_deref(),
         ValueType::Sequence(inner) | ValueType::Optional(inner) => axes(inner),
@@ -63,7 +63,7 @@ fn axes(declared: &ValueType) -> Option<&[Axis]> {
     }
 }
 
-fn axis_name(port: &Port, position: usize, axis: &Axis) -> Option<String> {
+pub(crate) fn axis_name(port: &Port, position: usize, axis: &Axis) -> Option<String> {
     match axis {
         Axis::Fixed(_) => None,
         Axis::Named(name) => Some(name.clone()),

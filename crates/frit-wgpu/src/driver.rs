@@ -243,6 +243,17 @@ impl Driver for Wgpu {
         Ok(())
     }
 
+    fn copy(&self, (from, start): (&Handle, usize), (to, offset): (&Handle, usize), bytes: usize) -> Result<()> {
+        self.flush(&mut lock(&self.pending))?;
+        self.attempt("copy on the device", || {
+            let mut encoder = self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default());
+            let size = bytes.next_multiple_of(4) as u64;
+            encoder.copy_buffer_to_buffer(downcast(from)?, start as u64, downcast(to)?, offset as u64, size);
+            self.queue.submit([encoder.finish()]);
+            Ok(())
+        })
+    }
+
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
         Ok(source.into())
     }

@@ -20,7 +20,7 @@
 //! from, such as `frit-ir`. The wording of messages and explanations may change, and so may the last bits of a result.
 //! The only types of another project that appear here are `f16` and `bf16` of `half` 2, which are [`Element`]s.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 #[cfg(feature = "checkpoint")]
 mod checkpoint;
@@ -70,6 +70,8 @@ pub use tensor::{Tensor, TensorView};
 pub mod __private {
     pub use crate::data::{from_onnx, to_onnx};
     pub use crate::device::describe_host;
+    #[cfg(feature = "cuda")]
+    pub use crate::gpu::interop::{cuda_address, cuda_borrow, cuda_stream, cuda_synchronize_all};
     #[cfg(feature = "gpu")]
     pub use crate::gpu::tensor::device_buffer;
     pub use crate::memory::{machine_memory, parse_size};

@@ -8,8 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::choice::{self, Verdict};
 use super::loaded::{Loaded, Method};
-use crate::Buffer;
-use crate::driver::{ALIGNMENT, Command, Handle};
+use crate::driver::ALIGNMENT;
 use crate::kernels::Kernels;
 
 /// Kernels count elements in 32 bits, and take a position that has wrapped as negative.
@@ -45,17 +44,6 @@ enum Work {
     TooLarge,
 }
 
-/// A binding's dispatches, joined to some memory.
-pub struct Wiring {
-    /// The inputs, the outputs, the arena and the scratch, which this keeps alive.
-    pub memory: Vec<Buffer>,
-    pub commands: Vec<Command>,
-    /// For each stage, its recording once it has one.
-    pub recordings: Vec<Option<Handle>>,
-    /// Whether it has been used before. Recording costs more than it saves for memory and sizes that come only once.
-    pub is_repeated: bool,
-}
-
 #[derive(Default)]
 pub struct Binding {
     /// The sizes that it is for.
@@ -73,7 +61,6 @@ pub struct Binding {
     pub dispatches: Vec<Dispatch>,
     /// The most candidates that any step has.
     pub candidates: usize,
-    pub wiring: Option<Wiring>,
 }
 
 impl Binding {

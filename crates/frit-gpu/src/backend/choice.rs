@@ -146,7 +146,7 @@ pub unsafe fn fastest(
         }
     }
     let times: Vec<_> = entrants.iter().map(|(candidate, _, least)| (*candidate, *least / repeats as u32)).collect();
-    tracing::debug!(?times, "timed a step's candidates");
+    tracing::debug!("a step's candidates take {times:?}");
     let winner = times.into_iter().reduce(|held, next| if next.1 < held.1.mul_f64(MARGIN) { next } else { held });
     winner.map(|(candidate, _)| candidate).ok_or_else(|| error!(Internal, "none of a step's candidates runs"))
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::choice::{self, Verdict};
 use super::{Selection, parallel};
-use crate::kernels::{self, Kernels, Launch};
+use crate::kernels::{self, Code, Kernels, Launch};
 use crate::{Capabilities, Function, Gpu};
 
 pub struct Family {
@@ -79,12 +79,21 @@ pub fn generate(
     Ok((families, members))
 }
 
-/// Gives each launch its function.
+/// Gives each launch its function. A library loads while the kernels compile.
 pub fn compile(families: &mut [Family], gpu: &Gpu) -> Result<()> {
-    let launches = families.iter().flat_map(|family| &family.kernels.launches);
-    let mut functions = gpu.functions(&launches.map(|launch| &launch.kernel).collect::<Vec<_>>())?.into_iter();
+    let (mut kernels, mut products) = (Vec::new(), Vec::new());
+    for launch in families.iter().flat_map(|family| &family.kernels.launches) {
+        match &launch.code {
+            Code::Kernel(kernel) => kernels.push(kernel),
+            Code::Library(product) => products.push(product),
+        }
+    }
+    let load_products = || products.iter().map(|product| gpu.library_product(product)).collect::<Result<Vec<_>>>();
+    let (products, kernels) = parallel::join(load_products, || gpu.functions(&kernels));
+    let (mut products, mut kernels) = (products?.into_iter(), kernels?.into_iter());
     for family in families {
-        family.functions = functions.by_ref().take(family.kernels.launches.len()).collect();
+        let next = |launch: &Launch| if let Code::Kernel(_) = launch.code { kernels.next() } else { products.next() };
+        family.functions = family.kernels.launches.iter().filter_map(next).collect();
     }
     Ok(())
 }
@@ -93,7 +102,7 @@ impl Family {
     fn new(steps: Vec<usize>, kernels: Kernels) -> Self {
         let identify = |launch: &Launch| {
             let numbers: Vec<_> = launch.arguments.iter().chain([&launch.groups]).map(Dim::as_const).collect();
-            (launch.kernel.signature(), numbers)
+            (Signature::of(&launch.code), numbers)
         };
         let has_candidates = kernels.launches.iter().any(|launch| !launch.candidates.is_empty());
         let signature =

@@ -10,6 +10,7 @@ use super::Runner;
 use super::binding::{Dispatch, Stage};
 use super::loaded::Loaded;
 use crate::driver::Command;
+use crate::kernels::Code;
 
 /// A step that takes fewer seconds than this is timed over several replays, since one wait takes as long.
 const BRIEF: f64 = 300e-6;
@@ -83,12 +84,13 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
                 dispatches.iter().map(|dispatch| &kernels.launches[dispatch.launch].description[..]).collect();
             names.dedup();
             let source = |dispatch: &Dispatch| {
-                *printed.entry(&kernels.launches[dispatch.launch].kernel).or_insert_with_key(|kernel| {
+                let Code::Kernel(kernel) = &kernels.launches[dispatch.launch].code else { return None };
+                Some(*printed.entry(kernel).or_insert_with(|| {
                     report.sources.push(kernel.print(loaded.capabilities.language));
                     report.sources.len() - 1
-                })
+                }))
             };
-            sources.insert(dispatches[0].step, dispatches.iter().map(source).collect());
+            sources.insert(dispatches[0].step, dispatches.iter().filter_map(source).collect());
             ran.push((dispatches[0].step, Engine::Kernel, names.join("; ")));
         }
         for stage in &binding.stages {

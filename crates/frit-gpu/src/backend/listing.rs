@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::{family, layout, precision};
 use crate::Capabilities;
+use crate::kernels::Code;
 use crate::lang::Kernel;
 
 /// Inspecting one of its programs gives a step for each distinct kernel, with the source code as the kernel's text.
@@ -25,8 +26,12 @@ impl Listing {
         layout::turn_weights(&mut program, &self.capabilities, self.precision)?;
         precision::narrow(&mut program, self.precision);
         for family in family::generate(&program, (&self.capabilities, self.precision), true)?.0 {
-            for launch in family.kernels.launches.into_iter().filter(|launch| seen.insert(launch.kernel.clone())) {
-                let source = launch.kernel.print(self.capabilities.language);
+            for launch in family.kernels.launches {
+                let Code::Kernel(kernel) = launch.code else { continue };
+                let source = kernel.print(self.capabilities.language);
+                if !seen.insert(kernel) {
+                    continue;
+                }
                 let report = program.steps[family.steps[0]].report(&Sizes::default(), Engine::Kernel, source);
                 sources
                     .push(StepReport { operation: format!("{} ({})", report.operation, launch.description), ..report });

@@ -1,10 +1,11 @@
 //! A program with its kernels compiled and its weights uploaded: what all sessions share.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use frit_compiler::plan::Planner;
-use frit_compiler::{Executable, Home, Program};
-use frit_ir::{Result, Sizes, byte_size};
+use frit_compiler::{Executable, Program};
+use frit_ir::Result;
 
 use super::family::{self, Family};
 use super::weights::Loader;
@@ -43,7 +44,7 @@ pub struct Loaded {
 impl Loaded {
     pub fn new(mut program: Program, backend: &GpuBackend, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
         let (gpu, capabilities, selection) = (backend.gpu.clone(), backend.capabilities.clone(), backend.selection);
-        let bytes_before = loader.bytes;
+        let (start, bytes_before) = (Instant::now(), loader.bytes);
         layout::turn_weights(&mut program, &capabilities, backend.precision)?;
         precision::narrow(&mut program, backend.precision);
 
@@ -53,17 +54,14 @@ impl Loaded {
             if selection == Selection::Fastest {
                 families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
             }
-            family::compile(&mut families, &gpu).map(|()| (families, members))
+            let generated = start.elapsed();
+            family::compile(&mut families, &gpu)?;
+            tracing::debug!("kernels were generated after {generated:?}, and loaded after {:?}", start.elapsed());
+            Ok((families, members))
         };
-        let upload = |buffer: &frit_compiler::Buffer| match &buffer.home {
-            Home::Weight(weight) => {
-                let bytes = byte_size(buffer.dtype, &[Sizes::default().length(&buffer.count)?])?;
-                loader.upload(weight, buffer.dtype, bytes).map(Some)
-            }
-            _ => Ok(None),
-        };
-        let (kernels, weights) =
-            parallel::join(make_kernels, || program.buffers.iter().map(upload).collect::<Result<_>>());
+        let upload =
+            || loader.upload(&program).inspect(|_| tracing::debug!("weights were sent after {:?}", start.elapsed()));
+        let (kernels, weights) = parallel::join(make_kernels, upload);
         let (weights, (families, members)) = (weights?, kernels?);
         let can_fault = families.iter().flat_map(|family| &family.functions).any(Function::can_fault);
 

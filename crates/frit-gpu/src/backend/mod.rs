@@ -19,6 +19,7 @@ mod runner;
 mod target;
 mod tensor;
 mod weights;
+mod wiring;
 
 use std::sync::Arc;
 

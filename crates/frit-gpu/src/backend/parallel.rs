@@ -10,6 +10,8 @@ fn spawn<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> Option<ScopedJoinHandle<'scope, T>> {
+    let listener = tracing::dispatcher::get_default(Clone::clone);
+    let work = move || tracing::dispatcher::with_default(&listener, work);
     thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).ok()
 }
 

@@ -1,20 +1,20 @@
 //! One session's memory on the device, and the loop that runs a program in it.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use frit_compiler::{BufferId, Home, Inputs, Report};
-use frit_ir::{Context, DType, Limits, Result, Signature, Sizes, Tensor, byte_size, ensure, error};
+use frit_compiler::{Home, Inputs, Report};
+use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
 
-use super::binding::{Binding, Dispatch, Stage, Wiring};
+use super::DeviceTensor;
+use super::binding::{Binding, Stage};
 use super::loaded::{Loaded, Method};
 use super::tensor::allocate_roomy;
-use super::{DeviceTensor, choice};
-use crate::driver::Command;
+use super::wiring::{WIRINGS, Wiring};
 use crate::{Buffer, Faults};
 
-/// How many sets of sizes a session keeps, in each segment. Each has at most one recording of each stage.
-const BINDINGS: usize = 32;
+/// How many sets of sizes a session keeps in each segment: as many as hold about this many steps, within bounds.
+const BOUND_STEPS: usize = 1 << 16;
+const MOST_BINDINGS: usize = 512;
 
 /// A loaded program with memory of its own. Every run ends with the device idle.
 pub struct Runner {
@@ -22,17 +22,19 @@ pub struct Runner {
     pub(super) sizes: Sizes,
     /// For each segment, the most recently used first.
     pub(super) bindings: Vec<Vec<Binding>>,
+    /// The same.
+    pub(super) wirings: Vec<Vec<Wiring>>,
     /// For each step, a runner for each of its subprograms.
     pub(super) children: Vec<Vec<Runner>>,
     /// While steps are timed, the seconds that each has taken.
     pub(super) times: Option<Vec<f64>>,
     /// The arena: for each segment, the pieces of its chunk.
-    chunks: Vec<Vec<Buffer>>,
+    pub(super) chunks: Vec<Vec<Buffer>>,
     /// At most one.
-    scratch: Vec<Buffer>,
-    faults: Option<Faults>,
+    pub(super) scratch: Vec<Buffer>,
+    pub(super) faults: Option<Faults>,
     /// During a run, the inputs and then the outputs that have their places so far.
-    terminals: Vec<Option<Buffer>>,
+    pub(super) terminals: Vec<Option<Buffer>>,
     /// Where inputs from the host go, and where outputs for it come from.
     staged_inputs: Vec<DeviceTensor>,
     staged_outputs: Vec<DeviceTensor>,
@@ -49,6 +51,7 @@ impl Runner {
         Self {
             sizes: Sizes::default(),
             bindings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
+            wirings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
             children: children.collect(),
             times: None,
             chunks: vec![Vec::new(); loaded.program.segments.len()],
@@ -172,35 +175,10 @@ impl Runner {
             if self.bindings[segment][0].has_trials() {
                 // The plan depends only on the sizes, so what is alive stays where it is.
                 self.bindings[segment][0] = Binding::new(loaded, segment, &self.bindings[segment][0].sizes)?;
+                self.wirings[segment].clear();
             }
         }
         Ok(())
-    }
-
-    /// Runs the fastest of a step's candidates, and first times them unless that is known by now.
-    fn run_trial(&self, segment: usize, candidates: &[Range<usize>], key: Signature) -> Result<()> {
-        let (gpu, dispatches) = (&self.loaded.gpu, &self.bindings[segment][0].dispatches);
-        let commands = |candidate: usize, weights_of: usize| -> Result<Vec<_>> {
-            dispatches[candidates[candidate].clone()]
-                .iter()
-                .map(|dispatch| self.command(dispatch, weights_of))
-                .collect()
-        };
-        let Some(&Dispatch { step, family, .. }) = dispatches.get(candidates[0].start) else { return Ok(()) };
-        let fastest = match gpu.cache().choice(key).filter(|&known| known < candidates.len()) {
-            Some(known) => known,
-            None => {
-                // In a run, each step of the family reads other weights, which the GPU's cache may have lost.
-                let steps = &self.loaded.families[family].steps;
-                let repeat = |candidate, repeat: usize| commands(candidate, steps[repeat % steps.len()]);
-                // SAFETY: as in `run_dispatches`. The weights of one family have the same sizes.
-                let fastest = unsafe { choice::fastest(gpu.driver(), candidates.len(), repeat) };
-                let fastest = fastest.context(|| self.loaded.program.steps[step].label())?;
-                gpu.cache().keep_choice(key, fastest).min(candidates.len() - 1)
-            }
-        };
-        // SAFETY: as in `run_dispatches`.
-        unsafe { gpu.driver().launch(&commands(fastest, step)?) }
     }
 
     /// Waits for the device, and reports the first fault that a kernel has recorded.
@@ -225,7 +203,7 @@ impl Runner {
             Some(found) => bindings[..=found].rotate_right(1),
             None => {
                 let binding = Binding::new(&self.loaded, segment, &self.sizes)?;
-                bindings.truncate(BINDINGS - 1);
+                bindings.truncate((BOUND_STEPS / (self.loaded.methods.len() + 1)).clamp(WIRINGS, MOST_BINDINGS) - 1);
                 bindings.insert(0, binding);
             }
         }
@@ -268,49 +246,6 @@ impl Runner {
         Ok(())
     }
 
-    fn unwire(&mut self) {
-        self.bindings.iter_mut().flatten().for_each(|binding| binding.wiring = None);
-    }
-
-    /// Makes the commands of the segment's binding, unless it has them for the same memory.
-    fn wire(&mut self, segment: usize) -> Result<()> {
-        let memory =
-            || self.terminals.iter().flatten().chain(self.chunks[..=segment].iter().flatten()).chain(&self.scratch);
-        if let Some(wiring) = &mut self.bindings[segment][0].wiring
-            && wiring.memory.len() == memory().count()
-            && wiring.memory.iter().zip(memory()).all(|(old, new)| old.starts_with(new))
-        {
-            wiring.is_repeated = true;
-            return Ok(());
-        }
-        let binding = &self.bindings[segment][0];
-        let commands =
-            binding.dispatches.iter().map(|dispatch| self.command(dispatch, dispatch.step)).collect::<Result<_>>()?;
-        let (memory, recordings) = (memory().cloned().collect(), vec![None; binding.stages.len()]);
-        self.bindings[segment][0].wiring = Some(Wiring { memory, commands, recordings, is_repeated: false });
-        Ok(())
-    }
-
-    /// A dispatch on its step's buffers, but with the float weights of a step of the same family.
-    fn command(&self, dispatch: &Dispatch, weights_of: usize) -> Result<Command> {
-        let (program, family) = (&self.loaded.program, &self.loaded.families[dispatch.family]);
-        let faults = self.faults.as_ref().ok_or_else(|| error!(Internal, "a run has no record for its faults"))?;
-        let buffer = |&id: &BufferId| match program.buffers.get(id.0) {
-            Some(buffer) => {
-                let is_lent = buffer.dtype.is_float() && matches!(buffer.home, Home::Weight(_));
-                self.buffer(family.counterpart(program, id, if is_lent { weights_of } else { dispatch.step }).0)
-            }
-            None => {
-                let bytes = &dispatch.scratch[id.0 - program.buffers.len()];
-                self.scratch[0].slice(bytes.start, bytes.len())
-            }
-        };
-        let buffers =
-            family.kernels.launches[dispatch.launch].buffers.iter().map(buffer).collect::<Result<Vec<_>>>()?;
-        let tag = (faults, dispatch.step as u32);
-        family.functions[dispatch.launch].command(dispatch.groups, &buffers, &dispatch.arguments, tag)
-    }
-
     /// Where a buffer of the program is in this run, once its segment has started.
     pub(super) fn buffer(&self, id: usize) -> Result<Buffer> {
         let (program, buffer) = (&self.loaded.program, &self.loaded.program.buffers[id]);
@@ -325,26 +260,6 @@ impl Runner {
             }
         };
         found.ok_or_else(|| error!(Internal, "buffer {id} has no memory"))
-    }
-
-    fn run_dispatches(&mut self, segment: usize, stage: usize, dispatches: Range<usize>) -> Result<()> {
-        let (driver, binding) = (self.loaded.gpu.driver(), &mut self.bindings[segment][0]);
-        let Some(wiring) = binding.wiring.as_mut().filter(|_| !dispatches.is_empty()) else { return Ok(()) };
-        let (commands, recording) = (&wiring.commands[dispatches.clone()], &mut wiring.recordings[stage]);
-        if wiring.is_repeated && recording.is_none() {
-            *recording = Some(driver.record(commands)?);
-        }
-        // SAFETY: each kernel stays inside the views of its step, and checks the indices that come from data. The binding
-        // proved that the views lie inside their buffers, and the wiring keeps those alive.
-        unsafe {
-            match (&mut self.times, recording) {
-                (Some(times), _) => {
-                    super::inspect::time(&self.loaded, &binding.dispatches[dispatches], commands, times)
-                }
-                (None, Some(recording)) => driver.replay(recording),
-                (None, None) => driver.launch(commands),
-            }
-        }
     }
 }
 

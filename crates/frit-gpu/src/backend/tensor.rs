@@ -23,6 +23,12 @@ impl DeviceTensor {
         Ok(Self { dtype, shape: shape.to_vec(), elements: allocation.clone(), allocation, epoch: Epoch::default() })
     }
 
+    /// A tensor in `buffer`, which it must fill.
+    pub fn in_buffer(buffer: Buffer, dtype: DType, shape: &[usize]) -> Result<Self> {
+        ensure!(byte_size(dtype, shape)? == buffer.bytes(), Internal, "a tensor does not fill its buffer");
+        Ok(Self { dtype, shape: shape.to_vec(), elements: buffer.clone(), allocation: buffer, epoch: Epoch::default() })
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -1,12 +1,16 @@
-//! Computes weights on the host and uploads them, one at a time, and shares them between the programs of one model.
+//! Computes weights on the host and uploads them, a few at a time, and shares them between the programs of one model.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use frit_compiler::{Backend, Options, Program, Weight, compile};
-use frit_ir::{Context, DType, Graph, Limits, Result, Tensor, TensorType};
+use frit_compiler::{Backend, Home, Options, Program, Weight, compile};
+use frit_ir::{Context, DType, Graph, Limits, Result, Sizes, Tensor, TensorType, byte_size};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::parallel;
 use crate::{Buffer, Gpu};
+
+/// How many weights are on their way at once. Each is held on the host meanwhile.
+const IN_FLIGHT: usize = 8;
 
 /// A weight, and the type that it is stored in.
 type Key = (Weight, DType);
@@ -43,20 +47,40 @@ impl Store {
 }
 
 impl Loader<'_> {
-    /// The weight on the device, as `dtype`. It takes `bytes` there.
-    pub fn upload(&mut self, weight: &Weight, dtype: DType, bytes: usize) -> Result<Arc<Buffer>> {
-        self.limits.check_time()?;
-        let key = (weight.clone(), dtype);
-        if self.counted.insert(key.clone()) {
-            self.bytes = self.bytes.saturating_add(bytes);
-            self.limits.check_memory(self.bytes, "with its weights, the model")?;
+    /// For each buffer of `program`, its elements on the device if it is a weight.
+    pub fn upload(&mut self, program: &Program) -> Result<Vec<Option<Arc<Buffer>>>> {
+        let key = |buffer: &frit_compiler::Buffer| match &buffer.home {
+            Home::Weight(weight) => Some((weight.clone(), buffer.dtype)),
+            _ => None,
+        };
+        let keys: Vec<_> = program.buffers.iter().map(key).collect();
+        let mut distinct = FxHashMap::default();
+        for (key, buffer) in keys.iter().zip(&program.buffers).filter_map(|(key, buffer)| Some((key.as_ref()?, buffer)))
+        {
+            let bytes = byte_size(buffer.dtype, &[Sizes::default().length(&buffer.count)?])?;
+            distinct.insert(key, bytes);
+            if self.counted.insert(key.clone()) {
+                self.bytes = self.bytes.saturating_add(bytes);
+                self.limits.check_memory(self.bytes, "with its weights, the model")?;
+            }
         }
-        if let Some(known) = self.store.uploaded().get(&key).and_then(Weak::upgrade) {
+        // The largest take longest, so they start first.
+        let mut distinct: Vec<_> = distinct.into_iter().collect();
+        distinct.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        let uploaded = parallel::map(&distinct, IN_FLIGHT, |&(key, _)| Ok((key, self.upload_one(key)?)))?;
+        let uploaded: FxHashMap<_, _> = uploaded.into_iter().collect();
+        Ok(keys.iter().map(|key| key.as_ref().map(|key| Arc::clone(&uploaded[key]))).collect())
+    }
+
+    fn upload_one(&self, key: &Key) -> Result<Arc<Buffer>> {
+        self.limits.check_time()?;
+        if let Some(known) = self.store.uploaded().get(key).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let buffer = Arc::new(self.gpu.upload(self.compute(weight, dtype).context(|| "a constant")?.bytes())?);
+        let (weight, dtype) = key;
+        let buffer = Arc::new(self.gpu.upload(self.compute(weight, *dtype).context(|| "a constant")?.bytes())?);
         weight.sources().for_each(Tensor::release);
-        self.store.uploaded().insert(key, Arc::downgrade(&buffer));
+        self.store.uploaded().insert(key.clone(), Arc::downgrade(&buffer));
         Ok(buffer)
     }
 

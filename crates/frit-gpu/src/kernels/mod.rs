@@ -11,6 +11,7 @@ mod attention;
 mod context;
 mod cores;
 mod indexing;
+mod library;
 mod map;
 mod operand;
 mod product;
@@ -27,15 +28,23 @@ use frit_ir::{DType, Dim, ErrorKind, Op, Result, TensorType, bail};
 
 use crate::Capabilities;
 use crate::lang::{Builder, Kernel, Value};
+use crate::library::LibraryProduct;
 use crate::user::General;
 use context::Context;
 
 /// The threads in a group, unless a template has its reasons.
 const THREADS: usize = 256;
 
+/// What a launch runs.
+#[derive(Hash)]
+pub enum Code {
+    Kernel(Kernel),
+    Library(LibraryProduct),
+}
+
 /// One launch, at any sizes.
 pub struct Launch {
-    pub kernel: Kernel,
+    pub code: Code,
     /// The algorithm, for people.
     pub description: String,
     /// It is skipped if this is zero.
@@ -112,7 +121,7 @@ pub fn lower(
         Op::SegmentReduce(kind) => sparse::segment_reduce(l, *kind),
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
-        Op::MatMul => product::matmul(l),
+        Op::MatMul => library::or_generated(l, product::matmul),
         Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),
         Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),
         Op::Pool { kind, taps, window } => windows::pool(l, *kind, taps, window),
@@ -131,12 +140,22 @@ impl Lowering<'_> {
         let builder = Builder::unchecked(threads);
         let context = Context::new(&builder, self);
         let groups = write(&context);
-        let (kernel, (buffers, arguments)) = (builder.finish()?, context.arguments());
+        let (kernel, arguments) = (builder.finish()?, context.arguments());
         self.capabilities.check(&kernel)?;
+        self.add_launch(Code::Kernel(kernel), description, groups, arguments);
+        Ok(())
+    }
+
+    fn add_launch(
+        &mut self,
+        code: Code,
+        description: &str,
+        groups: Dim,
+        (buffers, arguments): (Vec<BufferId>, Vec<Dim>),
+    ) {
         let (description, conditions) = (description.to_owned(), self.conditions.clone());
         let candidates = self.candidates.clone();
-        self.made.launches.push(Launch { kernel, description, groups, conditions, candidates, buffers, arguments });
-        Ok(())
+        self.made.launches.push(Launch { code, description, groups, conditions, candidates, buffers, arguments });
     }
 
     /// Adds a launch with one thread for every `lanes` of `count` elements. `write` gets the first of them.

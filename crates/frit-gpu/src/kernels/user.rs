@@ -3,7 +3,7 @@
 use frit_compiler::View;
 use frit_ir::{CustomOp, Dim, Error, ErrorKind, Expr, Result, Scalar, ensure};
 
-use super::{Launch, Lowering, map};
+use super::{Code, Lowering, map};
 use crate::lang::Parameter;
 use crate::user::{General, Instance};
 
@@ -37,7 +37,6 @@ pub fn general(l: &mut Lowering<'_>, general: &General) -> Result<()> {
         map::map(l, &Expr::build(&[], |e, _| Ok(e.constant(Scalar::from_bits(output.dtype, 0))))?, &[], output)?;
     }
     let (description, buffers) = (format!("kernel {name:?}"), views.iter().map(|view| view.buffer).collect());
-    let (conditions, candidates) = Default::default();
-    l.made.launches.push(Launch { kernel, description, groups, conditions, candidates, buffers, arguments });
+    l.add_launch(Code::Kernel(kernel), &description, groups, (buffers, arguments));
     Ok(())
 }

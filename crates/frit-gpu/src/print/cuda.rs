@@ -2,7 +2,7 @@
 
 use frit_ir::{Binary, DType, Scalar, Unary};
 
-use super::{Dialect, ENTRY, body, helpers, operator};
+use super::{Dialect, ENTRY, OVERLAPS, body, helpers, operator};
 use crate::lang::{Atomic, Function, Kernel};
 
 struct Cuda;
@@ -16,7 +16,12 @@ pub fn print(kernel: &Kernel) -> String {
     });
     let arguments: Vec<_> =
         buffers.chain((0..interface.parameters.len()).map(|at| format!("unsigned p{at}"))).collect();
-    let body = body(kernel, &Cuda);
+    let arguments = [arguments, vec!["const char* upcoming, unsigned upcoming_bytes".to_owned()]].concat();
+    let mut body = body(kernel, &Cuda);
+    if !body.contains(OVERLAPS) {
+        body = format!("    {}\n{body}", await_earlier_launches());
+    }
+    body.insert_str(0, "    frit_fetch_ahead(upcoming, upcoming_bytes);\n");
     let resident = if interface.resident == 0 { String::new() } else { format!(", {}", interface.resident) };
     format!(
         "{}extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {ENTRY}({}) {{
@@ -29,6 +34,11 @@ pub fn print(kernel: &Kernel) -> String {
         arguments.join(", "),
         threads = interface.threads,
     )
+}
+
+/// The compiler may move a load of memory that a kernel never writes above any instruction, but not above a return.
+pub fn await_earlier_launches() -> String {
+    format!("if (!{OVERLAPS}()) return;")
 }
 
 /// The type that moves this many bytes.

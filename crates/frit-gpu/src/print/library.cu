@@ -1,3 +1,25 @@
+__device__ __forceinline__ bool frit_await_earlier_launches() {
+#if __CUDA_ARCH__ >= 900
+    // The clock never gets that far, but only after the wait can the compiler tell.
+    unsigned long long now;
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");
+    return now != ~0ull;
+#else
+    return true;
+#endif
+}
+
+__device__ __forceinline__ void frit_fetch_ahead(const char* weights, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0 && blockIdx.x < 128u) {
+        #pragma unroll 1
+        for (unsigned at = 8192u * blockIdx.x; at < bytes; at += 8192u * min(gridDim.x, 128u)) {
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(weights + at), "r"(min(bytes - at, 8192u)));
+        }
+    }
+#endif
+}
+
 __device__ __forceinline__ float frit_exp2(float x) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

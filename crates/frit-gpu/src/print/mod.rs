@@ -11,11 +11,14 @@ use crate::lang::{Atomic, Function, Instruction, Kernel, Place, Statement, Term}
 /// The name of every kernel's entry point.
 pub const ENTRY: &str = "frit_kernel";
 
+/// CUDA source that has these words waits for earlier launches by itself, so its own may start before they end.
+pub const OVERLAPS: &str = "frit_await_earlier_launches";
+
 /// A language that kernels are printed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Language {
-    /// CUDA C. The entry point takes a pointer for each buffer, then an `unsigned` for each parameter, and its shared
-    /// memory is dynamic.
+    /// CUDA C. The entry point takes a pointer for each buffer, then an `unsigned` for each parameter, and then, if it
+    /// wants them, a pointer to upcoming weights and their bytes. Its shared memory is dynamic.
     Cuda,
     /// WGSL. Binding 0 is a uniform array of the number of groups and then the parameters, and the buffers follow.
     /// Groups are numbered row by row over the first two dimensions of the dispatch.
@@ -138,6 +141,9 @@ impl Printer<'_> {
             }
             Statement::Break => self.line("break;"),
             Statement::Return => self.line("return;"),
+            Statement::Native { instruction: Instruction::AwaitLaunches, .. } => {
+                self.line(&cuda::await_earlier_launches())
+            }
             Statement::Native { instruction, results, updated, args } => {
                 for &result in results {
                     self.line(&format!("{};", self.declaration(result, true, "0")));

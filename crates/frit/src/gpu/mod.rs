@@ -3,6 +3,8 @@
 //! Running a model on a GPU needs none of this: compile it for [`Device::Cuda`] or [`Device::Wgpu`].
 
 mod cache;
+#[cfg(feature = "cuda")]
+pub(crate) mod interop;
 mod launch;
 mod sources;
 pub(crate) mod tensor;
