@@ -5,7 +5,7 @@ use std::fmt;
 use frit::{Result, Tensor};
 
 use crate::bad_input;
-use crate::resample::resize;
+use crate::resample::{Kind, resize};
 
 /// The most pixels in a picture, so that a position in a mask fits 32 bits.
 const MAX_PIXELS: usize = 1 << 30;
@@ -41,9 +41,9 @@ impl<'a> Image<'a> {
     /// Stretched to a square, rounded to bytes, and scaled to -1..1, as `[1, 3, side, side]`.
     pub(crate) fn pixel_values(self, side: usize) -> Result<Tensor> {
         let mut pixels = Vec::new();
-        resize(self.rgb.as_chunks::<3>().0, self.size, [side; 2], true, |line| pixels.extend_from_slice(line));
+        resize(self.rgb.as_chunks::<3>().0, self.size, [side; 2], Kind::Picture, |line| pixels.extend_from_slice(line));
         let planes = (0..3).flat_map(|channel| pixels[channel..].iter().step_by(3));
-        Tensor::new(&[1, 3, side, side], planes.map(|level| level.round() / 127.5 - 1.0).collect())
+        Tensor::new(&[1, 3, side, side], planes.map(|level| level / 127.5 - 1.0).collect())
     }
 }
 

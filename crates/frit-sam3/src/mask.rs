@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::resample::resize;
+use crate::resample::{Kind, resize};
 
 /// The pixels of a picture that belong to an instance. It is held as runs, so it takes little memory.
 #[derive(Clone, PartialEq, Eq)]
@@ -18,7 +18,7 @@ impl Mask {
         // Transposed, the lines of the resized grid are the picture's columns.
         let columns: Vec<_> = (0..side * side).map(|cell| [chance(cell / side, cell % side)]).collect();
         let (mut ends, mut position) = (Vec::new(), 0);
-        resize(&columns, [side; 2], [size[1], size[0]], false, |column| {
+        resize(&columns, [side; 2], [size[1], size[0]], Kind::Mask, |column| {
             for &chance in column {
                 if (chance > 0.5) != (ends.len() % 2 == 1) {
                     ends.push(position);

@@ -1,13 +1,30 @@
 //! Bilinear resampling, as weights along one axis.
 
+/// How transformers resizes each kind of grid.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// Shrinking widens the filter, and levels are rounded to whole numbers after each axis.
+    Picture,
+    /// Neither.
+    Mask,
+}
+
+impl Kind {
+    fn round(self, values: &mut [f32]) {
+        if self == Self::Picture {
+            values.iter_mut().for_each(|level| *level = f32::from((*level + 0.5) as u8));
+        }
+    }
+}
+
 /// For each output position, the first input position that it reads and the weights from there on.
 struct Taps(Vec<(usize, Vec<f32>)>);
 
 impl Taps {
-    /// Stretches `from` positions to `to`, with centres at half pixels. With `antialias`, shrinking widens the filter.
-    fn new(from: usize, to: usize, antialias: bool) -> Self {
+    /// Stretches `from` positions to `to`, with centres at half pixels.
+    fn new(from: usize, to: usize, kind: Kind) -> Self {
         let scale = from as f64 / to as f64;
-        let reach = if antialias { scale.max(1.0) } else { 1.0 };
+        let reach = if kind == Kind::Picture { scale.max(1.0) } else { 1.0 };
         let taps = |position: usize| {
             let centre = (position as f64 + 0.5) * scale;
             let (first, end) = ((centre - reach + 0.5) as usize, ((centre + reach + 0.5) as usize).min(from));
@@ -37,23 +54,25 @@ pub fn resize<T: Copy + Into<f32>, const CHANNELS: usize>(
     pixels: &[[T; CHANNELS]],
     from: [usize; 2],
     to: [usize; 2],
-    antialias: bool,
+    kind: Kind,
     mut visit: impl FnMut(&[f32]),
 ) {
-    let (across, length) = (Taps::new(from[0], to[0], antialias), to[0] * CHANNELS);
+    let (across, length) = (Taps::new(from[0], to[0], kind), to[0] * CHANNELS);
     let (mut line, mut narrowed) = (vec![0.0; length], Vec::new());
     // Only the lines in use are held at their new width, from this one on.
     let mut held = 0;
-    for (first, weights) in Taps::new(from[1], to[1], antialias).0 {
+    for (first, weights) in Taps::new(from[1], to[1], kind).0 {
         narrowed.drain(..((first - held) * length).min(narrowed.len()));
         held = first;
         for source in first + narrowed.len() / length..first + weights.len() {
             across.along(&pixels[source * from[0]..][..from[0]], &mut narrowed);
+            kind.round(&mut narrowed[(source - first) * length..]);
         }
         line.fill(0.0);
         for (source, weight) in narrowed.chunks_exact(length).zip(weights) {
             line.iter_mut().zip(source).for_each(|(sum, value)| *sum += weight * value);
         }
+        kind.round(&mut line);
         visit(&line);
     }
 }
@@ -81,16 +100,16 @@ mod tests {
 
     #[test]
     fn growing_interpolates_and_shrinking_averages() {
-        let resized = |levels: &[u8], from, to, antialias| {
+        let resized = |levels: &[u8], from, to, kind| {
             let mut lines = Vec::new();
-            resize(levels.as_chunks::<1>().0, from, to, antialias, |line| lines.extend_from_slice(line));
+            resize(levels.as_chunks::<1>().0, from, to, kind, |line| lines.extend_from_slice(line));
             lines
         };
-        assert_eq!(resized(&[0, 8], [2, 1], [4, 1], false), [0.0, 2.0, 6.0, 8.0]);
-        assert_eq!(resized(&[0, 8], [1, 2], [1, 4], false), [0.0, 2.0, 6.0, 8.0]);
+        assert_eq!(resized(&[0, 8], [2, 1], [4, 1], Kind::Mask), [0.0, 2.0, 6.0, 8.0]);
+        assert_eq!(resized(&[0, 8], [1, 2], [1, 4], Kind::Picture), [0.0, 2.0, 6.0, 8.0]);
         let stripe = [0, 0, 0, 0, 0, 4, 0, 64];
-        assert_eq!(resized(&stripe, [1, 8], [1, 2], false), [0.0, 2.0]);
-        assert!((resized(&stripe, [1, 8], [1, 2], true)[1] - (4.0 * 0.875 + 64.0 * 0.625) / 3.5).abs() < 1e-4);
+        assert_eq!(resized(&stripe, [1, 8], [1, 2], Kind::Mask), [0.0, 2.0]);
+        assert_eq!(resized(&stripe, [1, 8], [1, 2], Kind::Picture)[1], ((4.0 * 0.875 + 64.0 * 0.625) / 3.5f32).round());
     }
 
     #[test]

@@ -31,7 +31,7 @@ type Area = [Range<u32>; 2];
 pub fn draw(picture: &mut RgbImage, instances: &[Instance]) {
     // Lines and figures grow with the picture, so that they look the same when it is shown whole.
     let extent = (picture.width() as f32 * picture.height() as f32).sqrt();
-    let (line, figures) = ((extent / 400.0).round().max(1.0) as u32, (extent / 64.0).max(8.0));
+    let (line, figures) = ((extent / 320.0).round().max(1.0) as u32, (extent / 64.0).max(8.0));
     draw_masks(picture, instances, line.div_ceil(2));
     let areas: Vec<_> = instances.iter().map(|instance| area(picture, instance.bounds)).collect();
     for (index, [columns, rows]) in areas.iter().enumerate().rev() {
