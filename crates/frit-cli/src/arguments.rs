@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use frit::{Device, Precision, Profile};
 use frit_tools::bench::Budget;
 use frit_tools::compare::Tolerance;
@@ -30,7 +30,7 @@ pub enum Command {
     Bench(Bench),
     /// Shows the steps that a model compiles to, and the memory that they take
     Explain(Explain),
-    /// Checks models against the outputs that are expected of them
+    /// Checks models against their expected outputs, or step by step against the plain evaluator
     Verify(Verify),
     /// Finds everything in a picture that a phrase names, with SAM 3
     #[cfg(feature = "segment")]
@@ -98,9 +98,12 @@ pub struct Explain {
     /// Also times each step
     #[arg(long)]
     pub measure: bool,
+    /// Writes a report instead, as one page that has each step's time against the machine's limit
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    pub html: Option<PathBuf>,
     /// Prints the source of the GPU kernels instead, as cuda, wgsl or msl. It needs no GPU
     #[cfg(feature = "gpu")]
-    #[arg(long, value_name = "LANGUAGE", conflicts_with_all = ["measure", "json"])]
+    #[arg(long, value_name = "LANGUAGE", conflicts_with_all = ["measure", "json", "html"])]
     pub kernels: Option<frit::gpu::Language>,
     /// Prints one JSON object
     #[arg(long)]
@@ -118,9 +121,21 @@ pub struct Sizes {
 
 #[derive(Args)]
 pub struct Verify {
-    /// A folder with model.onnx and test_data_set_N, or a folder of those
+    /// A folder with model.onnx and test_data_set_N, or a folder of those. With --against, one MODEL
     #[arg(required = true, value_name = "CASE")]
     pub cases: Vec<PathBuf>,
+    /// Finds the first step where the device or the precision departs from this
+    #[arg(long, value_name = "STANDARD")]
+    pub against: Option<Standard>,
+    /// With --against: a folder of input_K.pb, an .npz file or a .safetensors file
+    #[arg(long, value_name = "PATH", requires = "against")]
+    inputs: Option<PathBuf>,
+    /// With --against: one input, from an .npy, .pb or .mtx file
+    #[arg(short = 'i', value_name = "NAME=FILE", requires = "against")]
+    named_inputs: Vec<String>,
+    /// With --against: the length of a named axis, in the inputs that are made up
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = named_length, requires = "against")]
+    lengths: Vec<(String, usize)>,
     /// The relative tolerance of each float [default: 1e-3, or 1e-2 for 16 bits and fewer]
     #[arg(long, value_name = "X", value_parser = non_negative)]
     rtol: Option<f64>,
@@ -137,7 +152,34 @@ pub struct Verify {
     pub engine: Engine,
 }
 
+/// What a device is compared with.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Standard {
+    /// The plain evaluator
+    Reference,
+}
+
 impl Verify {
+    /// The wrong usage that the flags' own rules can't express.
+    pub fn check(&self) -> Result<(), clap::Error> {
+        match self.against.is_some() && self.cases.len() > 1 {
+            true => Err(clap::Error::raw(clap::error::ErrorKind::TooManyValues, "--against takes one model\n")),
+            false => Ok(()),
+        }
+    }
+
+    /// What `--against` runs. A case stands for its model, with the inputs of its first data set.
+    pub fn job(&self) -> (Job, Sizes) {
+        let (model, own_inputs) = frit_tools::verify::model_and_inputs(&self.cases[0]);
+        let (inputs, named_inputs) = (self.inputs.clone().or(own_inputs), self.named_inputs.clone());
+        (Job { model, inputs, named_inputs, engine: self.engine.clone() }, Sizes { chosen: self.lengths.clone() })
+    }
+
+    /// The tolerance, if a flag sets it.
+    pub fn chosen_tolerance(&self) -> Option<Tolerance> {
+        self.l2.or(self.rtol).or(self.atol).map(|_| self.tolerance())
+    }
+
     pub fn tolerance(&self) -> Tolerance {
         self.l2.map_or(Tolerance::Elementwise { relative: self.rtol, absolute: self.atol }, Tolerance::Norm)
     }
@@ -151,14 +193,14 @@ pub struct Job {
     /// A folder of input_K.pb, an .npz file or a .safetensors file
     #[arg(long, value_name = "PATH")]
     pub inputs: Option<PathBuf>,
-    /// One input, from an .npy or .pb file
+    /// One input, from an .npy, .pb or .mtx file
     #[arg(short = 'i', value_name = "NAME=FILE")]
     pub named_inputs: Vec<String>,
     #[command(flatten)]
     pub engine: Engine,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Compiling and running")]
 pub struct Engine {
     #[arg(long, value_name = "D", default_value = "cpu")]
@@ -176,7 +218,7 @@ pub struct Engine {
     /// A compile profile in TOML, which the other flags override
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
-    /// Gives up on a run after this many seconds
+    /// Gives up on compiling, or on a run, after this many seconds
     #[arg(long, value_name = "S", value_parser = seconds)]
     timeout: Option<Duration>,
     /// Fails if a step has no kernel on the device

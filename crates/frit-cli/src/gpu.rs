@@ -18,7 +18,7 @@ pub fn kernels(arguments: &Explain, language: Language) -> Result<()> {
     // The model is only opened for its inputs, and no device is asked for.
     let path = frit_tools::locate(&arguments.job.model)?;
     let settings = arguments.job.engine.settings(own_profile(&path)?)?;
-    let model = Runner::open(&path, &kernels::without_device(&settings))?;
+    let model = Runner::open(&path, &settings.for_reference())?;
     let feed = crate::inputs(&arguments.job, &model, Some(&arguments.sizes))?;
     console::result(console::printable(kernels::sources(&model, &feed, language, settings.profile)?))
 }

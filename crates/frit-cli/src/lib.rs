@@ -22,7 +22,7 @@ use clap::Parser;
 use frit_tools::feed::Feed;
 use frit_tools::outputs::summary;
 use frit_tools::runner::Runner;
-use frit_tools::{Result, bench, explain, made_up};
+use frit_tools::{Result, bench, explain, html, made_up};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
@@ -32,7 +32,12 @@ pub type Relaunch<'a> = &'a dyn Fn() -> std::io::Result<Process>;
 
 /// Runs the command with the `words` that follow its name. The exit status is 0, 1 for an error, or 2 for wrong usage.
 pub fn main(words: &[OsString], relaunch: Relaunch<'_>) -> u8 {
-    let Arguments { command, worker_from } = match Arguments::try_parse_from([&["frit".into()], words].concat()) {
+    let checked = |arguments: Arguments| match &arguments.command {
+        Command::Verify(verify) => verify.check().map(|()| arguments),
+        _ => Ok(arguments),
+    };
+    let parsed = Arguments::try_parse_from([&["frit".into()], words].concat()).and_then(checked);
+    let Arguments { command, worker_from } = match parsed {
         Ok(arguments) => arguments,
         Err(usage) => {
             // If this fails, there is nowhere left to say so.
@@ -45,6 +50,7 @@ pub fn main(words: &[OsString], relaunch: Relaunch<'_>) -> u8 {
         Command::Run(arguments) => run(arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
         Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Verify(arguments) if arguments.against.is_some() => verify::against_reference(arguments),
         Command::Verify(arguments) => verify::main(arguments, worker_from, words, relaunch),
         #[cfg(feature = "segment")]
         Command::Segment(arguments) => segment::main(arguments).map(|()| ExitCode::SUCCESS),
@@ -86,7 +92,10 @@ fn explain(arguments: &Explain) -> Result<()> {
     }
     let (mut model, _) = open(&arguments.job)?;
     let feed = inputs(&arguments.job, &model, Some(&arguments.sizes))?;
-    let explanation = explain::explain(&mut model, &feed, arguments.measure)?;
+    if let Some(file) = &arguments.html {
+        return html::write(file, &arguments.job.model.to_string_lossy(), &mut model, &feed);
+    }
+    let (explanation, _) = explain::explain(&mut model, &feed, arguments.measure)?;
     match arguments.json {
         true => console::result(explain::to_json(&explanation)),
         false => console::result(console::printable(explain::to_text(&explanation))),

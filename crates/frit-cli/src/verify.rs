@@ -6,10 +6,25 @@ use std::path::PathBuf;
 use std::process::{ExitCode, Stdio};
 
 use frit_tools::Result;
+use frit_tools::bisect::bisect;
 use frit_tools::verify::{Outcome, Status, find_cases, verify};
 
 use crate::arguments::Verify;
 use crate::{Relaunch, console};
+
+/// Compares one model's steps with the plain evaluator's.
+pub fn against_reference(arguments: &Verify) -> Result<ExitCode> {
+    let (job, sizes) = arguments.job();
+    let (mut model, _) = crate::open(&job)?;
+    let feed = crate::inputs(&job, &model, Some(&sizes))?;
+    let verdict = bisect(&mut model, &feed, arguments.chosen_tolerance())?;
+    console::result(if arguments.json {
+        serde_json::json!(verdict).to_string()
+    } else {
+        console::printable(&verdict)
+    })?;
+    Ok(if verdict.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
 
 pub fn main(
     arguments: &Verify,

@@ -1,5 +1,7 @@
 //! Decides whether an output is the expected one.
 
+use std::fmt;
+
 use frit_ir::{DType, List, Scalar, Tensor};
 
 use crate::Value;
@@ -19,6 +21,18 @@ pub enum Tolerance {
     },
     /// The L2 norm of the difference is at most this share of the expected tensor's.
     Norm(f64),
+}
+
+impl fmt::Display for Tolerance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bound = |bound: &Option<f64>| bound.map_or_else(|| "the usual".to_owned(), |bound| format!("{bound:e}"));
+        match self {
+            Self::Elementwise { relative, absolute } => {
+                write!(f, "{} rtol and {} atol", bound(relative), bound(absolute))
+            }
+            Self::Norm(share) => write!(f, "an L2 error of {share:e}"),
+        }
+    }
 }
 
 /// Says how `got` differs from `expected`, unless it is within the tolerance. NaNs and infinities must match.
@@ -70,7 +84,7 @@ fn is_close(got: Scalar, expected: Scalar, tolerance: Tolerance) -> bool {
 }
 
 /// The L2 norm of the difference over that of the expected values, where both are finite.
-fn relative_error(pairs: impl Iterator<Item = (Scalar, Scalar)>) -> f64 {
+pub(crate) fn relative_error(pairs: impl Iterator<Item = (Scalar, Scalar)>) -> f64 {
     let finite = pairs.map(|(a, b)| (a.to_f64(), b.to_f64())).filter(|(a, b)| a.is_finite() && b.is_finite());
     let (error, norm) = finite.fold((0f64, 0f64), |(error, norm), (a, b)| (error.hypot(a - b), norm.hypot(b)));
     if error == 0.0 { 0.0 } else { error / norm }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use frit::{Engine, Explanation, StepInfo};
+use frit_compiler::Report;
 use frit_ir::{Bytes, Result};
 use serde_json::json;
 
@@ -12,12 +13,14 @@ use crate::fusions;
 use crate::runner::Runner;
 
 /// Explains a run on `feed`. To `measure` each step takes about another second, and at least three runs.
-pub fn explain(model: &mut Runner, feed: &Feed, measure: bool) -> Result<Explanation> {
-    let start = Instant::now();
-    let explanation = model.explain(feed, 0)?;
+pub fn explain(model: &mut Runner, feed: &Feed, measure: bool) -> Result<(Explanation, Report)> {
+    let untimed = model.explain(feed, 0)?;
     if !measure {
-        return Ok(explanation);
+        return Ok(untimed);
     }
+    // The first run also chose kernels and touched its memory, so the second tells how long one takes.
+    let start = Instant::now();
+    model.run(feed)?;
     model.explain(feed, (Duration::from_secs(1).div_duration_f64(start.elapsed()) as usize).clamp(3, 200))
 }
 
@@ -27,11 +30,11 @@ pub(crate) fn title(step: &StepInfo) -> String {
     format!("{} of {}{origin}", step.operation, step.inputs.join(", "))
 }
 
-fn kernels(explanation: &Explanation) -> usize {
+pub(crate) fn kernels(explanation: &Explanation) -> usize {
     explanation.steps.iter().filter(|step| step.engine != Engine::Host).count()
 }
 
-fn engine_name(step: &StepInfo) -> &'static str {
+pub(crate) fn engine_name(step: &StepInfo) -> &'static str {
     match step.engine {
         Engine::Host => "host",
         Engine::Fallback => "fallback",

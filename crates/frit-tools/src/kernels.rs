@@ -1,18 +1,11 @@
 //! The source of a model's GPU kernels, and the cache that keeps them compiled.
 
+use frit::Profile;
 use frit::gpu::{DiskCache, KernelSource, Language};
-use frit::{Device, Precision, Profile};
 use frit_ir::{Bytes, Result};
 
 use crate::feed::Feed;
-use crate::runner::{Runner, Settings, arguments};
-
-/// Settings that open a model without preparing it for any device.
-pub fn without_device(settings: &Settings) -> Settings {
-    let mut settings = Settings { device: Device::Reference, ..settings.clone() };
-    settings.profile.precision = Precision::F32;
-    settings
-}
+use crate::runner::{Runner, arguments};
 
 /// Every distinct kernel of a model, each under a comment that says what it computes.
 pub fn sources(model: &Runner, feed: &Feed, language: Language, profile: Profile) -> Result<String> {

@@ -5,11 +5,14 @@
 #![forbid(unsafe_code)]
 
 pub mod bench;
+pub mod bisect;
+pub mod ceilings;
 pub mod compare;
 mod convert;
 pub mod explain;
 pub mod feed;
 mod fusions;
+pub mod html;
 #[cfg(feature = "hub")]
 pub mod hub;
 #[cfg(feature = "gpu")]

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use frit::__private::{declared_type, from_onnx, to_onnx};
-use frit::{Data, Device, Explanation, Model, Profile, Program, Session};
+use frit::__private::{compile_within, declared_type, from_onnx, inspect, to_onnx};
+use frit::{Data, Device, Explanation, Model, Precision, Profile, Program, Session};
+use frit_compiler::Report;
 use frit_ir::{Limits, Result, bail};
 use frit_sam3::Sam3;
 
@@ -18,10 +19,19 @@ pub struct Settings {
     pub device: Device,
     /// How to compile.
     pub profile: Profile,
-    /// How long a run may take.
+    /// How long compiling may take, and each run.
     pub timeout: Option<Duration>,
     /// Whether a step that the device has no kernel for is an error.
     pub strict: bool,
+}
+
+impl Settings {
+    /// The same for the plain evaluator, which prepares a model for no device.
+    #[must_use]
+    pub fn for_reference(&self) -> Self {
+        let profile = self.profile.clone().with_precision(Precision::F32);
+        Self { device: Device::Reference, profile, timeout: self.timeout, strict: false }
+    }
 }
 
 /// A compiled model and a session of it.
@@ -31,6 +41,7 @@ pub struct Runner {
     overridable: Vec<Port>,
     outputs: Vec<Port>,
     strict: bool,
+    pub(crate) timeout: Option<Duration>,
 }
 
 pub(crate) fn is_sam3(path: &Path) -> bool {
@@ -46,12 +57,24 @@ impl Runner {
     /// Opens and compiles a model.
     pub fn open(path: &Path, settings: &Settings) -> Result<Self> {
         let model = if is_sam3(path) { Sam3::open(path)?.model()? } else { Model::open(path)? };
+        Self::new(&model, settings)
+    }
+
+    /// Compiles a model.
+    pub fn new(model: &Model, settings: &Settings) -> Result<Self> {
         let port = |port: &frit::Port| Port { name: port.name().to_owned(), declared: declared_type(port).clone() };
         let [inputs, overridable, outputs] =
             [model.inputs(), model.overridable_inputs(), model.outputs()].map(|ports| ports.iter().map(port).collect());
-        let mut session = model.compile(settings.device, settings.profile.clone())?.session();
+        let mut session = compile_within(model, settings.device, settings.profile.clone(), settings.timeout)?.session();
         session.set_timeout(settings.timeout);
-        Ok(Self { session, inputs, overridable, outputs, strict: settings.strict })
+        Ok(Self { session, inputs, overridable, outputs, strict: settings.strict, timeout: settings.timeout })
+    }
+
+    /// The same model on the plain evaluator.
+    pub(crate) fn on_reference(&self) -> Result<Self> {
+        let settings =
+            Settings { profile: self.program().profile().clone(), timeout: self.timeout, ..Settings::default() };
+        Self::new(self.program().model(), &settings.for_reference())
     }
 
     /// The compiled model.
@@ -87,12 +110,12 @@ impl Runner {
     }
 
     /// The steps of a run on these inputs, each timed over `timed_runs` more.
-    pub fn explain(&mut self, feed: &Feed, timed_runs: usize) -> Result<Explanation> {
-        let explanation = self.session.explain(arguments(feed), timed_runs)?;
+    pub fn explain(&mut self, feed: &Feed, timed_runs: usize) -> Result<(Explanation, Report)> {
+        let (explanation, report) = inspect(&mut self.session, arguments(feed), timed_runs)?;
         if self.strict {
             refuse_fallbacks(&explanation, self.program().device())?;
         }
-        Ok(explanation)
+        Ok((explanation, report))
     }
 
     /// Which kernels are needed depends on the inputs, so this takes a run of its own.

@@ -59,6 +59,14 @@ pub fn find_cases(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(cases)
 }
 
+/// The model of a case, with its first data set if it has one. Any other path stands for itself.
+pub fn model_and_inputs(path: &Path) -> (PathBuf, Option<PathBuf>) {
+    match path.join(MODEL) {
+        model if model.exists() => (model, Some(path.join(format!("{DATA_SET}0"))).filter(|set| set.exists())),
+        _ => (path.to_owned(), None),
+    }
+}
+
 /// Runs all the data sets of a case on one session.
 pub fn verify(case: &Path, settings: &Settings, tolerance: Tolerance) -> Outcome {
     let (status, message) = match first_difference(case, settings, tolerance) {

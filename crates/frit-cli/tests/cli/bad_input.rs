@@ -161,6 +161,25 @@ fn an_endless_loop_ends_at_the_timeout() {
     fails_everywhere(&fed, "-i x=x.npy --timeout 0.2", &["timed out"]);
 }
 
+/// `y = table[indices]`, of constants that are too large to be folded while the model is imported.
+fn constant_gather(index: i64) -> Graph {
+    let graph = Graph::of(&["Gather table indices -> rows", "Neg rows -> y"]).output("y", F32, "100000");
+    graph.weight("table", &Tensor::vector(vec![1f32; 100_000])).weight("indices", &Tensor::vector(vec![index; 100_000]))
+}
+
+#[test]
+fn a_constant_that_fails_names_its_node() {
+    fails_everywhere(&Shell::with_model(constant_gather(1 << 30).model()), "", &["Gather", "out of range"]);
+}
+
+#[test]
+fn folding_constants_ends_at_the_timeout() {
+    // The product takes minutes on the plain evaluator, which is all that there is for its type.
+    let graph = Graph::of(&["Expand one shape -> wide", "MatMul wide wide -> y"]).output("y", I64, "3000 3000");
+    let graph = graph.weight("one", &Tensor::scalar(1i64)).weight("shape", &Tensor::vector(vec![3000i64; 2]));
+    fails_everywhere(&Shell::with_model(graph.model()), "--timeout 0.2", &["timed out"]);
+}
+
 #[test]
 fn a_failed_run_leaves_the_output_file_as_it_was() {
     let shell = Shell::with_model(dense());

@@ -1,5 +1,6 @@
 //! The `frit` command, run as a user runs it.
 
+mod against;
 mod bad_input;
 mod commands;
 #[cfg(feature = "hub")]

@@ -6,6 +6,7 @@ use frit_ir::Tensor;
 pub const F32: u64 = 1;
 pub const I64: u64 = 7;
 pub const BOOL: u64 = 9;
+pub const F16: u64 = 10;
 
 /// A protobuf message.
 #[derive(Clone, Default)]

@@ -2,6 +2,7 @@
 
 mod builder;
 mod errors;
+mod profiles;
 mod sessions;
 
 use frit::{DType, Device, Graph, Profile, Program, Tensor};

@@ -1,0 +1,192 @@
+//! Finds the first step where a device or a precision departs from the plain evaluator.
+//!
+//! There are three runs. The evaluator runs the model as it was imported, which settles whether the outputs are right.
+//! The device runs the compiled steps, and [shows](taps) what each gave. The evaluator then [follows](shadow) those same
+//! steps on values of its own, so a step is judged with everything that was fused into it.
+
+mod shadow;
+mod taps;
+mod verdict;
+
+use std::ops::Range;
+use std::time::Instant;
+
+use frit::__private::{Lowered, backend, lowered};
+use frit::{Device, Precision};
+use frit_compiler::{Engine, Program, Step, plan};
+use frit_ir::{Context, DType, Graph, Limits, Result, Scalar, Sizes, Tensor, bail};
+
+use crate::compare::{Tolerance, difference, relative_error};
+use crate::feed::Feed;
+use crate::runner::{Runner, arguments};
+use shadow::{Shadow, evaluate};
+pub use verdict::{Cause, Departure, Verdict, WrongOutput};
+
+/// The most bytes of results that one run of the device keeps. More take more runs.
+const WINDOW_BYTES: usize = 1 << 30;
+
+/// Later departures are mostly echoes of these.
+const MOST_DEPARTURES: usize = 6;
+
+const F16_MAX: f64 = 65504.0;
+
+/// Compares a run of `model` with the plain evaluator. By default, the tolerance suits the least precise type in it.
+pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> Result<Verdict> {
+    let compiled = model.program().clone();
+    let (device, precision) = (compiled.device(), compiled.profile().precision);
+    let Some(backend) = backend(&compiled) else {
+        bail!(Invalid, "device {} is the standard itself: choose another to compare with it", Device::Reference)
+    };
+    let got = model.run(feed)?;
+    let expected = model.on_reference()?.run(feed).context(|| "on the plain evaluator")?;
+    let Lowered { graph, program, inputs, outputs } = lowered(&mut model.session, arguments(feed))?;
+    let tolerance = tolerance.unwrap_or_else(|| usual_tolerance(&graph, precision));
+    let wrong = model.outputs().iter().zip(got.iter().zip(&expected)).filter_map(|(port, (got, expected))| {
+        Some(WrongOutput { name: port.name.clone(), difference: difference(got, expected, tolerance)? })
+    });
+    let wrong: Vec<_> = wrong.collect();
+
+    let has_f16 = precision == Precision::F16 || computes_in(&graph, DType::F16);
+    let mut judge = Judge::new(&program, &inputs, tolerance, has_f16)?;
+    let budget = WINDOW_BYTES.min(model.limits().memory.unwrap_or(usize::MAX) / 8);
+    let (mut repeatable, mut goes_on) = (true, true);
+    while goes_on && judge.steps < program.steps.len() {
+        let deadline = model.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let limits = Limits { deadline, ..model.limits() };
+        let window = taps::window(&program, judge.steps, &judge.sizes, budget);
+        let tapped = taps::run(backend, &program, window.clone(), &inputs, &limits)?;
+        let agrees = |(a, b): (&Tensor, &Tensor)| difference(&a.clone().into(), &b.clone().into(), tolerance).is_none();
+        repeatable &= tapped.outputs.iter().zip(&outputs).all(agrees);
+        for (step, results) in program.steps[window].iter().zip(tapped.results) {
+            goes_on = goes_on && judge.next(step, results, &limits).context(|| step.label())?;
+        }
+    }
+    Ok(Verdict {
+        passed: wrong.is_empty(),
+        device: device.to_string(),
+        precision: precision.to_string(),
+        tolerance: tolerance.to_string(),
+        steps: judge.steps,
+        largest_error: judge.largest_error,
+        departures: judge.departures,
+        outputs: wrong,
+        repeatable,
+    })
+}
+
+fn computes_in(graph: &Graph, dtype: DType) -> bool {
+    let gives = |value| graph.dtype(value) == dtype && !graph.is_constant(value);
+    graph.nodes().any(|node| node.outputs().any(gives) || node.op.subgraphs().any(|inner| computes_in(inner, dtype)))
+}
+
+fn usual_tolerance(graph: &Graph, precision: Precision) -> Tolerance {
+    Tolerance::Norm(match precision {
+        _ if precision == Precision::Bf16 || computes_in(graph, DType::BF16) => 5e-2,
+        Precision::F32 if !computes_in(graph, DType::F16) => 2e-4,
+        _ => 2e-2,
+    })
+}
+
+/// Follows a program step by step, with the evaluator's values and the device's side by side.
+struct Judge<'a> {
+    exact: Shadow<'a>,
+    device: Shadow<'a>,
+    lifetimes: Vec<Range<usize>>,
+    sizes: Sizes,
+    tolerance: Tolerance,
+    has_f16: bool,
+    /// How many steps have been judged.
+    steps: usize,
+    largest_error: f64,
+    departures: Vec<Departure>,
+}
+
+impl<'a> Judge<'a> {
+    fn new(program: &'a Program, inputs: &[Tensor], tolerance: Tolerance, has_f16: bool) -> Result<Self> {
+        let (shadow, mut sizes) = (Shadow::new(program, inputs), Sizes::default());
+        program.learn_sizes(&mut sizes, |position| inputs[position].shape())?;
+        Ok(Self {
+            exact: shadow.clone(),
+            device: shadow,
+            lifetimes: plan::lifetimes(program),
+            sizes,
+            tolerance,
+            has_f16,
+            steps: 0,
+            largest_error: 0.0,
+            departures: Vec::new(),
+        })
+    }
+
+    /// Judges what the device `got` for the next step, and says whether to go on.
+    fn next(&mut self, step: &Step, got: Vec<Tensor>, limits: &Limits) -> Result<bool> {
+        self.exact.load_weights(&mut self.device, step, limits)?;
+        let mut sizes = self.sizes.clone();
+        let mut expected = evaluate(step, self.exact.operands(step, &sizes, limits)?, &mut sizes, limits)?;
+        let mut goes_on = true;
+        if let Some(difference) = self.difference(step, &got, &expected) {
+            sizes.clone_from(&self.sizes);
+            let operands = self.device.operands(step, &sizes, limits)?;
+            let local = evaluate(step, operands.clone(), &mut sizes, limits)?;
+            let magnitude = largest_finite(operands.iter().chain(&local));
+            let cause = match self.difference(step, &got, &local) {
+                None => Cause::Inherited,
+                Some(_) if self.has_f16 && magnitude > F16_MAX && non_finite(&got) > non_finite(&local) => {
+                    Cause::Overflow
+                }
+                Some(_) => Cause::Step,
+            };
+            let report = step.report(&sizes, Engine::Kernel, String::new());
+            self.departures.push(Departure {
+                step: self.steps,
+                operation: report.operation,
+                inputs: report.inputs,
+                outputs: report.outputs,
+                origins: report.origins.iter().map(ToString::to_string).collect(),
+                difference,
+                cause,
+                magnitude,
+            });
+            // Where the shapes differ, the sizes that the device went on with are not known.
+            let has_sizes = got.iter().zip(&local).all(|(got, local)| got.shape() == local.shape());
+            goes_on = has_sizes && self.departures.len() < MOST_DEPARTURES;
+            expected.clone_from(&got);
+        } else {
+            let floats = got.iter().zip(&expected).filter(|(got, _)| got.dtype().is_float());
+            let errors = floats.map(|(got, expected)| relative_error(got.scalars().zip(expected.scalars())));
+            self.largest_error = errors.fold(self.largest_error, f64::max);
+        }
+        (self.sizes, self.steps) = (sizes, self.steps + 1);
+        if goes_on {
+            for (shadow, results) in [(&mut self.exact, &expected), (&mut self.device, &got)] {
+                shadow.store(step, results, &self.sizes, limits)?;
+                let dead = step.views().filter(|view| self.lifetimes[view.buffer.0].end == self.steps);
+                dead.for_each(|view| shadow.forget(view));
+            }
+        }
+        Ok(goes_on)
+    }
+
+    fn difference(&self, step: &Step, got: &[Tensor], expected: &[Tensor]) -> Option<String> {
+        // The last bit of a float may decide which of two codes it is quantised to.
+        let quantises = step.reads().any(|view| view.dtype.is_float());
+        let is_rounding = |got: &Tensor, expected: &Tensor| {
+            (quantises && matches!(got.dtype(), DType::I8 | DType::U8) && got.shape() == expected.shape())
+                && got.scalars().zip(expected.scalars()).all(|(a, b)| a.to_i128().abs_diff(b.to_i128()) <= 1)
+        };
+        let mut suspects = got.iter().zip(expected).filter(|(got, expected)| !is_rounding(got, expected));
+        suspects.find_map(|(got, expected)| difference(&got.clone().into(), &expected.clone().into(), self.tolerance))
+    }
+}
+
+fn floats<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> impl Iterator<Item = f64> {
+    tensors.into_iter().filter(|tensor| tensor.dtype().is_float()).flat_map(Tensor::scalars).map(Scalar::to_f64)
+}
+
+fn largest_finite<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> f64 {
+    floats(tensors).filter(|value| value.is_finite()).fold(0.0, |largest, value| largest.max(value.abs()))
+}
+
+fn non_finite(tensors: &[Tensor]) -> usize {
+    floats(tensors).filter(|value| !value.is_finite()).count()
+}
