@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use frit_ir::{DType, Expr, Limits, Op, Result, Tensor};
+use frit_ir::{DType, Expr, Limits, Op, Result, Tensor, TensorType};
 
 use crate::{Program, Report, Step, View};
 
@@ -20,6 +20,11 @@ pub trait Target {
 
     /// Whether it has a kernel for a sparse operator that gives `dtype`. The compiler brings in no other.
     fn has_kernel(&self, _op: &Op, _dtype: DType) -> bool {
+        false
+    }
+
+    /// Whether a product of these types is best done in an [`Op::Layers`], with the products around it.
+    fn joins_layers(&self, _left: &TensorType, _weight: &TensorType) -> bool {
         false
     }
 

@@ -1,6 +1,6 @@
 //! How much work a step is.
 
-use frit_ir::{Dim, Message, Op, Sizes, TensorType};
+use frit_ir::{Dim, Layer, Message, Op, Sizes, TensorType};
 
 use crate::{Engine, Step, StepReport, View};
 
@@ -26,6 +26,9 @@ impl Step {
         let written = self.outputs.first().map_or(0.0, count);
         match (&self.op, &self.inputs[..]) {
             (Op::MatMul | Op::ByteMatMul | Op::CodedMatMul, [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::Layers(layers), [x, rest @ ..]) => {
+                2.0 * from_end(x, 1) * Layer::with_inputs(layers, rest).map(|(_, w, _)| count(w)).sum::<f64>()
+            }
             (Op::Conv { .. }, [_, w]) => 2.0 * written * volume(&w.shape[1..], sizes),
             (Op::ConvTranspose { .. }, [x, w]) => 2.0 * count(x) * volume(&w.shape[1..], sizes),
             (Op::Attention { .. }, [q, k, v, ..]) => {

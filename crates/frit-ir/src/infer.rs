@@ -2,8 +2,8 @@
 
 use crate::text::List;
 use crate::{
-    Assumptions, DType, Dim, Expr, Graph, MAX_RANK, Message, Op, PadMode, Reduction, Result, Results, TensorType,
-    Window, bail, ensure,
+    Assumptions, DType, Dim, Expr, Graph, Layer, MAX_RANK, Message, Op, PadMode, Reduction, Result, Results,
+    TensorType, Window, bail, ensure,
 };
 
 /// The types of `op`'s outputs. Relations between sizes that can't be proved are added to `assume`.
@@ -262,6 +262,11 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             );
             single(&Op::MatMul, &[&left, w], assume)?
         }
+        (Op::Layers(layers), [x, rest @ ..]) => {
+            let expected = layers.iter().try_fold(layers.len(), |count, layer| count.checked_add(layer.operands));
+            ensure!(x.rank() == 2 && expected == Some(rest.len()), Invalid, "the layers have other inputs");
+            Layer::with_inputs(layers, rest).try_fold((*x).clone(), |rows, inputs| layer(&rows, inputs, assume))?
+        }
         (Op::MessageSums(message), _) => {
             let messages = messages(message, inputs, assume)?;
             ensure!(messages.rank() > 1, Invalid, "the messages have no axis to sum");
@@ -269,6 +274,23 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
         }
         _ => bail!(Invalid, "{} does not take {} inputs", op.name(), inputs.len()),
     })
+}
+
+/// The type of `rows` after all repeats of one layer.
+fn layer(
+    rows: &TensorType,
+    (layer, weights, operands): (&Layer, &&TensorType, &[&TensorType]),
+    assume: &mut Assumptions,
+) -> Result<TensorType> {
+    let Some(&[repeats @ (1..), depth, width]) = weights.static_shape().as_deref() else {
+        bail!(Invalid, "a layer's weights must be a stack of matrices of fixed sizes");
+    };
+    ensure!(depth == width || repeats == 1 && !layer.skips(), Invalid, "a layer that repeats or skips must be square");
+    let product = single(&Op::MatMul, &[rows, &weights.with_shape([depth, width])], assume)?;
+    let stacked = product.with_shape([repeats.into(), product.shape[0].clone(), width.into()]);
+    let finished = map(&layer.finish, &[&[&stacked, &stacked], operands].concat(), assume)?;
+    ensure!(finished == stacked, Invalid, "a layer's map must keep the type of its product");
+    Ok(product)
 }
 
 /// The number of rows that `offsets` delimits.

@@ -6,7 +6,9 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{Binary, DType, Dim, Expr, Graph, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType};
+use crate::{
+    Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType,
+};
 
 /// What a node computes.
 ///
@@ -132,6 +134,9 @@ pub enum Op {
     /// The blocks make up `k`, and the zero points and the scales may have one for all. The codes are `u8` or `i8`, and
     /// the rest `f32`. The compiler makes it of constant codes, for a device that asks.
     CodedMatMul,
+    /// `(x [rows, k], each layer's inputs...)`: `x` taken through the layers in turn. The compiler makes it, for a device
+    /// that asks.
+    Layers(Vec<Layer>),
     /// `(x [batch, space.., in], w [out, taps.., in / groups])`: cross-correlation with channels last, padded by zeros.
     Conv {
         /// How the taps lie on `x`.

@@ -80,6 +80,7 @@ impl Op {
             Self::Aggregate { .. } => "aggregate",
             Self::AggregateMatMul { .. } => "aggregate_matmul",
             Self::MessageSums(_) => "message_sums",
+            Self::Layers(_) => "layers",
             Self::If { .. } => "if",
             Self::Loop { .. } => "loop",
             Self::Custom { operator, .. } => operator.name(),
@@ -127,6 +128,7 @@ impl Op {
                 format!(" {} {message} finish={{{finish}}}", lower(kind))
             }
             Self::MessageSums(message) => format!(" {message}"),
+            Self::Layers(layers) => format!(" {}", joined(layers.iter())),
             Self::Loop { carried, .. } => format!(" carried={carried}"),
             _ => String::new(),
         }

@@ -12,6 +12,7 @@ mod concat;
 mod elementwise;
 mod fuse;
 mod idioms;
+mod layers;
 mod layout;
 mod pools;
 mod products;
@@ -79,6 +80,7 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
         }
         graph = products::merge_siblings(&graph, options, planner)?;
         graph = sparse.join(fuse::fuse_maps(&graph, options, planner)?)?;
+        graph = layers::join(graph, target, options, planner)?;
     }
     tracing::trace!("optimised graph:\n{graph}");
     Ok(graph)

@@ -3,15 +3,19 @@
 //! They are the operands and the results of products, and what carries those to the next one. Masks, statistics, biases
 //! and arithmetic on sizes keep their range, and inputs and outputs their declared types.
 
-use frit_compiler::{Home, Precision, Program, Step};
-use frit_ir::{DType, Expr, Op};
+use frit_compiler::{Home, Precision, Program, Step, View};
+use frit_ir::{DType, Expr, Layer, Op};
 
-/// How many of a step's first inputs are multiplied.
-fn factors(step: &Step) -> usize {
-    match step.op {
-        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => 2,
-        Op::Attention { .. } => 3,
-        _ => 0,
+/// The inputs of a step that are multiplied.
+fn factors(step: &Step) -> Vec<&View> {
+    match &step.op {
+        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => step.inputs.iter().take(2).collect(),
+        Op::Attention { .. } => step.inputs.iter().take(3).collect(),
+        Op::Layers(layers) => {
+            let weights = Layer::with_inputs(layers, &step.inputs[1..]).map(|(_, weights, _)| weights);
+            step.inputs.iter().take(1).chain(weights).collect()
+        }
+        _ => Vec::new(),
     }
 }
 
@@ -30,9 +34,12 @@ pub fn narrow(program: &mut Program, precision: Precision) {
     users.flat_map(Step::views).for_each(|view| allowed[view.buffer.0] = false);
     let mut wanted = vec![false; allowed.len()];
     for step in &program.steps {
+        let factors = factors(step);
         for (position, view) in step.reads().enumerate() {
-            let (is_factor, is_mask) =
-                (position < factors(step), position == 3 && matches!(step.op, Op::Attention { .. }));
+            let (is_factor, is_mask) = (
+                factors.iter().any(|&factor| std::ptr::eq(factor, view)),
+                position == 3 && matches!(step.op, Op::Attention { .. }),
+            );
             wanted[view.buffer.0] |= is_factor;
             allowed[view.buffer.0] &= !is_mask && (is_factor || program.weight(view).is_none());
         }
@@ -43,7 +50,7 @@ pub fn narrow(program: &mut Program, precision: Precision) {
             op => matches!(op, Op::Pool { .. } | Op::Pad { .. } | Op::Resample(_) | Op::Normalize { .. }),
         };
         let is_narrow = |buffer: usize| wanted[buffer] && allowed[buffer];
-        if factors(step) > 0 || carries && is_narrow(step.inputs[0].buffer.0) {
+        if !factors(step).is_empty() || carries && is_narrow(step.inputs[0].buffer.0) {
             wanted[step.outputs[0].buffer.0] = true;
         }
     }
@@ -54,7 +61,7 @@ pub fn narrow(program: &mut Program, precision: Precision) {
     }
     let Program { steps, buffers, .. } = program;
     for step in steps {
-        let size = |view: &frit_compiler::View| buffers[view.buffer.0].dtype.size();
+        let size = |view: &View| buffers[view.buffer.0].dtype.size();
         step.overwrites = step.overwrites.filter(|&input| size(&step.inputs[input]) == size(&step.outputs[0]));
     }
 }

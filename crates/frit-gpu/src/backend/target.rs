@@ -1,10 +1,11 @@
 //! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
 
 use frit_compiler::{Step, Target, View};
-use frit_ir::{DType, Expr, Op};
+use frit_ir::{DType, Expr, Op, TensorType};
 
 use super::{GpuBackend, Listing};
 use crate::user::General;
+use crate::kernels::suits_layers;
 
 /// An epilogue with more operands than this could need more buffers than a device binds.
 const MOST_OPERANDS: usize = 8;
@@ -18,6 +19,10 @@ macro_rules! target {
 
             fn has_kernel(&self, op: &Op, dtype: DType) -> bool {
                 matches!(op, Op::SortEdges(_) | Op::EntryRows(_)) || matches!(op, Op::Aggregate { .. }) && dtype == DType::F32
+            }
+
+            fn joins_layers(&self, left: &TensorType, weight: &TensorType) -> bool {
+                suits_layers(left, weight)
             }
 
             fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
@@ -72,6 +77,7 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         Op::MatMul | Op::Attention { .. } => {
             position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
         }
+        Op::Layers(_) => !is_weight || view.is_dense() && view.offset == 0,
         Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => !is_weight || view.is_dense(),
         // An image of a few planes, as a network's first layer gets it, has no runs of channels to gain.
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => {

@@ -88,10 +88,16 @@ impl<'k> Context<'k> {
 
     /// The place on an axis that an index from the data means. If it has none, the thread records a fault and ends.
     pub fn checked_index(&self, index: Value<'k>, length: &Dim) -> Value<'k> {
-        let bound = self.size(length);
-        let position = index.lt(0).select(index + bound.cast(index.dtype()), index);
-        self.require(position.ge(0) & position.lt(bound.cast(index.dtype())), Fault::Index, index, bound);
-        position.cast(DType::U32)
+        let (position, is_valid) = self.wrapped_index(index, length);
+        self.require(is_valid, Fault::Index, index, self.size(length));
+        position
+    }
+
+    /// The place on an axis that an index from the data means, and whether it has one.
+    pub fn wrapped_index(&self, index: Value<'k>, length: &Dim) -> (Value<'k>, Value<'k>) {
+        let bound = self.size(length).cast(index.dtype());
+        let position = index.lt(0).select(index + bound, index);
+        (position.cast(DType::U32), position.ge(0) & position.lt(bound))
     }
 
     /// Records a fault and ends the thread, unless `condition` holds.

@@ -48,17 +48,23 @@ fn merge_last_axes(views: &mut [View]) {
 /// The side of the squares that a transposition moves through shared memory.
 const TILE: usize = 32;
 
-/// The axis along which the first input is dense, if that is not the output's and both are long enough for tiles.
-fn transposed_axis(inputs: &[View], output: &View) -> Option<usize> {
-    let (input, last) = (inputs.first()?, output.rank().checked_sub(1)?);
-    let is_long = |axis: usize| output.shape[axis].as_usize().is_none_or(|length| length >= TILE / 2);
-    let is_strided = input.strides[last] != 0 && input.strides[last] != 1 && input.dtype == DType::F32;
-    (0..last).find(|&axis| is_strided && input.strides[axis] == 1 && is_long(axis) && is_long(last))
+/// Whether `input` is best read along `axis`, and not along the last as the output is written.
+fn is_turned(input: &View, axis: usize) -> bool {
+    let along_rows = &input.strides[input.rank() - 1];
+    *along_rows != 0 && *along_rows != 1 && input.strides[axis] == 1 && input.dtype == DType::F32
 }
 
-/// A map whose first input is read along `across`, and turned in shared memory.
+/// The axis along which some input is dense, if that is not the output's and both are long enough for tiles.
+fn transposed_axis(inputs: &[View], output: &View) -> Option<usize> {
+    let last = output.rank().checked_sub(1)?;
+    let is_long = |axis: usize| output.shape[axis].as_usize().is_none_or(|length| length >= TILE / 2);
+    inputs.iter().find_map(|input| (0..last).find(|&axis| is_turned(input, axis) && is_long(axis) && is_long(last)))
+}
+
+/// A map that reads some inputs along `across`, and turns them in shared memory.
 fn tiled(l: &mut Lowering<'_>, expr: &Expr, inputs: &[View], output: &View, across: usize) -> Result<()> {
     const ROWS_AT_ONCE: usize = 8;
+    const MOST_TILES: usize = 3;
     let last = output.rank() - 1;
     let order: Vec<_> = (0..last).filter(|&axis| axis != across).chain([across, last]).collect();
     let (outer, output) = (last - 1, output.transpose(&order));
@@ -67,7 +73,9 @@ fn tiled(l: &mut Lowering<'_>, expr: &Expr, inputs: &[View], output: &View, acro
     l.launch("map, transposed in tiles", TILE * ROWS_AT_ONCE, |cx| {
         let (k, [batch, tile_row, tile_column]) = (cx.k, cx.split(cx.k.group(), grid));
         let operands: Vec<_> = inputs.iter().map(|view| cx.operand(&view.transpose(&order), 1)).collect();
-        let (output, tile) = (cx.operand(&output, 1), k.shared(DType::F32, TILE * (TILE + 1)));
+        let turned = (0..inputs.len()).filter(|&at| is_turned(&inputs[at], across)).take(MOST_TILES);
+        let tiles: Vec<_> = turned.map(|at| (at, k.shared(DType::F32, TILE * (TILE + 1)))).collect();
+        let output = cx.operand(&output, 1);
         let (near, far) = (k.thread() % TILE, k.thread() / TILE);
         let place = |row, column| {
             let (row, column) = (tile_row * TILE + row, tile_column * TILE + column);
@@ -76,14 +84,20 @@ fn tiled(l: &mut Lowering<'_>, expr: &Expr, inputs: &[View], output: &View, acro
         };
         for far in (0..TILE).step_by(ROWS_AT_ONCE).map(|step| far + step) {
             let (is_inside, position) = place(near, far);
-            k.when(is_inside, || tile.store(near * (TILE + 1) + far, &operands[0].read(&position)));
+            for (at, tile) in &tiles {
+                let source = &operands[*at];
+                tile.store(near * (TILE + 1) + far, &source.load_or_first(source.locate(&position), is_inside));
+            }
         }
         k.barrier();
         for far in (0..TILE).step_by(ROWS_AT_ONCE).map(|step| far + step) {
             let (is_inside, position) = place(far, near);
             k.when(is_inside, || {
-                let mut args = vec![tile.load(far * (TILE + 1) + near)];
-                args.extend(operands[1..].iter().map(|operand| operand.read(&position)));
+                let read = |at: usize| match tiles.iter().find(|(turned, _)| *turned == at) {
+                    Some((_, tile)) => tile.load(far * (TILE + 1) + near),
+                    None => operands[at].read(&position),
+                };
+                let args: Vec<_> = (0..inputs.len()).map(read).collect();
                 output.write(&position, &cx.evaluate(expr, &args, 1));
             });
         }

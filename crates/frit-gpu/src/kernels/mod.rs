@@ -12,9 +12,11 @@ mod context;
 mod cores;
 mod indexing;
 mod library;
+mod layers;
 mod map;
 mod operand;
 mod product;
+mod ranking;
 mod rows;
 mod scan;
 mod sparse;
@@ -31,6 +33,7 @@ use crate::lang::{Builder, Kernel, Value};
 use crate::library::LibraryProduct;
 use crate::user::General;
 use context::Context;
+pub use layers::suits as suits_layers;
 
 /// The threads in a group, unless a template has its reasons.
 const THREADS: usize = 256;
@@ -113,7 +116,7 @@ pub fn lower(
         Op::ArgReduce { axis, largest, last } => rows::arg_reduce(l, *axis, *largest, *last),
         Op::Normalize { axes, epsilon, center } => rows::normalize(l, axes, *epsilon, *center),
         Op::Softmax { axis, log } => rows::softmax(l, *axis, *log),
-        Op::TopK { axis, k, largest } => scan::top_k(l, *axis, k, *largest),
+        Op::TopK { axis, k, largest } => ranking::top_k(l, *axis, k, *largest),
         Op::Scan { kind, axis } => scan::scan(l, *kind, &step.inputs[0], &step.outputs[0], *axis),
         Op::Scatter { axis, combine } => sparse::scatter(l, *axis, *combine),
         Op::ScatterElements { axis, combine } => sparse::scatter_elements(l, *axis, *combine),
@@ -122,6 +125,7 @@ pub fn lower(
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
         Op::MatMul => library::or_generated(l, product::matmul),
+        Op::Layers(stacks) => layers::layers(l, stacks),
         Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),
         Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),
         Op::Pool { kind, taps, window } => windows::pool(l, *kind, taps, window),
@@ -219,6 +223,16 @@ impl Lowering<'_> {
         refusal.filter(|_| self.made.launches.len() == start).map_or(Ok(()), Err)
     }
 
+    /// Adds what `write` adds for `step`, which is a part of this one's work. Its candidates are not timed.
+    fn part(&mut self, step: &Step, write: impl FnOnce(&mut Lowering<'_>) -> Result<()>) -> Result<()> {
+        let (conditions, candidates) = (self.conditions.clone(), self.candidates.clone());
+        let made = std::mem::take(&mut self.made);
+        let mut part = Lowering { step, conditions, candidates, wants_candidates: false, made, ..*self };
+        let outcome = write(&mut part);
+        (self.offers, self.made) = (part.offers, part.made);
+        outcome
+    }
+
     /// A dense buffer for this step alone.
     fn scratch(&mut self, dtype: DType, shape: &[Dim]) -> View {
         let ty = TensorType::new(dtype, shape);
@@ -229,7 +243,10 @@ impl Lowering<'_> {
 
     /// The type that `view`'s elements have in memory, which a precision may have made narrower than their own.
     fn storage(&self, view: &View) -> DType {
-        self.program.buffers.get(view.buffer.0).map_or(view.dtype, |buffer| buffer.dtype)
+        match view.buffer.0.checked_sub(self.program.buffers.len()) {
+            Some(scratch) => self.made.scratch[scratch].dtype,
+            None => self.program.buffer(view).dtype,
+        }
     }
 
     /// The type that tensor cores multiply `f32`s in, if the device has them and the precision allows it. `f32` is TF32.

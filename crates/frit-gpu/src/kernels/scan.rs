@@ -1,9 +1,8 @@
-//! Running totals and rankings along one axis.
+//! Running totals along one axis.
 
 use frit_compiler::View;
 use frit_ir::{Dim, Reduction, Result};
 
-use super::rows::compare;
 use super::team::Exchange;
 use super::{Lowering, THREADS, wide};
 
@@ -13,7 +12,7 @@ const RUN: usize = 8;
 /// A line of up to this length is one thread's work.
 const SHORT: usize = 128;
 
-fn with_axis_last(view: &View, axis: usize) -> View {
+pub fn with_axis_last(view: &View, axis: usize) -> View {
     view.transpose(&(0..view.rank()).filter(|&other| other != axis).chain([axis]).collect::<Vec<_>>())
 }
 
@@ -83,23 +82,5 @@ fn in_blocks(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View) -> 
             }
             &lines * &blocks
         })
-    })
-}
-
-/// Each element counts those that beat it, which is its place. Most give up early, having met `count` of them.
-pub fn top_k(l: &mut Lowering<'_>, axis: usize, count: &Dim, largest: bool) -> Result<()> {
-    let (x, output) = (with_axis_last(&l.step.inputs[0], axis), with_axis_last(&l.step.outputs[0], axis));
-    let last = x.rank() - 1;
-    l.for_each("ranking by counting", (&Dim::product(&x.shape), 1), |cx, at| {
-        let (k, [line, own]) = (cx.k, cx.split(at, [&Dim::product(&x.shape[..last]), &x.shape[last]]));
-        let (source, place) = (cx.operand(&x, 1), k.variable(k.index(0)));
-        let read = |at| source.read(&[(0..last, line), (last..last + 1, at)])[0];
-        let value = read(own);
-        k.repeat(0, cx.size(&x.shape[last]), 1, |other| {
-            let (is_better, is_level) = if largest { compare(read(other), value) } else { compare(value, read(other)) };
-            place.set(place.get() + (is_better | is_level & other.lt(own)).cast(own.dtype()));
-            k.return_if(place.get().ge(cx.size(count)));
-        });
-        cx.operand(&output, 1).write(&[(0..last, line), (last..last + 1, place.get())], &[own]);
     })
 }

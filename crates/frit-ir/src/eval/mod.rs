@@ -7,6 +7,7 @@ mod control;
 mod elementwise;
 mod functions;
 mod indexing;
+mod layers;
 mod movement;
 mod products;
 mod reductions;
@@ -173,6 +174,7 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
         Op::Aggregate { .. } | Op::AggregateMatMul { .. } | Op::MessageSums(_) => {
             Ok(vec![sparse::fused(op, inputs, limits)?])
         }
+        Op::Layers(stacks) => Ok(vec![layers::evaluate(stacks, inputs, limits)?]),
         Op::If { then, otherwise, results } => run_if(results, inputs, sizes, |taken, captures, sizes| {
             evaluate_nested(if taken { then } else { otherwise }, captures, sizes, limits)
         }),

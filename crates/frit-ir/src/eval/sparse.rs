@@ -4,7 +4,7 @@ use super::evaluate_op;
 use super::wide::Writer;
 use crate::{Limits, Message, Op, Reduction, Result, Sizes, Tensor, bail, ensure};
 
-fn apply(op: Op, inputs: &[Tensor], limits: &Limits) -> Result<Tensor> {
+pub(super) fn apply(op: Op, inputs: &[Tensor], limits: &Limits) -> Result<Tensor> {
     Ok(evaluate_op(&op, inputs, &mut Sizes::default(), limits)?.swap_remove(0))
 }
 

@@ -61,6 +61,26 @@ fn graphs_aggregate_without_storing_messages() {
 }
 
 #[test]
+fn long_rows_are_sorted_in_passes_and_summed_in_pieces() {
+    let mut case = Case::new();
+    // Rows that need one, two and three passes, between short ones.
+    let target = |edge: i64| match edge * 7919 % 100 {
+        0..=84 => 3,
+        85..=92 => 9,
+        _ => edge % 11,
+    };
+    let targets = case.given(Tensor::vector((0..10_007).map(target).collect()), &[0]);
+    case.add(Op::SortEdges(12.into()), &[targets]);
+    let (x, updates) = (case.open(DType::I32, &[12, 2], &[]), case.open(DType::I32, &[10_007, 2], &[0]));
+    case.add(Op::Scatter { axis: 0, combine: Some(Reduction::Sum) }, &[x, targets, updates]);
+    let (terms, offsets) = (case.input(&[2100, 4]), Tensor::vector(vec![0i64, 513, 513, 768, 1536, 1588, 2100]));
+    let offsets = case.given(offsets, &[]);
+    case.add(Op::SegmentReduce(Reduction::Mean), &[terms, offsets]);
+    let reports = case.check();
+    ["merging long rows", "pieces of long rows"].iter().for_each(|words| assert_ran(&reports, words));
+}
+
+#[test]
 fn bad_data_fails_the_run_and_leaves_the_runner_usable() {
     let mut case = Case::new();
     let x = case.input(&[4, 2]);

@@ -3,11 +3,13 @@
 //! Each case's kernels are also translated to MSL, and compiled with NVRTC. What is missing is skipped with a note,
 //! unless `FRIT_TEST_REQUIRE` names it (`cuda`, `wgpu`, `nvrtc`).
 
+mod attention;
 mod elementwise;
 mod harness;
 mod indexing;
 mod kernels;
 mod language;
+mod layers;
 mod products;
 mod rows;
 mod sessions;

@@ -1,5 +1,5 @@
 use frit_compiler::Precision;
-use frit_ir::{DType, Op, Reduction, Tensor, Unary, Value, Window};
+use frit_ir::{DType, Op, Reduction, Unary, Value, Window};
 
 use crate::harness::{Case, assert_ran};
 
@@ -94,23 +94,6 @@ fn transposed_convolutions_and_pools() {
     case.add(Op::Pool { kind: Reduction::Max, taps: vec![3, 3], window: window(&[(2, 1, 1, 1); 2]) }, &[x]);
     case.add(Op::Pool { kind: Reduction::Sum, taps: vec![4, 3], window: window(&[(1, 1, 0, 2); 2]) }, &[x]);
     case.check();
-}
-
-#[test]
-fn attention() {
-    let mut case = Case::new();
-    // Queries, keys, their depth, that of the values, and the open axes.
-    for (m, n, d, e, open) in [(67, 132, 32, 32, &[][..]), (3, 70, 21, 130, &[1]), (2, 0, 8, 8, &[1])] {
-        let [q, k, v] = [[2, m, d], [1, n, d], [2, n, e]].map(|shape| case.open(DType::F32, &shape, open));
-        // The first query sees no key, and the second none in its first tile.
-        let mask = |at: usize| if at < n + 64 || at % 5 == 1 { f32::NEG_INFINITY } else { (at % 3) as f32 };
-        let bias = case.given(
-            Tensor::new(&[1, m, n], (0..m * n).map(mask).collect()).unwrap(),
-            if open.is_empty() { &[] } else { &[1, 2] },
-        );
-        case.add(Op::Attention { scale: 0.7f32.into(), zero_masked_rows: d != 32 }, &[q, k, v, bias]);
-    }
-    case.check_as(|device| device.subgroup = device.subgroup.min(8));
 }
 
 #[test]

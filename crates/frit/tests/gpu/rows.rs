@@ -50,6 +50,17 @@ fn searches_break_ties_and_place_nan_as_the_evaluator_does() {
 }
 
 #[test]
+fn long_lines_are_ranked_in_passes() {
+    let mut case = Case::new();
+    let value = |at: usize| if at % 997 == 5 { f32::NAN } else { (at * 7919 % 1013) as f32 };
+    for (shape, k, largest) in [([1, 8501], 300, true), ([2, 257], 257, false), ([3, 700], 2, false)] {
+        let x = case.given(Tensor::new(&shape, (0..shape[0] * shape[1]).map(value).collect()).unwrap(), &[]);
+        case.add(Op::TopK { axis: 1, k: k.into(), largest }, &[x]);
+    }
+    assert_ran(&case.check(), "merging runs");
+}
+
+#[test]
 fn scans() {
     let mut case = Case::new();
     for (dtype, shape, axis, kind) in [

@@ -1,13 +1,13 @@
-//! Attention in tiles. A group takes some queries through all the keys, keeping each row's running maximum and sum, so
-//! the scores never reach memory.
+//! Attention with plain multiply-adds, for devices and heads that have no use of tensor cores.
 
 use std::f64::consts::LOG2_E;
 
-use frit_ir::{DType, Dim, Result, Scalar, ensure};
+use frit_ir::{DType, Dim, Result};
 
-use super::team::Exchange;
-use super::tile::{Factor, Share, Stage, multiply, pitch};
-use super::{Lowering, THREADS, dividing, stretched};
+use super::{Attention, Split, Weight};
+use crate::kernels::team::Exchange;
+use crate::kernels::tile::{Factor, Share, Stage, multiply, pitch};
+use crate::kernels::{Lowering, THREADS, dividing};
 use crate::lang::{Value, Variable};
 
 /// The queries and the keys of a tile of scores.
@@ -32,16 +32,16 @@ fn exp<'k>(score: Value<'k>, shift: Value<'k>) -> Value<'k> {
     ((score - shift) * LOG2_E).fast_exp2()
 }
 
-pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) -> Result<()> {
-    let (inputs, output) = (&l.step.inputs, &l.step.outputs[0]);
-    ensure!(inputs[0].dtype == DType::F32, Unsupported, "there is no GPU kernel for attention in {}", inputs[0].dtype);
-    let (outer, last) = (output.rank() - 2, output.rank() - 1);
-    let [queries, keys, values] = [0, 1, 2].map(|position| stretched(&inputs[position], &output.shape[..outer]));
-    let (rows, columns, key_count, depth) =
-        (&output.shape[outer], &output.shape[last], keys.shape[outer].clone(), keys.shape[last].clone());
-    let bias =
-        inputs.get(3).map(|bias| stretched(bias, &[&output.shape[..last], std::slice::from_ref(&key_count)].concat()));
-    let factors = [Factor::rows_of(queries), Factor::rows_of(keys), Factor::columns_of(&values)];
+pub fn lower(l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
+    let groups = &attention.batch * attention.rows.div_ceil(TILE);
+    let parts = attention.parts_to_fill(l, &groups);
+    attention.in_parts(l, (&parts, TILE), LOG2_E, |l, split| launch(l, attention, split))
+}
+
+fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<()> {
+    let Attention { rows, columns, key_count, depth, bias, scale, .. } = attention;
+    let [queries, keys] = [&attention.queries, &attention.keys].map(|view| Factor::rows_of(view.clone()));
+    let factors = [queries, keys, Factor::columns_of(&attention.values)];
 
     // A result wider than this is cut into strips, and each computes the scores for itself.
     let width = columns.as_usize().map_or(TILE, |columns| columns.clamp(32, 128).next_power_of_two());
@@ -51,10 +51,10 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
     let deepest = depth.as_usize().map_or(32, |depth| depth.min(TILE).next_power_of_two());
     let fits = |&step: &usize| step <= deepest && elements(step) <= SHARED_ELEMENTS && l.can_share(elements(step));
     let step = [64, 32, 16].into_iter().find(fits).unwrap_or(8);
-    let grid = [&Dim::product(&output.shape[..outer]), &rows.div_ceil(TILE), &columns.div_ceil(width)];
+    let grid = [&split.parts, &attention.batch, &rows.div_ceil(TILE), &columns.div_ceil(width)];
 
-    l.launch(&format!("{TILE} x {TILE} tiles of scores"), THREADS, |cx| {
-        let (k, [batch, tile_row, strip]) = (cx.k, cx.split(cx.k.group(), grid));
+    l.launch(&format!("{TILE} x {TILE} tiles of scores{}", split.suffix()), THREADS, |cx| {
+        let (k, [part, batch, tile_row, strip]) = (cx.k, cx.split(cx.k.group(), grid));
         let (first_row, first_column, zero) = (tile_row * TILE, strip * width, k.index(0));
         let stages =
             [(0, TILE), (1, TILE), (2, width)].map(|(side, lines)| Stage::new(cx, &factors[side], lines, step));
@@ -64,21 +64,22 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
         let scoring = Share::both(k, [(TILE, OWN), (TILE, OWN)]);
         let summing = Share::both(k, [(TILE, OWN), (width, width * OWN / TILE)]);
         let (row_team, bias) =
-            (Exchange::new(cx, TILE / OWN, 1), bias.map(|bias| cx.operand(&bias, dividing(&key_count, OWN))));
+            (Exchange::new(cx, TILE / OWN, 1), bias.as_ref().map(|bias| cx.operand(bias, dividing(key_count, OWN))));
         let variables = |count, value: f32| (0..count).map(|_| k.variable(k.constant(value))).collect::<Vec<_>>();
         let (largest, totals, sums) =
             (variables(OWN, f32::NEG_INFINITY), variables(OWN, 0.0), variables(OWN * summing[1].own, 0.0));
 
         let queries_stay = depth.is_at_most(&step.into());
         let stage_queries =
-            |start| stages[0].put(stages[0].fetch([batch, first_row, start], cx.size(&depth)), left, zero);
+            |start| stages[0].put(stages[0].fetch([batch, first_row, start], cx.size(depth)), left, zero);
         if queries_stay {
             stage_queries(zero);
         }
-        k.repeat(0, cx.size(&key_count), TILE, |first_key| {
+        let span = split.span(cx, part, key_count);
+        k.repeat(span.0, span.1, TILE, |first_key| {
             let scores = variables(OWN * OWN, 0.0);
-            k.repeat(0, cx.size(&depth), step, |start| {
-                let fetched = stages[1].fetch([batch, first_key, start], cx.size(&depth));
+            k.repeat(0, cx.size(depth), step, |start| {
+                let fetched = stages[1].fetch([batch, first_key, start], cx.size(depth));
                 k.barrier();
                 if !queries_stay {
                     stage_queries(start);
@@ -90,14 +91,14 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
                 update(&scores, &block);
             });
 
-            let mut scores: Vec<_> = current(&scores).into_iter().map(|score| score * scale.to_f64()).collect();
+            let mut scores: Vec<_> = current(&scores).into_iter().map(|score| score * *scale).collect();
             let lanes = bias.as_ref().map_or(1, |bias| bias.lanes);
             for (at, scores) in scores.chunks_mut(lanes).enumerate() {
                 let (row, key) =
                     (first_row + scoring[0].line(at * lanes / OWN), first_key + scoring[1].line(at * lanes % OWN));
-                let is_key = cx.is_inside(key, &key_count, TILE);
+                let is_key = cx.is_inside(key, key_count, TILE);
                 if let Some(bias) = &bias {
-                    let offset = bias.locate(&[(0..outer, batch), (outer..last, row), (last..last + 1, key)]);
+                    let offset = bias.locate(&attention.position([batch, row, key]));
                     let terms = bias.load_or_first(offset, is_key & cx.is_inside(row, rows, TILE));
                     scores.iter_mut().zip(terms).for_each(|(score, term)| *score = *score + term);
                 }
@@ -119,7 +120,7 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
                 block[row * summing[1].own..][..summing[1].own].iter_mut().for_each(|sum| *sum = *sum * decay);
             }
             update(&sums, &block);
-            if !Dim::ONE.is_at_most(&depth) {
+            if !Dim::ONE.is_at_most(depth) {
                 // With no depth, no barrier has passed since the last tile's weights were read.
                 k.barrier();
             }
@@ -128,8 +129,8 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
                 weights.with_lanes(OWN).store(scoring[1].line(key) * (pitch(TILE) / OWN) + scoring[0].thread, &column);
             }
 
-            k.repeat(0, (cx.size(&key_count) - first_key).min(TILE), step, |start| {
-                let fetched = stages[2].fetch([batch, first_column, first_key + start], cx.size(&key_count));
+            k.repeat(0, (cx.size(key_count) - first_key).min(TILE), step, |start| {
+                let fetched = stages[2].fetch([batch, first_column, first_key + start], cx.size(key_count));
                 k.barrier();
                 stages[2].put(fetched, right, zero);
                 k.barrier();
@@ -140,16 +141,13 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
         });
 
         let (totals, lanes) = (row_team.reduce(current(&totals), |a, b| a + b), dividing(columns, summing[1].run()));
-        let (output, is_zeroed) = (cx.output(lanes), cx.size(&key_count).eq(0) | k.constant(zero_masked_rows));
+        let (sink, largest) = (split.sink(cx, lanes), current(&largest));
         for (at, sums) in current(&sums).chunks(lanes).enumerate() {
             let (own_row, own_column) = (at * lanes / summing[1].own, at * lanes % summing[1].own);
-            let (row, column, total) =
-                (first_row + summing[0].line(own_row), first_column + summing[1].line(own_column), totals[own_row]);
-            let (is_sound, otherwise) = (total.gt(0.0) & !total.is_nan(), is_zeroed.select(k.constant(0f32), f32::NAN));
-            let results: Vec<_> =
-                sums.iter().map(|&sum| is_sound.select(sum * (total.like(1.0) / total), otherwise)).collect();
+            let (row, column) = (first_row + summing[0].line(own_row), first_column + summing[1].line(own_column));
+            let weight = Weight { largest: largest[own_row], total: totals[own_row] };
             k.when(cx.is_inside(row, rows, TILE) & cx.is_inside(column, columns, width), || {
-                output.write(&[(0..outer, batch), (outer..last, row), (last..last + 1, column)], &results);
+                attention.write(cx, &sink, (part, [batch, row, column]), (sums, weight));
             });
         }
         Dim::product(grid)

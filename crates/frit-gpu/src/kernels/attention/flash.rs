@@ -1,0 +1,354 @@
+//! Attention on tensor cores.
+//!
+//! A group goes through its keys in *rounds*. Each round multiplies the queries by one tile of keys, and the weights of
+//! the round before by their values. Warpgroups do the second product while they take the exponentials of the first.
+
+use std::f64::consts::LOG2_E;
+
+use frit_ir::{DType, Dim, Result};
+
+use super::matrices::{Matrices, Method};
+use super::panels::{Panels, padded, read_padded};
+use super::{Attention, Split, Weight};
+use crate::kernels::context::Context;
+use crate::kernels::operand::Operand;
+use crate::kernels::{Lowering, dividing};
+use crate::lang::{STEP_BYTES, Value, Variable, WARP};
+
+/// The rounds whose keys and values are in shared memory, or on their way there.
+const SLOTS: usize = 3;
+
+/// The most bytes of a head. Its queries and its sums stay in registers.
+const MOST_HEAD_BYTES: usize = 512;
+
+/// The shape of a kernel.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    method: Method,
+    dtype: DType,
+    /// The sizes of a key and of a value.
+    heads: [usize; 2],
+    warps: usize,
+    /// The blocks of 16 queries that each warp has.
+    blocks: usize,
+    /// The keys of a round.
+    tile: usize,
+    /// How many groups should fit on a processor, or zero.
+    resident: usize,
+    /// Whether a score's scale can wait until its exponential is taken, which saves two operations of three.
+    defers_scale: bool,
+}
+
+/// One thread's share of a group's work.
+struct Thread<'a, 'k> {
+    cx: &'a Context<'k>,
+    plan: Plan,
+    attention: &'a Attention,
+    matrices: Matrices<'a, 'k>,
+    bias: Option<Operand<'a, 'k>>,
+    batch: Value<'k>,
+    /// Two for each block.
+    rows: Vec<Row<'k>>,
+    /// The part's first key, and the one after its last.
+    span: (Value<'k>, Value<'k>),
+}
+
+/// A query, which four threads share.
+struct Row<'k> {
+    number: Value<'k>,
+    is_inside: Value<'k>,
+    largest: Variable<'k>,
+    /// Of this thread's weights alone.
+    total: Variable<'k>,
+}
+
+/// The positions, among a block's registers, of those that belong to its upper (0) or its lower (1) row.
+fn of_row(half: usize, count: usize) -> impl Iterator<Item = usize> {
+    (0..count).filter(move |at| at / 2 % 2 == half)
+}
+
+/// Combines as a balanced tree, so that the operations need not wait for each other.
+fn tree<'k>(values: &[Value<'k>], combine: fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
+    let (low, high) = values.split_at(values.len() / 2);
+    if low.is_empty() { high[0] } else { combine(tree(low, combine), tree(high, combine)) }
+}
+
+/// Combines the values of the four threads that share a row.
+fn across_row<'k>(own: Value<'k>, combine: fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
+    [1, 2].into_iter().fold(own, |value, mask| combine(value, value.shuffle_xor(mask)))
+}
+
+impl Plan {
+    /// Nothing if the device has no tensor cores, or the heads do not suit them.
+    pub fn new(l: &Lowering<'_>, attention: &Attention) -> Option<Self> {
+        let (method, dtype) = match l.matrix_type() {
+            Some(dtype) if dtype.size() == 2 && l.capabilities.has_warpgroups() => (Method::Warpgroups, dtype),
+            Some(dtype) => (Method::Warps, dtype),
+            None => l.capabilities.has_matrix_units().then_some((Method::Exact, DType::F32))?,
+        };
+        let head = |size: &Dim| size.as_usize().filter(|size| (1..=MOST_HEAD_BYTES / dtype.size()).contains(size));
+        let heads = [head(&attention.depth)?, head(&attention.columns)?];
+        let bytes = heads.map(|head| padded(head, dtype) * dtype.size());
+        let is_short = attention.key_count.is_at_most(&32.into());
+        let tile = if dtype == DType::F32 || bytes[0] + bytes[1] > MOST_HEAD_BYTES || is_short { 32 } else { 64 };
+        let defers_scale = method != Method::Exact && attention.bias.is_none() && attention.scale > 0.0;
+        let fits = SLOTS * tile * (bytes[0] + bytes[1]) <= l.capabilities.shared_bytes;
+        fits.then_some(Self { method, dtype, heads, warps: 4, blocks: 1, tile, resident: 0, defers_scale })
+    }
+
+    fn rows(self) -> usize {
+        16 * self.blocks * self.warps
+    }
+
+    fn groups(self, attention: &Attention) -> Dim {
+        &attention.batch * attention.rows.div_ceil(self.rows())
+    }
+
+    /// With twice the queries in a group, which halves what is read of the keys and the values.
+    fn doubled(self) -> Self {
+        let is_small = self.heads.iter().all(|head| head * self.dtype.size() <= 128);
+        match self.method {
+            Method::Warps | Method::Exact if is_small => Self { blocks: 2, ..self },
+            _ => Self { warps: 8, ..self },
+        }
+    }
+
+    pub fn lower(self, l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
+        let (large, processors) = (self.doubled(), l.capabilities.processors);
+        let unit = if self.defers_scale { 1.0 } else { LOG2_E };
+        let run = |l: &mut Lowering<'_>, plan: Self, parts: &Dim| {
+            attention.in_parts(l, (parts, plan.tile), unit, |l, split| plan.launch(l, attention, split))
+        };
+        // A group of few queries would mostly multiply padding.
+        let work = large.groups(attention).minimum(attention.rows.div_floor(large.rows()) * (2 * processors));
+        l.choose(&work, 2 * processors - 1, |l, is_little| match is_little {
+            true => run(l, self, &attention.parts_to_fill(l, &self.groups(attention))),
+            false => run(l, large, &Dim::ONE),
+        })
+    }
+
+    fn launch(self, l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<()> {
+        let units = match self.method {
+            Method::Warpgroups => "warpgroups",
+            Method::Warps => "tensor cores",
+            Method::Exact => "tensor cores, in two terms",
+        };
+        let name = format!("{} x {} tiles of scores on {units}{}", self.rows(), self.tile, split.suffix());
+        let grid = [&split.parts, &attention.batch, &attention.rows.div_ceil(self.rows())];
+        l.launch(&name, self.warps * WARP, |cx| {
+            let [part, batch, tile_row] = cx.split(cx.k.group(), grid);
+            cx.k.leave_room_for(self.resident);
+            let mut thread =
+                Thread::new(cx, self, attention, [batch, tile_row], split.span(cx, part, &attention.key_count));
+            thread.attend();
+            thread.write(split, part);
+            Dim::product(grid)
+        })
+    }
+}
+
+impl<'a, 'k> Thread<'a, 'k> {
+    fn new(
+        cx: &'a Context<'k>,
+        plan: Plan,
+        attention: &'a Attention,
+        [batch, tile_row]: [Value<'k>; 2],
+        span: (Value<'k>, Value<'k>),
+    ) -> Self {
+        let (k, Plan { method, dtype, tile, heads, blocks, .. }) = (cx.k, plan);
+        let first_row = tile_row * plan.rows() + k.thread() / WARP * (16 * blocks) + k.thread() % WARP / 4;
+        let row = |at: usize| Row {
+            number: first_row + 8 * at,
+            is_inside: cx.is_inside(first_row + 8 * at, &attention.rows, plan.rows()),
+            largest: k.variable(k.constant(f32::NEG_INFINITY)),
+            total: k.variable(k.constant(0f32)),
+        };
+        let variables = |count: usize, dtype: DType| -> Vec<Vec<_>> {
+            (0..blocks).map(|_| (0..count).map(|_| k.variable(k.index(0).cast(dtype))).collect()).collect()
+        };
+        let matrices = Matrices {
+            k,
+            method,
+            dtype,
+            tile,
+            keys: Panels::new(cx, attention, (&attention.keys, heads[0]), dtype, [SLOTS, tile]),
+            values: Panels::new(cx, attention, (&attention.values, heads[1]), dtype, [SLOTS, tile]),
+            queries: Vec::new(),
+            scores: variables(tile / 2, DType::F32),
+            weights: variables(tile * dtype.size() / 8, DType::U32),
+            sums: variables(padded(heads[1], dtype) / 2, DType::F32),
+        };
+        let bias = attention.bias.as_ref().map(|bias| cx.operand(bias, dividing(&attention.key_count, 2)));
+        Self { cx, plan, attention, matrices, bias, batch, rows: (0..2 * blocks).map(row).collect(), span }
+    }
+
+    /// Which of the four threads of its rows this is.
+    fn quarter(&self) -> Value<'k> {
+        self.cx.k.thread() % 4
+    }
+
+    fn attend(&mut self) {
+        let (k, tile, start) = (self.cx.k, self.plan.tile, self.span.0);
+        (0..SLOTS - 1).for_each(|round| self.fetch(start + round * tile, k.index(round), round > 0));
+        self.matrices.queries = self.read_queries();
+        let slot = k.variable(k.index(0));
+        let next_slot = |first_key: Value<'k>, fetches: bool| {
+            let own = slot.get();
+            k.await_copies(SLOTS - 2);
+            if self.plan.method == Method::Warpgroups {
+                k.publish_shared();
+            }
+            k.barrier();
+            // Every warp has left the round before, so its slot is free.
+            let free = own.eq(0).select(k.index(SLOTS - 1), own - 1);
+            fetches.then(|| self.fetch(first_key + (SLOTS - 1) * tile, free, true));
+            slot.set(own.eq(SLOTS - 1).select(k.index(0), own + 1));
+            own
+        };
+        self.round(next_slot(start, true), start, false);
+        if !self.attention.key_count.is_at_most(&tile.into()) {
+            k.repeat(start + tile, self.span.1, tile, |first_key| {
+                self.round(next_slot(first_key, true), first_key, true)
+            });
+        }
+        self.matrices.start(next_slot(start, false), false, true);
+        self.matrices.await_sums();
+    }
+
+    /// Starts the copies for the round whose keys start at `first_key`.
+    fn fetch(&self, first_key: Value<'k>, slot: Value<'k>, has_values: bool) {
+        let (k, matrices, end) = (self.cx.k, &self.matrices, self.span.1);
+        k.when(first_key.lt(end), || matrices.keys.fetch(self.batch, first_key, slot));
+        if has_values {
+            let earlier = first_key - self.plan.tile;
+            k.when(earlier.lt(end), || matrices.values.fetch(self.batch, earlier, slot));
+        }
+        k.commit_copies();
+    }
+
+    fn read_queries(&self) -> Vec<Vec<Value<'k>>> {
+        let (cx, Plan { dtype, heads: [head, _], .. }) = (self.cx, self.plan);
+        let (lanes, step) = (4 / dtype.size(), STEP_BYTES / dtype.size());
+        let source = cx.operand(&self.attention.queries, dividing(&head.into(), lanes));
+        let word = |row: &Row<'k>, start: usize| {
+            let locate = |column| source.locate(&self.attention.position([self.batch, row.number, column]));
+            let is_inside = |column: Value<'k>| match start + step / 2 <= head {
+                true => row.is_inside,
+                false => row.is_inside & column.lt(head),
+            };
+            match read_padded(&source, locate, (self.quarter() * lanes + start, lanes), is_inside)[..] {
+                [low, high] => low.pack(high, dtype),
+                ref single => single[0].bitcast(DType::U32),
+            }
+        };
+        let starts = || (0..padded(head, dtype)).step_by(step / 2);
+        let block =
+            |rows: &[Row<'k>]| starts().flat_map(|start| [word(&rows[0], start), word(&rows[1], start)]).collect();
+        self.rows.chunks(2).map(block).collect()
+    }
+
+    /// The key that the score at this position in a block belongs to.
+    fn key(&self, first_key: Value<'k>, at: usize) -> Value<'k> {
+        first_key + self.quarter() * 2 + (at / 4 * 8 + at % 2)
+    }
+
+    /// The bias of each score of each block.
+    fn read_bias(&self, bias: &Operand<'_, 'k>, first_key: Value<'k>) -> Vec<Vec<Value<'k>>> {
+        let (attention, tile) = (self.attention, self.plan.tile);
+        let read = |rows: &[Row<'k>], at: usize| {
+            let (row, key) = (&rows[at / 2 % 2], self.key(first_key, at));
+            // Rows that share their bias then share the load.
+            let is_row = if bias.view.strides[attention.outer] == 0 { self.cx.k.constant(true) } else { row.is_inside };
+            let is_inside = is_row & self.cx.is_inside(key, &attention.key_count, tile);
+            bias.load_or_first(bias.locate(&attention.position([self.batch, row.number, key])), is_inside)
+        };
+        let block = |rows| (0..tile / 2).step_by(bias.lanes).flat_map(|at| read(rows, at)).collect();
+        self.rows.chunks(2).map(block).collect()
+    }
+
+    /// Makes the scores of keys past the last negative infinity. Only the last round has any.
+    fn mask(&self, scores: Vec<Value<'k>>, first_key: Value<'k>) -> Vec<Value<'k>> {
+        let (cx, tile, count) = (self.cx, self.plan.tile, &self.attention.key_count);
+        if count.as_usize().is_some_and(|count| count > 0 && count.is_multiple_of(tile)) {
+            return scores;
+        }
+        cx.k.guarded((first_key + tile).gt(cx.size(count)), &scores, || {
+            let masked = |(at, &score)| self.key(first_key, at).lt(cx.size(count)).select(score, f32::NEG_INFINITY);
+            scores.iter().enumerate().map(masked).collect()
+        })
+    }
+
+    fn round(&self, slot: Value<'k>, first_key: Value<'k>, has_sums: bool) {
+        let (matrices, scale) = (&self.matrices, self.attention.scale);
+        let bias = self.bias.as_ref().map(|bias| self.read_bias(bias, first_key));
+        matrices.start(slot, true, has_sums);
+        let (mut blocks, mut decays) = (matrices.await_scores(has_sums), Vec::new());
+        for (block, scores) in blocks.iter_mut().enumerate() {
+            let scaled = scores.iter().enumerate().map(|(at, &score)| match &bias {
+                Some(bias) => score.fma(scale, bias[block][at]),
+                None if self.plan.defers_scale => score,
+                None => score * scale,
+            });
+            *scores = self.mask(scaled.collect(), first_key);
+            decays.push([0, 1].map(|half| self.weigh(&self.rows[2 * block + half], half, scores)));
+        }
+        if has_sums {
+            matrices.await_sums();
+        }
+        for (block, (weights, decays)) in blocks.iter().zip(decays).enumerate() {
+            for (at, sum) in matrices.sums[block].iter().enumerate().filter(|_| has_sums) {
+                sum.set(sum.get() * decays[at / 2 % 2]);
+            }
+            matrices.keep_weights(block, weights);
+        }
+    }
+
+    /// Turns a row's scores into weights, and gives the factor by which its earlier weights have shrunk.
+    fn weigh(&self, row: &Row<'k>, half: usize, scores: &mut [Value<'k>]) -> Value<'k> {
+        let own = |scores: &[Value<'k>]| of_row(half, scores.len()).map(|at| scores[at]).collect::<Vec<_>>();
+        let (defers_scale, factor) = (self.plan.defers_scale, self.attention.scale * LOG2_E);
+        let (old, best) = (row.largest.get(), across_row(tree(&own(scores), Value::fast_max), Value::fast_max));
+        let new = old.fast_max(if defers_scale { best * factor } else { best });
+        // While every score is negative infinity, subtracting the largest would give NaN.
+        let shift = new.fast_max(new.like(f32::MIN));
+        // A mask may be the lowest float, which overflows unless the shift is subtracted first.
+        let weight = |score: Value<'k>, factor: f64| match defers_scale {
+            true => score.fma(factor, -shift).fast_exp2(),
+            false => ((score - shift) * LOG2_E).fast_exp2(),
+        };
+        of_row(half, scores.len()).for_each(|at| scores[at] = weight(scores[at], factor));
+        let decay = weight(old, 1.0);
+        row.largest.set(new);
+        row.total.set(row.total.get().fma(decay, tree(&own(scores), |a, b| a + b)));
+        decay
+    }
+
+    fn write(&self, split: &Split, part: Value<'k>) {
+        let (cx, attention, quarter) = (self.cx, self.attention, self.quarter());
+        // Neighbouring threads trade pairs of 16-bit results, so that a row's four threads fill a sector of 32 bytes.
+        let lanes = dividing(&attention.columns, 8 / self.plan.dtype.size());
+        let (sink, is_odd) = (split.sink(cx, lanes), (quarter % 2).eq(1));
+        for (at, row) in self.rows.iter().enumerate() {
+            let weight = Weight { largest: row.largest.get(), total: across_row(row.total.get(), |a, b| a + b) };
+            let block = &self.matrices.sums[at / 2];
+            let sums: Vec<_> = of_row(at % 2, block.len()).map(|at| block[at].get()).collect();
+            let trade = |(run, own): (usize, &[Value<'k>])| {
+                if lanes < 4 {
+                    return (quarter * 2 + (run * lanes / 2 * 8 + run * lanes % 2), own.to_vec());
+                }
+                let got = [0, 1].map(|lane| is_odd.select(own[lane], own[lane + 2]).shuffle_xor(1));
+                let choices = [(got[0], own[0]), (got[1], own[1]), (own[2], got[0]), (own[3], got[1])];
+                let column = quarter % 2 * 8 + quarter / 2 * 4 + 16 * run;
+                (column, choices.map(|(odd, even)| is_odd.select(odd, even)).to_vec())
+            };
+            let runs: Vec<_> = sums.chunks(lanes).enumerate().map(trade).collect();
+            cx.k.when(row.is_inside, || {
+                for (column, sums) in runs {
+                    cx.k.when(cx.is_inside(column, &attention.columns, STEP_BYTES / self.plan.dtype.size()), || {
+                        attention.write(cx, &sink, (part, [self.batch, row.number, column]), (&sums, weight));
+                    });
+                }
+            });
+        }
+    }
+}
