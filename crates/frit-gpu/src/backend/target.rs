@@ -4,8 +4,8 @@ use frit_compiler::{Step, Target, View};
 use frit_ir::{DType, Expr, Op, TensorType};
 
 use super::{GpuBackend, Listing};
-use crate::user::General;
 use crate::kernels::suits_layers;
+use crate::user::General;
 
 /// An epilogue with more operands than this could need more buffers than a device binds.
 const MOST_OPERANDS: usize = 8;

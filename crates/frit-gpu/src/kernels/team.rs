@@ -8,6 +8,9 @@ use super::THREADS;
 use super::context::Context;
 use crate::lang::{Memory, Value};
 
+/// Between two barriers, a thread reads the values of the members whose numbers differ from its own in this many bits.
+const BITS_AT_ONCE: usize = 3;
+
 /// Combines values between threads whose numbers differ only in some bits.
 pub struct Exchange<'a, 'k> {
     cx: &'a Context<'k>,
@@ -29,8 +32,16 @@ impl<'a, 'k> Exchange<'a, 'k> {
         mut values: Vec<Value<'k>>,
         combine: impl Fn(&[Value<'k>], &[Value<'k>]) -> Vec<Value<'k>>,
     ) -> Vec<Value<'k>> {
-        for &mask in &self.masks {
-            values = combine(&values, &self.swap(&values, mask));
+        let (k, subgroup) = (self.cx.k, self.cx.lowering.capabilities.subgroup);
+        let shuffled = self.masks.partition_point(|&mask| mask < subgroup && k.threads().is_multiple_of(subgroup));
+        for &mask in &self.masks[..shuffled] {
+            values = combine(&values, &values.iter().map(|value| value.shuffle_xor(mask)).collect::<Vec<_>>());
+        }
+        for masks in self.masks[shuffled..].chunks(BITS_AT_ONCE) {
+            let (boards, first) = (self.post(&values), k.thread() & !(masks.iter().sum::<usize>() as u32));
+            let read =
+                |member: usize| boards.iter().map(|board| board.get(first + member * masks[0])).collect::<Vec<_>>();
+            values = (1..1 << masks.len()).fold(read(0), |values, member| combine(&values, &read(member)));
         }
         values
     }
@@ -44,13 +55,9 @@ impl<'a, 'k> Exchange<'a, 'k> {
         self.reduce_jointly(values, |own, other| own.iter().zip(other).map(|(&a, &b)| combine(a, b)).collect())
     }
 
-    fn swap(&self, values: &[Value<'k>], mask: usize) -> Vec<Value<'k>> {
+    /// Shows each thread's values to the whole group, in an array for each.
+    fn post(&self, values: &[Value<'k>]) -> Vec<Memory<'k>> {
         let (k, mut boards) = (self.cx.k, self.boards.borrow_mut());
-        if mask < self.cx.lowering.capabilities.subgroup
-            && k.threads().is_multiple_of(self.cx.lowering.capabilities.subgroup)
-        {
-            return values.iter().map(|value| value.shuffle_xor(mask)).collect();
-        }
         for (position, value) in values.iter().enumerate() {
             if boards.get(position).is_none_or(|board| board.dtype() != value.dtype()) {
                 boards.insert(position, k.shared(value.dtype(), k.threads()));
@@ -59,7 +66,7 @@ impl<'a, 'k> Exchange<'a, 'k> {
         k.barrier();
         boards.iter().zip(values).for_each(|(board, &value)| board.set(k.thread(), value));
         k.barrier();
-        boards[..values.len()].iter().map(|board| board.get(k.thread() ^ mask)).collect()
+        boards[..values.len()].to_vec()
     }
 }
 

@@ -50,6 +50,18 @@ fn searches_break_ties_and_place_nan_as_the_evaluator_does() {
 }
 
 #[test]
+fn few_long_rows_are_cut_into_parts() {
+    let mut case = Case::new();
+    let (along, across) = (case.open(DType::F32, &[2, 9001], &[1]), case.input(&[1031, 9]));
+    case.add(Op::Normalize { axes: vec![1], epsilon: 1e-5f32.into(), center: true }, &[along]);
+    case.add(Op::ArgReduce { axis: 1, largest: true, last: false }, &[along]);
+    case.add(Op::Softmax { axis: 0, log: false }, &[across]);
+    case.add(Op::Reduce { kind: Reduction::Mean, axes: vec![0] }, &[across]);
+    let reports = case.check_as(|device| device.processors = 132);
+    assert!(reports.iter().flat_map(|report| &report.steps).all(|step| step.kernel.contains("for each part")));
+}
+
+#[test]
 fn long_lines_are_ranked_in_passes() {
     let mut case = Case::new();
     let value = |at: usize| if at % 997 == 5 { f32::NAN } else { (at * 7919 % 1013) as f32 };
