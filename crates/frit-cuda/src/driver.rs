@@ -19,6 +19,9 @@ use crate::graph::Graph;
 use crate::launch::{Code, Function, Launcher, Module};
 use crate::memory::{self, Memory, Staging};
 
+/// With fewer multiplications than this in any product, cuBLASLt could not win back the time that loading it takes.
+const LIBRARY_PRODUCTS: usize = 1 << 30;
+
 /// An open NVIDIA GPU.
 pub struct Cuda {
     ordinal: usize,
@@ -44,7 +47,7 @@ impl Cuda {
         let (nvrtc, blas) = (Nvrtc::find(major)?, Blas::locate(major)?);
         let options = nvrtc.options(info.capabilities.architecture as i32)?.join(" ");
         info.identity = Some(format!("{}, {}, NVRTC {} {options}", info.name, info.api, nvrtc.version()));
-        info.capabilities.library_products = blas.is_some();
+        info.capabilities.library_products = blas.is_some().then_some(LIBRARY_PRODUCTS);
         tracing::debug!("opened {}, with cuBLASLt at {blas:?}", info.name);
         let (blas, (context, staging, foreign)) = (blas.map(|path| (path, OnceLock::new())), Default::default());
         Ok(Self { ordinal, context, nvrtc, blas, staging, foreign, info })

@@ -142,8 +142,8 @@ pub struct Capabilities {
     pub int64: bool,
     /// Whether it has `f64`.
     pub float64: bool,
-    /// Whether a vendor's library of matrix products is installed.
-    pub library_products: bool,
+    /// If a vendor's library of matrix products is installed, the multiplications above which a product tries it.
+    pub library_products: Option<usize>,
 }
 
 impl Capabilities {
@@ -162,7 +162,7 @@ impl Capabilities {
             allocation_bytes: usize::MAX,
             int64: true,
             float64: is_cuda,
-            library_products: false,
+            library_products: None,
         }
     }
 

@@ -177,9 +177,7 @@ impl Compiled {
         let executable = match &self.backend {
             Some(backend) => {
                 let options = Options { fusion: self.profile.fusion, limits: limits.clone() };
-                // State lives on the host, so only the CPU can grow it in place.
-                let fed_back = if self.device == Device::Cpu { &request.fed_back[..] } else { &[] };
-                let program = frit_compiler::compile_with_state(graph, &**backend, &options, fed_back)?;
+                let program = frit_compiler::compile_with_state(graph, &**backend, &options, &request.fed_back)?;
                 inputs.extend(program.inputs.iter().map(|input| input.ty.clone()));
                 appended.clone_from(&program.appended);
                 backend.load(program, limits)?

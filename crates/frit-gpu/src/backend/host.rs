@@ -7,8 +7,29 @@ use std::time::Instant;
 use frit_compiler::{Placement, View};
 use frit_ir::{DType, Limits, Result, Sizes, Tensor, ensure};
 
-use super::Runner;
+use super::{DeviceTensor, Runner};
 use crate::Buffer;
+use crate::driver::ALIGNMENT;
+
+/// A result of a step that has no kernel, on its way to its place.
+pub enum Computed {
+    Host(Tensor),
+    Device(DeviceTensor),
+}
+
+impl Computed {
+    /// The elements of `tensor`, where they are.
+    pub fn sharing(tensor: &DeviceTensor) -> Result<Self> {
+        DeviceTensor::in_buffer(tensor.buffer().clone(), tensor.dtype(), tensor.shape()).map(Self::Device)
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Host(tensor) => tensor.shape(),
+            Self::Device(tensor) => tensor.shape(),
+        }
+    }
+}
 
 /// A view, and the bytes of its buffer that hold it, from and to the edges of words.
 struct Window {
@@ -24,6 +45,12 @@ impl Window {
     fn is_exact(&self) -> bool {
         let (size, count) = (self.dtype.size(), self.placement.shape.iter().product::<usize>());
         self.run() == (0, count) && self.bytes == (self.placement.span.start * size..self.placement.span.end * size)
+    }
+
+    /// Those bytes as a buffer, if a kernel could take them for a dense tensor of `dtype`.
+    fn as_dense(&self, dtype: DType) -> Option<Buffer> {
+        let is_dense = self.dtype == dtype && self.is_exact() && self.bytes.start.is_multiple_of(ALIGNMENT);
+        is_dense.then(|| self.buffer.slice(self.bytes.start, self.bytes.len()).ok()).flatten()
     }
 
     /// The first of the last axes that are dense, and the elements that those hold.
@@ -58,8 +85,15 @@ impl Window {
 
 impl Runner {
     /// Computes the results of the step at `position`, and the symbols that it defines.
-    pub(super) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Tensor>> {
-        let (loaded, start) = (Arc::clone(&self.loaded), Instant::now());
+    pub(super) fn run_on_host(&mut self, position: usize, limits: &Limits) -> Result<Vec<Computed>> {
+        let start = Instant::now();
+        let results = self.run_control(position, limits)?.map_or_else(|| self.evaluate(position, limits), Ok);
+        self.times.iter_mut().for_each(|times| times[position] += start.elapsed().as_secs_f64());
+        results
+    }
+
+    fn evaluate(&mut self, position: usize, limits: &Limits) -> Result<Vec<Computed>> {
+        let loaded = Arc::clone(&self.loaded);
         let step = &loaded.program.steps[position];
         step.warn_if_costly("the GPU", &self.sizes);
         let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
@@ -67,15 +101,14 @@ impl Runner {
         let results = step.run_on_host(inputs, &mut self.sizes, limits, |child, inputs, outer| {
             children[child].call(inputs, outer, limits)
         });
-        self.times.iter_mut().for_each(|times| times[position] += start.elapsed().as_secs_f64());
-        results
+        Ok(results?.into_iter().map(Computed::Host).collect())
     }
 
     /// Runs a subprogram, whose sizes may mention the `outer` ones.
     fn call(&mut self, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
         self.sizes.clone_from(outer);
         let mut outputs = vec![Tensor::scalar(false); self.loaded.program.outputs.len()];
-        self.run_from_host(&|position| (&inputs[position]).into(), &mut outputs, limits).map(|()| outputs)
+        self.run_from_host(&|position| (&inputs[position]).into(), &mut [], &mut outputs, limits).map(|()| outputs)
     }
 
     fn window(&self, view: &View) -> Result<Window> {
@@ -86,7 +119,17 @@ impl Runner {
         Ok(Window { placement, buffer, dtype, bytes })
     }
 
-    fn read(&self, view: &View, limits: &Limits) -> Result<Tensor> {
+    /// A view as a dense tensor on the device: where it is if it can be, and otherwise by way of the host.
+    pub(super) fn operand(&self, view: &View, limits: &Limits) -> Result<DeviceTensor> {
+        let window = self.window(view)?;
+        let buffer = match window.as_dense(view.dtype) {
+            Some(buffer) => buffer,
+            None => self.loaded.gpu.upload(self.read(view, limits)?.bytes())?,
+        };
+        DeviceTensor::in_buffer(buffer, view.dtype, &window.placement.shape)
+    }
+
+    pub(super) fn read(&self, view: &View, limits: &Limits) -> Result<Tensor> {
         let window = self.window(view)?;
         let mut tensor = Tensor::zeros(window.dtype, &window.placement.shape, limits)?;
         if window.is_exact() {
@@ -99,9 +142,17 @@ impl Runner {
     }
 
     /// Stores the results of the step at `position` in its outputs.
-    pub(super) fn write_results(&self, position: usize, results: &[Tensor], limits: &Limits) -> Result<()> {
-        for (view, tensor) in self.loaded.program.steps[position].outputs.iter().zip(results) {
-            let window = self.window(view)?;
+    pub(super) fn write_results(&self, position: usize, results: &[Computed], limits: &Limits) -> Result<()> {
+        for (view, result) in self.loaded.program.steps[position].outputs.iter().zip(results) {
+            let (window, mut fetched) = (self.window(view)?, Tensor::scalar(false));
+            let tensor = match (result, window.as_dense(view.dtype)) {
+                (Computed::Host(tensor), _) => tensor,
+                (Computed::Device(tensor), Some(place)) => {
+                    place.copy_from(tensor.buffer())?;
+                    continue;
+                }
+                (Computed::Device(tensor), None) => tensor.read(&mut fetched, limits).map(|()| &fetched)?,
+            };
             let fits = tensor.dtype() == view.dtype && tensor.shape() == window.placement.shape;
             ensure!(fits, Internal, "{tensor:?} does not fit {view}");
             let tensor = if window.dtype == view.dtype { tensor.clone() } else { tensor.cast(window.dtype, limits)? };

@@ -6,6 +6,7 @@
 
 mod binding;
 mod choice;
+mod control;
 mod epoch;
 mod family;
 mod host;
@@ -30,7 +31,7 @@ use crate::{Capabilities, Gpu};
 pub use choice::Selection;
 pub use epoch::Epoch;
 pub use listing::Listing;
-pub use runner::Runner;
+pub use runner::{Kept, Runner};
 pub use tensor::DeviceTensor;
 
 /// A GPU, with the weights of the programs that it has loaded.

@@ -7,14 +7,28 @@ use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, byte_size, ensure, 
 
 use super::DeviceTensor;
 use super::binding::{Binding, Stage};
+use super::host::Computed;
 use super::loaded::{Loaded, Method};
 use super::tensor::allocate_roomy;
 use super::wiring::{WIRINGS, Wiring};
-use crate::{Buffer, Faults};
+use crate::{Buffer, Faults, Gpu};
 
 /// How many sets of sizes a session keeps in each segment: as many as hold about this many steps, within bounds.
 const BOUND_STEPS: usize = 1 << 16;
 const MOST_BINDINGS: usize = 512;
+
+/// An output that stays on the device, to be an input of the next run.
+pub struct Kept {
+    /// The position of the input.
+    pub input: usize,
+    /// The position of the output.
+    pub output: usize,
+    /// What the next run gets.
+    pub current: DeviceTensor,
+    /// Where a run writes. The two change places after one that succeeds. Without it, `current` has room to spare and
+    /// [grows in place](frit_compiler::Appended).
+    pub next: Option<DeviceTensor>,
+}
 
 /// A loaded program with memory of its own. Every run ends with the device idle.
 pub struct Runner {
@@ -37,7 +51,10 @@ pub struct Runner {
     pub(super) terminals: Vec<Option<Buffer>>,
     /// Where inputs from the host go, and where outputs for it come from.
     staged_inputs: Vec<DeviceTensor>,
-    staged_outputs: Vec<DeviceTensor>,
+    pub(super) staged_outputs: Vec<DeviceTensor>,
+    /// In a loop's body, the outputs of the iteration before, and the iteration's number.
+    pub(super) spare_outputs: Vec<DeviceTensor>,
+    pub(super) counter: Option<DeviceTensor>,
     /// Whether the last run took its inputs from the host, and succeeded.
     can_repeat: bool,
 }
@@ -60,6 +77,8 @@ impl Runner {
             terminals: Vec::new(),
             staged_inputs: Vec::new(),
             staged_outputs: Vec::new(),
+            spare_outputs: Vec::new(),
+            counter: None,
             can_repeat: false,
             loaded,
         }
@@ -90,27 +109,61 @@ impl Runner {
         own.chain(self.children.iter().flatten().map(Self::candidates)).max().unwrap_or(0)
     }
 
-    /// Runs on inputs from the host, within the sizes that are set already.
+    /// Runs on inputs from the host, but for those that are `kept`, of which only the shapes count. It leaves their
+    /// places in `outputs` alone.
+    pub fn run_keeping(
+        &mut self,
+        inputs: Inputs<'_, '_>,
+        kept: &mut [Kept],
+        outputs: &mut [Tensor],
+        limits: &Limits,
+    ) -> Result<()> {
+        self.sizes.clear();
+        self.run_from_host(inputs, kept, outputs, limits)
+    }
+
+    /// [`Runner::run_keeping`] within the sizes that are set already.
     pub(super) fn run_from_host(
         &mut self,
         inputs: Inputs<'_, '_>,
+        kept: &mut [Kept],
         outputs: &mut [Tensor],
         limits: &Limits,
     ) -> Result<()> {
         self.can_repeat = false;
-        for position in 0..self.loaded.program.inputs.len() {
-            let input = inputs(position);
-            if position == self.staged_inputs.len() {
-                self.staged_inputs.push(DeviceTensor::zeros(&self.loaded.gpu, input.dtype, input.shape)?);
-            }
-            if self.staged_inputs[position].write(input)? {
+        let loaded = Arc::clone(&self.loaded);
+        fill(&mut self.staged_inputs, loaded.program.inputs.len(), &loaded.gpu)?;
+        fill(&mut self.staged_outputs, loaded.program.outputs.len(), &loaded.gpu)?;
+        for position in 0..self.staged_inputs.len() {
+            let is_there = kept.iter().any(|kept| kept.input == position && kept.next.is_some());
+            if !is_there && self.staged_inputs[position].write(inputs(position))? {
                 self.unwire();
             }
         }
-        self.execute_staged(limits)?;
-        self.staged_outputs.iter().zip(outputs).try_for_each(|(staged, output)| staged.read(output, limits))?;
-        self.can_repeat = true;
+        self.exchange(kept);
+        let outcome = self.execute_staged(limits);
+        self.exchange(kept);
+        outcome?;
+        for (position, (staged, output)) in self.staged_outputs.iter().zip(outputs).enumerate() {
+            if kept.iter().all(|kept| kept.output != position) {
+                staged.read(output, limits)?;
+            }
+        }
+        for Kept { current, next, .. } in &mut *kept {
+            next.iter_mut().for_each(|next| std::mem::swap(current, next));
+        }
+        self.can_repeat = kept.is_empty();
         Ok(())
+    }
+
+    /// Swaps the kept tensors with the staged ones in their places.
+    fn exchange(&mut self, kept: &mut [Kept]) {
+        for Kept { input, output, current, next } in kept {
+            if next.is_some() {
+                std::mem::swap(current, &mut self.staged_inputs[*input]);
+            }
+            std::mem::swap(next.as_mut().unwrap_or(current), &mut self.staged_outputs[*output]);
+        }
     }
 
     fn execute_staged(&mut self, limits: &Limits) -> Result<()> {
@@ -120,7 +173,12 @@ impl Runner {
         outcome
     }
 
-    fn execute(&mut self, inputs: &[&DeviceTensor], outputs: &mut Vec<DeviceTensor>, limits: &Limits) -> Result<()> {
+    pub(super) fn execute(
+        &mut self,
+        inputs: &[&DeviceTensor],
+        outputs: &mut Vec<DeviceTensor>,
+        limits: &Limits,
+    ) -> Result<()> {
         let loaded = Arc::clone(&self.loaded);
         let (program, gpu) = (&loaded.program, &loaded.gpu);
         ensure!(inputs.len() == program.inputs.len(), Internal, "there are {} inputs", inputs.len());
@@ -131,10 +189,7 @@ impl Runner {
         }
         program.learn_sizes(&mut self.sizes, |position| inputs[position].shape())?;
         outputs.retain(|output| output.buffer().gpu().is(gpu));
-        outputs.truncate(program.outputs.len());
-        while outputs.len() < program.outputs.len() {
-            outputs.push(DeviceTensor::zeros(gpu, DType::Bool, &[0])?);
-        }
+        fill(outputs, program.outputs.len(), gpu)?;
         if self.faults.is_none() {
             self.faults = Some(Faults::new(gpu)?);
         }
@@ -149,7 +204,7 @@ impl Runner {
     fn run_segments(&mut self, loaded: &Loaded, outputs: &mut [DeviceTensor], limits: &Limits) -> Result<()> {
         let mut needed = loaded.weight_bytes;
         // The results of the step that ended a segment, which have no place until the next one starts.
-        let mut waiting: Option<(usize, Vec<Tensor>)> = None;
+        let mut waiting: Option<(usize, Vec<Computed>)> = None;
         for segment in 0..loaded.program.segments.len() {
             self.enter(segment, outputs, &mut needed, limits)?;
             if let Some((step, results)) = waiting.take() {
@@ -263,10 +318,18 @@ impl Runner {
     }
 }
 
+/// Makes `tensors` this many, by dropping some or adding empty ones.
+fn fill(tensors: &mut Vec<DeviceTensor>, count: usize, gpu: &Gpu) -> Result<()> {
+    tensors.truncate(count);
+    while tensors.len() < count {
+        tensors.push(DeviceTensor::zeros(gpu, DType::Bool, &[0])?);
+    }
+    Ok(())
+}
+
 impl frit_compiler::Runner for Runner {
     fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
-        self.sizes.clear();
-        self.run_from_host(inputs, outputs, limits)
+        self.run_keeping(inputs, &mut [], outputs, limits)
     }
 
     fn inspect(&mut self, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
@@ -275,7 +338,12 @@ impl frit_compiler::Runner for Runner {
 
     fn memory(&self) -> usize {
         let arena = self.chunks.iter().flatten().chain(&self.scratch).map(Buffer::bytes);
-        let staged = self.staged_inputs.iter().chain(&self.staged_outputs).map(DeviceTensor::capacity);
+        let staged = self
+            .staged_inputs
+            .iter()
+            .chain(&self.staged_outputs)
+            .chain(&self.spare_outputs)
+            .map(DeviceTensor::capacity);
         arena.chain(staged).chain(self.children.iter().flatten().map(Self::memory)).sum()
     }
 }

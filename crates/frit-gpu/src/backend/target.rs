@@ -83,6 +83,8 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => {
             view.has_dense_rows() || view.shape[view.rank() - 1].is_at_most(&3.into())
         }
+        // A subprogram reads its inputs where they are.
+        Op::If { .. } | Op::Loop { .. } => view.is_dense() && view.offset == 0,
         _ => true,
     }
 }

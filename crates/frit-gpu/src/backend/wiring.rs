@@ -41,6 +41,8 @@ impl Wiring {
 impl Runner {
     pub(super) fn unwire(&mut self) {
         self.wirings.iter_mut().for_each(Vec::clear);
+        // Those of subprograms hold parts of this arena.
+        self.children.iter_mut().flatten().for_each(Self::unwire);
     }
 
     /// Brings the wiring for the segment's binding and the memory at hand to the front.

@@ -11,19 +11,16 @@ use crate::library::LibraryProduct;
 /// How many of the library's suggestions are timed.
 const SUGGESTIONS: usize = 3;
 
-/// With fewer multiplications than this, the library could not win back the time that loading it takes.
-const LEAST_WORK: usize = 1 << 30;
-
 /// Adds what `generated` adds, and the library where it may be faster.
 pub fn or_generated(l: &mut Lowering<'_>, generated: impl Fn(&mut Lowering<'_>) -> Result<()>) -> Result<()> {
     let (left, output) = (&l.step.inputs[0], &l.step.outputs[0]);
     let work = Dim::product(&output.shape) * &left.shape[left.rank() - 1];
-    if !l.capabilities.library_products || work.is_at_most(&LEAST_WORK.into()) {
+    let Some(least) = l.capabilities.library_products.filter(|&least| !work.is_at_most(&least.into())) else {
         return generated(l);
-    }
+    };
     l.candidates(1 + SUGGESTIONS, |l, index| match index.checked_sub(1) {
         None => generated(l),
-        Some(rank) => l.choose(&work, LEAST_WORK, |l, is_small| if is_small { Ok(()) } else { product(l, rank) }),
+        Some(rank) => l.choose(&work, least, |l, is_small| if is_small { Ok(()) } else { product(l, rank) }),
     })
 }
 

@@ -4,6 +4,7 @@
 //! memory. Undefined memory holds NaNs, and asynchronous work happens as late as the kernel allows.
 
 mod group;
+mod library;
 mod matrix;
 mod memory;
 
@@ -13,6 +14,7 @@ use frit_ir::{Result, error};
 
 use crate::driver::{Command, Handle, downcast};
 use crate::lang::Kernel;
+use crate::library::LibraryProduct;
 use crate::{Capabilities, DeviceInfo, Driver, Language};
 
 /// A simulated GPU with the capabilities of an H100.
@@ -29,13 +31,17 @@ impl Allocation {
 impl Default for Simulator {
     fn default() -> Self {
         let (name, api) = ("simulated GPU".to_owned(), "simulator".to_owned());
-        let capabilities = Capabilities::typical(Language::Cuda);
-        Self(DeviceInfo { name, api, memory_bytes: None, identity: None, capabilities })
+        let capabilities = Capabilities { library_products: Some(1 << 30), ..Capabilities::typical(Language::Cuda) };
+        Self(DeviceInfo { identity: Some(name.clone()), name, api, memory_bytes: None, capabilities })
     }
 }
 
 fn run(commands: &[Command]) -> Result<()> {
     for command in commands {
+        if let Some(product) = command.function.downcast_ref() {
+            library::multiply(product, command)?;
+            continue;
+        }
         let kernel = downcast(&command.function)?;
         (0..command.groups).try_for_each(|group| group::run(kernel, command, group))?;
     }
@@ -69,6 +75,10 @@ impl Driver for Simulator {
 
     unsafe fn load(&self, _: &[u8], kernel: &Kernel) -> Result<Handle> {
         Ok(Arc::new(kernel.clone()))
+    }
+
+    fn library_product(&self, product: &LibraryProduct) -> Result<Handle> {
+        Ok(Arc::new(product.clone()))
     }
 
     unsafe fn launch(&self, commands: &[Command]) -> Result<()> {

@@ -4,6 +4,8 @@ mod dispatch;
 mod inside;
 #[cfg(feature = "gpu")]
 mod on_device;
+#[cfg(feature = "gpu")]
+mod resident;
 mod state;
 
 use std::fmt;
@@ -103,9 +105,12 @@ impl Session {
 
     fn compute(&mut self, count: usize, get: Getter<'_, '_>, outputs: &mut Outputs) -> Result<()> {
         self.start_clock();
-        if let Some(variant) = self.make_room(count, get)? {
+        let direct = self.make_room(count, get)?;
+        #[cfg(feature = "gpu")]
+        let direct = if direct.is_some() { direct } else { self.resident_variant(count, get)? };
+        if let Some(variant) = direct {
             match self.attempt(Some(&variant), count, get, outputs) {
-                // The inputs need a variant, and those take their state packed.
+                // The inputs need a variant, and those take their state packed, from the host.
                 Err(error) if error.kind() == ErrorKind::Shape => {}
                 outcome => return outcome,
             }
@@ -114,10 +119,10 @@ impl Session {
         self.attempt(None, count, get, outputs)
     }
 
-    /// Runs the variant that grows state in place, or else whichever serves the inputs.
+    /// Runs a variant that takes the state as it is kept, or else whichever serves the inputs.
     fn attempt(
         &mut self,
-        growing: Option<&Arc<Variant>>,
+        direct: Option<&Arc<Variant>>,
         count: usize,
         get: Getter<'_, '_>,
         outputs: &mut Outputs,
@@ -128,20 +133,30 @@ impl Session {
         self.states.iter().for_each(|state| outputs.values[state.output] = Data::Absent);
         self.staging.resize_with(ports.len(), || frit_ir::Tensor::scalar(false));
 
+        #[cfg(feature = "gpu")]
+        let mut lent = match direct {
+            Some(_) => resident::Lent::borrow(&mut self.states, self.dispatcher.program.device())?,
+            None => resident::Lent::default(),
+        };
         self.exchange(outputs);
         let (given, staging, limits) = (Given { count, get, states: &self.states }, &mut self.staging, &self.limits);
         let run = |variant: &Variant, runner: &mut dyn Runner, inputs: Inputs<'_, '_>| {
             let Some(imported) = variant.imported.as_ref().filter(|imported| !imported.is_plain()) else {
+                #[cfg(feature = "gpu")]
+                return lent.run(runner, inputs, staging, limits).map(|()| None);
+                #[cfg(not(feature = "gpu"))]
                 return runner.run(inputs, staging, limits).map(|()| None);
             };
             let mut flat = vec![frit_ir::Tensor::scalar(false); variant.outputs];
             runner.run(inputs, &mut flat, limits)?;
             imported.assemble_outputs(flat).map(Some)
         };
-        let assembled = match growing {
+        let assembled = match direct {
             Some(variant) => self.dispatcher.dispatch_to(variant, &given, run),
             None => self.dispatcher.dispatch(&given, limits, run),
         };
+        #[cfg(feature = "gpu")]
+        lent.give_back(&mut self.states);
         if let Ok(None) = assembled {
             for (position, value) in outputs.values.iter_mut().enumerate() {
                 if !matches!(value, Data::Tensor(_)) && self.states.iter().all(|state| state.output != position) {

@@ -11,7 +11,7 @@ use crate::data::sealed::Input;
 use crate::gpu::{DeviceTensor, Gpu};
 use crate::{Data, ErrorKind, Result, Session, TensorView};
 
-fn on_gpu(runner: Option<&mut dyn frit_compiler::Runner>) -> Result<&mut Runner> {
+pub(super) fn on_gpu(runner: Option<&mut dyn frit_compiler::Runner>) -> Result<&mut Runner> {
     let runner = runner.and_then(|runner| (runner as &mut dyn Any).downcast_mut());
     runner.ok_or_else(|| error!(Device, "the session has not run on a GPU"))
 }
@@ -34,7 +34,11 @@ impl Session {
     ) -> Result<()> {
         let (inputs, gpu) = (inputs.as_ref(), Gpu::open(self.program().device())?);
         frit_gpu::user::refuse_while_recording("run a session, which records itself")?;
-        ensure!(self.states.is_empty(), Unsupported, "a session keeps its state on the host: pass the tensors instead");
+        ensure!(
+            self.states.is_empty(),
+            Unsupported,
+            "a session with state takes inputs from the host: call `run`, or pass the state's tensors"
+        );
         self.start_clock();
         // Matching inputs with ports looks only at names, types and shapes.
         let outline = |position: usize| {

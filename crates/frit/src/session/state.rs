@@ -6,6 +6,8 @@ use frit_compiler::TensorRef;
 use frit_ir::{Limits, ensure, error};
 
 use super::dispatch::{Getter, Given};
+#[cfg(feature = "gpu")]
+use super::resident::Resident;
 use crate::port::names;
 use crate::program::{Outcome, Request, Variant};
 use crate::{DType, Data, Device, Outputs, Port, Result, Session, Tensor, TensorView};
@@ -17,11 +19,14 @@ pub(super) struct State {
     pub input: usize,
     pub name: String,
     pub output: usize,
-    current: Tensor,
+    pub current: Tensor,
     /// Where the next value is written. The two change places after a run, so one that fails loses nothing.
     next: Tensor,
     /// If there is one, `current` has room to spare, and a run writes only past the part that is in use.
     room: Option<Room>,
+    /// If there is one, it stands in for `current` and `next`.
+    #[cfg(feature = "gpu")]
+    pub resident: Option<Resident>,
 }
 
 struct Room {
@@ -42,8 +47,33 @@ impl State {
     pub fn view(&self) -> TensorView<'_> {
         match &self.room {
             Some(Room { dtype, shape, .. }) => TensorView(TensorRef { dtype: *dtype, shape, bytes: &[] }),
-            None => self.current.view(),
+            None => self.stored(),
         }
+    }
+
+    /// The value with any room to spare. One that is on a GPU shows only its type and shape.
+    fn stored(&self) -> TensorView<'_> {
+        #[cfg(feature = "gpu")]
+        if let Some(resident) = &self.resident {
+            return resident.outline();
+        }
+        self.current.view()
+    }
+
+    /// That value on the host.
+    fn fetched(&self) -> Result<Tensor> {
+        #[cfg(feature = "gpu")]
+        if let Some(resident) = &self.resident {
+            return resident.download();
+        }
+        Ok(self.current.clone())
+    }
+
+    /// Keeps this value, on the host.
+    fn store(&mut self, value: Tensor, room: Option<Room>) {
+        (self.current, self.room) = (value, room);
+        #[cfg(feature = "gpu")]
+        self.resident.take();
     }
 
     /// What the run writes its output into.
@@ -67,24 +97,26 @@ impl State {
 
     /// The value, with no room to spare.
     fn packed(&self) -> Result<Tensor> {
-        let packed = |room: &Room| resized(&self.current, room.axis, room.shape[room.axis], &Limits::default());
-        self.room.as_ref().map_or_else(|| Ok(self.current.clone()), packed)
+        match (self.fetched()?, &self.room) {
+            (value, Some(room)) => resized(&value, room.axis, room.shape[room.axis], &Limits::default()),
+            (value, None) => Ok(value),
+        }
     }
 
-    /// Gives up the room to spare.
+    /// Gives up the room to spare, and comes to the host.
     pub fn pack(&mut self) -> Result<()> {
-        (self.current, self.room) = (self.packed()?, None);
-        Ok(())
+        self.packed().map(|value| self.store(value, None))
     }
 
     /// Makes room for `length` positions along `axis`. Doubling it keeps the copying linear overall.
     fn reserve(&mut self, axis: usize, length: usize, limits: &Limits) -> Result<()> {
         let capacity = length.max(LEAST_ROOM).checked_next_power_of_two().unwrap_or(length);
-        let rank = self.current.shape().len();
-        if self.room.is_none() || self.current.shape()[axis] != capacity {
+        let rank = self.stored().shape().len();
+        if self.room.is_none() || self.stored().shape()[axis] != capacity {
             let shape = [&self.view().shape()[..rank], &[capacity, 0]].concat();
-            self.current = resized(&self.current, axis, capacity, limits)?;
-            self.room = Some(Room { dtype: self.current.dtype(), axis, shape, grown: 0 });
+            let value = resized(&self.fetched()?, axis, capacity, limits)?;
+            let room = Room { dtype: value.dtype(), axis, shape, grown: 0 };
+            self.store(value, Some(room));
         }
         self.room.iter_mut().for_each(|room| room.grown = length);
         Ok(())
@@ -108,7 +140,8 @@ fn resized(tensor: &Tensor, axis: usize, length: usize, limits: &Limits) -> Resu
 impl Session {
     /// Keeps `output` in the session, and feeds it to `input` in the next run. The first run gets `initial`.
     ///
-    /// Where the output is the input with more rows, as a key/value cache is, a run on the CPU writes only the new ones.
+    /// Where the output is the input with more rows, as a key/value cache is, a run writes only the new ones. On a GPU,
+    /// state stays in the GPU's memory.
     ///
     /// Runs then neither take that input nor give that output. Calling this again for the same input starts afresh.
     ///
@@ -135,6 +168,8 @@ impl Session {
             current: initial,
             next: Tensor::scalar(false),
             room: None,
+            #[cfg(feature = "gpu")]
+            resident: None,
         });
         self.growing = None;
         Ok(())
@@ -177,7 +212,7 @@ impl Session {
         let program = &self.dispatcher.program;
         if self.growing.is_none()
             && !self.states.is_empty()
-            && program.device() == Device::Cpu
+            && program.device() != Device::Reference
             && program.general().is_some()
         {
             let mut fed_back: Vec<_> = self.states.iter().map(|state| (state.input, state.output)).collect();

@@ -4,12 +4,14 @@
 //! unless `FRIT_TEST_REQUIRE` names it (`cuda`, `wgpu`, `nvrtc`).
 
 mod attention;
+mod control;
 mod elementwise;
 mod harness;
 mod indexing;
 mod kernels;
 mod language;
 mod layers;
+mod library;
 mod products;
 mod rows;
 mod sessions;

@@ -1,0 +1,83 @@
+//! The vendor's library as a candidate for products, and the choice among candidates.
+
+use frit_compiler::{Precision, Report};
+use frit_gpu::backend::Selection;
+use frit_gpu::cache::{CacheOptions, DiskCache};
+use frit_gpu::simulator::Simulator;
+use frit_gpu::{Capabilities, Gpu};
+use frit_ir::{Binary, DType, Op, Unary};
+
+use crate::harness::{Case, assert_ran, backend, load};
+
+/// Checks it with the library offered for any size, and gives the reports unless the GPU has no library.
+fn check(case: &Case) -> Vec<Report> {
+    let has_library = std::cell::Cell::new(false);
+    let reports = case.check_on_tensor_cores(|device| {
+        device.library_products = device.library_products.and(Some(0));
+        has_library.set(device.library_products.is_some());
+    });
+    if has_library.get() { reports } else { Vec::new() }
+}
+
+#[test]
+fn a_bias_and_a_residual_are_fused_and_other_work_follows() {
+    for (precision, tolerance) in
+        [(Precision::F32, 2e-5), (Precision::Tf32, 2e-3), (Precision::F16, 4e-3), (Precision::Bf16, 3e-2)]
+    {
+        let mut case = Case::new();
+        (case.precision, case.tolerance) = (precision, tolerance);
+        let x = case.open(DType::F32, &[11, 24], &[0]);
+        let [first, second, third, bias] = [&[24, 40][..], &[40, 40], &[40, 16], &[40]].map(|shape| case.weight(shape));
+        let g = &mut case.graph;
+        let hidden = g.matmul(x, first).and_then(|product| g.unary(Unary::Tanh, product)).unwrap();
+        let biased = g.matmul(hidden, second).and_then(|product| g.binary(Binary::Add, product, bias)).unwrap();
+        let sum = g.binary(Binary::Add, biased, hidden).unwrap();
+        case.add(Op::MatMul, &[sum, third]);
+        assert_ran(&check(&case), "suggestion 1");
+    }
+}
+
+#[test]
+fn batches_and_transposed_factors() {
+    let mut case = Case::new();
+    let [a, b, c] = [&[3, 12, 20][..], &[3, 8, 12], &[1, 20, 28]].map(|shape| case.input(shape));
+    let [turned_a, turned_b] = [a, b].map(|factor| case.graph.transpose(factor, &[0, 2, 1]).unwrap());
+    case.add(Op::MatMul, &[turned_a, turned_b]);
+    case.add(Op::MatMul, &[b, a]);
+    case.add(Op::MatMul, &[a, c]);
+    assert_ran(&check(&case), "suggestion 2");
+}
+
+/// Loads a product on a new simulated device, and runs it at each number of rows. Gives the kernels that it took, and
+/// the files in the cache after each run.
+fn session(disk: &DiskCache, selection: Selection, open: &[usize], rows: &[usize]) -> (u64, Vec<usize>) {
+    let mut case = Case::new();
+    let (x, w) = (case.open(DType::F32, &[rows[0], 8], open), case.weight(&[8, 8]));
+    let y = case.graph.matmul(x, w).and_then(|product| case.graph.unary(Unary::Tanh, product)).unwrap();
+    case.output(y);
+    let gpu = Gpu::new(Box::new(Simulator::default()), CacheOptions { disk: Some(disk.clone()), ..Default::default() });
+    let capabilities = Capabilities { library_products: Some(0), ..gpu.capabilities().clone() };
+    let mut runner = load(&backend(&gpu, Precision::F32).posing_as(capabilities).selecting(selection), &case.graph);
+    let loaded = disk.usage().unwrap().entries;
+    let run = |&rows: &usize| {
+        case.inputs[0] = case.random(DType::F32, &[rows, 8]);
+        assert!(case.run(&mut *runner).unwrap() == case.run(&mut *runner).unwrap(), "a choice changes the bits");
+        disk.usage().unwrap().entries - loaded
+    };
+    let choices = rows.iter().map(run).collect();
+    (gpu.cache_statistics().misses + gpu.cache_statistics().disk_hits, choices)
+}
+
+#[test]
+fn a_choice_is_made_once_and_kept_between_processes() {
+    let folder = tempfile::tempdir().unwrap();
+    let disk = DiskCache::new(folder.path(), 1 << 20);
+    let (first_only, no_choices) = session(&disk, Selection::First, &[], &[6]);
+    let (all, new_choices) = session(&disk, Selection::Fastest, &[], &[6]);
+    let (winner, known_choices) = session(&disk, Selection::Fastest, &[], &[6]);
+    assert_eq!([no_choices, new_choices, known_choices], [[0], [1], [0]]);
+    assert!(first_only < all && winner < all, "{first_only}, {winner} and {all} kernels");
+
+    assert_eq!(session(&disk, Selection::Fastest, &[0], &[5, 8, 7, 9, 16, 6]).1, [1, 1, 1, 2, 2, 2]);
+    assert_eq!(session(&disk, Selection::Fastest, &[0], &[6, 11]).1, [0, 0]);
+}
