@@ -36,6 +36,15 @@ def bert(batch: int) -> Workload:
     return model, {"input_ids": torch.randint(1000, 20000, (batch, 128))}
 
 
+def bert_open() -> Workload:
+    """BERT as a server runs it: with a mask, and exported for any batch and length."""
+    from transformers import BertConfig, BertModel
+
+    model = Call(BertModel(BertConfig()), lambda m, ids, mask: m(input_ids=ids, attention_mask=mask).last_hidden_state)
+    mask = (torch.arange(77) < torch.tensor([[77], [50]])).long()
+    return model, {"input_ids": torch.randint(1000, 20000, (2, 77)), "attention_mask": mask}
+
+
 def resnet50(batch: int) -> Workload:
     import timm
 
@@ -94,7 +103,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50_b32": lambda: resnet50(32),
     "gcn": gcn,
     "sam3_encoder": sam3_encoder,
+    "bert_open": bert_open,
 }
+OPEN_AXES = {"bert_open": {0: "batch", 1: "sequence"}}
+DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
 
 def median_ms(run: Callable[[], object]) -> float:
@@ -107,45 +119,64 @@ def median_ms(run: Callable[[], object]) -> float:
     return round(statistics.median(samples[10:]), 3)
 
 
-def measure(model: torch.nn.Module, feed: dict[str, torch.Tensor], dtype: torch.dtype) -> dict[str, object]:
-    exact = model.cuda()(*(t.cuda() for t in feed.values())).cpu().numpy()
-    model = model.to(dtype)
-    inputs = [t.to("cuda", dtype) if t.is_floating_point() else t.cuda() for t in feed.values()]
-    row: dict[str, object] = {"eager_ms": median_ms(lambda: model(*inputs))}
-    row["error"] = relative_error(model(*inputs).float().cpu().numpy(), exact)
-    compiled = torch.compile(model, mode="reduce-overhead")
-    start = time.perf_counter()
-    compiled(*inputs)
-    row["compile_s"] = round(time.perf_counter() - start, 1)
-    row["compiled_ms"] = median_ms(lambda: compiled(*inputs))
-    try:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            model(*inputs)
-        row["graph_ms"] = median_ms(graph.replay)
-    except RuntimeError:  # the model's own code talks to the host, so it cannot be captured
-        row["graph_ms"] = None
-    return row
+class Rival:
+    """A workload on the GPU. Its three phases are apart so that several can compile at once and be timed alone."""
+
+    def __init__(self, workload: Workload, dtype: torch.dtype) -> None:
+        """Runs it eagerly, which has cuDNN time its algorithms."""
+        model, feed = workload
+        exact = model.cuda()(*(t.cuda() for t in feed.values())).cpu().numpy()
+        self.model = model.to(dtype)
+        self.inputs = [t.to("cuda", dtype) if t.is_floating_point() else t.cuda() for t in feed.values()]
+        self.row: dict[str, object] = {"error": relative_error(self.model(*self.inputs).float().cpu().numpy(), exact)}
+        self.compiled = torch.compile(self.model, mode="reduce-overhead")
+
+    def compile(self) -> None:
+        start = time.perf_counter()
+        self.compiled(*self.inputs)
+        self.row["compile_s"] = round(time.perf_counter() - start, 1)
+
+    def measure(self) -> dict[str, object]:
+        self.row["eager_ms"] = median_ms(lambda: self.model(*self.inputs))
+        self.row["compiled_ms"] = median_ms(lambda: self.compiled(*self.inputs))
+        try:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.model(*self.inputs)
+            self.row["graph_ms"] = median_ms(graph.replay)
+        except RuntimeError:  # the model's own code talks to the host, so it cannot be captured
+            self.row["graph_ms"] = None
+        return self.row
 
 
-@torch.no_grad()
-def main(verb: str, name: str, argument: str) -> None:
+def build(name: str) -> Workload:
+    """The seeded workload. It also sets PyTorch up for inference in true f32."""
+    torch.set_grad_enabled(False)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     model, feed = WORKLOADS[name]()
-    model.eval()
-    if verb == "time":
-        row = measure(model, feed, {"f32": torch.float32, "f16": torch.float16}[argument])
-        print(json.dumps({"model": name, "precision": argument, "gpu": torch.cuda.get_device_name()} | row))
-        return
-    folder = Path(argument) / name
+    return model.eval(), feed
+
+
+def export(name: str, out: Path) -> None:
+    model, feed = build(name)
     inputs = {key: tensor.numpy() for key, tensor in feed.items()}
-    write_set(folder / "test_data_set_0", inputs, {"out": model(*feed.values()).numpy()})
+    write_set(out / name / "test_data_set_0", inputs, {"out": model(*feed.values()).numpy()})
+    dynamic = (tuple(OPEN_AXES[name] for _ in feed),) if name in OPEN_AXES else None
     torch.onnx.export(
-        model, tuple(feed.values()), folder / "model.onnx",
-        input_names=list(feed), output_names=["out"], opset_version=18, verbose=False,
+        model, tuple(feed.values()), out / name / "model.onnx",
+        input_names=list(feed), output_names=["out"], dynamic_shapes=dynamic, opset_version=18, verbose=False,
     )  # fmt: skip
+
+
+def main(verb: str, name: str, argument: str) -> None:
+    if verb == "export":
+        export(name, Path(argument))
+        return
+    rival = Rival(build(name), DTYPES[argument])
+    rival.compile()
+    print(json.dumps({"model": name, "precision": argument, "gpu": torch.cuda.get_device_name()} | rival.measure()))
 
 
 if __name__ == "__main__":
