@@ -117,9 +117,9 @@ def race_pytorch(names: list[str], models: Path, note: Callable[[str], None]) ->
     except EOFError:
         sys.exit("one of PyTorch's processes failed")
     finally:
-        for process in PROCESSES.active_children():
-            process.terminate()
-            process.join()
+        for child in PROCESSES.active_children():
+            child.terminate()
+            child.join()
     return dict(figures.pop("machine")) | {"pytorch": figures}
 
 

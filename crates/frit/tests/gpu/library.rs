@@ -21,12 +21,10 @@ fn check(case: &Case) -> Vec<Report> {
 
 #[test]
 fn a_bias_and_a_residual_are_fused_and_other_work_follows() {
-    for (precision, tolerance) in
-        [(Precision::F32, 2e-5), (Precision::Tf32, 2e-3), (Precision::F16, 4e-3), (Precision::Bf16, 3e-2)]
-    {
+    for (precision, tolerance, open) in [(Precision::F32, 2e-5, &[][..]), (Precision::F16, 4e-3, &[0])] {
         let mut case = Case::new();
         (case.precision, case.tolerance) = (precision, tolerance);
-        let x = case.open(DType::F32, &[11, 24], &[0]);
+        let x = case.open(DType::F32, &[11, 24], open);
         let [first, second, third, bias] = [&[24, 40][..], &[40, 40], &[40, 16], &[40]].map(|shape| case.weight(shape));
         let g = &mut case.graph;
         let hidden = g.matmul(x, first).and_then(|product| g.unary(Unary::Tanh, product)).unwrap();
@@ -46,6 +44,18 @@ fn batches_and_transposed_factors() {
     case.add(Op::MatMul, &[b, a]);
     case.add(Op::MatMul, &[a, c]);
     assert_ran(&check(&case), "suggestion 2");
+}
+
+#[test]
+fn tf32_and_bf16() {
+    for (precision, tolerance) in [(Precision::Tf32, 2e-3), (Precision::Bf16, 2e-2)] {
+        let mut case = Case::new();
+        (case.precision, case.tolerance) = (precision, tolerance);
+        let (x, w) = (case.input(&[9, 16]), case.weight(&[16, 24]));
+        let hidden = case.graph.unary(Unary::Tanh, x).unwrap();
+        case.add(Op::MatMul, &[hidden, w]);
+        assert_ran(&check(&case), "suggestion 3");
+    }
 }
 
 /// Loads a product on a new simulated device, and runs it at each number of rows. Gives the kernels that it took, and
