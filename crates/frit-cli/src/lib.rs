@@ -26,6 +26,7 @@ use frit_tools::{Result, bench, explain, html, made_up};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
+pub use crate::warnings::Warnings;
 
 /// Makes a process that runs the `frit` command, with no arguments yet.
 pub type Relaunch<'a> = &'a dyn Fn() -> std::io::Result<Process>;
@@ -45,7 +46,7 @@ pub fn main(words: &[OsString], relaunch: Relaunch<'_>) -> u8 {
             return if usage.use_stderr() { 2 } else { 0 };
         }
     };
-    let _listening = tracing::subscriber::set_default(warnings::Warnings::default());
+    let _listening = tracing::subscriber::set_default(Warnings::to(|message| console::remark("warning", message)));
     let done = match &command {
         Command::Run(arguments) => run(arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),

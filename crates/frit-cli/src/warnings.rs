@@ -1,4 +1,4 @@
-//! Prints the warnings that the library logs, each once. With `FRIT_LOG=debug` it prints all that is logged.
+//! Passes on the warnings that the library logs, each once. With `FRIT_LOG=debug` it prints all that is logged.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -12,18 +12,21 @@ use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::console;
 
+/// A subscriber to the library's log.
 pub struct Warnings {
-    /// The messages that were printed.
-    printed: Mutex<BTreeSet<String>>,
+    report: fn(String),
+    reported: Mutex<BTreeSet<String>>,
     level: Level,
     start: Instant,
 }
 
-impl Default for Warnings {
-    fn default() -> Self {
+impl Warnings {
+    /// One that gives each new warning to `report`.
+    pub fn to(report: fn(String)) -> Self {
         let is_verbose = std::env::var_os("FRIT_LOG").is_some_and(|level| level == "debug");
         Self {
-            printed: Mutex::default(),
+            report,
+            reported: Mutex::default(),
             level: if is_verbose { Level::DEBUG } else { Level::WARN },
             start: Instant::now(),
         }
@@ -45,9 +48,9 @@ impl Subscriber for Warnings {
             if *event.metadata().level() > Level::WARN {
                 console::remark("debug", format_args!("{:.3} s: {message}", self.start.elapsed().as_secs_f64()));
             } else if field.name() == "message"
-                && self.printed.lock().unwrap_or_else(PoisonError::into_inner).insert(message.clone())
+                && self.reported.lock().unwrap_or_else(PoisonError::into_inner).insert(message.clone())
             {
-                console::remark("warning", message);
+                (self.report)(message);
             }
         });
     }

@@ -70,6 +70,7 @@ impl Cuda {
     /// Waits for every stream of the device's primary context, those of other libraries included.
     pub fn synchronize_all(&self) -> Result<()> {
         let _current = self.context()?.enter()?;
+        let _no_capture = crate::graph::CAPTURE.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the context is current.
         check(unsafe { sys::cuCtxSynchronize() }, "finish its work")
     }

@@ -12,6 +12,9 @@ use crate::launch::{Function, Launcher};
 use crate::memory::address;
 use crate::order::{Access, predecessors};
 
+/// Held during a capture, and while waiting for a whole context: the driver refuses to do both at once.
+pub static CAPTURE: Mutex<()> = Mutex::new(());
+
 pub struct Graph {
     context: Arc<Context>,
     /// An executable graph must not be launched from two threads at once.
@@ -34,7 +37,7 @@ impl Drop for Graph {
 impl Graph {
     pub fn record(context: &Arc<Context>, commands: &[Command]) -> Result<Self> {
         // Capturing on a stream of its own leaves the device's queue to the other threads.
-        let current = context.enter()?;
+        let (current, _alone) = (context.enter()?, CAPTURE.lock().unwrap_or_else(PoisonError::into_inner));
         let (stream, mut graph, mut executable) = (current.new_stream()?, ptr::null_mut(), ptr::null_mut());
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context is current, and the stream captures. It and the graph are destroyed once, on every path.

@@ -1,6 +1,14 @@
 //! Where NVIDIA's libraries are installed.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+static PYTHON_PATH: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Has NVIDIA's packages in these folders, those of the Python that Frit runs in, tried first. Only one call counts.
+pub fn set_python_path(folders: Vec<PathBuf>) {
+    PYTHON_PATH.get_or_init(|| folders);
+}
 
 /// The path that an environment variable holds, unless it is empty.
 pub fn chosen(variable: &str) -> Option<PathBuf> {
@@ -24,7 +32,9 @@ pub fn usual_folders() -> Vec<PathBuf> {
     // An environment may be active only in that its programs come first.
     let on_path = listed("PATH").into_iter().filter_map(|programs| Some(programs.parent()?.to_owned()));
     let on_path = on_path.filter(|root| root.join("pyvenv.cfg").exists());
-    let mut roots: Vec<_> = variables(["CUDA_PATH", "CUDA_HOME"]).chain(["/usr/local/cuda".into()]).collect();
+    let imported = PYTHON_PATH.get().into_iter().flatten().filter(|folder| folder.is_absolute());
+    let mut roots: Vec<_> = imported.flat_map(|folder| children(folder.join("nvidia"))).collect();
+    roots.extend(variables(["CUDA_PATH", "CUDA_HOME"]).chain(["/usr/local/cuda".into()]));
     for environment in variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).chain(on_path) {
         for library in children(environment.join("lib")).chain([environment.join("Lib")]) {
             roots.extend(children(library.join("site-packages").join("nvidia")));

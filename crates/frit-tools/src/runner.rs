@@ -53,11 +53,15 @@ pub fn own_profile(path: &Path) -> Result<Profile> {
     Ok(if is_sam3(path) { Sam3::open(path)?.profile().clone() } else { Profile::default() })
 }
 
+/// The model in an ONNX file or a SAM 3 folder.
+pub fn open_model(path: &Path) -> Result<Model> {
+    if is_sam3(path) { Sam3::open(path)?.model() } else { Model::open(path) }
+}
+
 impl Runner {
     /// Opens and compiles a model.
     pub fn open(path: &Path, settings: &Settings) -> Result<Self> {
-        let model = if is_sam3(path) { Sam3::open(path)?.model()? } else { Model::open(path)? };
-        Self::new(&model, settings)
+        Self::new(&open_model(path)?, settings)
     }
 
     /// Compiles a model.

@@ -1,0 +1,108 @@
+//! Long calls into Frit: they release the GIL, answer signals, and pass their warnings on to `logging`.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use frit_ir::error;
+use pyo3::prelude::*;
+
+/// How often a call takes the GIL to run signal handlers. A busy interpreter keeps it waiting for 5 ms each time.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// `RunOptions.terminate`: while it is set, the runs that watch it fail.
+#[pyclass(frozen, module = "frit._native")]
+pub struct Flag(Arc<AtomicBool>);
+
+#[pymethods]
+impl Flag {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    fn get(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    fn set(&self, value: bool) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+}
+
+/// The call that a thread is in.
+struct Call {
+    stop: Option<Arc<AtomicBool>>,
+    /// `None` once the thread is known not to be the one that handles signals.
+    next_poll: Option<Instant>,
+    /// What a signal handler has raised.
+    raised: Option<PyErr>,
+    warnings: Vec<String>,
+}
+
+thread_local! {
+    static CALL: Cell<Option<Call>> = const { Cell::new(None) };
+}
+
+/// Lends out this thread's call. It is away meanwhile, as a signal handler may start another.
+fn with_call<T>(action: impl FnOnce(&mut Call) -> T) -> Option<T> {
+    let mut call = CALL.take()?;
+    let outcome = action(&mut call);
+    CALL.set(Some(call));
+    Some(outcome)
+}
+
+impl Call {
+    fn is_interrupted(&mut self) -> bool {
+        if self.raised.is_none() && self.next_poll.is_some_and(|due| Instant::now() >= due) {
+            match Python::try_attach(handle_signals).unwrap_or(Ok(false)) {
+                Ok(is_main) => self.next_poll = is_main.then(|| Instant::now() + SIGNAL_INTERVAL),
+                Err(raised) => self.raised = Some(raised),
+            }
+        }
+        self.raised.is_some() || self.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed))
+    }
+}
+
+/// Runs the handlers of pending signals, and says whether this is the thread that gets any.
+fn handle_signals(py: Python<'_>) -> PyResult<bool> {
+    py.check_signals()?;
+    let threading = py.import("threading")?;
+    threading.call_method0("get_ident")?.eq(threading.call_method0("main_thread")?.getattr("ident")?)
+}
+
+/// Keeps each of the library's warnings for the call that it comes from.
+pub fn collect_warnings() {
+    let keep = |message| {
+        with_call(|call| call.warnings.push(message));
+    };
+    // This module has a copy of `tracing` to itself, so only an earlier import of it can have set a subscriber.
+    let _ = tracing::subscriber::set_global_default(frit_cli::Warnings::to(keep));
+}
+
+/// Does `work` without the GIL. The outer error is Python's, such as `KeyboardInterrupt`.
+pub fn released<T: Send>(
+    py: Python<'_>,
+    stop: Option<&Flag>,
+    work: impl FnOnce() -> frit::Result<T> + Send,
+) -> PyResult<frit::Result<T>> {
+    let (stop, next_poll) = (stop.map(|flag| Arc::clone(&flag.0)), Some(Instant::now() + SIGNAL_INTERVAL));
+    CALL.set(Some(Call { stop, next_poll, raised: None, warnings: Vec::new() }));
+    // PyO3 would raise a panic as an exception that `except Exception` misses.
+    let outcome = py.detach(|| {
+        let is_interrupted = || with_call(Call::is_interrupted).unwrap_or(false);
+        panic::catch_unwind(AssertUnwindSafe(|| frit_ir::interruptibly(is_interrupted, work)))
+    });
+    if let Some(Call { raised, warnings, .. }) = CALL.take() {
+        for warning in warnings {
+            py.import("logging")?.call_method1("getLogger", ("frit",))?.call_method1("warning", ("%s", warning))?;
+        }
+        raised.map_or(Ok(()), Err)?;
+    }
+    Ok(outcome.unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(error!(Internal, "Frit has a bug: {}", message.unwrap_or("it panicked")))
+    }))
+}

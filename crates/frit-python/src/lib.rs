@@ -1,0 +1,66 @@
+//! `frit._native`, the module under the Python package. `python/frit/_native.pyi` describes it.
+//!
+//! It moves values across the boundary, and leaves the interface of onnxruntime to the Python source.
+
+mod arrays;
+mod call;
+mod dlpack;
+mod errors;
+mod fork;
+#[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
+mod gpu;
+mod model;
+mod program;
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use pyo3::prelude::*;
+
+use crate::errors::Raise;
+
+/// Each device's name and description.
+#[pyfunction]
+fn devices(py: Python<'_>) -> PyResult<Vec<(String, String)>> {
+    let devices = py.detach(frit::devices).raise()?;
+    Ok(devices.into_iter().map(|info| (info.device.to_string(), info.description)).collect())
+}
+
+/// Whether there is a CUDA device, and a compiler for its kernels. This opens neither.
+#[pyfunction]
+fn has_cuda() -> bool {
+    #[cfg(feature = "gpu")]
+    return frit_cuda::is_usable();
+    #[cfg(not(feature = "gpu"))]
+    false
+}
+
+/// Runs the `frit` command, and gives its exit status. `interpreter` with `options` starts it again.
+#[pyfunction]
+fn command(py: Python<'_>, words: Vec<OsString>, interpreter: OsString, options: Vec<OsString>) -> u8 {
+    let relaunch = || {
+        let mut process = Command::new(&interpreter);
+        process.args(&options);
+        Ok(process)
+    };
+    py.detach(|| frit_cli::main(&words, &relaunch))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    call::collect_warnings();
+    #[cfg(feature = "gpu")]
+    frit_cuda::set_python_path(module.py().import("sys")?.getattr("path")?.extract().unwrap_or_default());
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<call::Flag>()?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<program::Program>()?;
+    module.add_class::<gpu::DeviceArray>()?;
+    module.add_function(wrap_pyfunction!(command, module)?)?;
+    module.add_function(wrap_pyfunction!(devices, module)?)?;
+    module.add_function(wrap_pyfunction!(has_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(dlpack::from_dlpack, module)?)?;
+    module.add_function(wrap_pyfunction!(dlpack::to_dlpack, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu::cuda_stream, module)?)?;
+    module.add_function(wrap_pyfunction!(fork::note_fork, module)?)
+}
