@@ -16,6 +16,10 @@ const SLOT_BYTES: usize = 1 << 20;
 /// With this many slots in flight, a copy waits for the oldest.
 const MOST_SLOTS: usize = 16;
 
+/// One thread fills slots more slowly than the bus empties them, so a copy gets a thread for each this many bytes.
+const SHARE_BYTES: usize = 8 << 20;
+const MOST_THREADS: usize = 4;
+
 pub struct Memory {
     /// Nothing if another library owns the memory.
     owner: Option<Arc<Context>>,
@@ -118,6 +122,20 @@ impl Staging {
 
     /// Queues a copy to the device, and does not wait for it.
     pub fn write(&self, context: &Arc<Context>, to: sys::CUdeviceptr, bytes: &[u8]) -> Result<()> {
+        let share = share(bytes.len());
+        on_threads(bytes.chunks(share).enumerate(), |(at, bytes)| {
+            self.write_share(context, to + (at * share) as u64, bytes)
+        })
+    }
+
+    /// Waits for the queue, and copies from the device.
+    pub fn read(&self, context: &Arc<Context>, from: sys::CUdeviceptr, bytes: &mut [u8]) -> Result<()> {
+        let share = share(bytes.len());
+        let shares = bytes.chunks_mut(share).enumerate();
+        on_threads(shares, |(at, bytes)| self.read_share(context, from + (at * share) as u64, bytes))
+    }
+
+    fn write_share(&self, context: &Arc<Context>, to: sys::CUdeviceptr, bytes: &[u8]) -> Result<()> {
         let _current = context.enter()?;
         for (part, to) in bytes.chunks(SLOT_BYTES).zip((to..).step_by(SLOT_BYTES)) {
             let slot = self.take(context)?;
@@ -131,8 +149,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Waits for the queue, and copies from the device.
-    pub fn read(&self, context: &Arc<Context>, from: sys::CUdeviceptr, bytes: &mut [u8]) -> Result<()> {
+    fn read_share(&self, context: &Arc<Context>, from: sys::CUdeviceptr, bytes: &mut [u8]) -> Result<()> {
         let _current = context.enter()?;
         let finish = |(slot, part): (Slot, &mut [u8])| {
             slot.wait()?;
@@ -150,4 +167,32 @@ impl Staging {
         }
         in_flight.map_or(Ok(()), finish)
     }
+}
+
+/// The bytes of a copy that one thread takes.
+fn share(bytes: usize) -> usize {
+    bytes.div_ceil(MOST_THREADS).max(SHARE_BYTES).next_multiple_of(SLOT_BYTES)
+}
+
+/// Copies each share, on as many threads as can be started.
+fn on_threads<T>(
+    mut shares: impl ExactSizeIterator<Item = T> + Send,
+    copy: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let count = shares.len();
+    if count < 2 {
+        return shares.try_for_each(copy);
+    }
+    let shares = Mutex::new(shares);
+    let work =
+        || std::iter::from_fn(|| shares.lock().unwrap_or_else(PoisonError::into_inner).next()).try_for_each(&copy);
+    std::thread::scope(|scope| {
+        let others: Vec<_> =
+            (1..count).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let own = work();
+        others
+            .into_iter()
+            .try_for_each(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .and(own)
+    })
 }

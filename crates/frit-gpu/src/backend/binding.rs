@@ -6,7 +6,7 @@ use frit_compiler::plan;
 use frit_ir::{Bytes, Context, Dim, Result, Signature, Sizes, byte_size, ensure};
 use rustc_hash::FxHashMap;
 
-use super::choice::{self, Verdict};
+use super::choice::{self, Selection, Verdict};
 use super::loaded::{Loaded, Method};
 use crate::driver::ALIGNMENT;
 use crate::kernels::Kernels;
@@ -64,7 +64,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    pub fn new(loaded: &Loaded, segment: usize, sizes: &Sizes) -> Result<Self> {
+    pub fn new(loaded: &Loaded, segment: usize, sizes: &Sizes, selection: Selection) -> Result<Self> {
         let program = &loaded.program;
         program.test_sizes(segment, sizes)?;
         let mut binding =
@@ -80,7 +80,7 @@ impl Binding {
                 &Method::Kernels(family) => {
                     let work = match works[family].take() {
                         Some(work) => work,
-                        None => binding.work(loaded, family).context(|| program.steps[position].label())?,
+                        None => binding.work(loaded, family, selection).context(|| program.steps[position].label())?,
                     };
                     binding.add_step(position, works[family].insert(work));
                 }
@@ -136,7 +136,7 @@ impl Binding {
     }
 
     /// The steps of a family have the same views on buffers of the same sizes, so what is proved of one holds for all.
-    fn work(&mut self, loaded: &Loaded, position: usize) -> Result<Work> {
+    fn work(&mut self, loaded: &Loaded, position: usize, selection: Selection) -> Result<Work> {
         let (program, family) = (&loaded.program, &loaded.families[position]);
         let step = &program.steps[family.steps[0]];
         let placements = step.views().map(|view| program.place(view, &self.sizes)).collect::<Result<Vec<_>>>()?;
@@ -165,7 +165,7 @@ impl Binding {
             return Ok(Work::TooLarge);
         }
         self.candidates = self.candidates.max(candidates.len());
-        let verdict = choice::verdict(&loaded.gpu, loaded.selection, (family, step), &offered, &self.sizes)?;
+        let verdict = choice::verdict(&loaded.gpu, selection, (family, step), &offered, &self.sizes)?;
         if let Verdict::Take(index) = verdict {
             candidates = vec![candidates.swap_remove(index)];
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use frit_compiler::{Home, Inputs, Report};
 use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
 
-use super::DeviceTensor;
 use super::binding::{Binding, Stage};
 use super::host::Computed;
 use super::loaded::{Loaded, Method};
 use super::tensor::allocate_roomy;
 use super::wiring::{WIRINGS, Wiring};
+use super::{DeviceTensor, Selection};
 use crate::{Buffer, Faults, Gpu};
 
 /// How many sets of sizes a session keeps in each segment: as many as hold about this many steps, within bounds.
@@ -227,10 +227,15 @@ impl Runner {
                     }
                 }
             }
-            if self.bindings[segment][0].has_trials() {
+            let binding = &mut self.bindings[segment][0];
+            if binding.has_trials() {
                 // The plan depends only on the sizes, so what is alive stays where it is.
-                self.bindings[segment][0] = Binding::new(loaded, segment, &self.bindings[segment][0].sizes)?;
-                self.wirings[segment].clear();
+                let tried = binding.scratch_bytes;
+                *binding = Binding::new(loaded, segment, &binding.sizes, loaded.selection)?;
+                if binding.scratch_bytes < tried {
+                    self.scratch.clear();
+                }
+                self.unwire();
             }
         }
         Ok(())
@@ -257,7 +262,12 @@ impl Runner {
         match bindings.iter().position(|binding| binding.sizes == self.sizes) {
             Some(found) => bindings[..=found].rotate_right(1),
             None => {
-                let binding = Binding::new(&self.loaded, segment, &self.sizes)?;
+                let mut binding = Binding::new(&self.loaded, segment, &self.sizes, self.loaded.selection)?;
+                // Some candidates need more scratch memory than the first, and are no reason to refuse a run.
+                let total = needed.saturating_add(binding.bytes).saturating_add(binding.scratch_bytes);
+                if binding.candidates > 1 && limits.memory.is_some_and(|limit| total > limit) {
+                    binding = Binding::new(&self.loaded, segment, &self.sizes, Selection::First)?;
+                }
                 bindings.truncate((BOUND_STEPS / (self.loaded.methods.len() + 1)).clamp(WIRINGS, MOST_BINDINGS) - 1);
                 bindings.insert(0, binding);
             }

@@ -5,7 +5,7 @@ use frit_gpu::backend::Selection;
 use frit_gpu::cache::{CacheOptions, DiskCache};
 use frit_gpu::simulator::Simulator;
 use frit_gpu::{Capabilities, Gpu};
-use frit_ir::{Binary, DType, Op, Unary};
+use frit_ir::{Binary, DType, Limits, Op, Unary};
 
 use crate::harness::{Case, assert_ran, backend, load};
 
@@ -76,6 +76,19 @@ fn session(disk: &DiskCache, selection: Selection, open: &[usize], rows: &[usize
     };
     let choices = rows.iter().map(run).collect();
     (gpu.cache_statistics().misses + gpu.cache_statistics().disk_hits, choices)
+}
+
+#[test]
+fn a_candidate_that_needs_more_memory_than_the_limit_is_passed_over() {
+    let mut case = Case::new();
+    let (x, w) = (case.input(&[6, 8]), case.weight(&[8, 8]));
+    case.add(Op::MatMul, &[x, w]);
+    let gpu = Gpu::new(Box::new(Simulator::default()), CacheOptions { disk: None, ..Default::default() });
+    let capabilities = Capabilities { library_products: Some(0), ..gpu.capabilities().clone() };
+    let mut runner = load(&backend(&gpu, Precision::F32).posing_as(capabilities), &case.graph);
+    let limits = Limits { memory: Some(1 << 16), ..Limits::default() };
+    let report = runner.inspect(&|position| (&case.inputs[position]).into(), 0, &limits).unwrap();
+    assert!(report.scratch_bytes < 1 << 16 && runner.memory() < 1 << 16);
 }
 
 #[test]

@@ -95,3 +95,34 @@ fn a_missing_device_is_an_error_that_says_what_to_do() {
         assert!(error.kind() == ErrorKind::Device && advises, "{error}");
     }
 }
+
+#[test]
+fn a_large_copy_comes_back_whole() {
+    let bytes: Vec<u8> = (0..=250).collect::<Vec<_>>().repeat(70_001);
+    for gpu in &*GPUS {
+        let mut fetched = vec![0; bytes.len()];
+        gpu.upload(&bytes).unwrap().read(0, &mut fetched).unwrap();
+        assert!(fetched == bytes);
+    }
+}
+
+#[test]
+fn foreign_cuda_memory_is_read_where_it_is_or_copied_if_misaligned() {
+    use frit::__private::{cuda_address, cuda_borrow};
+    let Some(gpu) = unless_missing("cuda", Gpu::open(Device::Cuda(0))) else { return };
+    let mut case = layers(5);
+    let model = frit::__private::model_from_ir(std::mem::take(&mut case.graph)).unwrap();
+    let (mut session, mut outputs) = (model.compile(gpu.device(), Profile::default()).unwrap().session(), Vec::new());
+    let mut owner = gpu.zeros(DType::F32, &[125]).unwrap();
+    for start in [0, 0, 0, 4, 1] {
+        let values = frit::__private::from_ir(case.random(DType::F32, &[125]));
+        owner.write(values.view()).unwrap();
+        let address = cuda_address(&owner).unwrap() + 4 * start as u64;
+        // SAFETY: the owner outlives the run, and holds the elements.
+        let x = unsafe { cuda_borrow(&gpu, address, DType::F32, &[5, 24]) }.unwrap();
+        assert_eq!(cuda_address(&x).unwrap() == address, start != 1);
+        session.run_on_device([("x1", &x)], &mut outputs).unwrap();
+        let copy = frit::Tensor::new(&[5, 24], values.values::<f32>().unwrap()[start..][..120].to_vec()).unwrap();
+        assert_eq!(outputs[0].download().unwrap(), session.run([("x1", copy)]).unwrap()["y0"]);
+    }
+}
