@@ -77,6 +77,8 @@ fn bench_makes_up_inputs_and_prints_its_figures() {
     assert_eq!(report["peak_mb"].is_f64(), cfg!(target_os = "linux"));
     assert!(report["runs"] == 7 && report["threads"] == 1 && report["device"] == "cpu" && report["precision"] == "f32");
     assert!(shell.frit("bench model.onnx --seconds 0").succeeds().stdout.contains("median"));
+    assert_eq!(shell.frit("bench model.onnx --vary batch=2..9 --runs 11 --json").json()["runs"], 11);
+    shell.frit("bench model.onnx --vary rows=2..9").fails(&["\"rows\"", "\"batch\""]);
     shell.frit("bench model.onnx --dim rows=5").fails(&["\"rows\"", "\"batch\""]);
 }
 
