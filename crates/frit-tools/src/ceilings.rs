@@ -45,14 +45,13 @@ impl Ceilings {
         })
     }
 
-    /// The bytes in a second of a pass over this many, between the sizes that were measured.
+    /// The bytes in a second of a pass over this many, from the nearest sizes that were measured.
     pub fn bandwidth_at(&self, bytes: f64) -> f64 {
         let above = self.bandwidth.partition_point(|&(size, _)| size < bytes);
         match (above.checked_sub(1).map(|below| self.bandwidth[below]), self.bandwidth.get(above)) {
             (Some((low, slow)), Some(&(high, fast))) => slow * (fast / slow).powf((bytes / low).log(high / low)),
-            // Starting a kernel takes most of a smaller pass, so it is no quicker.
-            (None, Some(&(size, rate))) => rate * bytes / size,
-            (last, None) => last.map_or(f64::INFINITY, |(_, rate)| rate),
+            (Some((_, rate)), None) | (None, Some(&(_, rate))) => rate,
+            (None, None) => f64::INFINITY,
         }
     }
 }
@@ -132,7 +131,7 @@ mod tests {
     #[test]
     fn bandwidth_follows_the_measured_curve() {
         let ceilings = Ceilings { flops: 1.0, bandwidth: vec![(100.0, 400.0), (10_000.0, 100.0)] };
-        for (bytes, rate) in [(50.0, 200.0), (100.0, 400.0), (1000.0, 200.0), (10_000.0, 100.0), (1e9, 100.0)] {
+        for (bytes, rate) in [(50.0, 400.0), (100.0, 400.0), (1000.0, 200.0), (10_000.0, 100.0), (1e9, 100.0)] {
             assert!((ceilings.bandwidth_at(bytes) - rate).abs() < 1e-9, "{bytes}");
         }
     }

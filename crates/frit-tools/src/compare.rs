@@ -64,7 +64,8 @@ fn tensor_difference(got: &Tensor, expected: &Tensor, tolerance: Tolerance) -> O
         };
     };
     let (count, place) = (wrong.count() + 1, index_of(position, got.shape()));
-    let norm = if got.dtype().is_float() { format!(" (L2 error {error:.1e})") } else { String::new() };
+    let has_norm = got.dtype().is_float() && a.to_f64().is_finite() && b.to_f64().is_finite();
+    let norm = if has_norm { format!(" (L2 error {error:.1e})") } else { String::new() };
     Some(format!("{count} of {} values differ{norm}; at {} it is {a}, not {b}", got.count(), List(&place)))
 }
 

@@ -1,5 +1,8 @@
 //! What a compiled program does in one run.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use frit_compiler::{Report, StepReport};
 
 use crate::Fusion;
@@ -84,7 +87,38 @@ impl StepInfo {
             frit_compiler::Engine::Host => Engine::Host,
             frit_compiler::Engine::Fallback => Engine::Fallback,
         };
-        let origins = step.origins.iter().map(ToString::to_string).collect();
+        let origins = node_labels(&step.origins);
         Self { depth, operation, origins, inputs, outputs, engine, kernel, flops, bytes, seconds }
+    }
+}
+
+/// The label of each node, once. The compiler joins those of the nodes that it fuses, and quotes the names in them.
+pub fn node_labels(origins: &[Arc<str>]) -> Vec<String> {
+    const JOINT: &str = " + ";
+    let mut labels = Vec::new();
+    for origin in origins {
+        let (mut start, mut is_quoted, mut is_escaped) = (0, false, false);
+        for (at, character) in origin.char_indices() {
+            if !is_quoted && at >= start && origin[at..].starts_with(JOINT) {
+                labels.push(&origin[start..at]);
+                start = at + JOINT.len();
+            }
+            is_quoted ^= character == '"' && !is_escaped;
+            is_escaped = character == '\\' && !is_escaped;
+        }
+        labels.push(&origin[start..]);
+    }
+    let mut seen = HashSet::new();
+    labels.into_iter().filter(|label| seen.insert(*label)).map(str::to_owned).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fused_labels_come_apart_but_names_stay_whole() {
+        let origins = [r#"Conv "a""#, r#"Conv "a" + Add "x \" + y\\" + Relu "é""#].map(Arc::from);
+        assert_eq!(node_labels(&origins), [r#"Conv "a""#, r#"Add "x \" + y\\""#, r#"Relu "é""#]);
     }
 }

@@ -63,7 +63,7 @@ impl Fusion {
         };
         let saving =
             Saving { flops: saving.flops, bytes: saving.bytes, steps: saving.steps, seconds: saving.seconds() };
-        let nodes = nodes.iter().map(ToString::to_string).collect();
+        let nodes = crate::explain::node_labels(&nodes);
         Self {
             kind,
             action: action.to_owned(),

@@ -70,6 +70,7 @@ pub use tensor::{Tensor, TensorView};
 pub mod __private {
     pub use crate::data::{from_onnx, to_onnx};
     pub use crate::device::describe_host;
+    pub use crate::explain::node_labels;
     #[cfg(feature = "cuda")]
     pub use crate::gpu::interop::{cuda_address, cuda_borrow, cuda_stream, cuda_synchronize_all};
     #[cfg(feature = "gpu")]

@@ -11,7 +11,7 @@ mod verdict;
 use std::ops::Range;
 use std::time::Instant;
 
-use frit::__private::{Lowered, backend, lowered};
+use frit::__private::{Lowered, backend, lowered, node_labels};
 use frit::{Device, Precision};
 use frit_compiler::{Engine, Program, Step, plan};
 use frit_ir::{Context, DType, Graph, Limits, Result, Scalar, Sizes, Tensor, bail};
@@ -142,7 +142,7 @@ impl<'a> Judge<'a> {
                 operation: report.operation,
                 inputs: report.inputs,
                 outputs: report.outputs,
-                origins: report.origins.iter().map(ToString::to_string).collect(),
+                origins: node_labels(&report.origins),
                 difference,
                 cause,
                 magnitude,

@@ -4,7 +4,7 @@ function operandLine(position, type) {
   const { role, name, bytes, writers } = buffers[position];
   const feeders = writers.filter((step) => step.index < state.step.index).slice(-3);
   const origin = name === undefined ? role : `${role} ${shorten(name, 200)}`;
-  const place = html("span", { class: "muted" }, `${size(bytes)}, ${origin} `);
+  const place = html("span", { class: "muted" }, bytes > 0 && `${size(bytes)}, `, `${origin} `);
   return [type && html("div", { class: "mono" }, type), place, feeders.map((step) => [stepLink(step), " "])];
 }
 

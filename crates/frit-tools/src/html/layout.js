@@ -117,8 +117,7 @@ function layOut() {
     for (const layer of downwards ? layers : [...layers].reverse()) pack(layer, towards(downwards ? "above" : "below"));
   }
   const items = layers.flat();
-  const left = least(items, (item) => item.x - item.width / 2) - NODE.margin;
-  for (const item of items) Object.assign(item, { x: item.x - left, y: NODE.margin + item.layer * NODE.pitch });
-  const width = most(items, (item) => item.x + item.width / 2) + NODE.margin;
-  return { layers, ofStep, width, height: layers.length * NODE.pitch + NODE.margin };
+  const half = most(items, (item) => Math.abs(item.x) + item.width / 2) + NODE.margin;
+  for (const item of items) Object.assign(item, { x: item.x + half, y: NODE.margin + item.layer * NODE.pitch });
+  return { layers, ofStep, width: 2 * half, height: layers.length * NODE.pitch + NODE.margin };
 }

@@ -29,7 +29,7 @@ function listView(sections) {
 function fusionGroups(taken) {
   const saving = (fusions) => {
     const seconds = sum(fusions, (fusion) => fusion.saved_ms) / 1e3;
-    return `${seconds < 0 ? "costs" : "saves"} ${time(Math.abs(seconds))}`;
+    return `${taken ? "" : "would "}${seconds < 0 ? "cost" : "save"}${taken ? "s" : ""} ${time(Math.abs(seconds))}`;
   };
   const row = (fusion) => [
     html("span", { class: "clip mono" }, shorten(fusion.nodes.join(", "), 300)),

@@ -113,7 +113,7 @@ fn step(info: &StepInfo, own: &StepReport, report: &Report, ceilings: Option<&Ce
         "depth": info.depth,
         "inputs": info.inputs,
         "outputs": info.outputs,
-        "origins": info.origins,
+        "nodes": info.origins,
         "reads": own.reads,
         "writes": own.writes,
         "sources": own.sources,
@@ -121,7 +121,7 @@ fn step(info: &StepInfo, own: &StepReport, report: &Report, ceilings: Option<&Ce
         "bytes": info.bytes,
         "seconds": info.seconds,
         "arithmeticSeconds": ceilings.map(|ceilings| info.flops / ceilings.flops),
-        "memorySeconds": ceilings.map(|ceilings| info.bytes / ceilings.bandwidth_at(working_set.max(1.0))),
+        "memorySeconds": ceilings.map(|ceilings| info.bytes / ceilings.bandwidth_at(working_set)),
     })
 }
 

@@ -19,14 +19,13 @@ for (const buffer of buffers) Object.assign(buffer, { writers: [], readers: [] }
 steps.forEach((step, index) => {
   const [name] = step.operation.split(/[ {(]/);
   const family = step.engine === "host" ? "host" : (FAMILIES.find(([, names]) => names.test(name))?.[0] ?? "movement");
-  const nodes = [...new Set(step.origins.flatMap((origin) => origin.split(" + ")))];
   const limit = step.seconds === null ? null : Math.max(step.arithmeticSeconds, step.memorySeconds);
   const fused = step.operation.includes(" then {") ? " + map" : "";
-  Object.assign(step, { index, name, family, nodes, limit, title: name + fused });
+  Object.assign(step, { index, name, family, limit, title: name + fused });
   step.share = step.seconds ? limit / step.seconds : NaN;
   for (const buffer of new Set(step.reads)) buffers[buffer].readers.push(step);
   for (const buffer of new Set(step.writes)) buffers[buffer].writers.push(step);
-  const words = [step.operation, step.kernel, step.engine, step.inputs, step.outputs, nodes];
+  const words = [step.operation, step.kernel, step.engine, step.inputs, step.outputs, step.nodes];
   step.text = words.flat().join("\n").toLowerCase();
 });
 
@@ -39,7 +38,6 @@ const readersOf = (step) =>
 const stepOfNode = new Map(steps.flatMap((step) => step.nodes.map((node) => [node, step])));
 for (const step of steps) step.declined = [];
 for (const fusion of run.fusions) {
-  fusion.nodes = fusion.nodes.flatMap((label) => label.split(" + "));
   fusion.steps = [...new Set(fusion.nodes.map((node) => stepOfNode.get(node)).filter(Boolean))];
   fusion.text = [fusion.kind, fusion.action, fusion.reason, ...fusion.nodes].join("\n").toLowerCase();
   if (!fusion.taken) for (const step of fusion.steps) step.declined.push(fusion);
