@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use frit_compiler::plan::{self, Plan};
+use frit_compiler::plan::Plan;
 use frit_compiler::{BufferId, Placement, Program, View};
 use frit_ir::{Context, Limits, List, Op, Result, Sizes, byte_size};
 use frit_simd::{Kernel, Layout};
@@ -82,7 +82,7 @@ impl Binding {
     pub fn plan(Loaded { program, planner, .. }: &Loaded, segment: usize, sizes: &Sizes) -> Result<Self> {
         program.test_sizes(segment, sizes)?;
         let plan = planner.plan(program, segment, sizes)?;
-        plan::check(program, segment, &plan, sizes)?;
+        planner.check(program, segment, &plan, sizes)?;
         let mut binding = Self { sizes: sizes.clone(), bytes: plan.bytes, plan, ..Self::default() };
         binding.outputs = program.output_shapes(segment, sizes)?;
         for (position, shape) in &binding.outputs {

@@ -16,8 +16,6 @@ use std::ops::Range;
 
 use frit_ir::{Result, Sizes, error};
 
-pub use check::check;
-
 use crate::{Buffer, BufferId, Home, Program};
 
 /// Every buffer starts at a multiple of this many bytes.
@@ -63,6 +61,9 @@ struct Slot {
 pub struct Planner {
     /// For each segment, its slots in the order of their births.
     chunks: Vec<Vec<Slot>>,
+    lifetimes: Vec<Range<usize>>,
+    /// For each segment, the steps that its checker replays.
+    replayed: Vec<Vec<usize>>,
 }
 
 /// One chunk of the arena, at given sizes.
@@ -103,7 +104,17 @@ impl Planner {
             }
         }
         chunks.iter_mut().for_each(|slots| find_neighbours(slots));
-        Self { chunks }
+        Self { chunks, lifetimes, replayed: check::steps_by_chunk(program) }
+    }
+
+    /// The program's [`lifetimes`].
+    pub fn lifetimes(&self) -> &[Range<usize>] {
+        &self.lifetimes
+    }
+
+    /// Proves that the `plan` of `segment`'s chunk lets no two live buffers overlap.
+    pub fn check(&self, program: &Program, segment: usize, plan: &Plan, sizes: &Sizes) -> Result<()> {
+        check::check(program, &self.replayed[segment], segment, plan, sizes)
     }
 
     /// Lays out the chunk of `segment`.

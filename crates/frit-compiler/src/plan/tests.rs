@@ -34,7 +34,7 @@ fn random_plans_pass_the_checker_and_reuse_memory() {
         let planner = Planner::new(&program);
         for sizes in [0, 1, 37].map(sizes) {
             let plan = planner.plan(&program, 0, &sizes).unwrap();
-            check(&program, 0, &plan, &sizes).unwrap();
+            planner.check(&program, 0, &plan, &sizes).unwrap();
             let live = planner.live_bytes(&program, &sizes).unwrap();
             assert!(live <= plan.bytes && plan.bytes <= 2 * live, "{} for {live}", plan.bytes);
         }
@@ -44,7 +44,8 @@ fn random_plans_pass_the_checker_and_reuse_memory() {
 #[test]
 fn the_checker_finds_an_overlap() {
     let (program, sizes) = (random_program(&mut SmallRng::seed_from_u64(7), 50, 3), sizes(37));
-    let mut plan = Planner::new(&program).plan(&program, 0, &sizes).unwrap();
+    let planner = Planner::new(&program);
+    let mut plan = planner.plan(&program, 0, &sizes).unwrap();
     plan.offsets.iter_mut().for_each(|(_, offset)| *offset = 0);
-    assert!(check(&program, 0, &plan, &sizes).unwrap_err().to_string().contains("which is alive"));
+    assert!(planner.check(&program, 0, &plan, &sizes).unwrap_err().to_string().contains("which is alive"));
 }

@@ -46,7 +46,7 @@ pub enum Place {
 
 pub struct Memory<'a> {
     program: &'a Program,
-    lifetimes: Vec<Range<usize>>,
+    lifetimes: &'a [Range<usize>],
     /// For each buffer in this segment's chunk of the arena, its offset there.
     offsets: Vec<Option<usize>>,
 }
@@ -61,7 +61,7 @@ pub struct Slots {
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(program: &'a Program, plan: &Plan, lifetimes: Vec<Range<usize>>) -> Self {
+    pub fn new(program: &'a Program, plan: &Plan, lifetimes: &'a [Range<usize>]) -> Self {
         let mut offsets = vec![None; program.buffers.len()];
         plan.offsets.iter().for_each(|&(buffer, offset)| offsets[buffer.0] = Some(offset));
         Self { program, lifetimes, offsets }

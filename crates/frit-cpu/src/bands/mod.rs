@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use frit_compiler::Step;
-use frit_compiler::plan::{Plan, lifetimes};
+use frit_compiler::plan::Plan;
 use frit_ir::{Op, Result, Sizes};
 use frit_simd::{Buffer, Epilogue, Fault, Kernel, Layout, Task, Team};
 
@@ -87,7 +87,7 @@ impl<'a> Finder<'a> {
             RowStep::of(&program.steps[first + at], &loaded.methods[first + at], resolved.as_ref()?)
         };
         let steps = resolved.iter().enumerate().map(row_step).collect();
-        Self { loaded, sizes, first, resolved, steps, memory: Memory::new(program, plan, lifetimes(program)) }
+        Self { loaded, sizes, first, resolved, steps, memory: Memory::new(program, plan, loaded.planner.lifetimes()) }
     }
 
     /// The longest run that starts at step `start` and is both safe and worthwhile, with its operands.

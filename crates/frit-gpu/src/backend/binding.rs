@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use frit_compiler::plan;
 use frit_ir::{Bytes, Context, Dim, Result, Signature, Sizes, byte_size, ensure};
 use rustc_hash::FxHashMap;
 
@@ -97,7 +96,7 @@ impl Binding {
     fn plan(&mut self, loaded: &Loaded, segment: usize) -> Result<()> {
         let (program, piece) = (&loaded.program, loaded.capabilities.allocation_bytes / ALIGNMENT * ALIGNMENT);
         let plan = loaded.planner.plan_in_pieces(program, segment, &self.sizes, ALIGNMENT, piece)?;
-        plan::check(program, segment, &plan, &self.sizes)?;
+        loaded.planner.check(program, segment, &plan, &self.sizes)?;
         self.pieces.push(0);
         for (buffer, offset) in plan.offsets {
             let bytes = program.buffers[buffer.0].padded_bytes(&self.sizes)?;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use frit_compiler::{BufferId, Engine, Inputs, Report, Runner as _, median_times};
+use frit_compiler::{BufferId, Engine, Inputs, Program, Report, Runner as _, Step, median_times};
 use frit_ir::{Limits, Result, Tensor};
 use rustc_hash::FxHashMap;
 
@@ -102,11 +102,21 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     }
     ran.sort_by_key(|&(position, ..)| position);
     for (position, engine, kernel) in ran {
-        let mut step = loaded.program.steps[position].report(sizes, engine, kernel).counting_from(first_buffer);
+        let mut step = as_stored(&loaded.program, position).report(sizes, engine, kernel).counting_from(first_buffer);
         (step.depth, step.seconds) = (depth, seconds.get(position).copied().flatten());
         step.sources = sources.remove(&position).unwrap_or_default();
         report.steps.push(step);
         runner.children[position].iter().try_for_each(|child| describe(child, &[], depth + 1, report))?;
     }
     Ok(())
+}
+
+/// A step with the types that its buffers are stored in, which a lower precision makes narrower than those it computes in.
+fn as_stored(program: &Program, position: usize) -> Step {
+    let mut step = program.steps[position].clone();
+    let operands = step.epilogue.iter_mut().flat_map(|epilogue| &mut epilogue.operands);
+    for view in step.inputs.iter_mut().chain(operands).chain(&mut step.outputs) {
+        view.dtype = program.buffer(view).dtype;
+    }
+    step
 }

@@ -55,7 +55,7 @@ function showDetails() {
     part("Against the machine", step.seconds > 0 && timing(step)),
     part(
       "Nodes of the model",
-      listed(step.nodes, (node) => html("span", { class: "mono node-name" }, shorten(node, 2000))),
+      listed(step.nodes, (node) => html("span", { class: "mono" }, shorten(node, 2000))),
     ),
     part("Reads", operands(step.reads, step.inputs)),
     part("Writes", operands(step.writes, step.outputs)),

@@ -111,9 +111,9 @@ function roofline(shown) {
     ]),
     y.ticks.map((tick) => [
       svg("path", { class: "grid", d: `M${LEFT} ${y(tick)}H${WIDTH - 8}` }),
-      label(LEFT - 6, y(tick) + 4, "end", digits(tick / 1e9)),
+      label(LEFT - 6, y(tick) + 4, "end", scaled(tick, 1000, ["", "k", "M", "G", "T", "P"])),
     ]),
-    label(0, 9, "start", "GFLOP/s"),
+    label(0, 9, "start", "FLOP/s"),
     label(WIDTH - 8, HEIGHT - 4, "end", "FLOP for each byte"),
     [roof(cache, "roof cached"), roof(memory, "roof")],
     points.map(point),
@@ -132,6 +132,7 @@ state.views.Overview = {
     }
     const [cache, memory] = [most(ceilings.bandwidth, ([, rate]) => rate), ceilings.bandwidth.at(-1)[1]];
     const limits = `Measured here: ${work(ceilings.flops)}/s, ${traffic(memory)} from memory`;
+    const caches = cache > memory ? `, and up to ${traffic(cache)} from the caches (dashed).` : ".";
     const method = `A step's limit is the longer of two times: its operations at the rate of the fastest dense product,
       and its bytes at the rate of a plain pass over as many. Winograd's method, packed weights and products of bytes can
       beat it. Steps are timed one at a time, so their sum differs from what frit bench measures.`;
@@ -142,7 +143,7 @@ state.views.Overview = {
         "The solid part of a bar is what the machine's limit accounts for.",
         operatorTable(shown),
       ),
-      card("", "Roofline", `${limits}, and up to ${traffic(cache)} from the caches (dashed).`, roofline(shown)),
+      card("", "Roofline", limits + caches, roofline(shown)),
       card("wide", "Most to gain", method, gapTable(shown)),
     ];
     show(this.element, html("div", { class: "cards" }, cards));

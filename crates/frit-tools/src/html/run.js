@@ -8,7 +8,7 @@ const { steps, buffers, ceilings } = run;
 /** Each colour's operators, by the start of their names. The first match counts. */
 const FAMILIES = [
   ["sparse", /^(aggregate|segment|message|sort_?edges|entry)/],
-  ["product", /matmul/],
+  ["product", /matmul|^layers/],
   ["convolution", /^(conv|pool)/],
   ["attention", /^attention/],
   ["rows", /^(normal|softmax|log_softmax|reduce|arg|scan|top)/],

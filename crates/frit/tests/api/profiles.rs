@@ -7,7 +7,8 @@ fn a_file_of_version_1_opens() {
     let expected = Profile::default()
         .with_precision(Precision::Bf16)
         .with_threads(3)
-        .with_fusion(false).with_tuning(false)
+        .with_fusion(false)
+        .with_tuning(false)
         .with_memory_limit(3 << 29);
     assert_eq!(Profile::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/api/profiles/version1.toml")), Ok(expected));
 }
