@@ -106,7 +106,9 @@ class Bench:
     folder: Path
 
     def explain(self, name: str, *flags: str) -> str:
-        done = subprocess.run([self.frit, "explain", self.folder / f"{name}.onnx", *flags], capture_output=True)
+        done = subprocess.run(
+            [self.frit, "explain", self.folder / f"{name}.onnx", *flags], capture_output=True, check=False
+        )
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode()
 
@@ -227,7 +229,7 @@ def check_unusual(bench: Bench) -> None:
 
 
 def check_gpu(bench: Bench) -> None:
-    if "wgpu:0" not in subprocess.run([bench.frit, "devices"], capture_output=True, text=True).stdout:
+    if "wgpu:0" not in subprocess.run([bench.frit, "devices"], capture_output=True, text=True, check=True).stdout:
         assert "wgpu" not in os.environ.get("FRIT_TEST_REQUIRE", ""), "there is no wgpu device"
         return
     with bench.open("gpu", residual_network(["first", "second"]), "--device", "wgpu") as page:

@@ -37,18 +37,20 @@ fn gpus() -> Vec<&'static str> {
 }
 
 /// Three layers. The second one's results are about `250 * gain`, and the third takes the gain off again.
+///
+/// With the weights on the left they stay three steps, and so store what lies between them.
 fn layers(gain: f32) -> Shell {
     let nodes = [
-        "MatMul x w -> first",
+        "MatMul w x -> first",
         "Relu first -> small",
-        "MatMul small loud -> second",
+        "MatMul loud small -> second",
         "Relu second -> large",
-        "MatMul large w -> third",
+        "MatMul w large -> third",
         "Div third gain -> y",
     ];
     let graph = Graph::of(&nodes).weight("w", &matrix(32, 32, 1.0)).weight("loud", &matrix(32, 32, 2.0 * gain));
     Shell::with_model(
-        graph.weight("gain", &Tensor::scalar(gain)).input("x", F32, "5 32").output("y", F32, "5 32").model(),
+        graph.weight("gain", &Tensor::scalar(gain)).input("x", F32, "32 5").output("y", F32, "32 5").model(),
     )
 }
 
