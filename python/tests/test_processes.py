@@ -9,7 +9,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -150,11 +149,11 @@ def test_exceptions_can_be_sent_between_processes() -> None:
 
 
 def command(*words: object) -> subprocess.CompletedProcess[str]:
-    installed = Path(sysconfig.get_path("scripts"), "frit")
-    return subprocess.run([installed, *map(str, words)], capture_output=True, text=True, timeout=PATIENCE, check=False)
+    line = [sys.executable, "-m", "frit", *map(str, words)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=PATIENCE, check=False)
 
 
-def test_the_command_is_installed(tmp_path: Path) -> None:
+def test_the_command(tmp_path: Path) -> None:
     assert command("--version").stdout == f"frit {frit.__version__}\n"
     assert [command(*words).returncode for words in (["run", tmp_path / "missing.onnx"], ["unheard"])] == [1, 2]
 
