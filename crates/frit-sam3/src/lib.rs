@@ -56,6 +56,10 @@ pub use segmenter::{ImageFeatures, Segmenter};
 #[cfg(feature = "tokenizer")]
 pub use tokenizer::Tokenizer;
 
+#[cfg(all(doctest, feature = "tokenizer"))]
+#[doc = include_str!("../guide/sam3.md")]
+struct Guide;
+
 fn invalid(message: impl Into<String>) -> frit::Error {
     frit::Error::new(frit::ErrorKind::Invalid, message)
 }
