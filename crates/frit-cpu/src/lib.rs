@@ -31,7 +31,7 @@ use frit_simd::{OutOfMemory, Team};
 pub(crate) struct Machine {
     pub isa: Isa,
     pub team: &'static Team,
-    /// Whether products by weights may round their operands to bf16.
+    /// Whether products, convolutions and attention may round their operands to bf16.
     pub allows_bf16: bool,
 }
 
@@ -56,7 +56,7 @@ impl Cpu {
         }
     }
 
-    /// The same back end, whose products by weights may round their operands to bf16. Sums stay in `f32`.
+    /// The same back end, whose products, convolutions and attention may round their operands to bf16. Sums stay in `f32`.
     #[must_use]
     pub fn allowing_bf16(mut self, allowed: bool) -> Self {
         self.machine.allows_bf16 = allowed;

@@ -251,7 +251,8 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
         (Op::Aggregate { message, .. }, [offsets, rest @ ..]) => {
             messages(message, rest, assume)?.with_axis(0, rows_of(offsets, assume)?)
         }
-        (Op::AggregateMatMul { message, finish, .. }, [w, offsets, rest @ ..]) => {
+        (Op::AggregateMatMul { message, finish, widened, .. }, [w, offsets, rest @ ..]) => {
+            let (rest, beside) = rest.split_at(rest.len().saturating_sub(usize::from(*widened)));
             let (own, operands) = rest.split_at(message.input_count().min(rest.len()));
             let aggregate = messages(message, own, assume)?.with_axis(0, rows_of(offsets, assume)?);
             let left = map(finish, &[&[&aggregate], operands].concat(), assume)?;
@@ -260,6 +261,7 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
                 Invalid,
                 "the finished aggregate must be a matrix of its own type"
             );
+            let left = single(&Op::Concat(1), &[&[&left], beside].concat(), assume)?;
             single(&Op::MatMul, &[&left, w], assume)?
         }
         (Op::Layers(layers), [x, rest @ ..]) => {

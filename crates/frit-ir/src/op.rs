@@ -212,6 +212,8 @@ pub enum Op {
         message: Message,
         /// Argument 0 is the aggregate, and argument `i + 1` is operand `i`, which broadcasts to it.
         finish: Expr,
+        /// Whether a last input, `[rows, m]`, is put to the right of the map's result. Then `w` is `[k + m, n]`.
+        widened: bool,
     },
     /// `(the message's inputs...)`: each float message summed over its last axis, which stays with length 1.
     ///

@@ -124,8 +124,8 @@ impl Op {
             Self::TopK { axis, largest, .. } => format!(" axis={axis}{}", flag(*largest, "largest")),
             Self::SegmentReduce(kind) => format!(" {}", lower(kind)),
             Self::Aggregate { kind, message } => format!(" {} {message}", lower(kind)),
-            Self::AggregateMatMul { kind, message, finish } => {
-                format!(" {} {message} finish={{{finish}}}", lower(kind))
+            Self::AggregateMatMul { kind, message, finish, widened } => {
+                format!(" {} {message} finish={{{finish}}}{}", lower(kind), if *widened { " widened" } else { "" })
             }
             Self::MessageSums(message) => format!(" {message}"),
             Self::Layers(layers) => format!(" {}", joined(layers.iter())),

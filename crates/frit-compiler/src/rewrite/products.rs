@@ -99,7 +99,8 @@ struct Sibling<'a> {
     result: Value,
 }
 
-/// The products of `x` that can become one. Those with more than a bias after them keep that as their epilogue instead.
+/// The products of `x` that can become one. Those with more than a bias after them keep that as their epilogue instead,
+/// unless they are so narrow that storing them costs less than reading `x` again.
 fn siblings<'a>(graph: &'a Graph, uses: &Uses<'a>, x: Value) -> Vec<Sibling<'a>> {
     let sibling = |(_, product): (usize, &'a Node)| {
         (product.op == Op::MatMul && graph.rank(x) == 2 && channel_axis(graph, product).is_some()).then_some(())?;
@@ -109,7 +110,9 @@ fn siblings<'a>(graph: &'a Graph, uses: &Uses<'a>, x: Value) -> Vec<Sibling<'a>>
                 _ => None,
             });
         let (bias, result) = biased.unwrap_or((None, product.output()));
-        let keeps_epilogue = uses.readers(result).all(|(_, reader)| matches!(reader.op, Op::Map(_)));
+        let [depth, columns] = [x, result].map(|value| graph.shape(value)[1].as_usize());
+        let is_narrow = depth.zip(columns).is_some_and(|(depth, columns)| columns < depth / 3);
+        let keeps_epilogue = !is_narrow && uses.readers(result).all(|(_, reader)| matches!(reader.op, Op::Map(_)));
         (!keeps_epilogue).then_some(Sibling { product, bias, result })
     };
     uses.readers(x).filter_map(sibling).collect()

@@ -15,7 +15,8 @@ pub fn prepare(step: &Step, scale: Scalar, zero_masked_rows: bool) -> Option<Box
         let scores = [&out.shape[..out.rank() - 1], &[key.shape[out.rank() - 2]]].concat();
         let bias = bound.inputs.get(3).map(|bias| repeated(bias, &scores));
         let (bias, scale) = (bias.as_ref(), scale.to_f64() as f32);
-        let spec = AttentionSpec { query, key, value, bias, out, scale, zero_masked_rows };
+        let allows_bf16 = bound.machine.allows_bf16;
+        let spec = AttentionSpec { query, key, value, bias, out, scale, zero_masked_rows, allows_bf16 };
         Ok(Box::new(Attention::new(bound.machine.isa, &spec, bound.machine.threads())))
     };
     (step.inputs[0].dtype == DType::F32).then(|| Box::new(bind) as _)

@@ -35,11 +35,13 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         }
         _ => return Ok(None),
     };
-    let Machine { isa, team, .. } = loader.machine;
+    let Machine { isa, team, allows_bf16 } = loader.machine;
     let form = format!("{connections:?}");
     let filters = loader.pack(program, &step.inputs[1], &form, |Elements { bytes, offset, layout, .. }| {
         let source = FilterSource { bytes, storage: Storage::F32, offset, layout: &layout };
-        let filters = PackedFilters::new(isa, source, connections, team).map_err(out_of_memory)?;
+        let exact = PackedFilters::new(isa, source, connections, team);
+        let filters =
+            exact.and_then(|exact| if allows_bf16 { exact.rounded(team) } else { Ok(exact) }).map_err(out_of_memory)?;
         let size = filters.bytes();
         Ok((filters, size))
     })?;

@@ -21,7 +21,7 @@ pub fn has_kernel(op: &Op, dtype: DType) -> bool {
         Op::SortEdges(_) | Op::EntryRows(_) => true,
         Op::SegmentReduce(kind) => combines(kind),
         Op::Aggregate { kind, message } => combines(kind) && Map::accepts(&message.expr),
-        Op::AggregateMatMul { kind, message, finish } => {
+        Op::AggregateMatMul { kind, message, finish, .. } => {
             combines(kind) && Map::accepts(&message.expr) && Epilogue::accepts(finish)
         }
         Op::MessageSums(message) => dtype == DType::F32 && Map::accepts(&message.expr),
@@ -90,12 +90,14 @@ impl Prepared for Sparse {
                 swapped.push(aggregate, &[1, 0, 2].map(frit_simd::Source::Operand))?;
                 Box::new(swapped)
             }
-            Op::AggregateMatMul { kind, message, finish } => {
-                let shape = [out.shape[0], inputs[0].shape[0]];
+            Op::AggregateMatMul { kind, message, finish, widened } => {
+                let (inputs, beside) = inputs.split_at(inputs.len() - usize::from(*widened));
+                let beside = beside.first().cloned();
+                let shape = [out.shape[0], inputs[0].shape[0] - beside.as_ref().map_or(0, |rows| rows.shape[1])];
                 let operands: Vec<_> =
                     inputs[2 + message.input_count()..].iter().map(|view| repeated(view, &shape)).collect();
                 let (finish, epilogue) = (Epilogue::new(isa, finish, &shape, &operands)?, bound.epilogue()?);
-                let factor = Factor { finish, packed: self.0.clone(), layout: inputs[0].clone(), epilogue };
+                let factor = Factor { finish, beside, packed: self.0.clone(), layout: inputs[0].clone(), epilogue };
                 Box::new(AggregateMatMul::new(isa, *kind, dtypes[1], spec(message, 2), factor, out, threads)?)
             }
             op => bail!(Internal, "{op} is not a sparse operator"),

@@ -23,9 +23,11 @@ pub(super) fn fused(op: &Op, inputs: &[Tensor], limits: &Limits) -> Result<Tenso
     };
     match (op, inputs) {
         (Op::Aggregate { kind, message }, [offsets, rest @ ..]) => aggregate(*kind, message, offsets, rest),
-        (Op::AggregateMatMul { kind, message, finish }, [weights, offsets, rest @ ..]) => {
+        (Op::AggregateMatMul { kind, message, finish, widened }, [weights, offsets, rest @ ..]) => {
+            let (rest, beside) = rest.split_at(rest.len() - usize::from(*widened));
             let operands = [&[aggregate(*kind, message, offsets, rest)?], &rest[message.input_count()..]].concat();
-            apply(Op::MatMul, &[apply(Op::Map(finish.clone()), &operands, limits)?, weights.clone()], limits)
+            let parts = [&[apply(Op::Map(finish.clone()), &operands, limits)?], beside].concat();
+            apply(Op::MatMul, &[apply(Op::Concat(1), &parts, limits)?, weights.clone()], limits)
         }
         (Op::MessageSums(message), _) => {
             let messages = messages(message, inputs, limits)?;

@@ -6,16 +6,21 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use super::products::{Mixture, Scores, padded_width};
+use super::upcoming::Upcoming;
 use super::{Head, LINE, Matrix, Problem, weight, weights};
 use crate::axes::pieces;
 use crate::cache::l2_bytes;
 use crate::kernel::carve;
 use crate::pack::MatrixBlock;
-use crate::tile::{self, Finish, Panel, Rows, Strip, TILE_ROWS};
+use crate::tile::steps::Product;
+use crate::tile::{self, TILE_ROWS};
 use crate::{Simd, Task, dispatch};
 
 /// About how many scores exist at a time: half of a first-level cache.
 const BLOCK_SCORES: usize = 6 << 10;
+/// The keys of a block under a narrow panel, which uses each of them too briefly to wait for the second-level cache.
+const NARROW_KEYS: usize = 64;
 /// The vectors whose exponentials are computed side by side.
 const TOGETHER: usize = 4;
 /// A bias this far below a query's largest score masks a key out, whatever their product is.
@@ -45,19 +50,21 @@ struct State {
     stride: usize,
     /// `depth` rows: the queries times the scale.
     scaled: *mut f32,
-    /// `width` rows: the weighted sums of values.
+    /// [`padded_width`] rows: the weighted sums of values.
     sums: *mut f32,
     /// One row: the largest scores, which the weights are relative to.
     largest: *mut f32,
     /// One row: the sums of the weights.
     totals: *mut f32,
+    /// One row: what the latest block's largest scores make of the earlier weights.
+    shrink: *mut f32,
 }
 
 impl ManyQueries {
     pub fn new(problem: &Problem, threads: usize) -> Self {
         let Problem { isa, queries, keys, depth, width, .. } = *problem;
         let (columns, threads) = (isa.panel_columns(), threads.max(1));
-        let usual_keys = (BLOCK_SCORES / columns).min(128);
+        let usual_keys = if columns > LINE { BLOCK_SCORES / columns } else { NARROW_KEYS };
         let blocks = ((keys + usual_keys / 2) / usual_keys).max(1);
         let block_keys = keys.div_ceil(blocks).next_multiple_of(TILE_ROWS).max(1);
 
@@ -75,11 +82,39 @@ impl ManyQueries {
         let group_panels = panels.div_ceil(groups);
 
         let copy_strides = [depth, width].map(|row| row.next_multiple_of(LINE) | LINE);
-        let state_len = ((depth + width + 2) * columns).next_multiple_of(LINE);
-        // The scores' memory also stages the results on their way out.
-        let scores = (block_keys.max(copy_strides[1]) * columns).next_multiple_of(LINE);
+        let state_len = ((depth + padded_width(width) + 3) * columns).next_multiple_of(LINE);
+        // The scores' memory has room for a last whole tile, and also stages the results on their way out.
+        let scores = ((block_keys + TILE_ROWS).max(copy_strides[1]) * columns).next_multiple_of(LINE);
         let scratch = [group_panels * state_len, scores, block_keys * copy_strides[0], block_keys * copy_strides[1]];
         Self { groups, group_panels, block_keys, copy_strides, state_len, scratch }
+    }
+
+    /// The panels of queries in one of a head's tasks.
+    fn panels(&self, problem: &Problem, group: usize) -> Range<usize> {
+        let boundary = |group: usize| group * problem.queries.div_ceil(problem.isa.panel_columns()) / self.groups;
+        boundary(group)..boundary(group + 1)
+    }
+
+    /// What a task touches once it has taken in the keys before `key`. Its thread most likely takes the next task too.
+    fn upcoming(&self, problem: &Problem, task: &Task<'_>, head: &Head, key: usize) -> [Option<MatrixBlock>; 4] {
+        let Problem { queries, keys, depth, width, .. } = *problem;
+        let keys_of = |matrix: Matrix, first: usize, columns| {
+            Some(matrix.block([first, 0], [self.block_keys.min(keys - first), columns]))
+        };
+        let queries_of = |matrix: Matrix, index: usize, columns| {
+            let panels = self.panels(problem, index % self.groups);
+            let [first, end] = [panels.start, panels.end].map(|panel| queries.min(panel * problem.isa.panel_columns()));
+            Some(matrix.block([first, 0], [end - first, columns]))
+        };
+        if key < keys {
+            return [keys_of(head.key, key, depth), keys_of(head.value, key, width), None, None];
+        }
+        let (out, index) = (queries_of(head.out, task.index, width), task.index + 1);
+        if index == self.groups * problem.heads.count() {
+            return [out, None, None, None];
+        }
+        let next = problem.head(task.operands, index / self.groups);
+        [out, queries_of(next.query, index, depth), keys_of(next.key, 0, depth), keys_of(next.value, 0, width)]
     }
 
     /// # Safety
@@ -88,12 +123,22 @@ impl ManyQueries {
         let Problem { isa, queries, keys, depth, width, .. } = *problem;
         let (head, group) = (problem.head(task.operands, task.index / self.groups), task.index % self.groups);
         let (stride, [states, scores, key_copy, value_copy]) = (isa.panel_columns(), carve(task.scratch, self.scratch));
-        let boundary = |group: usize| group * queries.div_ceil(stride) / self.groups;
-        let states = (boundary(group)..boundary(group + 1)).enumerate().map(|(slot, panel)| {
+        let panels = self.panels(problem, group);
+        let states = panels.clone().enumerate().map(|(slot, panel)| {
             let start = states.wrapping_add(slot * self.state_len).cast();
-            let [scaled, sums, largest, totals] = carve(start, [depth, width, 1, 1].map(|rows| rows * stride));
+            let [scaled, sums, largest, totals, shrink] =
+                carve(start, [depth, padded_width(width), 1, 1, 1].map(|rows| rows * stride));
             let first_query = panel * stride;
-            State { first_query, queries: stride.min(queries - first_query), stride, scaled, sums, largest, totals }
+            State {
+                first_query,
+                queries: stride.min(queries - first_query),
+                stride,
+                scaled,
+                sums,
+                largest,
+                totals,
+                shrink,
+            }
         });
         let key_copy = Matrix { start: key_copy, strides: [self.copy_strides[0] as isize, 1] };
         let value_copy = Matrix { start: value_copy, strides: [self.copy_strides[1] as isize, 1] };
@@ -105,9 +150,20 @@ impl ManyQueries {
                 // Rows of a merged projection are often a multiple of 1 kB apart, and would evict each other.
                 head.key.block([first_key, 0], [count, depth]).copy_to(isa, key_copy.start, self.copy_strides[0]);
                 head.value.block([first_key, 0], [count, width]).copy_to(isa, value_copy.start, self.copy_strides[1]);
+                if let Some(dot) = problem.pairs {
+                    dot.round_rows(
+                        (key_copy.start, key_copy.strides[0]),
+                        (key_copy.start, key_copy.strides[0]),
+                        count,
+                        depth,
+                    );
+                    dot.interleave(value_copy.start, self.copy_strides[1], count, width);
+                }
+                let blocks = self.upcoming(problem, &task, &head, first_key + count);
+                let upcoming = &mut Upcoming::new(blocks, panels.len() * count.div_ceil(TILE_ROWS));
                 for state in states.clone() {
                     let bias = head.bias.map(|bias| Matrix { start: bias.at(state.first_query, first_key), ..bias });
-                    state.attend(problem, [key_copy, value_copy], bias, count, scores);
+                    state.attend(problem, [key_copy, value_copy], bias, count, scores, upcoming);
                 }
             }
             states.for_each(|state| state.finish(problem, &head, scores));
@@ -125,7 +181,7 @@ impl State {
         // SAFETY: the caller's promise.
         unsafe {
             queries.copy_to(problem.isa, self.scaled, self.stride);
-            self.sums.write_bytes(0, problem.width * self.stride);
+            self.sums.write_bytes(0, padded_width(problem.width) * self.stride);
             dispatch!(problem.isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
                 for row in 0..problem.depth {
                     let at = self.scaled.add(row * self.stride + lane);
@@ -134,6 +190,9 @@ impl State {
                 s.store(self.largest.add(lane), s.splat(f32::MIN));
                 s.store(self.totals.add(lane), s.zero());
             });
+            if let Some(dot) = problem.pairs {
+                dot.interleave(self.scaled, self.stride, problem.depth, self.queries);
+            }
         }
     }
 
@@ -145,9 +204,10 @@ impl State {
         bias: Option<Matrix>,
         count: usize,
         scores: *mut f32,
+        upcoming: &mut Upcoming,
     ) {
-        let Problem { isa, depth, width, .. } = *problem;
-        let (stride, columns) = (self.stride as isize, self.queries.next_multiple_of(isa.lanes()));
+        let Problem { isa, depth, width, pairs, .. } = *problem;
+        let (vectors, per_word) = (self.queries.div_ceil(isa.lanes()), if pairs.is_some() { 2 } else { 1 });
         // SAFETY: the caller's promise. The padding lanes of every row hold numbers, and are never written out.
         unsafe {
             let live = match bias {
@@ -162,22 +222,23 @@ impl State {
             if live.is_empty() {
                 return;
             }
-            let scores = scores.add(live.start * self.stride);
-            let residual = if bias.is_some() { scores.cast_const() } else { std::ptr::null() };
-            let finish = Finish { residual, residual_stride: stride, ..Finish::NONE };
-            let keys = Rows::Strided { start: key.at(live.start, 0), stride: key.strides[0] };
-            let queries = Panel::of_f32(self.scaled, stride, columns);
-            tile::multiply(isa, &Strip { finish, ..Strip::new(live.len(), depth, keys, queries, scores, stride) });
+            let first = live.start - live.start % per_word;
+            let (scores, count) = (scores.add(first * self.stride), live.end - first);
+            let (keys, key_stride, depth) = (key.at(first, 0), key.strides[0] as usize, depth.div_ceil(per_word));
+            let (queries, has_bias) = (self.scaled, bias.is_some());
+            Scores { keys, key_stride, count, depth, queries, scores, has_bias, upcoming }.compute(isa, pairs, vectors);
 
             match bias {
-                Some(_) => dispatch!(isa, |s| self.weigh_all::<_, false>(s, scores, live.len(), width)),
-                None => dispatch!(isa, |s| self.weigh_all::<_, true>(s, scores, live.len(), width)),
+                Some(_) => dispatch!(isa, |s| self.weigh_all::<_, false>(s, scores, count)),
+                None => dispatch!(isa, |s| self.weigh_all::<_, true>(s, scores, count)),
+            }
+            if let Some(dot) = pairs {
+                dot.interleave(scores, self.stride, count, self.queries);
             }
 
-            let values = Rows::Strided { start: value.at(live.start, 0), stride: 1 };
-            let plain =
-                Strip::new(width, live.len(), values, Panel::of_f32(scores, stride, columns), self.sums, stride);
-            tile::multiply(isa, &Strip { left_step: value.strides[0], accumulate: true, ..plain });
+            let (values, value_stride) = (value.at(first / per_word, 0), value.strides[0] as usize);
+            let (width, depth, Self { shrink, sums, .. }) = (padded_width(width), count.div_ceil(per_word), self);
+            Mixture { values, value_stride, width, depth, weights: scores, shrink, sums }.compute(isa, pairs, vectors);
         }
     }
 
@@ -219,18 +280,18 @@ impl State {
         true
     }
 
-    /// Turns `keys` rows of scores into weights, and rescales the `width` rows of earlier sums to match.
+    /// Turns `keys` rows of scores into weights, and finds what the earlier sums must shrink by to match.
     #[inline(always)]
-    unsafe fn weigh_all<S: Simd, const BINARY: bool>(self, s: S, scores: *mut f32, keys: usize, width: usize) {
+    unsafe fn weigh_all<S: Simd, const BINARY: bool>(self, s: S, scores: *mut f32, keys: usize) {
         let mut lane = 0;
         // SAFETY: the caller's promise.
         unsafe {
             while lane + S::LANES < self.queries {
-                self.weigh::<S, 2, BINARY>(s, lane, scores, keys, width);
+                self.weigh::<S, 2, BINARY>(s, lane, scores, keys);
                 lane += 2 * S::LANES;
             }
             if lane < self.queries {
-                self.weigh::<S, 1, BINARY>(s, lane, scores, keys, width);
+                self.weigh::<S, 1, BINARY>(s, lane, scores, keys);
             }
         }
     }
@@ -244,7 +305,6 @@ impl State {
         lane: usize,
         scores: *mut f32,
         keys: usize,
-        width: usize,
     ) {
         let stride = tile::tile_vectors::<S>() * S::LANES;
         let at = |rows: *mut f32, row: usize, v: usize| rows.wrapping_add(row * stride + lane + v * S::LANES);
@@ -287,11 +347,7 @@ impl State {
                 let (shrink, earlier) = (weight::<S, BINARY>(s, before[v], largest[v]), s.load(at(self.totals, 0, v)));
                 s.store(at(self.largest, 0, v), largest[v]);
                 s.store(at(self.totals, 0, v), s.mul_add(earlier, shrink, totals[v]));
-                if !s.all(s.mask_or(s.eq(before[v], largest[v]), s.eq(earlier, s.zero()))) {
-                    for row in 0..width {
-                        s.store(at(self.sums, row, v), s.mul(s.load(at(self.sums, row, v)), shrink));
-                    }
-                }
+                s.store(at(self.shrink, 0, v), shrink);
             }
         }
     }

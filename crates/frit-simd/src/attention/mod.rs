@@ -2,14 +2,17 @@
 
 mod few_queries;
 mod many_queries;
+mod products;
 #[cfg(test)]
 mod tests;
+mod upcoming;
 
 use std::f32::consts::LOG2_E;
 
 use crate::axes::Axes;
 use crate::math::exp2_nonpositive_each;
 use crate::pack::MatrixBlock;
+use crate::tile::PairDot;
 use crate::{Fault, Isa, Kernel, Layout, Simd, Task};
 use few_queries::FewQueries;
 use many_queries::ManyQueries;
@@ -37,6 +40,8 @@ pub struct AttentionSpec<'a> {
     pub scale: f32,
     /// Whether a query whose softmax is NaN, as when all its scores are minus infinity, gives zeros.
     pub zero_masked_rows: bool,
+    /// Whether the two products may round their operands to bf16, where that is faster. All else stays in `f32`.
+    pub allows_bf16: bool,
 }
 
 /// Attention, a block of keys at a time.
@@ -68,6 +73,8 @@ struct Problem {
     scale: f32,
     /// What a query whose softmax is NaN gives.
     masked_result: f32,
+    /// What multiplies pairs of bf16 numbers, if they are allowed. Few queries wait for memory, and never use it.
+    pairs: Option<PairDot>,
 }
 
 /// One matrix of one head.
@@ -162,7 +169,9 @@ impl Attention {
 
         let masked_result = if spec.zero_masked_rows || keys == 0 { 0.0 } else { f32::NAN };
         let (has_bias, scale) = (spec.bias.is_some(), spec.scale);
-        let problem = Problem { isa, heads, queries, keys, depth, width, strides, has_bias, scale, masked_result };
+        let pairs = PairDot::detect(isa).filter(|_| spec.allows_bf16);
+        let problem =
+            Problem { isa, heads, queries, keys, depth, width, strides, has_bias, scale, masked_result, pairs };
         let method = if 2 * queries <= isa.lanes() {
             Method::Few(FewQueries::new(&problem))
         } else {
@@ -211,7 +220,8 @@ impl Kernel for Attention {
             Method::Few(method) => format!("{isa} attention, keys across lanes, chunks of {} keys", method.chunk_keys),
             Method::Many(method) => {
                 let queries = self.problem.queries.min(method.group_panels * isa.panel_columns());
-                format!("{isa} attention, queries across lanes, blocks of {queries}x{}", method.block_keys)
+                let rounding = if self.problem.pairs.is_some() { ", multiplied in bf16" } else { "" };
+                format!("{isa} attention, queries across lanes, blocks of {queries}x{}{rounding}", method.block_keys)
             }
         }
     }

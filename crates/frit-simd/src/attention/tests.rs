@@ -65,12 +65,20 @@ impl Case {
             out: &self.out.layout,
             scale: Self::SCALE,
             zero_masked_rows: self.zero_masked_rows,
+            allows_bf16: false,
         };
         let inputs: Vec<&View> = [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).collect();
         let expected = self.expected();
         for isa in Isa::for_tests() {
             let found = self.out.written_by(&inputs, |threads| Attention::new(isa, &spec, threads));
             assert_close(&found, &expected, 5e-6, &format!("{isa} {spec:?}"));
+
+            let rounding = |threads| Attention::new(isa, &AttentionSpec { allows_bf16: true, ..spec }, threads);
+            if rounding(1).describe().contains("bf16") {
+                // Each score has the rounding of `depth` products of two numbers of eight bits.
+                let tolerance = 6e-3 + 2e-3 * (*self.key.layout.shape.last().unwrap() as f32).sqrt();
+                assert_close(&self.out.written_by(&inputs, rounding), &expected, tolerance, &format!("bf16 {spec:?}"));
+            }
         }
     }
 }
@@ -83,6 +91,18 @@ fn awkward_sizes_match_a_plain_softmax() {
         Case::dense(&[2], size).check();
     }
     Case::dense(&[0], [20, 5, 4, 4]).check();
+}
+
+#[test]
+fn bf16_is_used_only_when_allowed_and_for_many_queries() {
+    for (queries, allows_bf16) in [(40, true), (40, false), (2, true)] {
+        let Case { query, key, out, .. } = &Case::dense(&[], [queries, 9, 8, 8]);
+        let (query, key, out) = (&query.layout, &key.layout, &out.layout);
+        let spec =
+            AttentionSpec { query, key, value: key, bias: None, out, scale: 1.0, zero_masked_rows: false, allows_bf16 };
+        let description = Attention::new(Isa::Emulated(crate::simd::Emulated), &spec, 1).describe();
+        assert_eq!(description.contains("bf16"), allows_bf16 && queries > 2);
+    }
 }
 
 #[test]

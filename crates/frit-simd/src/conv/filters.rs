@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use super::THIN;
 use crate::axes::Axes;
 use crate::pack::{MatrixBlock, MatrixSource, PackedMatrix};
-use crate::tile::{Panel, Storage};
+use crate::simd::MAX_LANES;
+use crate::tile::{PairDot, Panel, Storage};
 use crate::{Isa, Layout, OutOfMemory, Team};
 
 /// How filters connect channels, and so what their axes mean.
@@ -50,7 +52,32 @@ impl PackedFilters {
         let (layout, batch_axes) = (&arrangement.view, arrangement.batch_axes);
         let matrix = PackedMatrix::new(isa, &MatrixSource { bytes, storage, offset, layout, batch_axes }, team)?;
         assert_eq!(matrix.bytes(), arrangement.panels(std::ptr::null()).bytes());
+        if arrangement.form == Form::Groups {
+            for (index, tap) in
+                (0..matrix.panels()).flat_map(|index| (0..arrangement.taps).map(move |tap| (index, tap)))
+            {
+                // SAFETY: these are the tap's rows, in a matrix that nothing else has seen.
+                unsafe { make_diagonals(matrix.panel(0, index).skip(tap * arrangement.inputs), arrangement.inputs) };
+            }
+        }
         Ok(Self { arrangement, matrix })
+    }
+
+    /// The same filters rounded to bf16, if the machine multiplies such numbers faster and they make whole panels of
+    /// pairs. The direct method then rounds its input too.
+    ///
+    /// # Errors
+    /// When the memory can't be allocated.
+    pub fn rounded(self, team: &Team) -> Result<Self, OutOfMemory> {
+        let Arrangement { isa, form, groups, inputs, outputs, .. } = self.arrangement;
+        let suits = form == Form::Matrices && groups == 1 && inputs >= THIN && inputs.is_multiple_of(2);
+        match PairDot::detect(isa).filter(|_| suits && outputs.is_multiple_of(isa.panel_columns())) {
+            Some(dot) => {
+                let arrangement = Arrangement { pairs: Some(dot), ..self.arrangement };
+                Ok(Self { arrangement, matrix: self.matrix.paired(dot, team)? })
+            }
+            None => Ok(self),
+        }
     }
 
     /// The memory that they take.
@@ -93,13 +120,31 @@ pub(super) enum Form {
     Rows,
     /// For each tap, one row of all outputs. It serves groups of one input.
     Channels,
-    /// For each tap and each input of a group, one row of all outputs. It serves groups of which several fill a vector.
+    /// `[taps × diagonals, channels]`, as [`make_diagonals`] leaves it. It serves groups that are no wider than a vector.
     Groups,
 }
 
-/// Whether several whole groups of this many channels fill a vector, and one instruction can permute it.
+/// Whether whole groups of this many channels fill a vector, and one instruction can permute it.
 fn shares_vectors(isa: Isa, channels: usize) -> bool {
-    isa.lanes() >= 8 && channels < isa.lanes() && channels.is_power_of_two()
+    isa.lanes() >= 8 && channels <= isa.lanes() && channels.is_power_of_two()
+}
+
+/// Rearranges one tap's `width` rows, one for each input of a group, so that row `d` has in column `c` the weight from
+/// input `c` to output `c ^ d`.
+///
+/// # Safety
+/// The rows must be `f32` and writable, and their columns whole groups.
+unsafe fn make_diagonals(rows: Panel, width: usize) {
+    let at = |row: usize, column: usize| rows.skip(row).start.cast::<f32>().cast_mut().wrapping_add(column);
+    let mut square = [[0.0; MAX_LANES]; MAX_LANES];
+    let cells = || (0..width).flat_map(|row| (0..width).map(move |column| (row, column)));
+    for first in (0..rows.columns).step_by(width) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            cells().for_each(|(input, output)| square[input][output] = *at(input, first + output));
+            cells().for_each(|(diagonal, input)| *at(diagonal, first + input) = square[input][input ^ diagonal]);
+        }
+    }
 }
 
 /// Filters as a batch of matrices.
@@ -113,6 +158,8 @@ pub(super) struct Arrangement {
     pub inputs: usize,
     pub outputs: usize,
     pub taps: usize,
+    /// What multiplies the filters, if each two inputs' weights are a pair of bf16 numbers in one word.
+    pub pairs: Option<PairDot>,
     /// The source as `[batch.., depth.., columns]`.
     view: Layout,
     batch_axes: usize,
@@ -132,7 +179,7 @@ impl Arrangement {
         let (form, view, batch_axes) = if groups > 1 && input.0 == 1 && (output.0 == 1 || !transposed) {
             (Form::Channels, [taps, &[first]].concat(), taps.len())
         } else if groups > 1 && !transposed && input.0 == output.0 && shares_vectors(isa, input.0) {
-            (Form::Groups, [taps, &[input, first]].concat(), taps.len() + 1)
+            (Form::Groups, [taps, &[input, first]].concat(), 0)
         } else if 4 * output.0 <= isa.lanes() && input.0 >= isa.lanes() {
             (Form::Rows, [&[group, output], taps, &[input]].concat(), taps.len() + 2)
         } else {
@@ -140,19 +187,31 @@ impl Arrangement {
         };
         let (shape, strides) = view.into_iter().unzip();
         let view = Layout { shape, strides };
-        let run_axes = view.rank() - if form == Form::Matrices { 2 } else { 1 };
+        let run_axes = view.rank() - if matches!(form, Form::Matrices | Form::Groups) { 2 } else { 1 };
         let runs = Axes::new(&view.shape, &[(&view, size_of::<f32>())], |axis| axis < run_axes);
         let taps = taps.iter().map(|&(taps, _)| taps).product();
-        Self { isa, form, transposed, groups, inputs: input.0, outputs: output.0, taps, view, batch_axes, runs }
+        Self {
+            isa,
+            form,
+            transposed,
+            groups,
+            inputs: input.0,
+            outputs: output.0,
+            taps,
+            pairs: None,
+            view,
+            batch_axes,
+            runs,
+        }
     }
 
     /// The packed matrices, if they are at `start`.
     pub fn panels(&self, start: *const f32) -> Panels {
         let (shape, last) = (&self.view.shape, self.view.rank() - 1);
-        let (matrices, depth) =
-            (shape[..self.batch_axes].iter().product(), shape[self.batch_axes..last].iter().product());
+        let (matrices, pairs) = (shape[..self.batch_axes].iter().product(), self.pairs);
+        let depth = shape[self.batch_axes..last].iter().product::<usize>() / if pairs.is_some() { 2 } else { 1 };
         let (columns, width) = (shape[last], self.isa.panel_columns());
-        Panels { start, matrices, depth, columns, padded: columns.next_multiple_of(self.isa.lanes()), width }
+        Panels { start, matrices, depth, columns, padded: columns.next_multiple_of(self.isa.lanes()), width, pairs }
     }
 
     /// One for each panel of each tap.
@@ -169,22 +228,27 @@ impl Arrangement {
         let panels = self.panels(packed.cast());
         let (run, index, last) = (task / panels.count(), task % panels.count(), self.view.rank() - 1);
         let (rows, row_stride, panel) = match self.form {
-            Form::Matrices => {
+            Form::Matrices | Form::Groups => {
                 let panel = panels.panel(run / self.taps, index).skip(run % self.taps * self.inputs);
                 (self.inputs, self.view.strides[last - 1], panel)
             }
-            Form::Rows | Form::Channels | Form::Groups => (1, 0, panels.panel(run, index)),
+            Form::Rows | Form::Channels => (1, 0, panels.panel(run, index)),
         };
         let column_stride = self.view.strides[last];
         let start = source.wrapping_offset(self.runs.offset(0, run)).cast::<f32>();
         let start = start.wrapping_offset((index * panels.width) as isize * column_stride);
         let block = MatrixBlock::of_f32(start, [rows, panel.columns], [row_stride, column_stride]);
         // SAFETY: the block is a part of the operand, and only this task writes these rows of the panel.
-        unsafe { block.copy_to(self.isa, panel.start.cast_mut().cast(), panel.step as usize / size_of::<f32>()) }
+        unsafe {
+            block.copy_to(self.isa, panel.start.cast_mut().cast(), panel.step as usize / size_of::<f32>());
+            if self.form == Form::Groups {
+                make_diagonals(panel, rows);
+            }
+        }
     }
 }
 
-/// Matrices of `f32` that are laid out as in a [`PackedMatrix`], wherever they are.
+/// Matrices of four-byte words that are laid out as in a [`PackedMatrix`], wherever they are.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Panels {
     start: *const f32,
@@ -195,11 +259,14 @@ pub(super) struct Panels {
     pub padded: usize,
     /// The columns of a whole panel.
     width: usize,
+    /// What multiplies the words, if they are pairs.
+    pub pairs: Option<PairDot>,
 }
 
 impl Panels {
     /// What a pool has.
-    pub const NONE: Self = Self { start: std::ptr::null(), matrices: 0, depth: 0, columns: 0, padded: 0, width: 1 };
+    pub const NONE: Self =
+        Self { start: std::ptr::null(), matrices: 0, depth: 0, columns: 0, padded: 0, width: 1, pairs: None };
 
     pub fn bytes(&self) -> usize {
         self.matrices * self.depth * self.padded * size_of::<f32>()

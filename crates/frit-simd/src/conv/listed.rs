@@ -24,7 +24,7 @@ const LONG_LINE: usize = 8 * TILE_ROWS;
 /// What is made of the listed pixels.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Operation {
-    /// Products on the register tile, `depth` long for each tap.
+    /// Products on the register tile, `depth` words long for each tap.
     Tiles {
         groups: usize,
         depth: usize,
@@ -35,7 +35,7 @@ pub(super) enum Operation {
     },
     /// A weighted sum for each channel.
     Channels,
-    /// Products within groups of `width` channels, which is less than a vector.
+    /// Products within groups of `width` channels, which is at most a vector.
     Groups {
         width: usize,
     },
@@ -80,7 +80,7 @@ impl Listed {
             }
             // For these, one panel and a depth that stands for their cost.
             Operation::Dots { groups } => (4 * (channels / groups * geometry.output_channels).div_ceil(width), width),
-            Operation::Groups { width: group } => (2 * group * channels.div_ceil(width), width),
+            Operation::Groups { width: group } => (group * channels.div_ceil(width), width),
             Operation::Channels | Operation::Pool(_) => (4 * channels.div_ceil(width), width),
         };
 
@@ -321,7 +321,10 @@ impl Listed {
                             ahead,
                             ..Strip::new(table.rows, length, left, panel, to.start.wrapping_add(column), to.stride)
                         };
-                        tile::multiply(self.isa, &strip);
+                        match filters.pairs {
+                            Some(dot) => dot.multiply(&strip),
+                            None => tile::multiply(self.isa, &strip),
+                        }
                     }
                 }
             }
@@ -342,7 +345,7 @@ impl Method for Listed {
         let what = match self.operation {
             Operation::Tiles { .. } => format!("direct, {TILE_ROWS}x{} tile", self.isa.panel_columns()),
             Operation::Dots { .. } => "dot products".to_owned(),
-            Operation::Groups { .. } => "several groups to a vector".to_owned(),
+            Operation::Groups { .. } => "whole groups to a vector".to_owned(),
             Operation::Channels => "depthwise".to_owned(),
             Operation::Pool(_) => "pool".to_owned(),
         };

@@ -83,15 +83,19 @@ impl Convolution {
     /// If the shapes do not agree, or the filters were packed for another instruction set.
     pub fn new(isa: Isa, sliding: Sliding<'_>, filters: Filters, epilogue: Epilogue, threads: usize) -> Result<Self> {
         let arrangement = filters.arrangement(isa);
-        let Arrangement { form, groups, inputs, outputs, transposed, .. } = arrangement;
+        let Arrangement { form, groups, inputs, outputs, transposed, pairs, .. } = arrangement;
         let mut geometry = Geometry::new(sliding, transposed)?;
         assert_eq!((geometry.channels, geometry.output_channels), (groups * inputs, groups * outputs));
         assert_eq!(geometry.taps(), arrangement.taps);
 
         let is_thin = form == Form::Matrices && groups == 1 && inputs < THIN && geometry.could_join_taps();
         let copies = if form == Form::Channels { outputs } else { 1 };
-        let staging = Staging::if_needed(isa, &mut geometry, copies, is_thin, threads)?;
-        let depth = inputs * if is_thin { geometry.join_taps() } else { 1 };
+        let is_dense = form == Form::Matrices && groups == 1 && !is_thin;
+        let winograd = is_dense.then(|| Winograd::new(isa, geometry, pairs.is_some(), threads)).flatten();
+        // Winograd's transforms would amplify the rounding, so that method widens the filters and multiplies in `f32`.
+        let pairs = pairs.filter(|_| winograd.is_none());
+        let staging = Staging::if_needed(isa, &mut geometry, copies, is_thin, pairs, threads)?;
+        let depth = if pairs.is_some() { inputs / 2 } else { inputs * if is_thin { geometry.join_taps() } else { 1 } };
         let listed = |operation| Box::new(Listed::new(isa, geometry, operation, threads));
         let method: Box<dyn Method> = match form {
             Form::Channels => match Depthwise::new(isa, geometry, threads) {
@@ -100,9 +104,9 @@ impl Convolution {
             },
             Form::Groups => listed(Operation::Groups { width: inputs }),
             Form::Rows => listed(Operation::Dots { groups }),
-            Form::Matrices => match (groups == 1 && !is_thin).then(|| Winograd::new(isa, geometry, threads)) {
-                Some(Some(winograd)) => Box::new(winograd),
-                _ => listed(Operation::Tiles { groups, depth }),
+            Form::Matrices => match winograd {
+                Some(winograd) => Box::new(winograd.reading(geometry)),
+                None => listed(Operation::Tiles { groups, depth }),
             },
         };
         Self::assemble(staging, Some((filters, arrangement)), method, epilogue, &geometry)
@@ -118,7 +122,7 @@ impl Convolution {
     pub fn pool(isa: Isa, sliding: Sliding<'_>, pool: Pool, epilogue: Epilogue, threads: usize) -> Result<Self> {
         let mut geometry = Geometry::new(sliding, false)?;
         assert_eq!(geometry.channels, geometry.output_channels);
-        let staging = Staging::if_needed(isa, &mut geometry, 1, false, threads)?;
+        let staging = Staging::if_needed(isa, &mut geometry, 1, false, None, threads)?;
         let method = Box::new(Listed::new(isa, geometry, Operation::Pool(pool), threads));
         Self::assemble(staging, None, method, epilogue, &geometry)
     }
@@ -169,7 +173,7 @@ impl Kernel for Convolution {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.method.scratch_bytes()
+        self.method.scratch_bytes().max(self.staging.as_ref().map_or(0, Staging::scratch_bytes))
     }
 
     fn shared_bytes(&self) -> usize {
@@ -177,7 +181,7 @@ impl Kernel for Convolution {
     }
 
     fn describe(&self) -> String {
-        let staged = if self.staging.is_some() { ", input staged" } else { "" };
+        let staged = self.staging.as_ref().map_or("", Staging::describe);
         let packed = if self.packing().is_some() { ", filters packed on the fly" } else { "" };
         format!("{}{staged}{packed}", self.method.describe())
     }
@@ -189,7 +193,7 @@ impl Kernel for Convolution {
             // SAFETY: the caller vouches for the operands, and shared memory has room for both copies.
             unsafe {
                 match (&self.staging, self.packing()) {
-                    (Some(staging), _) if index < staging.tasks() => staging.run(index, operands[0], shared),
+                    (Some(staging), _) if index < staging.tasks() => staging.run(index, operands[0], shared, scratch),
                     (_, Some(packing)) => packing.pack(index - self.staging_tasks(), operands[1], packed),
                     _ => unreachable!("the first phase has no other tasks"),
                 }

@@ -4,6 +4,7 @@ use super::filters::Panels;
 use super::{Pool, load_some, store_some};
 use crate::axes::pieces;
 use crate::simd::MAX_LANES;
+use crate::tile::tile_vectors;
 use crate::{Isa, Simd, dispatch};
 
 /// The independent sums that hide the latency of one.
@@ -96,46 +97,129 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
     dispatch!(isa, |s| unsafe { all(s, table, filters, shape, to) });
 }
 
-/// Convolves groups that have `width` inputs and as many outputs, several groups to a vector.
+/// Convolves groups that have `width` inputs and as many outputs, where whole groups fill a vector.
+///
+/// Each diagonal of a group's weights has sums of its own, in the lanes of the inputs that they come from. They move to
+/// their outputs' lanes only after the last tap.
 ///
 /// # Safety
-/// The table's pixels must be readable, the filters must be `Form::Groups`, and `to` must be writable.
+/// The table must list all taps, and its pixels be readable. The filters must be `Form::Groups`, and `to` writable.
 pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
-    /// Their inputs and their sums leave a few of sixteen registers.
-    const PIXELS: usize = 6;
+    /// The pixels that go through all channels together: their lines and one vector's weights stay in the cache.
+    const BLOCK: usize = 12;
     #[inline(always)]
-    unsafe fn all<S: Simd>(s: S, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
-        let firsts: [f32; MAX_LANES] = std::array::from_fn(|lane| (lane & !(width - 1)) as f32);
-        // SAFETY: the caller's promise. The array holds any vector, and the filters' rows are padded to whole vectors.
-        unsafe {
-            let firsts = s.to_i32(s.load(firsts.as_ptr()));
-            for first in (0..table.rows).step_by(PIXELS) {
-                // Beyond the last pixel, it is computed again.
-                let rows: [usize; PIXELS] = std::array::from_fn(|at| (first + at).min(table.rows - 1));
-                for (column, count) in pieces(to.columns, S::LANES) {
-                    let mut sums = [s.zero(); PIXELS];
-                    for (position, tap) in table.taps.iter().enumerate() {
-                        let (mut values, mut sources) = (sums, firsts);
-                        for at in 0..PIXELS {
-                            values[at] = load_some(s, (*table.of_tap(position).add(rows[at])).add(column), count);
-                        }
-                        for input in 0..width {
-                            let weights = s.load(filters.row(tap.index * width + input).add(column));
-                            for at in 0..PIXELS {
-                                sums[at] = s.mul_add(s.permute(values[at], sources), weights, sums[at]);
+    unsafe fn all<S: Simd, const PIXELS: usize, const DIAGONALS: usize>(
+        s: S,
+        table: &Table<'_>,
+        filters: &Panels,
+        width: usize,
+        to: Rows,
+    ) {
+        for (start, rows) in pieces(table.rows, BLOCK) {
+            for (column, count) in pieces(to.columns, S::LANES) {
+                for first in (start..start + rows).step_by(PIXELS) {
+                    // Beyond the last pixel, it is computed again.
+                    let rows: [usize; PIXELS] = std::array::from_fn(|at| (first + at).min(table.rows - 1));
+                    let place = Place { rows, column, count };
+                    // SAFETY: the caller's promise. The first form lets the compiler drop the masks.
+                    unsafe {
+                        match count == S::LANES {
+                            true => {
+                                Place { count: S::LANES, ..place }.sum::<S, DIAGONALS>(s, table, filters, width, to)
                             }
-                            sources = s.add_i32(sources, s.splat_i32(1));
+                            false => place.sum::<S, DIAGONALS>(s, table, filters, width, to),
                         }
-                    }
-                    for at in 0..PIXELS {
-                        store_some(s, to.at(rows[at], column), sums[at], count);
                     }
                 }
             }
         }
     }
+    #[inline(always)]
+    unsafe fn choose<S: Simd>(s: S, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if const { S::LANES < 8 } {
+                unreachable!("groups share only wide vectors");
+            } else if width == 2 {
+                all::<S, 4, 2>(s, table, filters, width, to);
+            } else if const { S::REGISTERS >= 32 } {
+                all::<S, 4, 4>(s, table, filters, width, to);
+            } else {
+                all::<S, 2, 4>(s, table, filters, width, to);
+            }
+        }
+    }
     // SAFETY: the caller's promise.
-    dispatch!(isa, |s| unsafe { all(s, table, filters, width, to) });
+    dispatch!(isa, |s| unsafe { choose(s, table, filters, width, to) });
+}
+
+/// `count` channels, from `column` on, of some of a table's pixels.
+#[derive(Clone, Copy)]
+struct Place<const PIXELS: usize> {
+    rows: [usize; PIXELS],
+    column: usize,
+    count: usize,
+}
+
+impl<const PIXELS: usize> Place<PIXELS> {
+    /// For each diagonal, the lane that each lane takes its sum from.
+    const PARTNERS: [[i32; MAX_LANES]; MAX_LANES] = {
+        let (mut partners, mut at) = ([[0; MAX_LANES]; MAX_LANES], 0);
+        while at < MAX_LANES * MAX_LANES {
+            partners[at / MAX_LANES][at % MAX_LANES] = ((at / MAX_LANES) ^ (at % MAX_LANES)) as i32;
+            at += 1;
+        }
+        partners
+    };
+
+    /// # Safety
+    /// As for [`groups`], and `DIAGONALS` must divide `width`.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn sum<S: Simd, const DIAGONALS: usize>(
+        self,
+        s: S,
+        table: &Table<'_>,
+        filters: &Panels,
+        width: usize,
+        to: Rows,
+    ) {
+        let (Self { rows, column, count }, panel_columns) = (self, tile_vectors::<S>() * S::LANES);
+        let (panel, partners) = (filters.panel(0, column / panel_columns), &Self::PARTNERS);
+        // SAFETY: the caller's promise. The filters' rows are padded to whole vectors.
+        unsafe {
+            for first in (0..width).step_by(DIAGONALS) {
+                let mut sums = [[s.zero(); DIAGONALS]; PIXELS];
+                let mut weights = panel.skip(first).start.cast::<f32>().add(column % panel_columns);
+                for position in 0..table.taps.len() {
+                    let mut values = [s.zero(); PIXELS];
+                    for at in 0..PIXELS {
+                        values[at] = load_some(s, (*table.of_tap(position).add(rows[at])).add(column), count);
+                    }
+                    for d in 0..DIAGONALS {
+                        let weights = s.load(weights.byte_offset(d as isize * panel.step));
+                        for at in 0..PIXELS {
+                            sums[at][d] = s.mul_add(values[at], weights, sums[at][d]);
+                        }
+                    }
+                    weights = weights.wrapping_byte_offset(width as isize * panel.step);
+                }
+                let mut totals = [s.zero(); PIXELS];
+                for at in 0..PIXELS {
+                    if first > 0 {
+                        totals[at] = load_some(s, to.at(rows[at], column), count);
+                    }
+                    for d in 0..DIAGONALS {
+                        let sources = s.to_bits(s.load(partners[(first + d) % MAX_LANES].as_ptr().cast()));
+                        totals[at] = s.add(totals[at], s.permute(sums[at][d], sources));
+                    }
+                }
+                for at in 0..PIXELS {
+                    store_some(s, to.at(rows[at], column), totals[at], count);
+                }
+            }
+        }
+    }
 }
 
 const WEIGHTED: u8 = 0;

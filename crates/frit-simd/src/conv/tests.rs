@@ -18,12 +18,14 @@ struct Case {
     channels: [usize; 2],
     connections: Connections,
     planar: bool,
+    /// Whether all values are bf16 numbers, and the packed filters are rounded.
+    in_bf16: bool,
 }
 
 impl Case {
     fn new(axes: &[(usize, usize, usize, usize, isize, isize)], channels: [usize; 2]) -> Self {
         let connections = Connections { groups: 1, transposed: false };
-        Self { batch: 1, axes: axes.to_vec(), channels, connections, planar: false }
+        Self { batch: 1, axes: axes.to_vec(), channels, connections, planar: false, in_bf16: false }
     }
 
     fn grouped(mut self, groups: usize) -> Self {
@@ -104,7 +106,10 @@ impl Case {
     /// Checks both forms of filters, with every part of an epilogue, against sums in `f64`. Returns the descriptions.
     #[track_caller]
     fn check(&self) -> String {
-        let (input, filters, output, residual) = (self.input(), self.filters(), self.output(3), self.output(4));
+        let (mut input, mut filters, output, residual) = (self.input(), self.filters(), self.output(3), self.output(4));
+        for value in input.values.iter_mut().chain(&mut filters.values).filter(|_| self.in_bf16) {
+            *value = half::bf16::from_f32(*value).to_f32();
+        }
         let (shape, [inputs, outputs]) = (&output.layout.shape, self.channels);
         let last = shape.len() - 1;
         let bias = View::random(5, shape, &[last], 0);
@@ -143,8 +148,9 @@ impl Case {
             let epilogue = Epilogue::new(isa, &expr, shape, &[bias.layout.clone(), residual.layout.clone()]).unwrap();
             let (bytes, layout) = (bytemuck::cast_slice(&filters.values), &filters.layout);
             let source = FilterSource { bytes, storage: Storage::F32, offset: 0, layout };
+            let packed = PackedFilters::new(isa, source, self.connections, Team::shared(1)).unwrap();
             let packed =
-                Filters::Packed(Arc::new(PackedFilters::new(isa, source, self.connections, Team::shared(1)).unwrap()));
+                Filters::Packed(Arc::new(if self.in_bf16 { packed.rounded(Team::shared(2)).unwrap() } else { packed }));
             let operand = Filters::Operand(layout.clone(), self.connections);
             let kernel = |form: &Filters, threads| {
                 Convolution::new(isa, sliding, form.clone(), epilogue.clone(), threads).unwrap()
@@ -157,7 +163,9 @@ impl Case {
             let terms = (inputs * self.axes.iter().map(|axis| axis.1).product::<usize>()) as f32;
             let tolerance = 1e-6 + if description.contains("Winograd") { 1e-5 * terms.sqrt() } else { 1e-7 * terms };
             assert_close(&from_packed, &expected, tolerance, &format!("{description}: {self:?}"));
-            assert_close(&from_operand, &from_packed, 0.0, &format!("{description}: {self:?}"));
+            if !self.in_bf16 {
+                assert_close(&from_operand, &from_packed, 0.0, &format!("{description}: {self:?}"));
+            }
             descriptions += &format!("{description}\n");
         }
         descriptions
@@ -238,9 +246,9 @@ fn depthwise_loops_match_plain_sums() {
 
 #[test]
 fn narrow_groups_share_vectors() {
-    for (width, groups) in [(2, 3), (4, 9), (8, 5)] {
+    for (width, groups) in [(2, 3), (4, 19), (8, 5), (16, 5)] {
         let case = Case::new(&[(9, 3, 2, 1, 1, 1), (13, 3, 1, 2, 2, 0)], [width; 2]);
-        case.grouped(groups).check_by("several groups");
+        case.grouped(groups).check_by("whole groups");
     }
 }
 
@@ -258,6 +266,26 @@ fn winograd_matches_plain_sums() {
     Case { batch: 3, ..Case::new(&[same(203, 5, 6)], [48, 33]) }.check_by("1 x F(4, 5)");
     Case::new(&[same(3, 1, 1), same(173, 7, 12)], [64, 40]).check_by("2 x F(5, 4)");
     Case::new(&[same(1200, 4, 1)], [530, 17]).check_by("transformed once");
+}
+
+#[test]
+fn pairs_of_bf16_numbers_are_multiplied_exactly() {
+    let paired = |axes: &[_], channels| Case { in_bf16: true, ..Case::new(axes, channels) };
+    // Only AMD's processors with AVX-512 and the emulated token have pairs.
+    if Isa::for_tests().into_iter().all(|isa| crate::tile::PairDot::detect(isa).is_none()) {
+        return;
+    }
+    paired(&[(7, 3, 2, 1, 1, 1); 2], [130, 128]).check_by("in bf16");
+    Case { planar: true, batch: 2, ..paired(&[(9, 2, 2, 1, 0, 1), (5, 1, 1, 1, 0, 0)], [18, 64]) }.check_by("in bf16");
+    paired(&[(5, 4, 2, 1, 1, 1)], [1200, 64]).transposed().check_by("2 phases, multiplied in bf16");
+    paired(&[(3, 3, 1, 1, 1, 1); 2], [34, 64]).check_by("in bf16");
+    for (side, inputs) in [(16, 134), (36, 70)] {
+        let descriptions = paired(&[(side, 3, 1, 1, 1, 1); 2], [inputs, 128]).check();
+        assert!(descriptions.lines().all(|line| line.contains("Winograd")), "{descriptions}");
+    }
+    for channels in [[17, 64], [18, 70], [8, 64]] {
+        assert!(!paired(&[(5, 3, 2, 1, 1, 1)], channels).check().contains("bf16"));
+    }
 }
 
 #[test]

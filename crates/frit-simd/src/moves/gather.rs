@@ -3,12 +3,15 @@
 use super::Indexing;
 use super::indices::Picks;
 use crate::axes::{Split, runs};
+use crate::cache::l2_bytes;
 use crate::plane::{self, Plane, with_word};
 use crate::simd::prefetch;
 use crate::{Fault, Isa, Kernel, Layout, Task};
 
 /// How many rows ahead to fetch. The hardware can't guess where an index will point.
 const LOOK_AHEAD: usize = 8;
+/// The same for single elements.
+const ELEMENTS_AHEAD: usize = 32;
 
 /// Copies the slices or elements that indices pick.
 #[derive(Debug)]
@@ -57,10 +60,17 @@ impl Gather {
         columns: usize,
     ) -> Result<(), Fault> {
         let Picks { reader, stride, .. } = self.picks;
+        let is_far = reader.bound.saturating_mul(stride.unsigned_abs()) > l2_bytes() / 2;
+        let prefetched = if is_far { columns.saturating_sub(ELEMENTS_AHEAD) } else { 0 };
         for row in 0..rows {
             for column in 0..columns {
                 // SAFETY: the element lies within the operands, and its position is checked.
                 unsafe {
+                    if column < prefetched
+                        && let Ok(at) = reader.read(indices.at(row, column + ELEMENTS_AHEAD))
+                    {
+                        prefetch(table.at(row, column + ELEMENTS_AHEAD).wrapping_offset(at as isize * stride));
+                    }
                     let from =
                         table.at(row, column).wrapping_offset(reader.read(indices.at(row, column))? as isize * stride);
                     output.at(row, column).cast::<T>().write_unaligned(from.cast::<T>().read_unaligned());

@@ -116,6 +116,22 @@ impl PackedMatrix {
         Ok(packed)
     }
 
+    /// One matrix of `f32`, in whole panels of an even depth, rounded to the pairs that `dot` multiplies.
+    pub(crate) fn paired(&self, dot: PairDot, team: &Team) -> Result<Self, OutOfMemory> {
+        assert!(self.storage == Storage::F32 && self.batches == 1);
+        assert!(self.depth.is_multiple_of(2) && self.columns.is_multiple_of(self.width));
+        let (buffer, matrix_bytes) = (Buffer::zeroed(self.bytes() / 2)?, self.matrix_bytes / 2);
+        let paired = Self { storage: Storage::Bf16, rounds: true, pairs: Some(dot), matrix_bytes, buffer, ..*self };
+        team.for_each(self.panels(), &|index| {
+            let values = &self.buffer.as_slice()[index * self.depth * self.width..][..self.depth * self.width];
+            // SAFETY: the new panel has as many values, and only this task writes it.
+            unsafe {
+                block::round_to_bf16(self.isa, values, self.width, true, paired.panel(0, index).start.cast_mut().cast())
+            };
+        });
+        Ok(paired)
+    }
+
     fn zeroed(isa: Isa, walk: &Walk<'_>, storage: Storage) -> Result<Self, OutOfMemory> {
         let (batches, depth, columns, width) = (walk.batches.len(), walk.depth, walk.columns, isa.panel_columns());
         let ragged = columns % width;

@@ -10,10 +10,10 @@ use std::ops::Range;
 use frit_ir::{DType, Reduction, Result, ensure};
 
 use super::fold::{Segment, fold};
-use super::messages::{Lines, MOST_AHEAD, MessageSpec, Messages, Terms, Use, Window};
+use super::messages::{MOST_AHEAD, MessageSpec, Messages, Terms, Use, Window};
 use super::offsets::Offsets;
 use crate::axes::{Split, pieces};
-use crate::tile::TILE_ROWS;
+use crate::tile::{Scattered, TILE_ROWS};
 use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Task};
 
 /// The entries in a piece.
@@ -55,6 +55,10 @@ impl Rows {
         let tasks = if threads > 1 { (work / GRAIN).clamp(1, threads * TASKS_PER_THREAD) } else { 1 };
         let tasks = [tasks.min(entries / PIECE + rows / GRAIN).max(1), tasks.min(rows.div_ceil(TILE_ROWS))];
         Ok(Self { messages, kind, offsets: Offsets::new(offsets, rows, entries), row_cost, tasks })
+    }
+
+    pub fn count(&self) -> usize {
+        self.offsets.rows
     }
 
     /// The memory for the pieces' results, in whole cache lines.
@@ -135,9 +139,9 @@ impl<'a> Walk<'a> {
         share
     }
 
-    /// Lists the cache lines that some of the task's rows will gather.
-    pub fn lines_of(&self, rows: Range<usize>, lines: &mut Lines<'_>) {
-        self.window.lines_of(self.offset(rows.start)..self.offset(rows.end), lines);
+    /// Lists what some rows will gather.
+    pub fn list_gathered(&self, rows: Range<usize>, list: &mut Scattered<'_>) {
+        self.window.list_rows(self.offset(rows.start)..self.offset(rows.end), list);
     }
 
     /// Writes the results of some of the task's rows, `stride` elements apart.

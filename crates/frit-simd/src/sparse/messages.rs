@@ -13,6 +13,7 @@ use crate::lanes::Program;
 use crate::moves::IndexReader;
 use crate::plane::{self, Plane, with_word};
 use crate::simd::prefetch;
+use crate::tile::Scattered;
 use crate::{Fault, Isa, Layout};
 
 /// The most entries in a window.
@@ -188,41 +189,6 @@ impl Messages {
     }
 }
 
-/// A list of cache lines to prefetch.
-pub(super) struct Lines<'a> {
-    pub room: &'a mut [*const u8],
-    pub count: usize,
-}
-
-impl Lines<'_> {
-    /// The rows whose first lines are listed together.
-    const GROUP: usize = 12;
-
-    /// Adds those that hold `bytes` from each of `rows` on, as far as they fit.
-    ///
-    /// A prefetch holds the core up until its page is found, and the core looks for several pages at once only if their
-    /// prefetches are neighbours. So the first lines of a few rows come before the rest of any.
-    pub fn add(&mut self, rows: Range<usize>, start: impl Fn(usize) -> *const u8, bytes: usize) {
-        for (first, count) in pieces(rows.len(), Self::GROUP) {
-            if self.room.len() - self.count < count * (bytes / 64 + 2) {
-                return;
-            }
-            let (firsts, rest) = self.room[self.count..].split_at_mut(count);
-            let mut filled = 0;
-            for (line, row) in firsts.iter_mut().zip(rows.start + first..) {
-                *line = start(row);
-                let more = (line.addr() % 64 + bytes.saturating_sub(1)) / 64;
-                rest[filled..filled + more]
-                    .iter_mut()
-                    .zip(1..)
-                    .for_each(|(next, at)| *next = line.wrapping_add(64 * at));
-                filled += more;
-            }
-            self.count += count + filled;
-        }
-    }
-}
-
 /// One task's view of the messages, which moves along the entries.
 pub(super) struct Window<'a> {
     messages: &'a Messages,
@@ -256,8 +222,8 @@ impl<'a> Window<'a> {
         }
     }
 
-    /// Lists the cache lines that the messages of `entries` will gather, as far as they fit in `lines`.
-    pub fn lines_of(&self, entries: Range<usize>, lines: &mut Lines<'_>) {
+    /// Lists the rows that the messages of `entries` will gather, as far as they fit.
+    pub fn list_rows(&self, entries: Range<usize>, list: &mut Scattered<'_>) {
         for operand in &self.messages.operands {
             let (row_stride, bytes) = (operand.row_stride, self.messages.columns * operand.size);
             let is_dense = operand.column_stride == operand.size as isize;
@@ -270,7 +236,7 @@ impl<'a> Window<'a> {
                 let row = unsafe { reader.read(self.inputs[operand.input + 1].offset(entry as isize * stride)) };
                 self.inputs[operand.input].wrapping_offset(row.unwrap_or(0) as isize * row_stride).cast_const()
             };
-            lines.add(entries.start..entries.end.min(self.messages.entries), start, bytes);
+            list.add((entries.start..entries.end.min(self.messages.entries)).map(start), bytes);
         }
     }
 

@@ -7,26 +7,26 @@ use std::sync::Arc;
 use frit_ir::{DType, Reduction, Result};
 
 use super::aggregate::{Rows, Walk};
-use super::messages::{Lines, MessageSpec, Messages, Use};
-use crate::axes::{Split, pieces};
+use super::messages::{MessageSpec, Messages, Use};
+use crate::axes::pieces;
 use crate::cache::l2_bytes;
 use crate::pack::{MatrixBlock, PackedMatrix};
-use crate::tile::{self, Finish, Panel, Strip, TILE_ROWS};
+use crate::tile::{self, Finish, Panel, Scattered, Strip, TILE_ROWS};
 use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Task};
 
-/// The rows that are aggregated before they are multiplied.
-const BLOCK_ROWS: usize = 8 * TILE_ROWS;
+/// The fewest and the most rows that are aggregated before they are multiplied.
+const BLOCK_ROWS: [usize; 2] = [2 * TILE_ROWS, 8 * TILE_ROWS];
 
-/// The most cache lines that are prefetched for a block: half of the second-level cache.
-fn most_lines() -> usize {
-    l2_bytes() / 2 / 64
-}
+/// The most rows, or pieces of long ones, that are prefetched for a block.
+const MOST_PREFETCHED: usize = 1 << 10;
 
 /// What the aggregate goes through: an elementwise expression, then a product.
 #[derive(Debug)]
 pub struct Factor {
-    /// Applied to the aggregate, `[rows, depth]`.
+    /// Applied to the aggregate.
     pub finish: Epilogue,
+    /// The layout of a matrix that is put to the right of the aggregate. Together they are `[rows, depth]`.
+    pub beside: Option<Layout>,
     /// The right side of the product, if it is a weight.
     pub packed: Option<Arc<PackedMatrix>>,
     /// The layout of the right side, `[depth, columns]`.
@@ -35,7 +35,7 @@ pub struct Factor {
     pub epilogue: Epilogue,
 }
 
-/// `out = epilogue(finish(aggregate) × right)`.
+/// `out = epilogue([finish(aggregate), beside] × right)`.
 #[derive(Debug)]
 pub struct AggregateMatMul {
     isa: Isa,
@@ -44,11 +44,13 @@ pub struct AggregateMatMul {
     depth: usize,
     columns: usize,
     out_stride: isize,
+    block_rows: usize,
 }
 
 impl AggregateMatMul {
     /// The operands are the right side unless it is packed, the dense offsets, the message's inputs, the operands of
-    /// the finish and of the epilogue, and the `f32` output, whose rows are dense.
+    /// the finish, any matrix beside the aggregate, the operands of the epilogue, and the `f32` output, whose rows are
+    /// dense.
     ///
     /// # Errors
     /// As for [`Aggregate::new`](super::Aggregate::new).
@@ -66,16 +68,22 @@ impl AggregateMatMul {
         let product_cost = depth.saturating_mul(columns) / (2 * isa.lanes());
         let rows =
             Rows::new(Messages::new(isa, message, Use::Scaled)?, kind, offsets, out.shape[0], product_cost, threads)?;
-        Ok(Self { isa, rows, factor, depth, columns, out_stride: out.strides[0] })
+        // What one block reads and writes shares the cache with the next block's, and with the weights.
+        let gathered = rows.messages.entries.div_ceil(out.shape[0].max(1)).saturating_mul(rows.messages.width());
+        let row_bytes = gathered.saturating_add(depth + columns).saturating_mul(size_of::<f32>()).max(1);
+        let block_rows = (l2_bytes() / 4 / row_bytes).next_multiple_of(TILE_ROWS).clamp(BLOCK_ROWS[0], BLOCK_ROWS[1]);
+        Ok(Self { isa, rows, factor, depth, columns, out_stride: out.strides[0], block_rows })
     }
 
-    /// The elements between the rows of an aggregated block: an odd number of cache lines.
+    /// The elements between the rows of an aggregated block: an odd number of cache lines, with room for the padding
+    /// that the copied rows get.
     fn block_stride(&self) -> usize {
-        self.depth.next_multiple_of(16) | 16
+        let width = self.rows.messages.width();
+        (width.next_multiple_of(16) + (self.depth - width).next_multiple_of(16)) | 16
     }
 
     fn block_bytes(&self) -> usize {
-        BLOCK_ROWS * self.block_stride() * size_of::<f32>()
+        self.block_rows * self.block_stride() * size_of::<f32>()
     }
 
     /// The panels that are packed in each run.
@@ -114,20 +122,52 @@ impl AggregateMatMul {
     ///
     /// # Safety
     /// As for [`Kernel::run`], and the block's rows must be the task's.
-    unsafe fn multiply(&self, left: Block, operands: &[*mut u8], out: *mut f32, shared: *mut u8, lines: &[*const u8]) {
-        let shares = Split::exactly(lines.len(), (self.columns / self.isa.panel_columns()).max(1));
+    unsafe fn multiply(
+        &self,
+        left: Block,
+        operands: &[*mut u8],
+        out: *mut f32,
+        shared: *mut u8,
+        mut next: Scattered<'_>,
+    ) {
         let (epilogue, stride, width) = (&self.factor.epilogue, self.out_stride, self.isa.panel_columns());
         let (head, out) = (Finish::of_head(epilogue, operands), out.wrapping_offset(left.row as isize * stride));
+        let tiles = left.rows / TILE_ROWS * (self.columns / width);
+        let burst_depth = self.depth.div_ceil(next.close().div_ceil(tiles.max(1)).max(1));
         let rows = tile::Rows::Strided { start: left.values, stride: left.stride };
-        for (index, (column, columns)) in pieces(self.columns, width).enumerate() {
-            let lines = if columns == width { &lines[shares.range(index)] } else { &[] };
+        for (index, column) in (0..self.columns).step_by(width).enumerate() {
             let strip =
                 Strip::new(left.rows, self.depth, rows, self.panel(index, shared), out.wrapping_add(column), stride);
             // SAFETY: the caller's promise.
-            unsafe { tile::multiply_fetching(self.isa, &Strip { finish: head.at(left.row, column), ..strip }, lines) };
+            unsafe {
+                tile::multiply_fetching(
+                    self.isa,
+                    &Strip { finish: head.at(left.row, column), ..strip },
+                    &next,
+                    burst_depth,
+                )
+            };
         }
         // SAFETY: the caller's promise.
         unsafe { epilogue.apply_tail(operands, Block { values: out, stride, columns: self.columns, ..left }) };
+    }
+}
+
+/// The matrix beside the aggregate.
+#[derive(Clone, Copy)]
+struct Beside {
+    start: *const f32,
+    columns: usize,
+    strides: [isize; 2],
+}
+
+impl Beside {
+    fn new(start: *mut u8, layout: &Layout) -> Self {
+        Self { start: start.cast(), columns: layout.shape[1], strides: [layout.strides[0], layout.strides[1]] }
+    }
+
+    fn row(self, row: usize) -> *const f32 {
+        self.start.wrapping_offset(row as isize * self.strides[0])
     }
 }
 
@@ -141,7 +181,7 @@ impl Kernel for AggregateMatMul {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.rows.messages.scratch_bytes() + self.block_bytes() + most_lines() * size_of::<*const u8>()
+        self.rows.messages.scratch_bytes() + self.block_bytes() + MOST_PREFETCHED * size_of::<*const u8>()
     }
 
     fn shared_bytes(&self) -> usize {
@@ -150,7 +190,7 @@ impl Kernel for AggregateMatMul {
     }
 
     fn describe(&self) -> String {
-        format!("{}, into the tile in blocks of {BLOCK_ROWS} rows", self.rows.describe())
+        format!("{}, into the tile in blocks of {} rows", self.rows.describe(), self.block_rows)
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
@@ -158,6 +198,8 @@ impl Kernel for AggregateMatMul {
         let (inputs, rest) =
             task.operands[usize::from(factor.packed.is_none())..].split_at(1 + rows.messages.input_count);
         let (finish_operands, rest) = rest.split_at(factor.finish.operand_count());
+        let (beside, rest) = rest.split_at(usize::from(factor.beside.is_some()));
+        let beside = beside.first().zip(factor.beside.as_ref()).map(|(&start, layout)| Beside::new(start, layout));
         let (operands, out) = rest.split_at(rest.len() - 1);
         // SAFETY: the caller vouches for the operands and the memory, and no other task has these rows.
         unsafe {
@@ -169,19 +211,30 @@ impl Kernel for AggregateMatMul {
             let (values, stride) =
                 (task.scratch.add(rows.messages.scratch_bytes()).cast(), self.block_stride() as isize);
             let room = task.scratch.add(rows.messages.scratch_bytes() + self.block_bytes()).cast();
-            let (share, room) = (walk.share(task.index), std::slice::from_raw_parts_mut(room, most_lines()));
-            for (first, count) in pieces(share.len(), BLOCK_ROWS) {
-                let block =
-                    Block { values, stride, row: share.start + first, column: 0, rows: count, columns: self.depth };
-                walk.combine(block.row..block.row + count, values, stride)?;
+            let (share, room) = (walk.share(task.index), std::slice::from_raw_parts_mut(room, MOST_PREFETCHED));
+            // What is prefetched takes at most half of the cache.
+            let row_bytes = rows.messages.columns * size_of::<f32>();
+            let room = &mut room[..(l2_bytes() / 2 / row_bytes.clamp(1, Scattered::LONGEST)).min(MOST_PREFETCHED)];
+            for (first, count) in pieces(share.len(), self.block_rows) {
+                let (row, width) = (share.start + first, rows.messages.width());
+                let block = Block { values, stride, row, column: 0, rows: count, columns: width };
+                walk.combine(row..row + count, values, stride)?;
                 factor.finish.apply(finish_operands, block);
-                let (next, mut lines) =
-                    (block.row + count..share.end.min(block.row + count + BLOCK_ROWS), Lines { room, count: 0 });
-                walk.lines_of(next.clone(), &mut lines);
+                // Beyond its own rows, this thread most likely takes the next task too.
+                let next = row + count..rows.count().min(row + count + self.block_rows);
+                let mut list = Scattered::new(room, row_bytes);
+                walk.list_gathered(next.clone(), &mut list);
+                if let Some(beside) = beside {
+                    let own = MatrixBlock::of_f32(beside.row(row), [count, beside.columns], beside.strides);
+                    own.copy_to(self.isa, values.add(width), stride as usize);
+                    if beside.strides[1] == 1 {
+                        list.add(next.clone().map(|row| beside.row(row).cast()), beside.columns * size_of::<f32>());
+                    }
+                }
                 let results =
                     |row: usize| out[0].cast::<f32>().offset(row as isize * self.out_stride).cast_const().cast();
-                lines.add(next, results, self.columns * size_of::<f32>());
-                self.multiply(block, operands, out[0].cast(), task.shared, &lines.room[..lines.count]);
+                list.add(next.map(results), self.columns * size_of::<f32>());
+                self.multiply(block, operands, out[0].cast(), task.shared, list);
             }
         }
         Ok(())

@@ -6,6 +6,7 @@
 
 mod pairs;
 mod registers;
+mod scattered;
 pub(crate) mod steps;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::ptr;
 
 pub(crate) use pairs::PairDot;
 pub(crate) use registers::multiply_whole;
+pub(crate) use scattered::Scattered;
 
 use crate::{Isa, Simd, with_token};
 
@@ -257,18 +259,18 @@ pub unsafe fn multiply(isa: Isa, strip: &Strip<'_>) {
     with_token!(isa, |s| unsafe { registers::strip(s, strip) });
 }
 
-/// As [`multiply`], while it brings `lines`, which may be any addresses, into the second-level cache at an even pace.
+/// As [`multiply`], while it brings some of `rows` into the second-level cache after every `burst_depth` steps.
 ///
 /// Only whole tiles of `f32` prefetch.
 ///
 /// # Safety
 /// As for [`multiply`].
-pub(crate) unsafe fn multiply_fetching(isa: Isa, strip: &Strip<'_>, lines: &[*const u8]) {
+pub(crate) unsafe fn multiply_fetching(isa: Isa, strip: &Strip<'_>, rows: &Scattered<'_>, burst_depth: usize) {
     let is_whole = strip.rows.is_multiple_of(TILE_ROWS) && strip.panel.columns == isa.panel_columns();
     // SAFETY: the caller's promise.
     unsafe {
-        match is_whole && strip.panel.storage == Storage::F32 && !lines.is_empty() {
-            true => with_token!(isa, |s| registers::fetching(s, strip, lines)),
+        match is_whole && strip.panel.storage == Storage::F32 {
+            true => with_token!(isa, |s| registers::fetching(s, strip, rows, burst_depth.max(1))),
             false => multiply(isa, strip),
         }
     }

@@ -4,6 +4,7 @@
 use std::arch::x86_64::*;
 
 use super::Strip;
+use super::steps::Product;
 use crate::Isa;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx512, Simd};
@@ -42,6 +43,39 @@ impl PairDot {
                 Self::Avx512(Avx512Pairs(s)) => round_rows_avx512(s, from, to, rows, count),
                 #[cfg(test)]
                 Self::Emulated => emulated::round_rows(from, to, rows, count),
+            }
+        }
+    }
+
+    /// Rounds `count` rows to nearest, and makes row `i` hold the pairs of rows `2 i` and `2 i + 1`, or of an odd last row
+    /// and zeros.
+    ///
+    /// # Safety
+    /// The rows, which are `stride` elements apart, must be valid for `columns` rounded up to whole vectors.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub unsafe fn interleave(self, rows: *mut f32, stride: usize, count: usize, columns: usize) {
+        // SAFETY: the caller's promise, and the proof is in `self`.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(Avx512Pairs(s)) => interleave_avx512(s, rows, stride, count, columns),
+                #[cfg(test)]
+                Self::Emulated => emulated::interleave(rows, stride, count, columns),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Product::run`].
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub(super) unsafe fn compute(self, product: impl Product, vectors: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(step) => product.compute_with(step, vectors),
+                #[cfg(test)]
+                Self::Emulated => product.compute_with(emulated::Pairs, vectors),
             }
         }
     }
@@ -132,7 +166,27 @@ unsafe fn round_rows_avx512(s: Avx512, from: (*const f32, isize), to: (*mut f32,
     }
 }
 
-/// The same in plain Rust, so that everything around the two instructions is tested on any machine.
+/// # Safety
+/// As for [`PairDot::interleave`], on a machine with these features.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+unsafe fn interleave_avx512(s: Avx512, rows: *mut f32, stride: usize, count: usize, columns: usize) {
+    let sources: [u16; 32] = std::array::from_fn(|at| (at / 2 + at % 2 * Avx512::LANES) as u16);
+    // SAFETY: the caller's promise, and any bits are a vector of any type.
+    unsafe {
+        let sources = _mm512_loadu_si512(sources.as_ptr().cast());
+        for row in (0..count).step_by(2) {
+            for column in (0..columns).step_by(Avx512::LANES) {
+                let from = rows.add(row * stride + column);
+                let second = if row + 1 < count { s.load(from.add(stride)) } else { s.zero() };
+                let halves = std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(second, s.load(from)));
+                s.store(rows.add(row / 2 * stride + column), s.with_bits(_mm512_permutexvar_epi16(sources, halves)));
+            }
+        }
+    }
+}
+
+/// The same in plain Rust, so that everything around these instructions is tested on any machine.
 #[cfg(test)]
 mod emulated {
     use half::bf16;
@@ -157,6 +211,19 @@ mod emulated {
                 let (a, b) = (halves(left[i]), halves(right[i]));
                 a[0].mul_add(b[0], a[1].mul_add(b[1], sum[i]))
             })
+        }
+    }
+
+    pub unsafe fn interleave(rows: *mut f32, stride: usize, count: usize, columns: usize) {
+        for row in (0..count).step_by(2) {
+            for column in 0..columns.next_multiple_of(MAX_LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let value = |row| if row < count { *rows.add(row * stride + column) } else { 0.0 };
+                    *rows.add(row / 2 * stride + column) =
+                        bytemuck::cast([value(row), value(row + 1)].map(bf16::from_f32));
+                }
+            }
         }
     }
 

@@ -1,16 +1,14 @@
 //! The tile's loop, compiled for each shape and each storage.
 
-use std::cell::Cell;
-
 use super::steps::{BF16, F16, F32, Fetching, Floats, Step};
-use super::{ROW_VECTORS, Rescale, Rows, Storage, Strip, TILE_ROWS, tile_vectors, widens};
+use super::{ROW_VECTORS, Rescale, Rows, Scattered, Storage, Strip, TILE_ROWS, tile_vectors, widens};
 use crate::Simd;
 use crate::simd::{prefetch, prefetch_far};
 
 /// The bytes of a cache line.
 const LINE: usize = 64;
 /// The steps along the depth between two bursts of prefetches.
-const BURST_DEPTH: usize = 16;
+const BURST_DEPTH: usize = 32;
 
 /// How far the tiles of one strip have come.
 struct Progress {
@@ -100,10 +98,9 @@ pub(crate) unsafe fn multiply_whole<P: Step>(step: P, strip: &Strip<'_>, rescale
 
 /// # Safety
 /// As for [`super::multiply`], with a whole `f32` panel and rows that make whole tiles.
-pub(super) unsafe fn fetching<S: Simd>(token: S, strip: &Strip<'_>, lines: &[*const u8]) {
+pub(super) unsafe fn fetching<S: Simd>(token: S, strip: &Strip<'_>, rows: &Scattered<'_>, burst_depth: usize) {
     let (count, progress) = (strip.rows / TILE_ROWS, &mut Progress::new(strip, 0));
-    let bursts = count * strip.terms.len() * strip.depth.div_ceil(BURST_DEPTH);
-    let step = Fetching { token, pace: lines.len().div_ceil(bursts.max(1)), lines: &Cell::new(lines) };
+    let step = Fetching { token, rows, burst_depth };
     // SAFETY: the caller's promise.
     unsafe {
         if const { tile_vectors::<S>() == 4 } {
@@ -207,13 +204,19 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
             let mut right = strip.panel.skip(term.panel_row).start;
             let mut remaining = strip.depth;
             while remaining > 0 {
-                let stop = progress.ahead_end.min(ahead.wrapping_add(progress.burst));
-                while ahead < stop {
-                    prefetch_far(ahead);
-                    ahead = ahead.wrapping_add(LINE);
-                }
                 step.between_bursts();
-                let steps = remaining.min(BURST_DEPTH);
+                let steps = remaining.min(match step.burst_depth() {
+                    Some(depth) => depth,
+                    None if ahead >= progress.ahead_end => usize::MAX,
+                    None => {
+                        let stop = progress.ahead_end.min(ahead.wrapping_add(progress.burst));
+                        while ahead < stop {
+                            prefetch_far(ahead);
+                            ahead = ahead.wrapping_add(LINE);
+                        }
+                        BURST_DEPTH
+                    }
+                });
                 remaining -= steps;
                 for _ in 0..steps {
                     let mut columns = [s.zero(); VECTORS];

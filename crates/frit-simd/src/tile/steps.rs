@@ -1,10 +1,7 @@
 //! What a tile does in one step along the depth, for each kind of number.
 
-use std::cell::Cell;
-
-use super::Storage;
-use crate::Simd;
-use crate::simd::prefetch_far;
+use super::{PairDot, Scattered, Storage, tile_vectors};
+use crate::{Isa, Simd, with_token};
 
 /// One step multiplies a 32-bit word of each left row with one row of a panel.
 ///
@@ -25,7 +22,13 @@ pub(crate) trait Step: Copy {
         self.token().enter(body);
     }
 
-    /// Called at an even pace, between bursts of steps.
+    /// The steps between two calls of [`Step::between_bursts`], if it does anything.
+    #[inline(always)]
+    fn burst_depth(self) -> Option<usize> {
+        None
+    }
+
+    /// Called before each burst of steps.
     #[inline(always)]
     fn between_bursts(self) {}
 
@@ -44,6 +47,52 @@ pub(crate) trait Step: Copy {
 }
 
 pub(crate) type Vector<P> = <<P as Step>::Token as Simd>::F32;
+
+/// A loop of steps with a tile of its own.
+pub(crate) trait Product: Sized {
+    /// Runs it on `VECTORS` vectors of columns. This must be `#[inline(always)]`.
+    ///
+    /// # Safety
+    /// The memory that it describes must be valid for them.
+    unsafe fn run<P: Step, const VECTORS: usize>(self, step: P);
+
+    /// Runs it on `vectors` vectors, at most a panel's: with words that are pairs if there is a `dot`, or else `f32`.
+    ///
+    /// # Safety
+    /// As for [`Product::run`].
+    unsafe fn compute(self, isa: Isa, dot: Option<PairDot>, vectors: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match dot {
+                Some(dot) => dot.compute(self, vectors),
+                None => with_token!(isa, |s| self.compute_with(Floats::<_, F32>(s), vectors)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Product::run`].
+    unsafe fn compute_with<P: Step>(self, step: P, vectors: usize) {
+        unsafe fn enter<P: Step, const VECTORS: usize>(product: impl Product, step: P) {
+            step.enter(
+                #[inline(always)]
+                // SAFETY: the caller's promise.
+                move || unsafe { product.run::<P, VECTORS>(step) },
+            );
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            if const { tile_vectors::<P::Token>() == 4 } {
+                match vectors {
+                    3 => return enter::<P, 3>(self, step),
+                    4 => return enter::<P, 4>(self, step),
+                    _ => {}
+                }
+            }
+            if vectors == 1 { enter::<P, 1>(self, step) } else { enter::<P, 2>(self, step) }
+        }
+    }
+}
 
 pub(super) const F32: u8 = Storage::F32 as u8;
 pub(super) const BF16: u8 = Storage::Bf16 as u8;
@@ -80,14 +129,12 @@ impl<S: Simd, const STORAGE: u8> Step for Floats<S, STORAGE> {
     }
 }
 
-/// `f32` arithmetic on a whole `f32` panel, which meanwhile prefetches cache lines that lie anywhere.
+/// `f32` arithmetic on a whole `f32` panel, which meanwhile prefetches rows that lie anywhere.
 #[derive(Clone, Copy)]
 pub(super) struct Fetching<'a, S> {
     pub token: S,
-    /// Those that are still to come.
-    pub lines: &'a Cell<&'a [*const u8]>,
-    /// How many go with each burst.
-    pub pace: usize,
+    pub rows: &'a Scattered<'a>,
+    pub burst_depth: usize,
 }
 
 impl<S: Simd> Step for Fetching<'_, S> {
@@ -99,12 +146,13 @@ impl<S: Simd> Step for Fetching<'_, S> {
     }
 
     #[inline(always)]
+    fn burst_depth(self) -> Option<usize> {
+        Some(self.burst_depth)
+    }
+
+    #[inline(always)]
     fn between_bursts(self) {
-        let (now, later) = self.lines.get().split_at(self.pace.min(self.lines.get().len()));
-        self.lines.set(later);
-        for &line in now {
-            prefetch_far(line);
-        }
+        self.rows.prefetch_some();
     }
 
     #[inline(always)]

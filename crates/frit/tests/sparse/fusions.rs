@@ -52,6 +52,29 @@ fn a_joined_step_handles_a_large_table_and_a_node_with_most_of_the_edges() {
 }
 
 #[test]
+fn a_node_s_own_row_joins_the_product_of_its_aggregate() {
+    for (spelling, own_first) in [("sum", false), ("sum", true), ("concat", false), ("concat", true)] {
+        let mut case = Case::new();
+        let (x, list) = (case.floats(true, &[NODES, 37]), case.indices(true, &[2, EDGES], NODES));
+        let mut sides = [(case.g.aggregate(x, list, Reduce::Mean).unwrap(), 37), (case.floats(true, &[NODES, 21]), 21)];
+        sides.rotate_left(usize::from(own_first));
+        let result = if spelling == "sum" {
+            let [a, b] = sides.map(|(side, depth)| {
+                let (w, bias) = (case.floats(false, &[70, depth]), case.floats(false, &[70]));
+                case.g.linear(side, w, Some(bias)).unwrap()
+            });
+            case.g.add(a, b)
+        } else {
+            let w = case.floats(false, &[58, 70]);
+            case.g.concat(&sides.map(|(side, _)| side), 1).and_then(|both| case.g.matmul(both, w))
+        };
+        let result = case.g.tanh(result.unwrap()).unwrap();
+        let explanation = case.check(result);
+        assert_eq!(["aggregate_matmul", "matmul", "copy"].map(|name| count(&explanation, name)), [1, 0, 0]);
+    }
+}
+
+#[test]
 fn a_maximum_stays_before_the_product_and_an_output_stays_in_memory() {
     for is_output in [false, true] {
         let mut case = Case::new();

@@ -42,6 +42,25 @@ impl Export {
         self.g.fill(value, &self.g.ty(like).shape.clone())
     }
 
+    /// The rows of the targets, and those of the sources.
+    fn ends(&mut self) -> Result<[Value; 2]> {
+        Ok([self.g.gather(self.x, self.targets, 0)?, self.g.gather(self.x, self.sources, 0)?])
+    }
+
+    /// A product by seeded weights, and a bias.
+    fn linear(&mut self, x: Value, [depth, columns]: [usize; 2]) -> Result<Value> {
+        let rng = &mut SmallRng::seed_from_u64(depth as u64);
+        let [w, bias] =
+            [depth, 1].map(|rows| self.g.constant(frit::__private::to_ir(&floats(rng, &[rows, columns])).clone()));
+        let product = self.g.matmul(x, w?)?;
+        self.g.binary(Binary::Add, product, bias?)
+    }
+
+    fn reduce(&mut self, messages: Value, kind: Reduction) -> Result<Value> {
+        let zeros = self.g.fill(0f32, &[dim(NODES), self.g.shape(messages)[1].clone()])?;
+        self.scatter(zeros, messages, 0, Some(kind))
+    }
+
     fn inputs() -> [(String, Tensor); 2] {
         let mut rng = SmallRng::seed_from_u64(5);
         [("x".into(), floats(&mut rng, &[NODES, WIDTH])), ("list".into(), indices(&mut rng, &[2, EDGES], NODES))]
@@ -78,6 +97,52 @@ fn both_scatters_reduce_into_zeros_or_an_existing_tensor() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn products_on_the_edges_move_to_the_nodes() -> Result<()> {
+    for (kind, layers) in [(Reduction::Max, 1), (Reduction::Sum, 1), (Reduction::Sum, 2)] {
+        let mut e = Export::new()?;
+        let [to, from] = e.ends()?;
+        let both = e.g.binary(Binary::Sub, from, to).and_then(|gap| e.g.concat(&[to, gap], 1))?;
+        let mut messages = e.linear(both, [2 * WIDTH, 40]).and_then(|hidden| e.g.unary(Unary::Tanh, hidden))?;
+        if layers == 2 {
+            messages = e.linear(messages, [40, 33])?;
+        }
+        let result = e.reduce(messages, kind)?;
+        e.check_fused(result)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn split_and_concatenated_messages_are_not_stored() -> Result<()> {
+    for (splits, multiplies) in [(true, false), (true, true), (false, false)] {
+        let mut e = Export::new()?;
+        let [to, from] = e.ends()?;
+        let both = e.g.concat(&[to, from], 1)?;
+        let messages = if splits {
+            let (whole, half) = if multiplies { (e.linear(both, [2 * WIDTH, 62])?, 31) } else { (from, 12) };
+            let gate = e.g.slice(whole, 1, 0, half).and_then(|gate| e.g.unary(Unary::Tanh, gate))?;
+            e.g.slice(whole, 1, half, half).and_then(|value| e.g.binary(Binary::Mul, gate, value))?
+        } else {
+            e.g.unary(Unary::Tanh, both)?
+        };
+        let result = e.reduce(messages, Reduction::Sum)?;
+        assert_no_stored_messages(&e.check(result)?, WIDTH);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_difference_of_coordinates_is_taken_before_its_product() -> Result<()> {
+    let mut e = Export::new()?;
+    let far = e.g.slice(e.x, 1, 0, 3).and_then(|points| e.g.map(&[points], |e, args| e.add(args[0], 4096.0)))?;
+    let (from, to) = (e.g.gather(far, e.sources, 0)?, e.g.gather(far, e.targets, 0)?);
+    let features = e.g.gather(e.x, e.sources, 0)?;
+    let both = e.g.binary(Binary::Sub, from, to).and_then(|gap| e.g.concat(&[features, gap], 1))?;
+    let result = e.linear(both, [WIDTH + 3, 40]).and_then(|messages| e.reduce(messages, Reduction::Max))?;
+    e.check(result).map(drop)
 }
 
 #[test]

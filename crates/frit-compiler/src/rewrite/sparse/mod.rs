@@ -1,17 +1,21 @@
 //! Sparse and graph work. It has one form: gathers, elementwise work on each entry, then a segment reduction.
 //!
-//! [`densified`] and [`scatters`] bring other spellings to that form, [`messages`] makes one operator of it, and
-//! [`products`] orders that against the dense products beside it, and joins them.
+//! [`densified`] and [`scatters`] bring other spellings to that form, [`edges`] moves what is not elementwise out of
+//! it, [`messages`] makes one operator of it, and [`products`] orders that against the dense products beside it,
+//! and joins them.
 
 mod densified;
+mod edges;
 mod messages;
 mod products;
 mod scatters;
 
-use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Op, Reduction, Result, Value};
+use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Node, Op, Reduction, Result, Value};
 
+use super::elementwise::{Single, Term};
 use super::rewriter::Rewriter;
 use crate::analysis::{FusionKind, Planner};
+use crate::uses::Uses;
 use crate::{Options, Target};
 
 /// What each of these passes takes.
@@ -31,12 +35,14 @@ impl Sparse<'_> {
         if graph.nodes().any(|node| matches!(node.op, Op::Scatter { .. } | Op::ScatterElements { .. })) {
             graph = scatters::sort(graph, self)?;
         }
+        graph = edges::move_to_nodes(graph, self)?;
         if messages::applies(&graph) { messages::fuse(graph, self) } else { Ok(graph) }
     }
 
-    /// Puts each aggregation before or after the product beside it.
+    /// Puts each aggregation before or after the product beside it, and makes one product of that and another that is
+    /// added to it.
     pub fn reorder(self, graph: Graph) -> Result<Graph> {
-        if aggregates(&graph) { products::reorder(&graph, self) } else { Ok(graph) }
+        if aggregates(&graph) { products::pair(&products::reorder(&graph, self)?, self) } else { Ok(graph) }
     }
 
     /// Joins aggregations to the products that follow them, in a graph whose maps are fused.
@@ -64,6 +70,22 @@ fn fusion_kind(kind: Reduction, message: &Message) -> FusionKind {
     if kind == Reduction::Sum && is_product && has_values { FusionKind::SparseDense } else { FusionKind::GraphDense }
 }
 
+/// The product of matrices that gives `value`, and any row that is added to it. Each of those has one reader.
+fn biased_product<'a>(graph: &'a Graph, uses: &Uses<'_>, value: Value) -> Option<(&'a Node, Option<Value>)> {
+    let product = |value: Value| {
+        let node = uses.only_reader(value).map(|_| graph.producer(value));
+        node.filter(|node| node.op == Op::MatMul && graph.rank(value) == 2 && !graph.is_constant(value))
+    };
+    let Some(Single::Binary(Binary::Add, Term::Value(a), Term::Value(b))) = Single::of(graph, value) else {
+        return Some((product(value)?, None));
+    };
+    uses.only_reader(value)?;
+    [(a, b), (b, a)].into_iter().find_map(|(sums, bias)| {
+        let is_row = graph.shape(sums) == graph.shape(value) && graph.shape(bias).first() == Some(&Dim::ONE);
+        Some((product(sums).filter(|_| is_row)?, Some(bias)))
+    })
+}
+
 /// `items` without the one at `axis`.
 fn without(items: &[Dim], axis: usize) -> Vec<Dim> {
     [&items[..axis], &items[axis + 1..]].concat()
@@ -85,6 +107,13 @@ impl Rewriter<'_> {
         let targets = self.flatten(targets)?;
         let outputs: Vec<_> = self.add(Op::SortEdges(rows.clone()), &[targets])?.outputs().collect();
         Ok([outputs[0], outputs[1]])
+    }
+
+    /// The number of entries in each of the `rows` that `offsets` delimits.
+    fn degrees(&mut self, offsets: Value, rows: &Dim) -> Result<Value> {
+        let mut part = |start: Dim| self.emit(Op::Slice { axis: 0, start, len: rows.clone(), step: 1 }, &[offsets]);
+        let (starts, ends) = (part(Dim::ZERO)?, part(Dim::ONE)?);
+        self.binary(Binary::Sub, ends, starts)
     }
 
     /// A vector as the first axis of a tensor of rank `rank`.

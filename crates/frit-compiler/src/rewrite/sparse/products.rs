@@ -3,10 +3,11 @@
 use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Node, Op, Reduction, Result, Value};
 use rustc_hash::FxHashSet;
 
-use super::{Sparse, fusion_kind};
+use super::{Sparse, biased_product, fusion_kind};
 use crate::analysis::{Obstacle, Opportunity, Work};
 use crate::rewrite::elementwise::{Single, Term};
 use crate::rewrite::rewriter::{Pass, rebuild};
+use crate::uses::Uses;
 
 /// A joined step reads all its weights for each few rows, so they must stay in the cache.
 const MAX_JOINED_WEIGHTS: usize = 256 << 10;
@@ -69,6 +70,7 @@ impl<'a> Linear<'a> {
             kind: self.kind,
             message: self.message.clone(),
             finish: Expr::identity(graph.dtype(x)),
+            widened: false,
         };
         if stays_cached(graph, w) && sparse.target.has_kernel(&joined, graph.dtype(x)) {
             aggregate_first = aggregate_first - Work::storing(&graph.ty(x).with_axis(0, rows));
@@ -97,8 +99,12 @@ impl<'a> Linear<'a> {
 }
 
 fn stays_cached(graph: &Graph, weights: Value) -> bool {
+    fits_cache(&graph.shape(weights)[0], &graph.shape(weights)[1])
+}
+
+fn fits_cache(depth: &Dim, columns: &Dim) -> bool {
     let within = |dim: &Dim, limit| dim.as_usize().is_some_and(|length| length <= limit);
-    within(&graph.shape(weights)[0], MAX_JOINED_DEPTH) && within(&graph.ty(weights).count(), MAX_JOINED_WEIGHTS)
+    within(depth, MAX_JOINED_DEPTH) && within(&(depth * columns), MAX_JOINED_WEIGHTS)
 }
 
 fn is_matrix_product(graph: &Graph, node: &Node) -> bool {
@@ -206,6 +212,69 @@ fn multiply_first(
     Ok(Some(result))
 }
 
+/// The aggregation that gives `value` through a few maps, if nothing else reads what lies between.
+fn private_aggregation<'a>(graph: &'a Graph, uses: &Uses<'_>, value: Value, maps: usize) -> Option<&'a Node> {
+    let node = uses.only_reader(value).map(|_| graph.producer(value))?;
+    match node.op {
+        Op::Aggregate { .. } => Some(node),
+        Op::Map(_) if maps > 0 => {
+            let mut whole = node.inputs.iter().filter(|&&input| graph.ty(input) == graph.ty(value));
+            whole.find_map(|&input| private_aggregation(graph, uses, input, maps - 1))
+        }
+        _ => None,
+    }
+}
+
+/// Turns `(A X) W + Y V` into `[A X, Y] [W; V]`, which is one step. The longer product hides more of the gathering.
+pub fn pair(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
+    rebuild(graph, &[], sparse.options, |pass, node| match Single::from_node(&node.op, &node.inputs) {
+        Some(Single::Binary(Binary::Add, Term::Value(a), Term::Value(b))) if a != b => {
+            pair_one(pass, node, [a, b], sparse)
+        }
+        _ => Ok(None),
+    })
+}
+
+fn pair_one(pass: &mut Pass<'_>, sum: &Node, terms: [Value; 2], sparse: Sparse<'_>) -> Result<Option<Value>> {
+    let (graph, uses, ty) = (pass.old, pass.uses, pass.old.ty(sum.output()));
+    let by_weights = |term: Value| {
+        biased_product(graph, uses, term)
+            .filter(|(product, _)| graph.is_constant(product.inputs[1]) && graph.ty(term) == ty)
+    };
+    let [Some(a), Some(b)] = terms.map(by_weights) else { return Ok(None) };
+    let aggregation = |product: &Node| private_aggregation(graph, uses, product.inputs[0], MAX_SCALINGS);
+    let pair = if aggregation(a.0).is_some() { [a, b] } else { [b, a] };
+    let Some(source @ Node { op: Op::Aggregate { kind, message }, .. }) = aggregation(pair[0].0) else {
+        return Ok(None);
+    };
+
+    let [lefts, weights] = [0, 1].map(|side| pair.map(|(product, _)| product.inputs[side]));
+    let depth = &graph.shape(lefts[0])[1] + &graph.shape(lefts[1])[1];
+    let joined =
+        Op::AggregateMatMul { kind: *kind, message: message.clone(), finish: Expr::identity(ty.dtype), widened: true };
+    let nodes = [source, pair[0].0, pair[1].0];
+    let action = "make one product of the aggregate and the rows that are added to it";
+    let opportunity = Opportunity::new(fusion_kind(*kind, message), action, nodes, Work::storing(ty))
+        .unless(!sparse.target.has_kernel(&joined, ty.dtype), Obstacle::NoKernel)
+        .unless(!fits_cache(&depth, &ty.shape[1]), Obstacle::LargeWeights);
+    if !sparse.planner.decide(opportunity) {
+        return Ok(None);
+    }
+    pass.credit([pair[0].0, pair[1].0]);
+    let mut joined = |[a, b]: [Value; 2], axis| {
+        let parts = [pass.moved(a)?, pass.moved(b)?];
+        pass.emit(Op::Concat(axis), &parts)
+    };
+    let sides = [joined(lefts, 1)?, joined(weights, 0)?];
+    let product = pass.emit(Op::MatMul, &sides)?;
+    pass.credit([sum]);
+    let bias = match pair.map(|(_, bias)| bias.map(|bias| pass.moved(bias)).transpose()) {
+        [Ok(Some(a)), Ok(Some(b))] => Some(pass.binary(Binary::Add, a, b)?),
+        [a, b] => a?.or(b?),
+    };
+    bias.map_or(Ok(product), |bias| pass.binary(Binary::Add, product, bias)).map(Some)
+}
+
 pub fn join(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
     rebuild(graph, &[], sparse.options, |pass, node| {
         if is_matrix_product(graph, node) { join_one(pass, node, sparse) } else { Ok(None) }
@@ -213,11 +282,17 @@ pub fn join(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
 }
 
 fn join_one(pass: &mut Pass<'_>, product: &Node, sparse: Sparse<'_>) -> Result<Option<Value>> {
-    let (graph, uses, left, w) = (pass.old, pass.uses, product.inputs[0], product.inputs[1]);
+    let (graph, uses, whole, w) = (pass.old, pass.uses, product.inputs[0], product.inputs[1]);
+    // The aggregate, other rows beside it, and whether those come first.
+    let (left, beside, is_swapped) = match (&graph.producer(whole).op, &graph.producer(whole).inputs[..]) {
+        (Op::Concat(1), &[a, b]) if a != b && private_aggregation(graph, uses, a, 1).is_some() => (a, Some(b), false),
+        (Op::Concat(1), &[a, b]) if a != b => (b, Some(a), true),
+        _ => (whole, None, false),
+    };
     let between = graph.producer(left);
     let (expr, args) = match &between.op {
         Op::Map(expr) => (expr.clone(), &between.inputs[..]),
-        _ => (Expr::identity(graph.dtype(left)), &product.inputs[..1]),
+        _ => (Expr::identity(graph.dtype(left)), std::slice::from_ref(&left)),
     };
     let is_aggregate =
         |&arg: &Value| matches!(graph.producer(arg).op, Op::Aggregate { .. }) && graph.ty(arg) == graph.ty(left);
@@ -236,7 +311,8 @@ fn join_one(pass: &mut Pass<'_>, product: &Node, sparse: Sparse<'_>) -> Result<O
         let reg = |arg| operands.iter().position(|operand| operand == arg).map(|position| regs[position]);
         builder.inline(&expr, &args.iter().filter_map(reg).collect::<Vec<_>>())
     })?;
-    let op = Op::AggregateMatMul { kind: *kind, message: message.clone(), finish };
+    let op = Op::AggregateMatMul { kind: *kind, message: message.clone(), finish, widened: beside.is_some() };
+    let is_private = [aggregate, left, whole].into_iter().all(|value| uses.only_reader(value).is_some());
     let nodes = [source, between, product];
     let opportunity = Opportunity::new(
         fusion_kind(*kind, message),
@@ -244,18 +320,25 @@ fn join_one(pass: &mut Pass<'_>, product: &Node, sparse: Sparse<'_>) -> Result<O
         nodes,
         Work::storing(graph.ty(left)),
     )
-    .unless(uses.only_reader(aggregate).and(uses.only_reader(left)).is_none() || left == w, Obstacle::SharedValue)
+    .unless(!is_private || whole == w, Obstacle::SharedValue)
     .unless(!sparse.target.has_kernel(&op, graph.dtype(left)), Obstacle::NoKernel)
     .unless(!stays_cached(graph, w), Obstacle::LargeWeights);
     if !sparse.planner.decide(opportunity) {
         return Ok(None);
     }
-    let inputs = [w]
+    let mut inputs = [w]
         .iter()
         .chain(&source.inputs)
         .chain(&operands[1..])
+        .chain(&beside)
         .map(|&input| pass.moved(input))
         .collect::<Result<Vec<_>>>()?;
     pass.credit(nodes);
+    if let Some(beside) = beside.filter(|_| is_swapped) {
+        let [first, second] = [beside, left].map(|part| graph.shape(part)[1].clone());
+        let mut rows = |start, len| pass.emit(Op::Slice { axis: 0, start, len, step: 1 }, &inputs[..1]);
+        let parts = [rows(first.clone(), second)?, rows(Dim::ZERO, first)?];
+        inputs[0] = pass.emit(Op::Concat(0), &parts)?;
+    }
     pass.emit(op, &inputs).map(Some)
 }

@@ -1,6 +1,6 @@
 //! Turns scatters that combine whole rows into segment reductions, over edges that are sorted once.
 
-use frit_ir::{Binary, Dim, Expr, Graph, Node, Op, Reduction, Result, Value};
+use frit_ir::{Dim, Expr, Graph, Node, Op, Reduction, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::{Sparse, unbroadcast, without};
@@ -139,9 +139,7 @@ fn convert(pass: &mut Pass<'_>, scatter: &RowScatter<'_>) -> Result<Value> {
 /// When all edges carry the same update, a row's result follows from their number.
 fn by_degree(pass: &mut Pass<'_>, scatter: &RowScatter<'_>, [base, update, offsets]: [Value; 3]) -> Result<Value> {
     let (rows, dtype) = (scatter.rows(pass.old), pass.graph.dtype(base));
-    let mut part = |start: Dim| pass.emit(Op::Slice { axis: 0, start, len: rows.clone(), step: 1 }, &[offsets]);
-    let (starts, ends) = (part(Dim::ZERO)?, part(Dim::ONE)?);
-    let degrees = pass.binary(Binary::Sub, ends, starts)?;
+    let degrees = pass.degrees(offsets, rows)?;
     let mut shape = vec![Dim::ONE; pass.graph.rank(base)];
     shape[scatter.axis] = rows.clone();
     let degrees = pass.reshape(degrees, &shape)?;

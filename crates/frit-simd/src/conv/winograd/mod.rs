@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use super::geometry::{Axis, Geometry};
 use super::{Job, Method, Output, Run, lay_out};
-use crate::axes::{divide, runs};
+use crate::axes::{divide, pieces, runs};
 use crate::cache::l2_bytes;
 use crate::tile::{self, Panel, Region, Rows, Strip};
 use crate::{Isa, Simd, with_token};
@@ -25,6 +25,8 @@ use transforms::{Loops, MAX_VALUES, Maps, Place, Taps, Values};
 
 /// The elements of a cache line.
 const LINE: usize = 16;
+/// The channels whose paired filters are widened at a time.
+const WIDENED: usize = 8;
 /// Wider cells would make blocks that outgrow the cache.
 const MAX_DILATION: usize = 64;
 /// Three taps save little on a line that is shorter than this. Such lines are mostly sequences of tokens, early in a
@@ -32,6 +34,8 @@ const MAX_DILATION: usize = 64;
 const LONG_LINE: usize = 1024;
 /// The largest share of the direct method's cost for which the loss of a few bits is accepted.
 const WORTHWHILE: f64 = 0.85;
+/// The direct method's cost on pairs of bf16 numbers, with their rounding, as a share of that in `f32`.
+const PAIRED_COST: f64 = 0.55;
 
 /// A tile's size along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,12 +75,14 @@ pub(super) struct Winograd {
     plan: Plan,
     /// The channels that one pass of the products sums. The last pass takes the remainder too.
     block_depth: usize,
-    scratch: ([usize; 5], usize),
+    /// Whether the plain filters are pairs of bf16 numbers.
+    is_paired: bool,
+    scratch: ([usize; 6], usize),
 }
 
 impl Winograd {
     /// Nothing if the method does not apply or does not pay. The answer never depends on `threads`.
-    pub fn new(isa: Isa, mut geometry: Geometry, threads: usize) -> Option<Self> {
+    pub fn new(isa: Isa, mut geometry: Geometry, is_paired: bool, threads: usize) -> Option<Self> {
         if geometry.axes[1].taps == 1 {
             geometry.axes[1].dilation = 1;
         }
@@ -102,7 +108,7 @@ impl Winograd {
         let costs = candidates.iter().map(|&sides| (Plan::new(isa, products(sides), 1).cost, sides));
         let (cost, sides) = costs.min_by(|a, b| a.0.total_cmp(&b.0))?;
         let direct = geometry.pixels() as f64 * (geometry.taps() * channels * columns.div_ceil(isa.lanes())) as f64;
-        if cost > WORTHWHILE * direct {
+        if cost > WORTHWHILE * direct * if is_paired { PAIRED_COST } else { 1.0 } {
             return None;
         }
 
@@ -110,7 +116,8 @@ impl Winograd {
         let plan = Plan::new(isa, products, threads);
         let cached_depth = (l2_bytes() / 4 / (products.values * width * size_of::<f32>())).next_power_of_two().max(32);
         let block_depth = channels.min(if plan.shares_filters { 256 } else { cached_depth });
-        let mut winograd = Self { isa, geometry, sides, chunks, products, plan, block_depth, scratch: ([0; 5], 0) };
+        let mut winograd =
+            Self { isa, geometry, sides, chunks, products, plan, block_depth, is_paired, scratch: ([0; 6], 0) };
         let (tiles, bytes) = (winograd.block_tiles(), products.values * size_of::<f32>());
         let longest = winograd.longest_block();
         winograd.scratch = lay_out([
@@ -119,8 +126,16 @@ impl Winograd {
             chunks * winograd.depth_blocks() * spaced(tiles * longest.next_multiple_of(LINE)) * bytes,
             usize::from(!plan.shares_filters) * spaced(longest * width) * bytes,
             spaced(tiles * width) * bytes,
+            usize::from(is_paired) * sides[0].taps * sides[1].taps * WIDENED * width * size_of::<f32>(),
         ]);
         Some(winograd)
+    }
+
+    /// The same for an input with other pitches, as staging leaves it.
+    pub fn reading(mut self, staged: Geometry) -> Self {
+        self.geometry.axes.iter_mut().zip(staged.axes).for_each(|(axis, staged)| axis.pitch = staged.pitch);
+        (self.geometry.batch_pitch, self.geometry.channel_pitch) = (staged.batch_pitch, staged.channel_pitch);
+        self
     }
 
     fn block_tiles(&self) -> usize {
@@ -171,9 +186,43 @@ impl Winograd {
     /// The plain filters of each tap of a chunk, from `channel` on. Taps beyond the filter's end are null.
     fn taps(&self, panel: Panel, chunk: usize, channel: usize) -> Taps {
         std::array::from_fn(|tap| match chunk * self.sides[1].taps + tap {
-            tap if tap < self.geometry.taps() => panel.skip(tap * self.geometry.channels + channel).start.cast(),
+            tap if tap < self.geometry.taps() => {
+                panel.skip((tap * self.geometry.channels + channel) >> u32::from(self.is_paired)).start.cast()
+            }
             _ => std::ptr::null(),
         })
+    }
+
+    /// Transforms the plain filters of `channels` channels, which are `row` elements wide.
+    ///
+    /// # Safety
+    /// As for [`Method::run`], and `to` must have room for them.
+    unsafe fn transform<S: Simd>(
+        &self,
+        (s, loops): (S, &Loops<S>),
+        job: &Job<'_>,
+        [taps, ahead]: [&Taps; 2],
+        [channels, row]: [usize; 2],
+        to: Values,
+    ) {
+        if !self.is_paired {
+            // SAFETY: the caller's promise.
+            return unsafe { (loops.filters)(s, taps, ahead, channels * row, to) };
+        }
+        let room = job.scratch.wrapping_add(self.scratch.0[5]).cast::<f32>();
+        for (first, count) in pieces(channels, WIDENED) {
+            let mut widened = [std::ptr::null(); _];
+            let used = taps.iter().take(self.sides[0].taps * self.sides[1].taps);
+            // SAFETY: the caller's promise, and the scratch memory has room for these channels of each tap.
+            unsafe {
+                for (at, tap) in used.enumerate().filter(|(_, tap)| !tap.is_null()) {
+                    widened[at] = room.add(at * WIDENED * row).cast_const();
+                    transforms::widen_pairs(s, tap.add(first / 2 * row), [count / 2, row], widened[at].cast_mut());
+                }
+                let ahead = ahead.map(|tap| tap.wrapping_add(first / 2 * row));
+                (loops.filters)(s, &widened, &ahead, count * row, to.skip(first * row));
+            }
+        }
     }
 
     /// The image of a line of cells, its first output line there, and how many of its output lines exist.
@@ -287,7 +336,7 @@ impl Winograd {
                 None => self.taps(job.filters.panel(0, (index + 1) % self.panels()), 0, 0),
             };
             // Each value's product brings in the next one's filters, or else its share of the next plain block's
-            // second half. The transform brings in the first, so that memory is busy all the time.
+            // second half. The transform brings in the first, or all of a block of pairs, so that memory is always busy.
             let mut ahead = |value: usize| {
                 if let Some(lookahead) = lookahead {
                     return lookahead.next_turn();
@@ -297,7 +346,7 @@ impl Winograd {
                 }
                 let (tap, part, share) = (value % taps, value / taps, bytes / 2 / (values / taps));
                 let start = next_taps[tap].cast::<u8>();
-                let is_needed = !start.is_null() && part < values / taps;
+                let is_needed = !start.is_null() && !self.is_paired && part < values / taps;
                 if is_needed {
                     Region { start: start.wrapping_add(bytes / 2 + part * share), bytes: share }
                 } else {
@@ -307,13 +356,8 @@ impl Winograd {
             // SAFETY: the caller's promise, and each array has room for the longest block.
             unsafe {
                 if !self.plan.shares_filters {
-                    (loops.filters)(
-                        s,
-                        &self.taps(panel, chunk, channels.start),
-                        &next_taps,
-                        channels.len() * row,
-                        filters,
-                    );
+                    let taps = self.taps(panel, chunk, channels.start);
+                    self.transform((s, loops), job, [&taps, &next_taps], [channels.len(), row], filters);
                 }
                 for value in 0..values {
                     let left = Rows::Strided { start: inputs.at(value, 0), stride: pitch as isize };
@@ -356,7 +400,7 @@ impl Winograd {
             let to = self.filters(job, index, block).skip((first - channels.start) * row);
             let (taps, ahead) = (self.taps(panel, chunk, first), self.taps(panel, chunk, first + LINE));
             // SAFETY: the caller's promise, and only this task writes these rows.
-            unsafe { (loops.filters)(s, &taps, &ahead, LINE.min(channels.end - first) * row, to) };
+            unsafe { self.transform((s, loops), job, [&taps, &ahead], [LINE.min(channels.end - first), row], to) };
         }
     }
 

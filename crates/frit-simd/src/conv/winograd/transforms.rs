@@ -325,3 +325,26 @@ pub(super) struct Place {
     /// The rows that lie inside the output.
     pub rows: usize,
 }
+
+/// Makes two rows of `f32` from each of `rows` rows of pairs of bf16 numbers.
+///
+/// # Safety
+/// The rows, whose `columns` are whole vectors, must be readable, and twice as many writable.
+pub(super) unsafe fn widen_pairs<S: Simd>(s: S, from: *const f32, [rows, columns]: [usize; 2], to: *mut f32) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for row in 0..rows {
+                for column in (0..columns).step_by(S::LANES) {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        let (pairs, to) =
+                            (s.load(from.add(row * columns + column)), to.add(2 * row * columns + column));
+                        s.store(to, s.with_bits(s.shl_i32(s.to_bits(pairs), 16)));
+                        s.store(to.add(columns), s.and(pairs, s.with_bits(s.splat_i32(!0xffff))));
+                    }
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,50 @@
+//! Prefetching the rows of heads, which lie too far apart for the processor to guess them.
+
+use super::LINE;
+use crate::pack::MatrixBlock;
+use crate::simd::prefetch_far;
+
+/// Some rows of one matrix.
+#[derive(Clone, Copy)]
+struct Rows {
+    next: *const f32,
+    stride: isize,
+    columns: usize,
+    count: usize,
+}
+
+/// What will be read or written after the present block of keys, and is prefetched a few rows at a time during it.
+pub(super) struct Upcoming {
+    matrices: [Rows; 4],
+    /// The first matrix that may have rows left.
+    current: usize,
+    /// The rows of one turn.
+    pace: usize,
+}
+
+impl Upcoming {
+    /// Deals out the rows of `blocks` over `turns` calls of [`Upcoming::prefetch_some`].
+    pub fn new(blocks: [Option<MatrixBlock>; 4], turns: usize) -> Self {
+        let matrices = blocks.map(|block| match block.filter(|block| block.column_stride == 1) {
+            Some(MatrixBlock { start, rows, columns, row_stride, .. }) => {
+                Rows { next: start.cast(), stride: row_stride, columns, count: rows }
+            }
+            None => Rows { next: std::ptr::null(), stride: 0, columns: 0, count: 0 },
+        });
+        let pace = matrices.iter().map(|rows| rows.count).sum::<usize>().div_ceil(turns.max(1));
+        Self { matrices, current: 0, pace }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_some(&mut self) {
+        let mut left = self.pace;
+        while let (1.., Some(rows)) = (left, self.matrices.get_mut(self.current)) {
+            if rows.count == 0 {
+                self.current += 1;
+                continue;
+            }
+            (0..rows.columns).step_by(LINE).for_each(|column| prefetch_far(rows.next.wrapping_add(column)));
+            (rows.next, rows.count, left) = (rows.next.wrapping_offset(rows.stride), rows.count - 1, left - 1);
+        }
+    }
+}
