@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--peak", required=True, type=float, help="the machine's GFLOP/s on that many threads")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.set_defaults(peers=",".join(F32_PEERS), set=0, seconds=1.0)
+    parser.set_defaults(peers=",".join(F32_PEERS), set=0, seconds=1.0, vary=None)
     args = parser.parse_args()
     results = []
     for case in args.cases:
