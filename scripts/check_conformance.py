@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 PASSING = Path(__file__).parent.parent / "tests" / "conformance.txt"
@@ -22,11 +23,19 @@ def main() -> None:
     parser.add_argument("frit", help="the frit executable")
     parser.add_argument("suite", help="the folder that conformance.py wrote")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="the processes that share the cases")
     parser.add_argument("--update", action="store_true", help="add the cases that now pass to the list")
     args = parser.parse_args()
 
-    command = [args.frit, "verify", args.suite, "--json", "--device", args.device, "--timeout", "60"]
-    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout.splitlines()
+    cases = sorted(Path(args.suite).iterdir())
+
+    def verify(job: int) -> list[str]:
+        share = cases[job :: args.jobs] if args.jobs > 1 else [args.suite]
+        command = [args.frit, "verify", *share, "--json", "--device", args.device, "--timeout", "60"]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout.splitlines()
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        lines = [line for share in pool.map(verify, range(args.jobs)) for line in share]
     outcomes = {outcome["case"]: outcome for outcome in map(json.loads, lines)}
     listed = set(PASSING.read_text().split())
     faults = [f"{case}: did not run" for case in sorted(listed - outcomes.keys())]

@@ -88,3 +88,7 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = include_str!("../guide/rust.md")]
 struct Guide;
+
+#[cfg(all(doctest, feature = "gpu"))]
+#[doc = include_str!("../guide/kernels.md")]
+struct KernelGuide;
