@@ -37,6 +37,8 @@ pub struct Wgpu {
 #[derive(Default)]
 struct Pending {
     commands: Vec<Command>,
+    /// The launches that have been submitted since the host last waited. Until there are many, the GPU may be idle.
+    submitted: usize,
     written_bytes: usize,
 }
 
@@ -171,7 +173,14 @@ impl Wgpu {
             return Ok(());
         }
         let commands = std::mem::take(&mut pending.commands);
+        pending.submitted = pending.submitted.saturating_add(commands.len());
         self.attempt("launch a kernel", || self.prepare(&commands).map(|dispatches| self.submit(&dispatches)))
+    }
+
+    /// Submits the launches that are waiting, before the host waits for them.
+    fn drain(&self) -> Result<()> {
+        let mut pending = lock(&self.pending);
+        self.flush(&mut pending).map(|()| pending.submitted = 0)
     }
 
     /// Submits the writes that are waiting and then `commands`, and waits for them.
@@ -220,7 +229,7 @@ impl Driver for Wgpu {
 
     fn read(&self, memory: &Handle, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let (buffer, mut kept) = (downcast::<wgpu::Buffer>(memory)?, lock(&self.staging));
-        self.flush(&mut lock(&self.pending))?;
+        self.drain()?;
         let needed = bytes.len().min(STAGING_BYTES).next_power_of_two().max(4096);
         let reused = kept.take().filter(|staging| staging.size() >= needed as u64);
         let staging = self.attempt("copy from the device", || {
@@ -303,7 +312,8 @@ impl Driver for Wgpu {
     unsafe fn launch(&self, commands: &[Command]) -> Result<()> {
         let mut pending = lock(&self.pending);
         pending.commands.extend_from_slice(commands);
-        if commands.len() > 1 || pending.commands.len() >= BATCH { self.flush(&mut pending) } else { Ok(()) }
+        let is_full = pending.commands.len() >= pending.submitted.clamp(BATCH / 32, BATCH);
+        if commands.len() > 1 || is_full { self.flush(&mut pending) } else { Ok(()) }
     }
 
     fn record(&self, commands: &[Command]) -> Result<Handle> {
@@ -318,7 +328,7 @@ impl Driver for Wgpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.flush(&mut lock(&self.pending))?;
+        self.drain()?;
         self.attempt("finish its work", || self.finish(None, || ()))
     }
 }

@@ -31,6 +31,7 @@ pub fn print(kernel: &Kernel) -> String {
     if interface.shared_words > 0 {
         _ = writeln!(text, "var<workgroup> words: array<u32, {}>;", interface.shared_words);
     }
+    // The first row of groups is always full, and most launches have no other, so it starts with nothing to look up.
     let body = body(kernel, &Wgsl(&interface.buffers));
     _ = write!(
         text,
@@ -41,8 +42,11 @@ fn {ENTRY}(
     @builtin(workgroup_id) position: vec3<u32>,
     @builtin(num_workgroups) grid: vec3<u32>,
 ) {{
-    let group_index = position.y * grid.x + position.x;
-    if (group_index >= launch[0][0]) {{ return; }}
+    var group_index = position.x;
+    if (position.y != 0u) {{
+        group_index += position.y * grid.x;
+        if (group_index >= launch[0][0]) {{ return; }}
+    }}
 ",
         helpers(include_str!("library.wgsl"), &body),
         interface.threads

@@ -56,21 +56,26 @@ pub fn run(gpu: &Gpu, is_small: bool) -> Result<()> {
     let fill = |entries: usize| {
         let cache = KernelCache::new(CacheOptions { capacity: NonZeroUsize::MAX, disk: None }, None);
         keys[..entries].iter().try_for_each(|&key| cache.get_or_make(key, &compiled).map(drop))?;
-        Ok((cache, (0..lookups).map(|_| keys[rng.random_range(0..entries)]).collect::<Vec<_>>()))
+        // Hits all over a large cache also miss the processor's own, which hits on a fixed number of entries do not.
+        let mut wanted = |among: usize| -> Vec<_> {
+            (0..lookups).map(|_| keys[rng.random_range(0..among) * (entries / among)]).collect()
+        };
+        Ok((cache, [wanted(ENTRIES[0]), wanted(entries)]))
     };
     let caches = ENTRIES.into_iter().map(fill).collect::<Result<Vec<_>>>()?;
-    let times = medians::<{ ENTRIES.len() }>(|_| {
-        Ok(std::array::from_fn(|size| {
-            let ((cache, wanted), clock) = (&caches[size], Instant::now());
-            assert!(wanted.iter().all(|key| black_box(cache.get(key)).is_some()));
+    let times = medians::<{ 2 * ENTRIES.len() }>(|_| {
+        Ok(std::array::from_fn(|column| {
+            let ((cache, wanted), clock) = (&caches[column / 2], Instant::now());
+            assert!(wanted[column % 2].iter().all(|key| black_box(cache.get(key)).is_some()));
             clock.elapsed()
         }))
     })?;
 
-    println!("The kernel cache: the median of {ROUNDS} interleaved rounds of {lookups} hits on random entries");
-    println!("entries  ns for a hit");
-    for (entries, time) in ENTRIES.into_iter().zip(times) {
-        println!("{entries:7}{:14.1}", 1e3 * microseconds(time) / lookups as f64);
+    println!("The kernel cache: ns for a hit, the median of {ROUNDS} interleaved rounds of {lookups} in random order");
+    println!("entries  on {} of them  on all", ENTRIES[0]);
+    let times = times.map(|time| 1e3 * microseconds(time) / lookups as f64);
+    for (entries, times) in ENTRIES.into_iter().zip(times.chunks(2)) {
+        println!("{entries:7}{:16.1}{:8.1}", times[0], times[1]);
     }
     println!("a miss, which compiles a small kernel, took {:.1} ms", miss.as_secs_f64() * 1e3);
     Ok(())

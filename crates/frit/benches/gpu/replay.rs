@@ -7,9 +7,9 @@ use frit::{DType, Graph, Kernel, Profile, Result, Session};
 
 use crate::{ROUNDS, medians, microseconds};
 
-/// The kernels and the elements of each chain. The last rows are bound by the GPU, so replay should gain them nothing.
+/// The kernels and the elements of each chain. The last two are bound by the GPU, so replay should gain them nothing.
 const CHAINS: [(usize, usize); 7] =
-    [(150, 64), (1000, 64), (5000, 64), (1000, 1 << 14), (1000, 1 << 20), (150, 1 << 23), (150, 1 << 24)];
+    [(150, 64), (1000, 64), (5000, 64), (1000, 1 << 14), (1000, 1 << 20), (150, 1 << 24), (1000, 1 << 24)];
 
 fn fused(gpu: &Gpu, kernel: &Kernel, (length, count): (usize, usize)) -> Result<Session> {
     let mut g = Graph::new();
