@@ -1,7 +1,6 @@
 //! Files and buffers as memory that tensors can share.
 
 use std::fs::{self, File};
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -33,7 +32,7 @@ impl Storage for MappedFile {
     }
 
     #[cfg(unix)]
-    fn release(&self, range: Range<usize>) {
+    fn release(&self, range: std::ops::Range<usize>) {
         // A small range shares its pages with its neighbours, and is not worth a system call.
         if range.len() >= 16 << 10 && range.end <= self.0.len() {
             let advice = memmap2::UncheckedAdvice::DontNeed;
