@@ -5,7 +5,7 @@ use frit::{Device, ErrorKind, Profile};
 use frit_compiler::Precision;
 use frit_ir::{Binary, DType, Graph, Op, Results, Tensor, TensorType, Unary};
 
-use crate::harness::{Case, unless_missing};
+use crate::harness::Case;
 
 /// A loop that carries a matrix through a captured layer, grows a list, gives rows, and stops itself after six rounds.
 fn recurrence(trips: i64, precision: Precision) -> Case {
@@ -84,8 +84,8 @@ fn stateful() -> frit::Model {
 #[test]
 fn state_stays_on_the_device_and_survives_a_failed_run() {
     let step = |ids: &[i64]| [("ids", frit::Tensor::new(&[ids.len()], ids.to_vec()).unwrap())];
-    for (name, device) in [("cuda", Device::Cuda(0)), ("wgpu", Device::Wgpu(0))] {
-        let Some(_) = unless_missing(name, Gpu::open(device)) else { continue };
+    let (gpus, _turn) = crate::kernels::gpus();
+    for device in gpus.iter().map(Gpu::device) {
         let mut sessions = [device, Device::Reference].map(|device| {
             let mut session = stateful().compile(device, Profile::default()).unwrap().session();
             session.feed_back("present", "past", frit::Tensor::zeros(DType::F32, &[2, 0, 1]).unwrap()).unwrap();

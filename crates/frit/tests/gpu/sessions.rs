@@ -109,7 +109,8 @@ fn a_large_copy_comes_back_whole() {
 #[test]
 fn foreign_cuda_memory_is_read_where_it_is_or_copied_if_misaligned() {
     use frit::__private::{cuda_address, cuda_borrow};
-    let Some(gpu) = unless_missing("cuda", Gpu::open(Device::Cuda(0))) else { return };
+    let (gpus, _turn) = crate::kernels::gpus();
+    let Some(gpu) = gpus.into_iter().find(|gpu| gpu.device() == Device::Cuda(0)) else { return };
     let mut case = layers(5);
     let model = frit::__private::model_from_ir(std::mem::take(&mut case.graph)).unwrap();
     let (mut session, mut outputs) = (model.compile(gpu.device(), Profile::default()).unwrap().session(), Vec::new());
