@@ -4,7 +4,8 @@
 #
 # usage: scripts/check_installs.sh [dev|release]
 #
-# The builds share one target folder: CARGO_TARGET_DIR, or else a temporary one.
+# The builds share one target folder: a temporary one, or CARGO_TARGET_DIR. That must hold no build of another commit,
+# which `cargo install --git` would take for its own.
 set -euo pipefail
 
 profile=${1:-dev}
