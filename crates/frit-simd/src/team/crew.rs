@@ -168,7 +168,9 @@ pub(super) struct Lead {
 
 impl Lead {
     /// Runs `tasks` tasks, from 1 to [`MAX_TASKS`], and returns when all are done.
-    pub fn run_round(&mut self, job: &Job<'_>, round: usize, tasks: usize) {
+    ///
+    /// Once `keep_going` says no, which it must then keep to, the tasks that nobody has started are dropped.
+    pub fn run_round(&mut self, job: &Job<'_>, round: usize, tasks: usize, keep_going: impl Fn() -> bool) {
         let crew = self.crew;
         let threads = crew.shares.len().min(tasks);
         let boundary = |thread: usize| super::share_start(thread, threads, tasks) as u64;
@@ -189,7 +191,10 @@ impl Lead {
 
         self.done = self.done.wrapping_add(tasks);
         for owner in 0..threads {
-            self.done = self.done.wrapping_sub(crew.drain(owner, 0, || true));
+            let ran = crew.drain(owner, 0, &keep_going);
+            let share = &crew.shares[owner].0;
+            let dropped = std::iter::from_fn(|| share.take(false)).count();
+            self.done = self.done.wrapping_sub(ran + dropped);
         }
         wait_until(|| crew.done.0.load(Ordering::Acquire) == self.done);
     }

@@ -10,11 +10,15 @@ mod job;
 #[cfg(test)]
 mod tests;
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::{Buffer, Fault, Kernel, OutOfMemory, Task};
 use crew::Crew;
 use job::Job;
+
+/// How many tasks the leader runs between asking whether to give up. One round can take many seconds.
+const TASKS_PER_ASKING: usize = 16;
 
 /// Work for a [`Team`]: rounds of independent tasks. Every task of a round ends before the next round starts.
 pub trait Rounds: Sync {
@@ -30,7 +34,7 @@ pub trait Rounds: Sync {
     /// A fault ends the run when the round is over.
     fn run(&self, round: usize, index: usize, thread: usize) -> Result<(), Fault>;
 
-    /// Whether to give up. The calling thread asks before each round.
+    /// Whether to give up. The calling thread asks before each round, and now and then between its tasks.
     fn cancelled(&self) -> bool {
         false
     }
@@ -117,14 +121,23 @@ impl Team {
             if shareable && lead.is_none() {
                 lead = self.crew().and_then(Crew::try_lead);
             }
+            let (steps, is_cancelled) = (Cell::new(0), Cell::new(false));
+            let keep_going = || {
+                steps.set(steps.get() + 1);
+                is_cancelled.set(is_cancelled.get() || steps.get() % TASKS_PER_ASKING == 0 && work.cancelled());
+                !is_cancelled.get()
+            };
             let outcome = match &mut lead {
                 Some(lead) if shareable => {
-                    lead.run_round(&job, round, tasks);
+                    lead.run_round(&job, round, tasks, keep_going);
                     job.outcome()
                 }
-                _ => (0..tasks).try_for_each(|index| work.run(round, index, 0)),
+                _ => (0..tasks).take_while(|_| keep_going()).try_for_each(|index| work.run(round, index, 0)),
             };
             outcome.map_err(|fault| Halt::Fault { round, fault })?;
+            if is_cancelled.get() {
+                return Err(Halt::Cancelled);
+            }
         }
         Ok(())
     }

@@ -105,6 +105,37 @@ fn cancelling_stops_between_rounds() {
     assert!(work.ran(1, 1) && work.ran(2, 0));
 }
 
+#[test]
+fn cancelling_cuts_a_long_round_short() {
+    /// It is cancelled once a task has run. Until the leader hears so, the workers hold on to their first tasks.
+    struct Long(AtomicUsize, AtomicBool);
+    impl Rounds for Long {
+        fn rounds(&self) -> usize {
+            1
+        }
+        fn tasks(&self, _: usize) -> usize {
+            100_000
+        }
+        fn run(&self, _: usize, _: usize, thread: usize) -> Result<(), Fault> {
+            while thread > 0 && !self.1.load(SeqCst) {
+                std::thread::yield_now();
+            }
+            self.0.fetch_add(usize::from(thread == 0), SeqCst);
+            Ok(())
+        }
+        fn cancelled(&self) -> bool {
+            self.1.store(self.0.load(SeqCst) > 0, SeqCst);
+            self.1.load(SeqCst)
+        }
+    }
+    for threads in [1, 3] {
+        let work = Long(AtomicUsize::new(0), AtomicBool::new(false));
+        assert_eq!(Team::shared(threads).run(&work), Err(Halt::Cancelled));
+        assert!(work.0.into_inner() <= TASKS_PER_ASKING);
+        check_many_rounds(threads);
+    }
+}
+
 // The remaining tests each have a thread count, and so a team, to themselves.
 
 #[test]
