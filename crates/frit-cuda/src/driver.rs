@@ -18,6 +18,7 @@ use crate::context::{self, Context, check};
 use crate::graph::Graph;
 use crate::launch::{Code, Function, Launcher, Module};
 use crate::memory::{self, Memory, Staging};
+use crate::overlap::Processors;
 
 /// With fewer multiplications than this in any product, cuBLASLt could not win back the time that loading it takes.
 const LIBRARY_PRODUCTS: usize = 1 << 30;
@@ -133,8 +134,9 @@ impl Driver for Cuda {
 
     unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle> {
         let (&overlaps, image) = binary.split_last().ok_or_else(|| error!(Internal, "a kernel's binary is empty"))?;
+        let overlap = (overlaps == 1).then(|| Processors::of(&self.info.capabilities));
         // SAFETY: the caller vouches for the binary.
-        let module = unsafe { Module::load(self.context()?, image, kernel.interface(), overlaps == 1) }?;
+        let module = unsafe { Module::load(self.context()?, image, kernel.interface(), overlap) }?;
         Ok(Arc::new(Function { buffers: kernel.interface().buffers.clone(), code: Code::Kernel(module) }))
     }
 

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys;
 use frit_gpu::driver::{Command, downcast};
@@ -13,6 +14,7 @@ use frit_ir::Result;
 use crate::blas::Product;
 use crate::context::{Context, check};
 use crate::memory::address;
+use crate::overlap::Processors;
 
 /// What a command's function is.
 pub struct Function {
@@ -31,8 +33,10 @@ pub struct Module {
     function: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
-    /// Whether it waits for earlier launches by itself, so that it may start before they end.
-    overlaps: bool,
+    /// Nothing unless it waits for earlier launches by itself, so that it may start before they end.
+    overlap: Option<Processors>,
+    /// What the driver was last told. It is a hint, so threads that disagree lose only time.
+    gives_up_cache: AtomicBool,
 }
 
 // SAFETY: modules and functions belong to the context, not to a thread, and never change once loaded.
@@ -50,19 +54,39 @@ impl Drop for Module {
 impl Module {
     /// # Safety
     /// `image` must be what NVRTC made of a kernel with this interface.
-    pub unsafe fn load(context: &Arc<Context>, image: &[u8], interface: &Interface, overlaps: bool) -> Result<Self> {
+    pub unsafe fn load(
+        context: &Arc<Context>,
+        image: &[u8],
+        interface: &Interface,
+        overlap: Option<Processors>,
+    ) -> Result<Self> {
         let (_current, entry) = (context.enter()?, CString::new(ENTRY).unwrap_or_default());
         let (threads, shared_bytes) = (interface.threads as u32, 4 * interface.shared_words as u32);
         let (context, mut module) = (Arc::clone(context), ptr::null_mut());
         let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let most = overlap.map_or(shared_bytes, |processors| processors.shared_bytes(1, shared_bytes));
         // SAFETY: the caller vouches that the image is whole, and the function is taken from the module that it gives.
         unsafe {
             check(sys::cuModuleLoadData(&mut module, image.as_ptr().cast()), "load a kernel")?;
-            let mut loaded = Self { context, module, function: ptr::null_mut(), threads, shared_bytes, overlaps };
+            let (function, gives_up_cache) = (ptr::null_mut(), AtomicBool::new(false));
+            let mut loaded = Self { context, module, function, threads, shared_bytes, overlap, gives_up_cache };
             check(sys::cuModuleGetFunction(&mut loaded.function, module, entry.as_ptr()), "load a kernel")?;
-            check(sys::cuFuncSetAttribute(loaded.function, most_shared, shared_bytes as i32), "reserve shared memory")?;
+            check(sys::cuFuncSetAttribute(loaded.function, most_shared, most as i32), "reserve shared memory")?;
             Ok(loaded)
         }
+    }
+
+    /// Readies it for a launch of this many groups, and gives the shared memory of each. The context must be current.
+    fn prepare(&self, groups: u32) -> Result<u32> {
+        let Some(processors) = self.overlap else { return Ok(self.shared_bytes) };
+        let gives_up_cache = processors.gives_up_cache(groups);
+        if self.gives_up_cache.swap(gives_up_cache, Ordering::Relaxed) != gives_up_cache {
+            let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            let percent = if gives_up_cache { 100 } else { -1 };
+            // SAFETY: the function lives as long as `self`.
+            check(unsafe { sys::cuFuncSetAttribute(self.function, attribute, percent) }, "reserve shared memory")?;
+        }
+        Ok(processors.shared_bytes(groups, self.shared_bytes))
     }
 }
 
@@ -114,10 +138,10 @@ impl Launcher {
             blockDimX: module.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: module.shared_bytes,
+            sharedMemBytes: module.prepare(command.groups)?,
             hStream: self.stream,
             attrs: &mut overlap,
-            numAttrs: module.overlaps.into(),
+            numAttrs: module.overlap.is_some().into(),
         };
         let arguments = self.pointers.as_mut_ptr();
         // SAFETY: there is a value for each of the kernel's parameters, and the driver copies those at once.

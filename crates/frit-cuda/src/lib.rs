@@ -14,6 +14,7 @@ mod libraries;
 mod memory;
 mod nvrtc;
 mod order;
+mod overlap;
 
 pub use context::devices;
 pub use driver::Cuda;

@@ -1,0 +1,64 @@
+//! How a launch that starts before the last one ends should use the processors' shared memory.
+
+use frit_gpu::Capabilities;
+
+/// What the driver keeps of the shared memory for each group.
+const RESERVED_BYTES: u32 = 1024;
+
+/// A kernel with this much shared memory works in tiles, and each of its groups keeps a processor busy.
+const TILED_BYTES: u32 = 4096;
+
+/// With more groups than this for each processor, the ones that start late even the work out.
+const FEW_GROUPS: u32 = 6;
+
+/// A launch with no more groups than this for each processor is over too soon to miss the first-level cache.
+const BRIEF_GROUPS: u32 = 4;
+
+/// A GPU's processors.
+#[derive(Clone, Copy)]
+pub struct Processors {
+    count: u32,
+    /// The shared memory of each.
+    bytes: u32,
+}
+
+impl Processors {
+    pub fn of(capabilities: &Capabilities) -> Self {
+        Self { count: capabilities.processors as u32, bytes: capabilities.shared_bytes as u32 + RESERVED_BYTES }
+    }
+
+    /// The shared memory to ask for, for each of `groups` that need `needed`. It is greatest for one group.
+    ///
+    /// Early groups go wherever there is room, and would crowd onto the processors that the last launch has left. Asking
+    /// for more than they need lets no processor take more than its share.
+    pub fn shared_bytes(self, groups: u32, needed: u32) -> u32 {
+        let (share, excluding) =
+            (groups.div_ceil(self.count), |groups: u32| self.bytes / groups - RESERVED_BYTES + 256);
+        // Where only two fit as it is, the second place is better left to the next launch.
+        let may_crowd = share <= FEW_GROUPS && (TILED_BYTES..excluding(3)).contains(&needed);
+        if may_crowd { needed.max(excluding(share + 1) / 128 * 128) } else { needed }
+    }
+
+    /// Whether a launch should have as little first-level cache as can be. A processor must be idle to divide its memory
+    /// anew between that and shared memory, so launches only overlap where they agree.
+    pub fn gives_up_cache(self, groups: u32) -> bool {
+        groups <= BRIEF_GROUPS * self.count
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use frit_gpu::Language;
+
+    use super::*;
+
+    #[test]
+    fn a_processor_fits_its_share_of_the_groups_and_no_more() {
+        let processors = Processors::of(&Capabilities::typical(Language::Cuda));
+        let fitting = |groups, needed| processors.bytes / (processors.shared_bytes(groups, needed) + RESERVED_BYTES);
+        assert_eq!([1, 132, 133, 264, 265, 792].map(|groups| fitting(groups, 16 << 10)), [1, 1, 2, 2, 3, 6]);
+        for (groups, needed) in [(793, 16 << 10), (100, 0), (100, 96 << 10), (600, 60 << 10)] {
+            assert_eq!(processors.shared_bytes(groups, needed), needed);
+        }
+    }
+}
