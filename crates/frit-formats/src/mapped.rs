@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use frit_ir::{Context, Result, Storage, ensure};
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 
 /// A file that is mapped read-only. Its pages are read when they are first touched.
 pub struct MappedFile(Mmap);
@@ -41,6 +41,16 @@ impl Storage for MappedFile {
             let _ = unsafe { self.0.unchecked_advise_range(advice, range.start, range.len()) };
         }
     }
+}
+
+/// A copy of `bytes` in huge pages, where the system gives them. Reading at random places then finds its pages at once.
+pub fn copy_to_huge_pages(bytes: &[u8]) -> Result<Arc<dyn Storage>> {
+    let mut pages = MmapMut::map_anon(bytes.len()).context(|| "cannot copy a tensor")?;
+    // This is only advice, so a failure is of no consequence.
+    #[cfg(target_os = "linux")]
+    let _ = pages.advise(memmap2::Advice::HugePage);
+    pages.copy_from_slice(bytes);
+    Ok(InMemory::share(pages))
 }
 
 /// Bytes that are already in memory, such as a `Vec<u8>` or a `&'static [u8]`.

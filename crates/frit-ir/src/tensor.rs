@@ -32,16 +32,30 @@ impl<T: Element> Storage for Frozen<T> {
     }
 }
 
-/// Writable memory that is aligned for every element type.
-struct Words(Vec<u64>);
+/// Writable memory that is aligned for every element type, and the position that it starts at.
+struct Words(Vec<u64>, usize);
+
+impl Words {
+    /// The bytes of a cache line.
+    const LINE: usize = 64;
+
+    /// Zeros. Many start on a cache line, since a vector that straddles two takes twice as long to read or write.
+    fn zeroed(bytes: usize) -> Option<Self> {
+        let slack = if bytes >= 16 * Self::LINE { Self::LINE - 8 } else { 0 };
+        let mut words: Vec<u64> = bytemuck::allocation::try_zeroed_vec((bytes + slack).div_ceil(8)).ok()?;
+        let start = (words.as_ptr().addr().wrapping_neg() % Self::LINE).min(slack) / 8;
+        words.truncate(start + bytes.div_ceil(8));
+        Some(Self(words, start))
+    }
+}
 
 impl Storage for Words {
     fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(&self.0[self.1..])
     }
 
     fn bytes_mut(&mut self) -> Option<&mut [u8]> {
-        Some(bytemuck::cast_slice_mut(&mut self.0))
+        Some(bytemuck::cast_slice_mut(&mut self.0[self.1..]))
     }
 }
 
@@ -87,7 +101,7 @@ impl Tensor {
     /// A tensor of rank zero.
     pub fn scalar(value: impl Into<Scalar>) -> Self {
         let value = value.into();
-        let storage = Arc::new(Words(vec![value.bits()]));
+        let storage = Arc::new(Words(vec![value.bits()], 0));
         Self { dtype: value.dtype(), shape: Vec::new(), storage, range: 0..value.dtype().size() }
     }
 
@@ -95,9 +109,10 @@ impl Tensor {
     pub fn zeros(dtype: DType, shape: &[usize], limits: &Limits) -> Result<Self> {
         let bytes = byte_size(dtype, shape)?;
         limits.check_memory(bytes, format_args!("a tensor of {dtype}{}", List(shape)))?;
-        let words = bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(8))
-            .map_err(|()| error!(Memory, "out of memory: a tensor of {dtype}{} needs {}", List(shape), Bytes(bytes)))?;
-        Ok(Self { dtype, shape: shape.to_vec(), storage: Arc::new(Words(words)), range: 0..bytes })
+        let words = Words::zeroed(bytes).ok_or_else(|| {
+            error!(Memory, "out of memory: a tensor of {dtype}{} needs {}", List(shape), Bytes(bytes))
+        })?;
+        Ok(Self { dtype, shape: shape.to_vec(), storage: Arc::new(words), range: 0..bytes })
     }
 
     /// A tensor whose elements are `element(0)`, `element(1)` and so on, each cast to `dtype`.

@@ -172,3 +172,12 @@ fn a_long_chain_needs_no_deep_stack() {
         [Tensor::vector(vec![-1])]
     );
 }
+
+#[test]
+fn large_tensors_start_on_a_cache_line() {
+    for count in 256..280 {
+        let mut tensor = Tensor::zeros(DType::F32, &[count], &Limits::default()).unwrap();
+        let bytes = tensor.bytes_mut().unwrap();
+        assert_eq!((bytes.as_ptr().addr() % 64, bytes.len()), (0, 4 * count));
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use frit_formats::mapped::MappedFile;
+use frit_formats::mapped::{MappedFile, copy_to_huge_pages};
 use frit_formats::matrix_market::Matrix;
 use frit_formats::onnx::{Axis, read_value};
 use frit_formats::tensors;
@@ -13,6 +13,10 @@ use frit_ir::{Context, DType, Result, Tensor, bail, ensure};
 use crate::convert::convert;
 use crate::runner::Runner;
 use crate::{Port, Value, ValueType};
+
+/// From this size on, an input that is copied gets huge pages, as NumPy's arrays do.
+const LARGE_BYTES: usize = 4 << 20;
+const CACHE_LINE: usize = 64;
 
 /// The inputs of one run.
 #[derive(Debug, Default)]
@@ -80,13 +84,19 @@ impl Feed {
             self.notes.push(format!("converted input {:?} from {} to {dtype}", port.name, tensor.dtype()));
             value = converted.into();
         }
-        // The elements in a `.pb` file lie anywhere, and a session would copy them for every run.
-        if let Value::Tensor(tensor) = &mut value
-            && !tensor.bytes().as_ptr().addr().is_multiple_of(tensor.dtype().size())
-        {
-            let mapped = tensor.clone();
-            tensor.bytes_mut()?;
-            mapped.release();
+        // The elements in a `.pb` file lie anywhere. A session would copy them for every run, or read them slowly.
+        if let Value::Tensor(tensor) = &mut value {
+            let (mapped, is_large) = (tensor.clone(), tensor.bytes().len() >= LARGE_BYTES);
+            let alignment = if is_large { CACHE_LINE } else { tensor.dtype().size() };
+            if !mapped.bytes().as_ptr().addr().is_multiple_of(alignment) {
+                *tensor = match is_large {
+                    true => {
+                        Tensor::from_storage(mapped.dtype(), mapped.shape(), copy_to_huge_pages(mapped.bytes())?, 0)?
+                    }
+                    false => Tensor::from_bytes(mapped.dtype(), mapped.shape(), mapped.bytes())?,
+                };
+                mapped.release();
+            }
         }
         self.values.retain(|(name, _)| *name != port.name);
         self.values.push((port.name.clone(), value));

@@ -11,7 +11,7 @@ use super::{EDGES, NODES, assert_no_stored_messages, check, count, floats, indic
 const WIDTH: usize = 24;
 
 fn dim(length: usize) -> Dim {
-    length.into()
+    format!("n{length}").as_str().into()
 }
 
 struct Export {
@@ -105,9 +105,9 @@ fn products_on_the_edges_move_to_the_nodes() -> Result<()> {
         let mut e = Export::new()?;
         let [to, from] = e.ends()?;
         let both = e.g.binary(Binary::Sub, from, to).and_then(|gap| e.g.concat(&[to, gap], 1))?;
-        let mut messages = e.linear(both, [2 * WIDTH, 40]).and_then(|hidden| e.g.unary(Unary::Tanh, hidden))?;
+        let mut messages = e.linear(both, [2 * WIDTH, 30]).and_then(|hidden| e.g.unary(Unary::Tanh, hidden))?;
         if layers == 2 {
-            messages = e.linear(messages, [40, 33])?;
+            messages = e.linear(messages, [30, 33])?;
         }
         let result = e.reduce(messages, kind)?;
         e.check_fused(result)?;
@@ -122,7 +122,7 @@ fn split_and_concatenated_messages_are_not_stored() -> Result<()> {
         let [to, from] = e.ends()?;
         let both = e.g.concat(&[to, from], 1)?;
         let messages = if splits {
-            let (whole, half) = if multiplies { (e.linear(both, [2 * WIDTH, 62])?, 31) } else { (from, 12) };
+            let (whole, half) = if multiplies { (e.linear(both, [2 * WIDTH, 38])?, 19) } else { (from, 12) };
             let gate = e.g.slice(whole, 1, 0, half).and_then(|gate| e.g.unary(Unary::Tanh, gate))?;
             e.g.slice(whole, 1, half, half).and_then(|value| e.g.binary(Binary::Mul, gate, value))?
         } else {
