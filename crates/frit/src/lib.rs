@@ -85,10 +85,23 @@ pub mod __private {
     pub use crate::tensor::{from_ir, to_ir};
 }
 
+/// The manual's Rust examples, as tests.
 #[cfg(doctest)]
-#[doc = include_str!("../guide/rust.md")]
-struct Guide;
+mod manual {
+    #[doc = include_str!("../guide/README.md")]
+    struct Readme;
 
-#[cfg(all(doctest, feature = "gpu"))]
-#[doc = include_str!("../guide/kernels.md")]
-struct KernelGuide;
+    #[doc = include_str!("../guide/rust.md")]
+    struct Rust;
+
+    #[doc = include_str!("../guide/graphs.md")]
+    struct Graphs;
+
+    #[cfg(feature = "gpu")]
+    #[doc = include_str!("../guide/gpu.md")]
+    struct Gpus;
+
+    #[cfg(feature = "gpu")]
+    #[doc = include_str!("../guide/kernels.md")]
+    struct Kernels;
+}
