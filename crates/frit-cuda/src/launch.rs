@@ -111,8 +111,8 @@ impl Launcher {
         }
         let module = match &downcast::<Function>(&command.function)?.code {
             Code::Kernel(module) => module,
-            // SAFETY: the caller vouches for the context and the ranges.
             Code::Library(product) => {
+                // SAFETY: the caller vouches for the context and the ranges.
                 return unsafe { product.enqueue(&self.values, &command.parameters, self.stream) };
             }
         };

@@ -53,6 +53,7 @@ impl<'a> Outline<'a> {
 pub type Membership = Result<usize, String>;
 
 /// The families of a program's steps, and each step's membership.
+#[expect(clippy::mutable_key_type, reason = "an operator hashes its subgraphs by their addresses")]
 pub fn generate(
     program: &Program,
     device: (&Capabilities, Precision),

@@ -40,19 +40,22 @@ pub unsafe fn time(
     times: &mut [f64],
 ) -> Result<()> {
     let driver = loaded.gpu.driver();
-    let seconds_each = |commands: &[Command], repeats: usize| {
+    let seconds_each = |commands: &[Command], repeats: usize, replays: usize| {
         let recording =
             driver.record(&commands.iter().cycle().take(repeats * commands.len()).cloned().collect::<Vec<_>>())?;
         driver.synchronize()?;
-        let start = Instant::now();
-        // SAFETY: the caller vouches for the commands, which outlive the wait.
-        unsafe { driver.replay(&recording) }?;
-        driver.synchronize().map(|()| start.elapsed().as_secs_f64() / repeats as f64)
+        (0..replays).try_fold(f64::INFINITY, |least, _| {
+            let start = Instant::now();
+            // SAFETY: the caller vouches for the commands, which outlive the wait.
+            unsafe { driver.replay(&recording) }?;
+            driver.synchronize().map(|()| least.min(start.elapsed().as_secs_f64() / repeats as f64))
+        })
     };
     for dispatches in dispatches.chunk_by(|a, b| a.step == b.step) {
         let (step, (own, rest)) = (dispatches[0].step, commands.split_at(dispatches.len()));
-        let (once, is_repeatable) = (seconds_each(own, 1)?, loaded.program.steps[step].overwrites.is_none());
-        times[step] += if once < BRIEF && is_repeatable { seconds_each(own, REPEATS)? } else { once };
+        let (once, is_repeatable) = (seconds_each(own, 1, 1)?, loaded.program.steps[step].overwrites.is_none());
+        // A recording's first replay also uploads it, which takes longer than a brief kernel does.
+        times[step] += if once < BRIEF && is_repeatable { seconds_each(own, REPEATS, 2)? } else { once };
         commands = rest;
     }
     Ok(())

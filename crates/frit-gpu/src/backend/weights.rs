@@ -48,6 +48,7 @@ impl Store {
 
 impl Loader<'_> {
     /// For each buffer of `program`, its elements on the device if it is a weight.
+    #[expect(clippy::mutable_key_type, reason = "an operator hashes its subgraphs by their addresses")]
     pub fn upload(&mut self, program: &Program) -> Result<Vec<Option<Arc<Buffer>>>> {
         let key = |buffer: &frit_compiler::Buffer| match &buffer.home {
             Home::Weight(weight) => Some((weight.clone(), buffer.dtype)),
