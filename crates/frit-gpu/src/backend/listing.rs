@@ -23,9 +23,9 @@ struct Sources(Vec<StepReport>);
 
 impl Listing {
     fn list(&self, mut program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
-        layout::turn_weights(&mut program, &self.capabilities, self.precision)?;
-        precision::narrow(&mut program, self.precision);
-        for family in family::generate(&program, (&self.capabilities, self.precision), true)?.0 {
+        let precision = precision::narrow(&mut program, self.precision);
+        layout::turn_weights(&mut program, &self.capabilities, precision)?;
+        for family in family::generate(&program, (&self.capabilities, precision), true)?.0 {
             for launch in family.kernels.launches {
                 let Code::Kernel(kernel) = launch.code else { continue };
                 let source = kernel.print(self.capabilities.language);

@@ -45,12 +45,12 @@ impl Loaded {
     pub fn new(mut program: Program, backend: &GpuBackend, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
         let (gpu, capabilities, selection) = (backend.gpu.clone(), backend.capabilities.clone(), backend.selection);
         let (start, bytes_before) = (Instant::now(), loader.bytes);
-        layout::turn_weights(&mut program, &capabilities, backend.precision)?;
-        precision::narrow(&mut program, backend.precision);
+        let precision = precision::narrow(&mut program, backend.precision);
+        layout::turn_weights(&mut program, &capabilities, precision)?;
 
         let make_kernels = || -> Result<_> {
             let (mut families, members) =
-                family::generate(&program, (&capabilities, backend.precision), selection != Selection::First)?;
+                family::generate(&program, (&capabilities, precision), selection != Selection::First)?;
             if selection == Selection::Fastest {
                 families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
             }

@@ -19,11 +19,14 @@ fn factors(step: &Step) -> Vec<&View> {
     }
 }
 
-pub fn narrow(program: &mut Program, precision: Precision) {
-    let dtype = match precision {
-        Precision::F16 => DType::F16,
-        Precision::Bf16 => DType::BF16,
-        _ => return,
+/// Narrows the program's buffers, and gives the precision that its products are done in.
+///
+/// A model whose factors all have 16 bits gets those at any precision. Its results then stay wide.
+pub fn narrow(program: &mut Program, asked: Precision) -> Precision {
+    let (precision, dtype) = match (asked, program.factor_type) {
+        (Precision::F16, _) | (Precision::F32 | Precision::Tf32, Some(DType::F16)) => (Precision::F16, DType::F16),
+        (Precision::Bf16, _) | (_, Some(DType::BF16)) => (Precision::Bf16, DType::BF16),
+        _ => return asked,
     };
     let can_narrow = |buffer: &frit_compiler::Buffer| {
         buffer.dtype == DType::F32 && matches!(buffer.home, Home::Arena | Home::Weight(_))
@@ -44,7 +47,7 @@ pub fn narrow(program: &mut Program, precision: Precision) {
             allowed[view.buffer.0] &= !is_mask && (is_factor || program.weight(view).is_none());
         }
     }
-    for step in &program.steps {
+    for step in program.steps.iter().filter(|_| precision == asked) {
         let carries = match &step.op {
             Op::Map(expr) => *expr == Expr::identity(DType::F32),
             op => matches!(op, Op::Pool { .. } | Op::Pad { .. } | Op::Resample(_) | Op::Normalize { .. }),
@@ -64,4 +67,5 @@ pub fn narrow(program: &mut Program, precision: Precision) {
         let size = |view: &View| buffers[view.buffer.0].dtype.size();
         step.overwrites = step.overwrites.filter(|&input| size(&step.inputs[input]) == size(&step.outputs[0]));
     }
+    precision
 }

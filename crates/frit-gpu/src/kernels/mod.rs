@@ -9,7 +9,6 @@
 
 mod attention;
 mod context;
-mod cores;
 mod indexing;
 mod layers;
 mod library;
@@ -17,11 +16,13 @@ mod map;
 mod operand;
 mod product;
 mod ranking;
+mod ring;
 mod rows;
 mod scan;
 mod sparse;
 mod team;
 mod tile;
+mod unfold;
 mod user;
 mod windows;
 

@@ -9,7 +9,7 @@ use super::context::Context;
 use super::operand::{Operand, Output};
 use super::team::Teams;
 use super::tile::{Factor, Share, Stage, multiply, pitch};
-use super::{Lowering, THREADS, cores, dividing, stretched, wide};
+use super::{Lowering, THREADS, dividing, ring, stretched, wide};
 use crate::lang::Value;
 
 /// With this many rows or fewer, reading the right side is all the work, and tiles would only add to it.
@@ -49,7 +49,7 @@ impl<'k> Target<'_, 'k> {
         match self {
             Self::Partial(partial) => partial.write(&[(0..1, part), (1..2, batch), (2..3, row), (3..4, column)], sums),
             Self::Whole(product, cx, output) => {
-                output.write(&product.position(cx, [batch, row, column]), &product.narrowed(sums));
+                output.write(&product.position(cx, [batch, row, column]), &narrowed(cx, sums));
             }
         }
     }
@@ -70,11 +70,16 @@ impl Product {
         if self.dtype().size() != 4 || columns.is_at_most(&FEW_ROWS.into()) {
             return self.direct(l);
         }
-        let cores = l.matrix_type().filter(|_| self.dtype() == DType::F32);
-        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, cores) {
+        let has_ring = self.dtype() == DType::F32 && l.capabilities.has_matrix_units();
+        // In full f32, the ring only gains where it copies both sides as they are.
+        let suits_ring = l.matrix_type().is_some() || self.left.runs_along_depth() && self.right.runs_along_depth();
+        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, has_ring && suits_ring) {
             (true, _) => self.direct(l),
-            (false, Some(dtype)) => cores::lower(l, self, dtype),
-            (false, None) => self.choose_tiles(l),
+            (false, true) if l.matrix_type().is_some() => ring::lower(l, self),
+            (false, true) => {
+                l.candidates(2, |l, index| if index == 0 { ring::lower(l, self) } else { self.choose_tiles(l) })
+            }
+            (false, false) => self.choose_tiles(l),
         })
     }
 
@@ -200,12 +205,8 @@ impl Product {
                     .for_each(|(sum, value)| sum.set(sum.get() + value));
             });
             let position = self.position(cx, cx.split(at, [&shape[1], &shape[2], &shape[3]]));
-            cx.output(lanes).write(&position, &self.narrowed(&sums.iter().map(|sum| sum.get()).collect::<Vec<_>>()));
+            cx.output(lanes).write(&position, &narrowed(cx, &sums.iter().map(|sum| sum.get()).collect::<Vec<_>>()));
         })
-    }
-
-    fn narrowed<'k>(&self, sums: &[Value<'k>]) -> Vec<Value<'k>> {
-        sums.iter().map(|sum| sum.cast(self.left.view.dtype)).collect()
     }
 
     /// A team of threads takes each element of the result, or each few neighbours if the right side lies that way.
@@ -235,9 +236,14 @@ impl Product {
             });
             let sums = team.exchange.reduce(sums.iter().map(|sum| sum.get()).collect(), |a, b| a + b);
             k.when(team.is_leader(), || {
-                cx.output(broad).write(&self.position(cx, [batch, row, columns * broad]), &self.narrowed(&sums));
+                cx.output(broad).write(&self.position(cx, [batch, row, columns * broad]), &narrowed(cx, &sums));
             });
             teams.groups(&count)
         })
     }
+}
+
+/// Sums, in the type of the step's factors.
+fn narrowed<'k>(cx: &Context<'k>, sums: &[Value<'k>]) -> Vec<Value<'k>> {
+    sums.iter().map(|sum| sum.cast(cx.lowering.step.inputs[0].dtype)).collect()
 }

@@ -8,6 +8,7 @@ use frit_ir::{Dim, Reduction, Result, Window};
 use super::context::Context;
 use super::product::Product;
 use super::tile::Factor;
+use super::unfold::Unfolding;
 use super::{Lowering, wide};
 use crate::lang::Value;
 
@@ -118,10 +119,24 @@ pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_tran
     if w.shape[last] == 1 && w.shape[0] == groups as i64 && groups > 1 {
         return sliding.per_channel(l, "depthwise", Reduction::Sum, Some(w));
     }
+    let Some(unfolding) = Unfolding::of(l, window).filter(|_| groups == 1 && !is_transposed) else {
+        return as_product(l, [x, w], sliding, groups);
+    };
+    l.candidates(2, |l, index| {
+        if index == 1 {
+            return as_product(l, [x, w], sliding.clone(), groups);
+        }
+        let ([x, w], window) = unfolding.lower(l)?;
+        let (taps, input) = (w.shape[1..last].to_vec(), x.shape[1..last].to_vec());
+        as_product(l, [&x, &w], Sliding { window, taps, input, ..sliding.clone() }, groups)
+    })
+}
 
+fn as_product(l: &mut Lowering<'_>, [x, w]: [&View; 2], sliding: Sliding, groups: usize) -> Result<()> {
+    let last = x.rank() - 1;
     // The filters become `[groups, outputs, taps.., inputs]`.
     let mut order: Vec<_> = (0..last + 2).collect();
-    if is_transposed {
+    if sliding.is_transposed {
         order.swap(1, last + 1);
     }
     let right = Factor { view: in_groups(w, 0, groups).transpose(&order), line_axes: 1..2, window: None };

@@ -92,11 +92,31 @@ impl<'k> Value<'k> {
             Unary::Sigmoid => over_one_plus_exp(x.like(1.0), -x),
             Unary::Silu => over_one_plus_exp(x, -x),
             Unary::Softplus => x.max(0.0) + (-x.unary(Unary::Abs)).unary(Unary::Exp).call(Function::Log1p, x.dtype),
+            Unary::Gelu if x.dtype == DType::F32 => x * x.normal_distribution(),
             Unary::Gelu => x * (x * FRAC_1_SQRT_2).unary(Unary::Erf).fma(0.5, 0.5),
             Unary::GeluTanh => over_one_plus_exp(x, (x * x).fma(0.044715, 1.0) * x * (-2.0 * FRAC_2_PI.sqrt())),
             _ => x.call(Function::Unary(function), x.dtype),
         };
         result.narrowed(self.dtype)
+    }
+
+    /// The share of a standard normal distribution that lies below this `f32`, in half the work of an error function.
+    fn normal_distribution(self) -> Self {
+        // A minimax fit to the tail's base-2 logarithm. It falls without end, and moves a GELU by less than 2e-8.
+        const FIT: [f64; 8] = [
+            -2.05023889e-6,
+            3.00660504e-5,
+            -1.42455407e-4,
+            -2.40918918e-4,
+            7.19629228e-3,
+            -5.25850132e-2,
+            -0.459180683,
+            -1.15110803,
+        ];
+        let size = self.unary(Unary::Abs);
+        let tail =
+            FIT[1..].iter().fold(self.like(FIT[0]), |sum, &term| sum.fma(size, term)).fma(size, -1.0).fast_exp2();
+        self.lt(0).select(tail, self.like(1.0) - tail)
     }
 
     /// A function of two values. In an unchecked kernel, a `u32` divisor is trusted not to be zero.

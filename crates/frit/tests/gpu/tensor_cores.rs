@@ -7,7 +7,12 @@ use crate::products::{finish, window};
 
 fn case_in(precision: Precision) -> Case {
     let mut case = Case::new();
-    (case.precision, case.tolerance) = (precision, if precision == Precision::Bf16 { 1.5e-2 } else { 2e-3 });
+    case.precision = precision;
+    case.tolerance = match precision {
+        Precision::F32 => case.tolerance,
+        Precision::Bf16 => 1.5e-2,
+        _ => 2e-3,
+    };
     case
 }
 
@@ -31,16 +36,16 @@ fn layers(precision: Precision, [rows, inner, columns]: [usize; 3], open: &[usiz
 #[test]
 fn products_by_warpgroups() {
     let reports = layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(|device| device.processors = 2);
-    assert_ran(&reports, "128 x 128 tiles on tensor cores");
+    assert_ran(&reports, "128 x 128 tiles");
     let reports = layers(Precision::Bf16, [9, 1096, 21], &[0]).check_on_tensor_cores(|_| ());
     assert_ran(&reports, "tensor cores, split in depth");
 }
 
 #[test]
 fn products_by_warps() {
-    assert_ran(&layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(older), "128 x 128 tiles on tensor");
-    assert_ran(&layers(Precision::Bf16, [7, 72, 40], &[]).check_on_tensor_cores(older), "tensor cores");
-    assert_ran(&layers(Precision::Tf32, [70, 132, 34], &[]).check_on_tensor_cores(|_| ()), "tensor cores");
+    assert_ran(&layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(older), "tensor cores");
+    assert_ran(&layers(Precision::Bf16, [7, 328, 40], &[]).check_on_tensor_cores(older), "tensor cores");
+    assert_ran(&layers(Precision::Tf32, [70, 300, 34], &[]).check_on_tensor_cores(|_| ()), "tensor cores");
 }
 
 #[test]
@@ -61,7 +66,11 @@ fn factors_in_any_layout() {
 
 #[test]
 fn convolutions() {
-    let mut case = case_in(Precision::F16);
+    [Precision::F16, Precision::F32].into_iter().for_each(convolve);
+}
+
+fn convolve(precision: Precision) {
+    let mut case = case_in(precision);
     let (planes, w) = (case.open(DType::F32, &[2, 3, 11, 12], &[0]), case.weight(&[16, 5, 5, 3]));
     let image = case.graph.transpose(planes, &[0, 2, 3, 1]).unwrap();
     let x = case.graph.apply(Op::Conv { window: window(&[(2, 1, 2, 2); 2]), groups: 1 }, &[image, w]).unwrap();
@@ -74,5 +83,17 @@ fn convolutions() {
         let product = case.graph.apply(op, &[x, w]).unwrap();
         finish(&mut case, product);
     }
-    assert_ran(&case.check_on_tensor_cores(|_| ()), "tensor cores");
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "unfolding");
+}
+
+#[test]
+fn a_model_in_half_precision_needs_no_asking() {
+    let mut case = Case::new();
+    case.tolerance = 2e-3;
+    let (x, w) = (case.open(DType::F16, &[9, 40], &[]), case.random(DType::F16, &[40, 24]));
+    let w = case.graph.constant(w).unwrap();
+    case.add(Op::MatMul, &[x, w]);
+    let reports = case.check_on_tensor_cores(|_| ());
+    assert_ran(&reports, "tensor cores");
+    assert_eq!(reports[0].weight_bytes, 2 * 40 * 24);
 }

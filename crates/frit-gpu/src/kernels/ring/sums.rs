@@ -1,4 +1,4 @@
-//! A tile of sums in the registers of a group, and the two ways that tensor cores add to it.
+//! A tile of sums in the registers of a group, and the three ways to add to it.
 
 use frit_ir::DType;
 
@@ -11,11 +11,23 @@ fn steps() -> impl Iterator<Item = usize> {
     (0..LINE_BYTES).step_by(STEP_BYTES).map(|bytes| bytes / 16)
 }
 
+/// What multiplies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unit {
+    /// Each thread by itself, in full `f32`.
+    Thread,
+    /// Tensor cores, from registers.
+    Warp,
+    /// Tensor cores, straight from shared memory and in the background.
+    Warpgroup,
+}
+
 pub struct Sums<'k> {
     k: &'k Builder,
     dtype: DType,
-    /// Whether warpgroups multiply, rather than warps.
-    pub is_wide: bool,
+    unit: Unit,
+    /// This thread's row in every 8, and its pair of columns.
+    own: [Value<'k>; 2],
     /// The warp's first row and column in the tile.
     first: [Value<'k>; 2],
     /// For each 16 of the warp's rows, four for each 8 of its columns.
@@ -23,20 +35,51 @@ pub struct Sums<'k> {
 }
 
 impl<'k> Sums<'k> {
-    pub fn new(k: &'k Builder, dtype: DType, tile: Tile, is_wide: bool) -> Self {
-        // A warp reads its own rows and columns from shared memory, so a square share reads least.
-        let across = if is_wide { 1 } else { (tile.columns / 32).min(2).max(tile.columns / 64) };
+    pub fn new(k: &'k Builder, dtype: DType, tile: Tile, unit: Unit) -> Self {
+        // Each unit reads its own rows and columns from shared memory, so a square share reads least.
+        let across = match unit {
+            Unit::Thread => tile.columns / 32,
+            Unit::Warp => (tile.columns / 32).min(2).max(tile.columns / 64),
+            Unit::Warpgroup => 1,
+        };
+        let lane = k.thread() % WARP;
+        // Shared memory serves a warp twice as fast if threads 1 apart, or else those 2 apart, read the same bytes.
+        let own = if unit == Unit::Thread { [lane / 2 % 8, lane / 16 * 2 + lane % 2] } else { [lane / 4, lane % 4] };
         let (warp, columns) = (k.thread() / WARP, tile.columns / across);
         let band = |_| (0..columns / 2).map(|_| k.variable(k.constant(0f32))).collect();
         let first = [warp / across * (16 * across), warp % across * columns];
-        Self { k, dtype, is_wide, first, bands: (0..across).map(band).collect() }
+        Self { k, dtype, unit, own, first, bands: (0..across).map(band).collect() }
     }
 
-    /// Adds the product of the tiles in a slot. A wide one is only started.
+    /// Adds the product of the tiles in a slot. A warpgroup only starts to.
     pub fn add(&self, [left, right]: &[Feed<'_, 'k>; 2], slot: Value<'k>) {
-        if !self.is_wide {
-            return steps().for_each(|chunk| self.add_by_warps(left, right, slot, chunk));
+        match self.unit {
+            Unit::Thread => self.k.repeat(0, left.ring.width, 1, |chunk| self.add_by_threads(left, right, slot, chunk)),
+            Unit::Warp => steps().for_each(|chunk| self.add_by_warps(left, right, slot, chunk)),
+            Unit::Warpgroup => self.add_by_warpgroups(left, right, slot),
         }
+    }
+
+    fn add_by_threads(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, slot: Value<'k>, chunk: Value<'k>) {
+        let load = |feed: &Feed<'_, 'k>, line: Value<'k>, further: usize| {
+            feed.ring
+                .memory
+                .load(feed.ring.index(line, chunk) + slot * (feed.lines * feed.ring.width) + further * feed.ring.width)
+        };
+        let rows: Vec<_> =
+            (0..2 * self.bands.len()).map(|at| load(left, self.first[0] + self.own[0], 8 * at)).collect();
+        for at in 0..self.bands[0].len() / 2 {
+            let column = load(right, self.first[1] + self.own[1] * 2 + at % 2, at / 2 * 8);
+            for (depth, &factor) in column.iter().enumerate() {
+                for (down, row) in rows.iter().enumerate() {
+                    let sum = self.bands[down / 2][at / 2 * 4 + down % 2 * 2 + at % 2];
+                    sum.set(row[depth].fma(factor, sum.get()));
+                }
+            }
+        }
+    }
+
+    fn add_by_warpgroups(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, slot: Value<'k>) {
         let (k, sums) = (self.k, &self.bands[0]);
         let firsts = [slot * left.lines + k.thread() / WARPGROUP * 64, slot * right.lines];
         k.begin_products(sums);
@@ -70,7 +113,7 @@ impl<'k> Sums<'k> {
 
     /// Waits until at most `pending` calls of [`Sums::add`] are still at work.
     pub fn wait(&self, pending: usize) {
-        if self.is_wide {
+        if self.unit == Unit::Warpgroup {
             self.k.await_products(pending, &self.bands[0]);
         }
     }
@@ -84,8 +127,7 @@ impl<'k> Sums<'k> {
 
     /// This thread's runs of sums, each with its row and its first column in the tile.
     pub fn runs(&self, run: usize) -> Vec<([Value<'k>; 2], Vec<Value<'k>>)> {
-        let lane = self.k.thread() % WARP;
-        let (row, column, mut runs) = (self.first[0] + lane / 4, self.first[1] + lane % 4 * run, Vec::new());
+        let (row, column, mut runs) = (self.first[0] + self.own[0], self.first[1] + self.own[1] * run, Vec::new());
         for (down, band) in self.bands.iter().enumerate() {
             for (across, blocks) in band.chunks(2 * run).enumerate() {
                 for half in 0..2 {
