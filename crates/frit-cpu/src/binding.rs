@@ -1,11 +1,15 @@
 //! One segment of a program at given sizes: its kernels, and where their operands lie.
 
+use std::collections::hash_map::Entry;
 use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use frit_compiler::plan::Plan;
 use frit_compiler::{BufferId, Placement, Program, View};
 use frit_ir::{Context, Limits, List, Op, Result, Sizes, byte_size};
 use frit_simd::{Kernel, Layout};
+use rustc_hash::FxHashMap;
 
 use crate::bands::{Bands, Finder};
 use crate::loaded::{Loaded, Method};
@@ -22,6 +26,8 @@ pub struct Thunk {
 
 pub enum Body {
     Step(Box<dyn Kernel>),
+    /// A kernel that holds no weights, and so serves all of a step's twins.
+    Shared(Arc<dyn Kernel>),
     /// Several steps with no barrier between them.
     Bands(Box<Bands>),
 }
@@ -30,6 +36,7 @@ impl Body {
     pub fn kernel(&self) -> &dyn Kernel {
         match self {
             Self::Step(kernel) => &**kernel,
+            Self::Shared(kernel) => &**kernel,
             Self::Bands(bands) => &**bands,
         }
     }
@@ -37,7 +44,7 @@ impl Body {
     /// The algorithm of each step.
     pub fn describe(&self) -> Vec<String> {
         match self {
-            Self::Step(kernel) => vec![kernel.describe()],
+            Self::Step(_) | Self::Shared(_) => vec![self.kernel().describe()],
             Self::Bands(bands) => (0..bands.steps()).map(|member| bands.describe_step(member)).collect(),
         }
     }
@@ -94,8 +101,14 @@ impl Binding {
     pub fn build_kernels(&mut self, loaded: &Loaded, segment: usize) -> Result<()> {
         let (steps, sizes) = (loaded.program.segments[segment].clone(), self.sizes.clone());
         let label = |position: usize| loaded.program.steps[position].label();
-        let resolved = steps.clone().map(|position| Resolved::of(loaded, position, &sizes).context(|| label(position)));
-        let resolved: Vec<_> = resolved.collect::<Result<_>>()?;
+        let mut resolved: Vec<Option<Rc<Resolved>>> = Vec::with_capacity(steps.len());
+        for position in steps.clone() {
+            resolved.push(match loaded.twins[position].checked_sub(steps.start).and_then(|at| resolved.get(at)) {
+                Some(twin) => twin.clone(),
+                None => Resolved::of(loaded, position, &sizes).context(|| label(position))?.map(Rc::new),
+            });
+        }
+        let mut shared = FxHashMap::<usize, Arc<dyn Kernel>>::default();
         let finder = Finder::new(loaded, segment, &sizes, &self.plan, &resolved);
 
         let mut position = steps.start;
@@ -107,23 +120,28 @@ impl Binding {
                 position += count;
                 continue;
             }
-            match (method, &resolved[position - steps.start]) {
+            match (method, resolved[position - steps.start].as_deref()) {
                 (Method::Host(_), _) => self.stages.push(Stage::Host(position)),
                 (Method::Kernel(_), None) => {}
                 (Method::Kernel(prepared), Some(Resolved { offsets, layouts })) => {
-                    let kernel = prepared
-                        .bind(&Bound::new(loaded.machine, step, &sizes, layouts))
-                        .context(|| label(position))?;
+                    let bind = || {
+                        prepared.bind(&Bound::new(loaded.machine, step, &sizes, layouts)).context(|| label(position))
+                    };
+                    let body = match shared.entry(loaded.twins[position]) {
+                        _ if (0..step.inputs.len()).any(|input| prepared.holds(input)) => Body::Step(bind()?),
+                        Entry::Occupied(kernel) => Body::Shared(kernel.get().clone()),
+                        Entry::Vacant(place) => Body::Shared(place.insert(bind()?.into()).clone()),
+                    };
                     let operands =
                         method.operands(step).map(|(at, view)| (view.buffer, offsets[at] * view.dtype.size()));
-                    self.add_thunk(position, Body::Step(kernel), operands);
+                    self.add_thunk(position, body, operands);
                 }
             }
             position += 1;
         }
         let kernels = self.thunks.iter_mut().filter_map(|thunk| match &mut thunk.body {
             Body::Step(kernel) => Some(&mut **kernel),
-            Body::Bands(_) => None,
+            Body::Shared(_) | Body::Bands(_) => None,
         });
         frit_simd::chain_prefetches(kernels, loaded.machine.threads());
         Ok(())

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use frit_compiler::plan::Planner;
 use frit_compiler::{Executable, Home, Program, Step, View};
 use frit_ir::{Context, ErrorKind, Op, Result, Tensor};
+use rustc_hash::FxHashMap;
 
 use crate::Machine;
 use crate::ops::{self, Prepared};
@@ -26,6 +27,9 @@ pub struct Loaded {
     pub planner: Planner,
     /// One for each step.
     pub methods: Vec<Method>,
+    /// For each step, the first that differs from it only in which buffers it touches. The layers of a model repeat, so
+    /// binding is done once for each of these.
+    pub twins: Vec<usize>,
     /// For each buffer, its elements if it is a weight that some step reads as it is.
     pub weights: Vec<Option<Arc<Tensor>>>,
     /// The size of the weights, those of subprograms included.
@@ -73,8 +77,22 @@ impl Loaded {
         });
         let weights = weights.collect::<Result<_>>()?;
         let (planner, weight_bytes) = (Planner::new(&program), loader.bytes - bytes_before);
-        Ok(Arc::new(Self { machine: loader.machine, program, planner, methods, weights, weight_bytes }))
+        let twins = twins(&program, &methods);
+        Ok(Arc::new(Self { machine: loader.machine, program, planner, methods, twins, weights, weight_bytes }))
     }
+}
+
+fn twins(program: &Program, methods: &[Method]) -> Vec<usize> {
+    let mut firsts = FxHashMap::default();
+    let first = |(position, (step, method)): (usize, (_, &Method))| {
+        let (step, Method::Kernel(_)): (&Step, _) = (step, method) else { return position };
+        let views = step
+            .views()
+            .map(|view| (view.dtype, &view.offset, &view.shape, &view.strides, &program.buffer(view).count));
+        let epilogue = step.epilogue.as_ref().map(|epilogue| &epilogue.expr);
+        *firsts.entry((&step.op, epilogue, step.inputs.len(), views.collect::<Vec<_>>())).or_insert(position)
+    };
+    program.steps.iter().zip(methods).enumerate().map(first).collect()
 }
 
 impl Executable for Loaded {

@@ -10,6 +10,7 @@ mod purpose;
 mod tests;
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
@@ -68,7 +69,7 @@ pub struct Finder<'a> {
     loaded: &'a Loaded,
     sizes: &'a Sizes,
     first: usize,
-    resolved: &'a [Option<Resolved>],
+    resolved: &'a [Option<Rc<Resolved>>],
     steps: Vec<Option<RowStep>>,
     memory: Memory<'a>,
 }
@@ -80,10 +81,10 @@ impl<'a> Finder<'a> {
         segment: usize,
         sizes: &'a Sizes,
         plan: &Plan,
-        resolved: &'a [Option<Resolved>],
+        resolved: &'a [Option<Rc<Resolved>>],
     ) -> Self {
         let (program, first) = (&loaded.program, loaded.program.segments[segment].start);
-        let row_step = |(at, resolved): (usize, &Option<Resolved>)| {
+        let row_step = |(at, resolved): (usize, &Option<Rc<Resolved>>)| {
             RowStep::of(&program.steps[first + at], &loaded.methods[first + at], resolved.as_ref()?)
         };
         let steps = resolved.iter().enumerate().map(row_step).collect();
