@@ -5,7 +5,8 @@ usage: python cpu_peers.py CASE ... [--frit PATH] [--threads N] [--set N] [--pee
 
 Prints each peer's median latency in ms (the best of the rounds) and its error against the case's
 expected outputs. With --frit, also Frit's, and how many times faster it is than the best f32 peer.
-With --vary, a named axis has another length in every run, and the latency is the mean over all its lengths.
+With --vary, a named axis has another length in every run, and the latency is the mean over all its lengths. Frit then
+makes up its inputs with other named axes of 1, so choose a data set that has those too.
 """
 
 import argparse
@@ -120,8 +121,8 @@ def race(case: Path, args: argparse.Namespace) -> dict[str, dict[str, float]]:
     }
     if args.frit:
         data = case / f"test_data_set_{args.set}"
-        commands["frit"] = [args.frit, "bench", str(case / "model.onnx"), "--inputs", str(data), "--json", *shared]
-        commands["frit"] += ["--runs", str(len(lengths(args.vary)[1]))] if args.vary else []
+        requests = ["--runs", str(len(lengths(args.vary)[1]))] if args.vary else ["--inputs", str(data)]
+        commands["frit"] = [args.frit, "bench", str(case / "model.onnx"), *requests, "--json", *shared]
     best: dict[str, dict[str, float]] = {}
     for _ in range(args.rounds):
         for peer, command in commands.items():

@@ -45,13 +45,13 @@ fn throughput(program: &Program, inputs: &[(&str, Tensor)], sessions: usize) -> 
     Ok(runs / start.elapsed().as_secs_f64())
 }
 
-/// The time that the process's living threads have spent on a core, where Linux tells it.
+/// The time that the threads other than this, the first, have spent on a core, where Linux tells it.
 fn processor_time() -> Option<Duration> {
     let of_thread = |entry: std::io::Result<std::fs::DirEntry>| {
         let statistics = std::fs::read_to_string(entry.ok()?.path().join("schedstat")).ok()?;
         statistics.split(' ').next()?.parse().ok().map(Duration::from_nanos)
     };
-    std::fs::read_dir("/proc/self/task").ok()?.map(of_thread).sum()
+    std::fs::read_dir("/proc/self/task").ok()?.skip(1).map(of_thread).sum()
 }
 
 fn main() -> Result<()> {

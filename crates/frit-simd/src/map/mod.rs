@@ -12,6 +12,8 @@ use crate::{Fault, Isa, Kernel, Layout, Task};
 
 /// Four-byte elements in a cache line: the least that a block should take from each line that it touches.
 const LINE: usize = 16;
+/// The elements from which a plane's dispatch costs little.
+const FULL_PLANE: usize = 512;
 /// The elements in a block that is only copied, and so needs no registers.
 const COPY_BLOCK: usize = 4096;
 
@@ -58,10 +60,11 @@ impl Map {
         };
         let axes = outer.as_slice();
         let across = axes.iter().rposition(|axis| (0..inputs.len()).any(|at| is_across(axis, at)));
-        // Planes of a few elements would spend their time on dispatch.
-        let longest = (0..axes.len()).max_by_key(|&at| axes[at].len);
-        let is_small = axes.last().is_some_and(|rows| rows.len * columns.len < 4 * LINE);
-        let rows = outer.take(across.or(longest.filter(|_| is_small)));
+        // Planes of a few elements would spend their time on dispatch. The innermost axis that fills one keeps it compact.
+        let fills = |axis: &Axis| axis.len.saturating_mul(columns.len) >= FULL_PLANE;
+        let longer = axes.iter().rposition(fills).or((0..axes.len()).max_by_key(|&at| axes[at].len));
+        let is_small = axes.last().is_some_and(|rows| rows.len * columns.len <= FULL_PLANE / 4);
+        let rows = outer.take(across.or(longer.filter(|_| is_small)));
 
         let lanes = if program.copied_operand().is_some() { COPY_BLOCK } else { program.lanes() };
         let widest = if across.is_some() { lanes / LINE } else { lanes };

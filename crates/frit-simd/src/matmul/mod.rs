@@ -125,7 +125,9 @@ impl MatMul {
         let per_word = if pairs.is_some() { 2 } else { 1 };
         let copies_left = left_strides[1] != 1 && (pairs.is_some() || rows > 1 && columns > 2 * width);
         let copies_panels = match &panels {
-            Panels::Packed(matrix) => matrix.storage() != Storage::F32 && pairs.is_none() && rows > FEW_ROWS,
+            Panels::Packed(matrix) => {
+                matrix.storage() != Storage::F32 && pairs.is_none() && rows > FEW_ROWS && !isa.widens_for_free()
+            }
             Panels::Operand([stride, 1]) => rows > FEW_ROWS && stride.unsigned_abs() > width,
             Panels::Coded(_) | Panels::Operand(_) => true,
         };

@@ -1,4 +1,4 @@
-//! The register tile: the inner loop of matrix products, convolutions and attention.
+//! The register tile: the inner loop of matrix products and convolutions.
 //!
 //! A [`Strip`] is any number of rows times one [`Panel`] of columns. The left side is read where it lies, one value
 //! at a time, so it may have any strides. Each result is one chain of multiply-adds in the order of the depth, so its
@@ -48,6 +48,16 @@ impl Isa {
     /// The number of neighbouring panels that [`multiply_row`] takes.
     pub fn row_panels(self) -> usize {
         ROW_VECTORS * self.lanes() / self.panel_columns()
+    }
+
+    /// Whether a tile loses next to nothing by widening a panel each time that it reads it. AMD's cores convert in units
+    /// that don't multiply.
+    pub(crate) fn widens_for_free(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) | Self::Avx2(_) => pairs::is_amd(),
+            _ => false,
+        }
     }
 
     /// Whether a [`Panel`] may be stored in 16 bits.

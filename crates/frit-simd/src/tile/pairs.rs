@@ -99,7 +99,7 @@ impl PairDot {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn is_amd() -> bool {
+pub(super) fn is_amd() -> bool {
     // Asking traps to the hypervisor, so it is done once.
     static IS_AMD: std::sync::LazyLock<bool> =
         std::sync::LazyLock::new(|| __cpuid(0).ebx == u32::from_le_bytes(*b"Auth"));

@@ -52,7 +52,7 @@ fn a_joined_step_handles_a_large_table_and_a_node_with_most_of_the_edges() {
 }
 
 #[test]
-fn a_node_s_own_row_joins_the_product_of_its_aggregate() {
+fn own_rows_join_the_product_of_its_aggregate() {
     for (spelling, own_first) in [("sum", false), ("sum", true), ("concat", false), ("concat", true)] {
         let mut case = Case::new();
         let (x, list) = (case.floats(true, &[NODES, 37]), case.indices(true, &[2, EDGES], NODES));
