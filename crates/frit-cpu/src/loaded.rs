@@ -82,6 +82,7 @@ impl Loaded {
     }
 }
 
+#[expect(clippy::mutable_key_type, reason = "only control flow holds graphs, and it has no kernel")]
 fn twins(program: &Program, methods: &[Method]) -> Vec<usize> {
     let mut firsts = FxHashMap::default();
     let first = |(position, (step, method)): (usize, (_, &Method))| {
