@@ -75,7 +75,7 @@ impl Gpu {
 
     /// A new buffer of zeros.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let most = self.capabilities().allocation_bytes;
+        let most = self.capabilities().allocation_bytes.min(self.info().memory_bytes.unwrap_or(usize::MAX));
         let padded = bytes.max(1).checked_next_multiple_of(16).filter(|&padded| padded <= most).ok_or_else(|| {
             let (name, bytes, most) = (&self.info().name, Bytes(bytes), Bytes(most));
             error!(Memory, "a buffer of {bytes} is needed, and {name} has none above {most}: use smaller inputs")

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use frit_ir::{Bytes, Result, ensure, error};
 
@@ -67,8 +68,24 @@ pub trait Driver: Any + Send + Sync {
     /// As for [`Driver::launch`], and the memory and the kernels of the commands must still be alive.
     unsafe fn replay(&self, recording: &Handle) -> Result<()>;
 
+    /// Runs a recording on an idle device, and gives the time that it took: by the device's own clock if the driver reads
+    /// one, and otherwise by the host's.
+    ///
+    /// # Safety
+    /// As for [`Driver::replay`].
+    unsafe fn time(&self, recording: &Handle) -> Result<Duration> {
+        // SAFETY: the caller vouches for the recording.
+        time_on_host(self, || unsafe { self.replay(recording) })
+    }
+
     /// Waits until the queue is empty.
     fn synchronize(&self) -> Result<()>;
+}
+
+/// The time from when `enqueue` starts on an idle device until the device has done what it queued.
+pub fn time_on_host(driver: &(impl Driver + ?Sized), enqueue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+    let start = driver.synchronize().map(|()| Instant::now())?;
+    enqueue().and_then(|()| driver.synchronize()).map(|()| start.elapsed())
 }
 
 /// The driver's own type behind a handle.

@@ -4,8 +4,11 @@ use frit_gpu::{Capabilities, DeviceInfo, Language};
 use frit_ir::{Result, ensure};
 use wgpu::{Adapter, Backends, DeviceType, Features};
 
-/// The optional features that kernels use. Only hand-written MSL passes through.
-pub const FEATURES: Features = Features::SHADER_INT64.union(Features::SUBGROUP).union(Features::PASSTHROUGH_SHADERS);
+/// The optional features that kernels use, and those that benchmarks do: hand-written MSL, and the device's clock.
+pub const FEATURES: Features = Features::SHADER_INT64
+    .union(Features::SUBGROUP)
+    .union(Features::PASSTHROUGH_SHADERS)
+    .union(Features::TIMESTAMP_QUERY);
 
 /// The adapters that can run Frit's kernels: discrete GPUs first, and software last.
 pub fn adapters() -> Result<Vec<Adapter>> {

@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
 
-use frit_gpu::driver::{ALIGNMENT, Command, Handle, downcast};
+use frit_gpu::driver::{ALIGNMENT, Command, Handle, downcast, time_on_host};
 use frit_gpu::lang::Kernel;
 use frit_gpu::print::ENTRY;
 use frit_gpu::{DeviceInfo, Driver};
 use frit_ir::{Bytes, Error, Result, error};
-use wgpu::{BufferUsages, ErrorFilter};
+use wgpu::{BufferUsages, ComputePassTimestampWrites as Timestamps, ErrorFilter};
 
 use crate::adapters::{FEATURES, adapters, describe};
 
@@ -148,21 +149,26 @@ impl Wgpu {
         commands.iter().zip(spans).map(dispatch).collect()
     }
 
+    /// One pass that runs the dispatches.
+    fn encode(&self, dispatches: &[Dispatch], timestamp_writes: Option<Timestamps<'_>>) -> wgpu::CommandEncoder {
+        let mut encoder = self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default());
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+        for Dispatch { pipeline, bindings, groups } in dispatches {
+            let rows = groups.div_ceil(self.grid_width);
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, bindings, &[]);
+            pass.dispatch_workgroups(groups.div_ceil(rows), rows, 1);
+        }
+        drop(pass);
+        encoder
+    }
+
     fn submit(&self, mut dispatches: &[Dispatch]) {
         // A short first batch gets the GPU going.
         let mut batch = BATCH / 8;
         while !dispatches.is_empty() {
             let (now, later) = dispatches.split_at(batch.min(dispatches.len()));
-            let mut encoder = self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default());
-            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-            for Dispatch { pipeline, bindings, groups } in now {
-                let rows = groups.div_ceil(self.grid_width);
-                pass.set_pipeline(pipeline);
-                pass.set_bind_group(0, bindings, &[]);
-                pass.dispatch_workgroups(groups.div_ceil(rows), rows, 1);
-            }
-            drop(pass);
-            self.queue.submit([encoder.finish()]);
+            self.queue.submit([self.encode(now, None).finish()]);
             (dispatches, batch) = (later, BATCH.min(2 * batch));
         }
     }
@@ -325,6 +331,29 @@ impl Driver for Wgpu {
         self.attempt("replay a recording", || {
             downcast::<Vec<Dispatch>>(recording).map(|dispatches| self.submit(dispatches))
         })
+    }
+
+    unsafe fn time(&self, recording: &Handle) -> Result<Duration> {
+        if !self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+            // SAFETY: the caller vouches for the recording.
+            return time_on_host(self, || unsafe { self.replay(recording) });
+        }
+        self.synchronize()?;
+        let resolved = self.attempt("time a recording", || {
+            let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 2 };
+            let query_set = &self.device.create_query_set(&descriptor);
+            let ends =
+                Timestamps { query_set, beginning_of_pass_write_index: Some(0), end_of_pass_write_index: Some(1) };
+            let mut encoder = self.encode(downcast::<Vec<Dispatch>>(recording)?, Some(ends));
+            let resolved = self.buffer(16, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
+            encoder.resolve_query_set(query_set, 0..2, &resolved, 0);
+            self.queue.submit([encoder.finish()]);
+            Ok(Arc::new(resolved) as Handle)
+        })?;
+        let mut ticks = [0u64; 2];
+        self.read(&resolved, 0, bytemuck::cast_slice_mut(&mut ticks))?;
+        let nanoseconds = ticks[1].saturating_sub(ticks[0]) as f64 * f64::from(self.queue.get_timestamp_period());
+        Ok(Duration::from_nanos(nanoseconds as u64))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -74,7 +74,7 @@ pub mod __private {
     #[cfg(feature = "cuda")]
     pub use crate::gpu::interop::{cuda_address, cuda_borrow, cuda_stream, cuda_synchronize_all};
     #[cfg(feature = "gpu")]
-    pub use crate::gpu::tensor::device_buffer;
+    pub use crate::gpu::{launch::time_recording, tensor::device_buffer};
     pub use crate::memory::{machine_memory, parse_size};
     pub use crate::model::model_from_ir;
     pub use crate::port::declared_type;

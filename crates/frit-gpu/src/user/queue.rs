@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use frit_ir::{Result, Signature, ensure};
 use rustc_hash::FxHashSet;
@@ -10,7 +11,7 @@ use rustc_hash::FxHashSet;
 use crate::backend::{DeviceTensor, Epoch};
 use crate::driver::{Command, Handle};
 use crate::lang::Kernel;
-use crate::{Buffer, Faults, Gpu};
+use crate::{Buffer, Driver, Faults, Gpu};
 
 thread_local! {
     static IS_RECORDING: Cell<bool> = const { Cell::new(false) };
@@ -162,14 +163,22 @@ impl Recording {
 
     /// Queues its launches.
     pub fn replay(&self) -> Result<()> {
+        // SAFETY: each command came from a `Launch`, and is kept, with its memory and its kernel.
+        self.run(|driver, handle| unsafe { driver.replay(handle) })
+    }
+
+    /// Runs its launches, and gives the time that they took, as [`Driver::time`] does.
+    pub fn time(&self) -> Result<Duration> {
+        // SAFETY: as for a replay.
+        self.run(|driver, handle| unsafe { driver.time(handle) })
+    }
+
+    fn run<T: Default>(&self, run: impl FnOnce(&dyn Driver, &Handle) -> Result<T>) -> Result<T> {
         refuse_while_recording("replay another")?;
         let Recorder { queue, can_fault, epochs, .. } = &self.recorded;
         let is_current = epochs.iter().all(Epoch::is_current);
         ensure!(is_current, Shape, "a tensor has been given another type or shape since it was recorded: record again");
-        let Some(handle) = &self.handle else { return Ok(()) };
-        // SAFETY: each command came from a `Launch`, and is kept, with its memory and its kernel.
-        unsafe { queue.gpu.driver().replay(handle) }?;
-        queue.is_suspect.fetch_or(*can_fault, Ordering::AcqRel);
-        Ok(())
+        let Some(handle) = &self.handle else { return Ok(T::default()) };
+        run(queue.gpu.driver(), handle).inspect(|_| _ = queue.is_suspect.fetch_or(*can_fault, Ordering::AcqRel))
     }
 }

@@ -1,10 +1,11 @@
 //! Generated kernels beside hand-written twins, which take four floats in each thread and update their first operand.
 //!
-//! Both arms are recorded and replayed on the same memory, so the host's work and the placement of pages are the same.
+//! Both arms are recorded and replayed on the same memory, so the placement of pages is the same. On wgpu, where encoding
+//! a dispatch takes about as long as running it, they are timed by the device's clock.
 
-use std::time::Instant;
+use std::time::Duration;
 
-use frit::__private::device_buffer;
+use frit::__private::{device_buffer, time_recording};
 use frit::gpu::{DeviceTensor, Gpu};
 use frit::{DType, Kernel, Result, Tensor};
 use frit_gpu::driver::{Command, Handle};
@@ -52,9 +53,9 @@ impl Twin {
         Ok(Self { recording: gpu.driver().record(&vec![command.clone(); launches])?, gpu, _command: command })
     }
 
-    fn replay(&self) -> Result<()> {
+    fn time(&self) -> Result<Duration> {
         // SAFETY: a twin stays below its count of vectors, which both buffers hold.
-        unsafe { self.gpu.driver().replay(&self.recording) }
+        unsafe { self.gpu.driver().time(&self.recording) }
     }
 }
 
@@ -85,19 +86,17 @@ pub fn run(gpu: &Gpu, is_small: bool) -> Result<()> {
                 let ours = gpu.launch(&kernel, [&a, &b], &a).and_then(|()| a.download())?;
                 a.write(start.view())?;
                 let once = Twin::record(&source, [&a, &b], 1)?;
-                let difference = largest_difference(&ours, &once.replay().and_then(|()| a.download())?)?;
+                let difference = largest_difference(&ours, &once.time().and_then(|_| a.download())?)?;
                 assert!(difference <= 1e-5 && ours != start, "{}: the twins differ by {difference}", kernel.name());
 
                 let generated =
                     gpu.record(|pass| (0..launches).try_for_each(|_| pass.launch(&kernel, [&a, &b], &a)))?;
                 let twin = Twin::record(&source, [&a, &b], launches)?;
-                let arms: [&dyn Fn() -> Result<()>; 2] = [&|| generated.replay(), &|| twin.replay()];
+                let arms: [&dyn Fn() -> Result<Duration>; 2] = [&|| time_recording(&generated), &|| twin.time()];
                 let times = medians(|round| {
                     let mut times = [Default::default(); 2];
                     for arm in [round % 2, 1 - round % 2] {
-                        let clock = Instant::now();
-                        arms[arm]().and_then(|()| gpu.synchronize())?;
-                        times[arm] = clock.elapsed();
+                        times[arm] = arms[arm]()?;
                     }
                     Ok(times)
                 })?;

@@ -115,6 +115,11 @@ impl Recording {
     }
 }
 
+/// Runs a recording on the idle GPU, and gives the time that it took.
+pub fn time_recording(recording: &Recording) -> Result<std::time::Duration> {
+    recording.0.time()
+}
+
 impl fmt::Debug for Pass<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pass").finish_non_exhaustive()

@@ -5,7 +5,7 @@
 mod cache;
 #[cfg(feature = "cuda")]
 pub(crate) mod interop;
-mod launch;
+pub(crate) mod launch;
 mod sources;
 pub(crate) mod tensor;
 
