@@ -152,6 +152,9 @@ impl<'k> Operand<'_, 'k> {
     }
 }
 
+/// For each of an epilogue's operands, its lanes if they have been read.
+pub type Ahead<'k> = Vec<Option<Vec<Value<'k>>>>;
+
 /// A step's result, and what happens to it on its way to memory.
 pub struct Output<'a, 'k> {
     expr: Option<&'k Expr>,
@@ -162,9 +165,19 @@ pub struct Output<'a, 'k> {
 impl<'k> Output<'_, 'k> {
     /// Applies the epilogue to the lanes that start at `position`, and writes them.
     pub fn write(&self, position: Position<'_, 'k>, values: &[Value<'k>]) {
+        self.write_with(position, values, &[]);
+    }
+
+    /// For each of the epilogue's operands that `is_wanted`, the lanes that start at `position`.
+    pub fn read_ahead(&self, position: Position<'_, 'k>, is_wanted: impl Fn(&View) -> bool) -> Ahead<'k> {
+        self.operands.iter().map(|operand| is_wanted(&operand.view).then(|| operand.read(position))).collect()
+    }
+
+    /// [`Output::write`], where some operands have been read already.
+    pub fn write_with(&self, position: Position<'_, 'k>, values: &[Value<'k>], ahead: &[Option<Vec<Value<'k>>>]) {
         let Some(expr) = self.expr else { return self.target.write(position, values) };
-        let mut args = vec![values.to_vec()];
-        args.extend(self.operands.iter().map(|operand| operand.read(position)));
+        let read = |at: usize| ahead.get(at).cloned().flatten().unwrap_or_else(|| self.operands[at].read(position));
+        let args: Vec<_> = [values.to_vec()].into_iter().chain((0..self.operands.len()).map(read)).collect();
         self.target.write(position, &self.target.cx.evaluate(expr, &args, values.len()));
     }
 

@@ -9,7 +9,7 @@ use frit_compiler::View;
 use frit_ir::{DType, Dim, Reduction, Result, Scalar, Unary};
 
 use super::context::Context;
-use super::operand::{Operand, Output};
+use super::operand::{Ahead, Operand, Output};
 use super::team::{Team, Teams};
 use super::{Lowering, THREADS, wide};
 use crate::lang::Value;
@@ -27,31 +27,52 @@ const LEAST_PARTS: usize = 4;
 struct Phase<'a> {
     /// The fold that it does. The last launch does none, and writes the results.
     fold: usize,
+    parts: &'a Dim,
     /// The elements of each part but the last.
     length: &'a Dim,
     /// For each fold, `[rows, parts]` of its values and of their positions.
     partial: &'a [[View; 2]],
 }
 
+/// The step's input, as rows.
+struct Rows<'a> {
+    name: &'a str,
+    /// With the spanned axes last.
+    x: View,
+    /// The first of those.
+    split: usize,
+    order: Vec<usize>,
+    count: Dim,
+    length: Dim,
+    lanes: usize,
+    /// Whether a row's result has length 1.
+    is_reduced: bool,
+}
+
+/// An access that a thread keeps in registers.
+struct Kept<'k> {
+    column: Value<'k>,
+    is_inside: Value<'k>,
+    /// The epilogue's operands that are the same in every row.
+    ahead: Ahead<'k>,
+}
+
 /// One thread's share of a row.
 struct Row<'a, 'k> {
     cx: &'a Context<'k>,
+    rows: &'a Rows<'a>,
+    x: &'a Operand<'a, 'k>,
+    output: &'a Output<'a, 'k>,
     team: Team<'a, 'k>,
-    /// With the spanned axes last.
-    x: Operand<'a, 'k>,
-    /// The first of those.
-    split: usize,
-    order: &'a [usize],
-    length: Dim,
+    /// The threads of the team.
+    size: usize,
     number: Value<'k>,
     part: Value<'k>,
-    phase: Option<Phase<'a>>,
+    phase: Option<&'a Phase<'a>>,
     /// The folds so far.
     folds: Cell<usize>,
-    /// The elements that the team takes in one step.
-    stride: usize,
-    /// For each step, its column, whether that is in the row, and its elements. Empty if the row is read each time.
-    kept: Vec<(Value<'k>, Value<'k>, Vec<Value<'k>>)>,
+    /// Each access with its elements. Empty if the row is read each time.
+    kept: Vec<(&'a Kept<'k>, Vec<Value<'k>>)>,
 }
 
 /// Adds the launches of `write`, which does this many `folds` of a row and then writes its result.
@@ -61,79 +82,100 @@ fn launch(
     (axes, folds): (&[usize], usize),
     write: impl for<'a, 'k> Fn(&Row<'a, 'k>),
 ) -> Result<()> {
-    let x = &l.step.inputs[0];
+    let (x, processors) = (&l.step.inputs[0], l.capabilities.processors);
     let mut order: Vec<_> = (0..x.rank()).collect();
     order.sort_by_key(|axis| (axes.contains(axis), x.strides[*axis] == 1));
     let is_reduced = l.step.outputs[0].shape != x.shape;
     let (x, split) = (x.transpose(&order), x.rank() - axes.len());
-    let (rows, length) = (Dim::product(&x.shape[..split]), Dim::product(&x.shape[split..]));
+    let (count, length) = (Dim::product(&x.shape[..split]), Dim::product(&x.shape[split..]));
     let is_across = x.strides[..split].last().is_some_and(|stride| *stride == 1);
     let lanes = if is_across || axes.is_empty() { 1 } else { l.row_lanes(&x) };
-    let teams = Teams::new(&rows, &length.div_floor(lanes), !is_across, l.capabilities.processors);
+    let teams = Teams::new(&count, &length.div_floor(lanes), !is_across, processors);
+    let rows = Rows { name, x, split, order, count, length, lanes, is_reduced };
+
     let stride = teams.size * lanes;
-    let add = |l: &mut Lowering<'_>, parts: &Dim, phase: Option<Phase<'_>>| {
-        let name = format!("{name}, {} threads for each {}", teams.size, if phase.is_some() { "part" } else { "row" });
-        l.launch(&name, THREADS, |cx| {
-            let (team, x, length) = (teams.join(cx, &(parts * &rows)), cx.operand(&x, lanes), length.clone());
-            let [part, number] =
-                if *parts == 1 { [cx.k.index(0), team.row] } else { cx.split(team.row, [parts, &rows]) };
-            let (folds, kept) = Default::default();
-            let mut row = Row { cx, team, x, split, order: &order, length, number, part, phase, folds, stride, kept };
-            row.keep(teams.size);
-            write(&row);
-            teams.groups(&(parts * &rows))
-        })
-    };
-    let to_fill = Dim::from(4 * l.capabilities.processors * THREADS / teams.size).div_floor(rows.maximum(1));
-    let wanted = to_fill.minimum(length.div_floor(stride * LEAST_STEPS));
+    let to_fill = Dim::from(4 * processors * THREADS / teams.size).div_floor(rows.count.maximum(1));
+    let wanted = to_fill.minimum(rows.length.div_floor(stride * LEAST_STEPS));
     l.choose(&wanted, LEAST_PARTS - 1, |l, is_whole| {
         if is_whole {
-            return add(l, &Dim::ONE, None);
+            return rows.launch(l, teams, None, &write);
         }
-        let own = length.div_ceil(stride).div_ceil(wanted.maximum(1)).maximum(1) * stride;
-        let parts = length.div_ceil(&own);
-        let mut scratch = |dtype| l.scratch(dtype, &[rows.clone(), parts.clone()]);
-        let partial: Vec<_> = (0..folds).map(|_| [wide(x.dtype), DType::U32].map(&mut scratch)).collect();
+        let length = rows.length.div_ceil(stride).div_ceil(wanted.maximum(1)).maximum(1) * stride;
+        let parts = rows.length.div_ceil(&length);
+        let mut scratch = |dtype| l.scratch(dtype, &[rows.count.clone(), parts.clone()]);
+        let partial: Vec<_> = (0..folds).map(|_| [wide(rows.x.dtype), DType::U32].map(&mut scratch)).collect();
         (0..=folds).try_for_each(|fold| {
             let parts = if fold == folds && is_reduced { &Dim::ONE } else { &parts };
-            add(l, parts, Some(Phase { fold, length: &own, partial: &partial }))
+            rows.launch(l, teams, Some(&Phase { fold, parts, length: &length, partial: &partial }), &write)
         })
     })
 }
 
-impl<'a, 'k> Row<'a, 'k> {
+impl Rows<'_> {
+    fn launch(
+        &self,
+        l: &mut Lowering<'_>,
+        teams: Teams,
+        phase: Option<&Phase<'_>>,
+        write: &impl for<'a, 'k> Fn(&Row<'a, 'k>),
+    ) -> Result<()> {
+        let (parts, size) = (phase.map_or(&Dim::ONE, |phase| phase.parts), teams.size);
+        let (count, share) = (parts * &self.count, if phase.is_some() { "part" } else { "row" });
+        l.launch(&format!("{}, {size} threads for each {share}", self.name), THREADS, |cx| {
+            let (x, team) = (&cx.operand(&self.x, self.lanes), teams.join(cx, &count));
+            let lanes = if self.is_reduced { 1 } else { self.lanes };
+            let output = &cx.rearranged_output(lanes, |view| view.transpose(&self.order));
+            let kept = if phase.is_some() { Vec::new() } else { self.kept(cx, output, (team.member, size)) };
+            cx.await_earlier_launches();
+            let [part, number] =
+                if *parts == 1 { [cx.k.index(0), team.row] } else { cx.split(team.row, [parts, &self.count]) };
+            let folds = Cell::new(0);
+            let mut row = Row { cx, rows: self, x, output, team, size, number, part, phase, folds, kept: Vec::new() };
+            row.kept = kept.iter().map(|kept| (kept, row.read(kept.is_inside.select(kept.column, 0)))).collect();
+            write(&row);
+            teams.groups(&count)
+        })
+    }
+
+    /// The accesses of a member of a team of this size, if they are few enough to stay in registers.
+    fn kept<'k>(&self, cx: &Context<'k>, output: &Output<'_, 'k>, (member, size): (Value<'k>, usize)) -> Vec<Kept<'k>> {
+        let length = self.length.as_usize().filter(|length| length.div_ceil(size) <= KEPT).unwrap_or(0);
+        let is_shared = |view: &View| {
+            let is_weight = cx.lowering.program.weight(view).is_some();
+            is_weight && !self.is_reduced && view.strides[..self.split].iter().all(|stride| *stride == 0)
+        };
+        let access = |start: usize| {
+            let column = member * self.lanes + start;
+            let is_inside = if start + size * self.lanes <= length { cx.k.constant(true) } else { column.lt(length) };
+            let ahead = output.read_ahead(&[(self.split..self.order.len(), is_inside.select(column, 0))], is_shared);
+            Kept { column, is_inside, ahead }
+        };
+        (0..length).step_by(size * self.lanes).map(access).collect()
+    }
+}
+
+impl<'k> Row<'_, 'k> {
     fn dtype(&self) -> DType {
         wide(self.x.view.dtype)
     }
 
     fn position(&self, column: Value<'k>) -> [(std::ops::Range<usize>, Value<'k>); 2] {
-        [(0..self.split, self.number), (self.split..self.order.len(), column)]
+        [(0..self.rows.split, self.number), (self.rows.split..self.rows.order.len(), column)]
     }
 
     fn read(&self, column: Value<'k>) -> Vec<Value<'k>> {
         self.x.read(&self.position(column)).into_iter().map(|value| value.cast(self.dtype())).collect()
     }
 
-    /// Reads this thread's share into registers, if it is short enough in a team of this size.
-    fn keep(&mut self, size: usize) {
-        let is_short = |length: &usize| length.div_ceil(size) <= KEPT && self.phase.is_none();
-        let length = self.length.as_usize().filter(is_short).unwrap_or(0);
-        for start in (0..length).step_by(self.stride) {
-            let column = self.team.member * self.x.lanes + start;
-            let is_inside = if start + self.stride <= length { self.cx.k.constant(true) } else { column.lt(length) };
-            self.kept.push((column, is_inside, self.read(is_inside.select(column, 0))));
-        }
-    }
-
-    /// Calls `visit` with each of this thread's accesses, and its first column.
-    fn for_each(&self, visit: impl Fn(Value<'k>, &[Value<'k>])) {
-        let (k, length) = (self.cx.k, self.cx.size(&self.length));
+    /// Calls `visit` with the first column of each of this thread's accesses, its elements, and what has been read ahead.
+    fn for_each(&self, visit: impl Fn(Value<'k>, &[Value<'k>], &Ahead<'k>)) {
+        let (k, length) = (self.cx.k, self.cx.size(&self.rows.length));
         if self.kept.is_empty() {
-            let own = self.phase.as_ref().map_or(length, |phase| self.cx.size(phase.length));
+            let own = self.phase.map_or(length, |phase| self.cx.size(phase.length));
             let (first, end) = (self.part * own + self.team.member * self.x.lanes, (self.part * own + own).min(length));
-            k.repeat(first, end, self.stride, |column| visit(column, &self.read(column)));
+            k.repeat(first, end, self.size * self.x.lanes, |column| visit(column, &self.read(column), &Vec::new()));
         }
-        self.kept.iter().for_each(|(column, is_inside, values)| k.when(*is_inside, || visit(*column, values)));
+        self.kept.iter().for_each(|(kept, values)| k.when(kept.is_inside, || visit(kept.column, values, &kept.ahead)));
     }
 
     /// `initial` joined with the `term` of each element and its column. Those have a value, and may have a position.
@@ -144,27 +186,27 @@ impl<'a, 'k> Row<'a, 'k> {
         combine: impl Fn(&[Value<'k>], &[Value<'k>]) -> Vec<Value<'k>>,
     ) -> Vec<Value<'k>> {
         let (cx, fold) = (self.cx, self.folds.replace(self.folds.get() + 1));
-        if self.phase.as_ref().is_some_and(|phase| phase.fold < fold) {
+        if self.phase.is_some_and(|phase| phase.fold < fold) {
             return initial;
         }
         let totals: Vec<_> = initial.iter().map(|&value| cx.k.variable(value)).collect();
         let current = || totals.iter().map(|total| total.get()).collect::<Vec<_>>();
         let add = |term: Vec<_>| totals.iter().zip(combine(&current(), &term)).for_each(|(total, new)| total.set(new));
-        match self.phase.as_ref().filter(|phase| phase.fold > fold).map(|phase| &phase.partial[fold][..totals.len()]) {
+        match self.phase.filter(|phase| phase.fold > fold).map(|phase| &phase.partial[fold][..totals.len()]) {
             Some(partial) => {
-                cx.k.repeat(self.team.member, cx.size(&partial[0].shape[1]), self.stride / self.x.lanes, |part| {
+                cx.k.repeat(self.team.member, cx.size(&partial[0].shape[1]), self.size, |part| {
                     add(partial
                         .iter()
                         .flat_map(|view| cx.operand(view, 1).read(&[(0..1, self.number), (1..2, part)]))
                         .collect());
                 });
             }
-            None => self.for_each(|column, values| {
+            None => self.for_each(|column, values, _| {
                 values.iter().enumerate().for_each(|(lane, &value)| add(term(value, column + lane)));
             }),
         }
         let joined = self.team.exchange.reduce_jointly(current(), &combine);
-        if let Some(phase) = self.phase.as_ref().filter(|phase| phase.fold == fold) {
+        if let Some(phase) = self.phase.filter(|phase| phase.fold == fold) {
             cx.k.when(self.team.is_leader(), || {
                 for (&value, view) in joined.iter().zip(&phase.partial[fold]) {
                     cx.operand(view, 1).write(&[(0..1, self.number), (1..2, self.part)], &[value]);
@@ -183,36 +225,34 @@ impl<'a, 'k> Row<'a, 'k> {
             return total;
         }
         total
-            / if total.dtype().is_float() { self.cx.size(&self.length) } else { self.cx.divisor(&self.length) }
-                .cast(total.dtype())
+            / if total.dtype().is_float() {
+                self.cx.size(&self.rows.length)
+            } else {
+                self.cx.divisor(&self.rows.length)
+            }
+            .cast(total.dtype())
     }
 
-    /// Whether this launch is the one that writes the results.
-    fn is_last(&self) -> bool {
-        self.phase.as_ref().is_none_or(|phase| phase.fold == phase.partial.len())
-    }
-
-    fn output(&self, lanes: usize) -> Output<'a, 'k> {
-        self.cx.rearranged_output(lanes, |view: &View| view.transpose(self.order))
+    /// Runs `write` where `condition` holds, if this is the launch that writes the results.
+    fn when_writing(&self, condition: Value<'k>, write: impl FnOnce()) {
+        if self.phase.is_none_or(|phase| phase.fold == phase.partial.len()) {
+            self.cx.k.when(condition, write);
+        }
     }
 
     /// Writes a result of the row's own length.
     fn write_each(&self, result: impl Fn(Value<'k>) -> Value<'k>) {
-        if !self.is_last() {
-            return;
-        }
-        let output = self.output(self.x.lanes);
-        self.cx.k.return_if(!self.team.is_needed);
-        self.for_each(|column, values| {
-            output.write(&self.position(column), &values.iter().map(|&value| result(value)).collect::<Vec<_>>());
+        self.when_writing(self.team.is_needed, || {
+            self.for_each(|column, values, ahead| {
+                let results: Vec<_> = values.iter().map(|&value| result(value)).collect();
+                self.output.write_with(&self.position(column), &results, ahead);
+            });
         });
     }
 
     /// Writes a result of length 1.
     fn write_one(&self, value: Value<'k>) {
-        if self.is_last() {
-            self.cx.k.when(self.team.is_leader(), || self.output(1).write(&[(0..self.split, self.number)], &[value]));
-        }
+        self.when_writing(self.team.is_leader(), || self.output.write(&[(0..self.rows.split, self.number)], &[value]));
     }
 }
 

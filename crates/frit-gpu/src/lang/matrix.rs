@@ -32,6 +32,7 @@ pub(crate) enum Instruction {
     Multiply(DType),
     LoadBlocks { is_transposed: bool },
     RoundToTf32,
+    Any,
     Copy,
     CommitCopies,
     AwaitCopies(usize),
@@ -157,6 +158,12 @@ impl Builder {
     pub fn round_to_tf32(&self, word: Value<'_>) -> Value<'_> {
         let [rounded] = self.native(Instruction::RoundToTf32, DType::U32, &[], &[word]);
         rounded
+    }
+
+    /// Whether `condition` is true in any thread of the warp, which must all come here together.
+    pub fn any(&self, condition: Value<'_>) -> Value<'_> {
+        let [word] = self.native(Instruction::Any, DType::U32, &[], &[condition.cast(DType::U32)]);
+        word.gt(0)
     }
 
     /// Starts copying a 16-byte access from a buffer to shared memory. Unless `is_real`, it writes zeros and reads nothing.

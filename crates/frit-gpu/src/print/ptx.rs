@@ -19,6 +19,10 @@ pub fn text(instruction: Instruction, written: usize, read: usize) -> String {
             format!("ldmatrix.sync.aligned.m8n8.x{written}{transposed}.shared.b16 {}, [%{written}];", list(0..written))
         }
         Instruction::RoundToTf32 => "{.reg .f32 x; mov.b32 x, %1; cvt.rna.tf32.f32 %0, x;}".to_owned(),
+        Instruction::Any => {
+            "{.reg .pred any; setp.ne.u32 any, %1, 0; vote.sync.any.pred any, any, -1; selp.u32 %0, 1, 0, any;}"
+                .to_owned()
+        }
         Instruction::Copy => "cp.async.cg.shared.global [%0], [%1], 16, %2;".to_owned(),
         Instruction::CommitCopies => "cp.async.commit_group;".to_owned(),
         Instruction::AwaitCopies(pending) => format!("cp.async.wait_group {pending};"),

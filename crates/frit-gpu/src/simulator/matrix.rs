@@ -59,7 +59,7 @@ impl Pending {
 impl Group<'_> {
     pub fn native(&mut self, instruction: Instruction, out: &[usize], args: &[Term], active: &[usize]) -> Result<()> {
         let together = match instruction {
-            Instruction::Multiply(_) | Instruction::LoadBlocks { .. } => WARP,
+            Instruction::Multiply(_) | Instruction::LoadBlocks { .. } | Instruction::Any => WARP,
             Instruction::PublishShared => 1,
             _ if instruction.needs_warpgroups() => WARPGROUP,
             _ => 1,
@@ -106,6 +106,10 @@ impl Group<'_> {
                     (first..first + WARP).for_each(|thread| self.set(sum, thread, self.get(initial, thread)));
                 }
                 self.add_product(warp, dtype, [&self.held(warp, &args[..4]), &self.held(warp, &args[4..6])], out);
+            }
+            Instruction::Any => {
+                let any = (first..first + WARP).any(|thread| self.get(args[0], thread) != 0);
+                (first..first + WARP).for_each(|thread| self.set(out[0], thread, any.into()));
             }
             Instruction::LoadBlocks { is_transposed } => {
                 for (block, lane) in (0..out.len()).flat_map(|block| (0..WARP).map(move |lane| (block, lane))) {

@@ -40,8 +40,8 @@ fn case(precision: Precision, shapes: &[Shape]) -> Case {
         let mut inputs =
             vec![operand([batch, m, d], false), operand([1, n, d], has_turned_keys), operand([batch, n, e], false)];
         if let Some(mask) = mask {
-            // The first query sees no key, and the second none in its first tile.
-            let bias = |at: usize| if at < n + 64 || at % 5 == 1 { mask } else { (at % 3) as f32 };
+            // The first query sees no key, and the second none in its first tile. The others' scores keep rising.
+            let bias = |at: usize| if at < n + 64 || at % 5 == 1 { mask } else { (at % 3 + at % n / 16 * 3) as f32 };
             let bias = Tensor::new(&[1, m, n], (0..m * n).map(bias).collect()).unwrap();
             inputs.push(case.given(bias, if is_open { &[1, 2] } else { &[] }));
         }
@@ -66,6 +66,12 @@ fn plain_attention() {
 }
 
 #[test]
+fn plain_attention_for_many_queries() {
+    let shapes = [Shape { mask: Some(f32::NEG_INFINITY), ..shape(131, 43, [7, 37]) }, shape(256, 520, [4, 4])];
+    assert_ran(&case(Precision::F32, &shapes).check_as(|device| device.architecture = 0), "in registers");
+}
+
+#[test]
 fn attention_on_warpgroups() {
     let shapes = [
         shape(67, 200, [32, 32]),
@@ -77,7 +83,7 @@ fn attention_on_warpgroups() {
     let reports = case(Precision::F16, &shapes).check_on_tensor_cores(|_| ());
     ["warpgroups", "keys split"].iter().for_each(|words| assert_ran(&reports, words));
     let large = [Shape { mask: Some(f32::NEG_INFINITY), ..shape(131, 66, [64, 64]) }];
-    assert_ran(&case(Precision::Bf16, &large).check_on_tensor_cores(|device| device.processors = 1), "128 x ");
+    assert_ran(&case(Precision::Bf16, &large).check_on_tensor_cores(|device| device.processors = 1), "warpgroups");
 }
 
 #[test]

@@ -61,6 +61,19 @@ fn graphs_aggregate_without_storing_messages() {
 }
 
 #[test]
+fn a_table_that_is_gathered_often_is_narrowed_first() {
+    let mut case = Case::new();
+    (case.precision, case.tolerance) = (Precision::F16, 4e-3);
+    let (x, w) = (case.open(DType::F32, &[23, 128], &[0]), case.weight(&[128, 128]));
+    let (sources, targets) = (case.indices(&[131], 23), case.indices(&[131], 19));
+    let (messages, zeros) = (case.graph.gather(x, sources, 0), case.graph.fill(0f32, &[19.into(), 128.into()]));
+    let scatter = Op::Scatter { axis: 0, combine: Some(Reduction::Sum) };
+    let sums = case.graph.apply(scatter, &[zeros.unwrap(), targets, messages.unwrap()]).unwrap();
+    case.add(Op::MatMul, &[sums, w]);
+    assert_ran(&case.check(), "per thread; segment reduction");
+}
+
+#[test]
 fn long_rows_are_sorted_in_passes_and_summed_in_pieces() {
     let mut case = Case::new();
     // Rows that need one, two and three passes, between short ones.

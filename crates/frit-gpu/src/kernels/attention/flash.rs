@@ -13,10 +13,14 @@ use super::{Attention, Split, Weight};
 use crate::kernels::context::Context;
 use crate::kernels::operand::Operand;
 use crate::kernels::{Lowering, dividing};
-use crate::lang::{STEP_BYTES, Value, Variable, WARP};
+use crate::lang::{STEP_BYTES, Value, Variable, WARP, WARPGROUP};
 
 /// The rounds whose keys and values are in shared memory, or on their way there.
 const SLOTS: usize = 3;
+
+/// A row's sums are rescaled only when a score is this much above the one that they were taken against. That is rare after
+/// the first rounds, and the weights still fit in 16 bits.
+const SLACK: f64 = 4.0;
 
 /// The most bytes of a head. Its queries and its sums stay in registers.
 const MOST_HEAD_BYTES: usize = 512;
@@ -28,13 +32,10 @@ pub struct Plan {
     dtype: DType,
     /// The sizes of a key and of a value.
     heads: [usize; 2],
-    warps: usize,
     /// The blocks of 16 queries that each warp has.
     blocks: usize,
     /// The keys of a round.
     tile: usize,
-    /// How many groups should fit on a processor, or zero.
-    resident: usize,
     /// Whether a score's scale can wait until its exponential is taken, which saves two operations of three.
     defers_scale: bool,
 }
@@ -57,6 +58,7 @@ struct Thread<'a, 'k> {
 struct Row<'k> {
     number: Value<'k>,
     is_inside: Value<'k>,
+    /// The score whose weight is 1. No score so far is more than [`SLACK`] above it.
     largest: Variable<'k>,
     /// Of this thread's weights alone.
     total: Variable<'k>,
@@ -93,37 +95,36 @@ impl Plan {
         let tile = if dtype == DType::F32 || bytes[0] + bytes[1] > MOST_HEAD_BYTES || is_short { 32 } else { 64 };
         let defers_scale = method != Method::Exact && attention.bias.is_none() && attention.scale > 0.0;
         let fits = SLOTS * tile * (bytes[0] + bytes[1]) <= l.capabilities.shared_bytes;
-        fits.then_some(Self { method, dtype, heads, warps: 4, blocks: 1, tile, resident: 0, defers_scale })
+        fits.then_some(Self { method, dtype, heads, blocks: 1, tile, defers_scale })
     }
 
     fn rows(self) -> usize {
-        16 * self.blocks * self.warps
+        16 * self.blocks * WARPGROUP / WARP
     }
 
     fn groups(self, attention: &Attention) -> Dim {
         &attention.batch * attention.rows.div_ceil(self.rows())
     }
 
-    /// With twice the queries in a group, which halves what is read of the keys and the values.
-    fn doubled(self) -> Self {
-        let is_small = self.heads.iter().all(|head| head * self.dtype.size() <= 128);
-        match self.method {
-            Method::Warps | Method::Exact if is_small => Self { blocks: 2, ..self },
-            _ => Self { warps: 8, ..self },
-        }
-    }
-
     pub fn lower(self, l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
-        let (large, processors) = (self.doubled(), l.capabilities.processors);
-        let unit = if self.defers_scale { 1.0 } else { LOG2_E };
-        let run = |l: &mut Lowering<'_>, plan: Self, parts: &Dim| {
-            attention.in_parts(l, (parts, plan.tile), unit, |l, split| plan.launch(l, attention, split))
+        let (unit, processors) = (if self.defers_scale { 1.0 } else { LOG2_E }, l.capabilities.processors);
+        let run = |l: &mut Lowering<'_>, plan: Self, groups: usize| {
+            let parts = attention.parts_for(groups * processors, &plan.groups(attention));
+            attention.in_parts(l, (&parts, plan.tile), unit, |l, split| plan.launch(l, attention, split))
         };
-        // A group of few queries would mostly multiply padding.
-        let work = large.groups(attention).minimum(attention.rows.div_floor(large.rows()) * (2 * processors));
-        l.choose(&work, 2 * processors - 1, |l, is_little| match is_little {
-            true => run(l, self, &attention.parts_to_fill(l, &self.groups(attention))),
-            false => run(l, large, &Dim::ONE),
+        // A warp reads all of a tile for itself, and does that half as often with two blocks. Warpgroups share the reads.
+        let (doubled, is_small) =
+            (Self { blocks: 2, ..self }, self.heads.iter().all(|head| head * self.dtype.size() <= 128));
+        if self.method == Method::Warpgroups || !is_small {
+            return run(l, self, 2);
+        }
+        l.candidates(2, |l, index| match index {
+            0 => run(l, self, 2),
+            _ => l.choose(
+                &attention.rows,
+                doubled.rows() - 1,
+                |l, are_few| if are_few { Ok(()) } else { run(l, doubled, 5) },
+            ),
         })
     }
 
@@ -135,9 +136,8 @@ impl Plan {
         };
         let name = format!("{} x {} tiles of scores on {units}{}", self.rows(), self.tile, split.suffix());
         let grid = [&split.parts, &attention.batch, &attention.rows.div_ceil(self.rows())];
-        l.launch(&name, self.warps * WARP, |cx| {
+        l.launch(&name, WARPGROUP, |cx| {
             let [part, batch, tile_row] = cx.split(cx.k.group(), grid);
-            cx.k.leave_room_for(self.resident);
             let mut thread =
                 Thread::new(cx, self, attention, [batch, tile_row], split.span(cx, part, &attention.key_count));
             thread.attend();
@@ -160,7 +160,8 @@ impl<'a, 'k> Thread<'a, 'k> {
         let row = |at: usize| Row {
             number: first_row + 8 * at,
             is_inside: cx.is_inside(first_row + 8 * at, &attention.rows, plan.rows()),
-            largest: k.variable(k.constant(f32::NEG_INFINITY)),
+            // Negative infinity would give NaN when it is subtracted from a masked score.
+            largest: k.variable(k.constant(f32::MIN)),
             total: k.variable(k.constant(0f32)),
         };
         let variables = |count: usize, dtype: DType| -> Vec<Vec<_>> {
@@ -279,10 +280,10 @@ impl<'a, 'k> Thread<'a, 'k> {
     }
 
     fn round(&self, slot: Value<'k>, first_key: Value<'k>, has_sums: bool) {
-        let (matrices, scale) = (&self.matrices, self.attention.scale);
+        let (k, matrices, scale) = (self.cx.k, &self.matrices, self.attention.scale);
         let bias = self.bias.as_ref().map(|bias| self.read_bias(bias, first_key));
         matrices.start(slot, true, has_sums);
-        let (mut blocks, mut decays) = (matrices.await_scores(has_sums), Vec::new());
+        let mut blocks = matrices.await_scores(has_sums);
         for (block, scores) in blocks.iter_mut().enumerate() {
             let scaled = scores.iter().enumerate().map(|(at, &score)| match &bias {
                 Some(bias) => score.fma(scale, bias[block][at]),
@@ -290,36 +291,51 @@ impl<'a, 'k> Thread<'a, 'k> {
                 None => score * scale,
             });
             *scores = self.mask(scaled.collect(), first_key);
-            decays.push([0, 1].map(|half| self.weigh(&self.rows[2 * block + half], half, scores)));
+        }
+
+        let own = |blocks: &[Vec<Value<'k>>], row: usize| -> Vec<_> {
+            of_row(row % 2, self.plan.tile / 2).map(|at| blocks[row / 2][at]).collect()
+        };
+        let factor = if self.plan.defers_scale { scale * LOG2_E } else { 1.0 };
+        let best: Vec<_> = (0..self.rows.len()).map(|row| tree(&own(&blocks, row), Value::fast_max) * factor).collect();
+        let outgrown = self.rows.iter().zip(&best).map(|(row, best)| best.gt(row.largest.get() + SLACK));
+        let shifts =
+            if has_sums { k.any(outgrown.fold(k.constant(false), |any, own| any | own)) } else { k.constant(true) };
+        let decays = k.guarded(shifts, &vec![k.constant(1f32); best.len()], || {
+            self.rows.iter().zip(best).map(|(row, best)| self.shift(row, best)).collect()
+        });
+        for (at, row) in self.rows.iter().enumerate() {
+            let (scores, largest) = (&mut blocks[at / 2], row.largest.get());
+            of_row(at % 2, scores.len()).for_each(|at| scores[at] = self.weight(scores[at], factor, largest));
+            row.total.set(row.total.get() + tree(&own(&blocks, at), |a, b| a + b));
         }
         if has_sums {
             matrices.await_sums();
+            k.when(shifts, || {
+                for (sums, decays) in matrices.sums.iter().zip(decays.chunks(2)) {
+                    sums.iter().enumerate().for_each(|(at, sum)| sum.set(sum.get() * decays[at / 2 % 2]));
+                }
+            });
         }
-        for (block, (weights, decays)) in blocks.iter().zip(decays).enumerate() {
-            for (at, sum) in matrices.sums[block].iter().enumerate().filter(|_| has_sums) {
-                sum.set(sum.get() * decays[at / 2 % 2]);
-            }
-            matrices.keep_weights(block, weights);
+        blocks.iter().enumerate().for_each(|(block, weights)| matrices.keep_weights(block, weights));
+    }
+
+    /// The weight of a score that has yet to be multiplied by `factor`.
+    fn weight(&self, score: Value<'k>, factor: f64, largest: Value<'k>) -> Value<'k> {
+        match self.plan.defers_scale {
+            true => score.fma(factor, -largest).fast_exp2(),
+            // A mask may be the lowest float, which overflows unless the subtraction comes first.
+            false => ((score - largest) * LOG2_E).fast_exp2(),
         }
     }
 
-    /// Turns a row's scores into weights, and gives the factor by which its earlier weights have shrunk.
-    fn weigh(&self, row: &Row<'k>, half: usize, scores: &mut [Value<'k>]) -> Value<'k> {
-        let own = |scores: &[Value<'k>]| of_row(half, scores.len()).map(|at| scores[at]).collect::<Vec<_>>();
-        let (defers_scale, factor) = (self.plan.defers_scale, self.attention.scale * LOG2_E);
-        let (old, best) = (row.largest.get(), across_row(tree(&own(scores), Value::fast_max), Value::fast_max));
-        let new = old.fast_max(if defers_scale { best * factor } else { best });
-        // While every score is negative infinity, subtracting the largest would give NaN.
-        let shift = new.fast_max(new.like(f32::MIN));
-        // A mask may be the lowest float, which overflows unless the shift is subtracted first.
-        let weight = |score: Value<'k>, factor: f64| match defers_scale {
-            true => score.fma(factor, -shift).fast_exp2(),
-            false => ((score - shift) * LOG2_E).fast_exp2(),
-        };
-        of_row(half, scores.len()).for_each(|at| scores[at] = weight(scores[at], factor));
-        let decay = weight(old, 1.0);
+    /// Takes a row's weights against its best score so far, and gives the factor by which that shrinks the earlier ones.
+    fn shift(&self, row: &Row<'k>, best: Value<'k>) -> Value<'k> {
+        let old = row.largest.get();
+        let new = old.fast_max(across_row(best, Value::fast_max));
+        let decay = self.weight(old, 1.0, new);
         row.largest.set(new);
-        row.total.set(row.total.get().fma(decay, tree(&own(scores), |a, b| a + b)));
+        row.total.set(row.total.get() * decay);
         decay
     }
 

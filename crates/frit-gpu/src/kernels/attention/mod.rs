@@ -6,6 +6,7 @@
 mod flash;
 mod matrices;
 mod panels;
+mod registers;
 mod scalar;
 
 use frit_compiler::View;
@@ -78,10 +79,18 @@ pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) ->
         keys,
         values,
     };
-    match flash::Plan::new(l, &attention) {
-        Some(plan) => plan.lower(l, &attention),
-        None => scalar::lower(l, &attention),
+    if let Some(plan) = flash::Plan::new(l, &attention) {
+        return plan.lower(l, &attention);
     }
+    let Some(plan) = registers::Plan::new(l, &attention) else { return scalar::lower(l, &attention) };
+    // Which of the two is faster depends on how many registers the device gives a thread.
+    l.choose(&attention.rows, plan.rows() - 1, |l, are_few| match are_few {
+        true => scalar::lower(l, &attention),
+        false => l.candidates(
+            2,
+            |l, index| if index == 0 { plan.lower(l, &attention) } else { scalar::lower(l, &attention) },
+        ),
+    })
 }
 
 impl Attention {
@@ -91,10 +100,9 @@ impl Attention {
         [(0..outer, batch), (outer..outer + 1, row), (outer + 1..outer + 2, column)]
     }
 
-    /// As many parts as give each processor two groups, if one part takes `groups` groups.
-    fn parts_to_fill(&self, l: &Lowering<'_>, groups: &Dim) -> Dim {
-        let wanted = Dim::from(2 * l.capabilities.processors).div_floor(groups.maximum(1));
-        wanted.minimum(self.key_count.div_floor(LEAST_PART))
+    /// The most parts that take no more than `wanted` groups, if one part takes `groups`.
+    fn parts_for(&self, wanted: usize, groups: &Dim) -> Dim {
+        Dim::from(wanted).div_floor(groups.maximum(1)).minimum(self.key_count.div_floor(LEAST_PART))
     }
 
     /// Adds what `launch` adds for about `wanted` parts of whole tiles, and then the launch that joins them.

@@ -1,4 +1,4 @@
-//! Attention with plain multiply-adds, for devices and heads that have no use of tensor cores.
+//! Attention with plain multiply-adds, for heads of any size. Scores and weights are tiled products.
 
 use std::f64::consts::LOG2_E;
 
@@ -19,22 +19,22 @@ const OWN: usize = 4;
 /// With no more shared elements than this, a processor runs several groups at once, and they hide each other's waits.
 const SHARED_ELEMENTS: usize = 18 << 10;
 
-fn current<'k>(variables: &[Variable<'k>]) -> Vec<Value<'k>> {
+pub fn current<'k>(variables: &[Variable<'k>]) -> Vec<Value<'k>> {
     variables.iter().map(|variable| variable.get()).collect()
 }
 
-fn update<'k>(variables: &[Variable<'k>], values: &[Value<'k>]) {
+pub fn update<'k>(variables: &[Variable<'k>], values: &[Value<'k>]) {
     variables.iter().zip(values).for_each(|(variable, &value)| variable.set(value));
 }
 
 /// `exp(score - shift)`.
-fn exp<'k>(score: Value<'k>, shift: Value<'k>) -> Value<'k> {
+pub fn exp<'k>(score: Value<'k>, shift: Value<'k>) -> Value<'k> {
     ((score - shift) * LOG2_E).fast_exp2()
 }
 
 pub fn lower(l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
     let groups = &attention.batch * attention.rows.div_ceil(TILE);
-    let parts = attention.parts_to_fill(l, &groups);
+    let parts = attention.parts_for(2 * l.capabilities.processors, &groups);
     attention.in_parts(l, (&parts, TILE), LOG2_E, |l, split| launch(l, attention, split))
 }
 

@@ -12,16 +12,22 @@ use frit_ir::{DType, Dim, Expr, Message, Reduction, Result};
 use super::context::Context;
 use super::indexing::inner_lanes;
 use super::ranking::partition_point;
-use super::{Lowering, is_multiple, stretched, wide};
+use super::{Lowering, is_multiple, map, stretched, wide};
 use crate::lang::{Fault, Value};
 use fold::{Fold, Table};
 use sort::Groups;
+
+/// The terms of a row that are read together, unless timing finds a better number.
+const BATCH: usize = 4;
 
 /// The bytes of a line of the cache.
 const LINE: usize = 128;
 
 /// A table with no more bytes than this stays in the cache of a large GPU.
 const CACHED: usize = 16 << 20;
+
+/// A table is worth copying to half its size if its rows are gathered more than this many times.
+const OFTEN: usize = 4;
 
 pub fn sort_edges(l: &mut Lowering<'_>, rows: &Dim) -> Result<()> {
     let (targets, outputs) = (&l.step.inputs[0], &l.step.outputs);
@@ -71,6 +77,7 @@ fn update(
         entries: groups.order.shape[0].clone(),
         width: shape[0] * shape[2],
         lanes,
+        batch: BATCH,
     });
     let pieces = fold.as_ref().map_or(Ok(None), |fold| fold.pieces(l))?;
     l.for_each(name, (&Dim::product(shape), lanes), |cx, at| {
@@ -103,7 +110,23 @@ pub fn aggregate(l: &mut Lowering<'_>, kind: Reduction, message: &Message) -> Re
         axes: 1,
         indices: indices.map(|at| inputs[at].clone()),
     };
-    segments(l, kind, (offsets, entries), &message.expr, message.operands().map(table).collect())
+    let tables = || message.operands().map(table).collect::<Vec<_>>();
+    let (narrow, x) = (l.storage(output), &inputs[0]);
+    let is_plain =
+        message.gathered == [true] && message.expr == Expr::identity(DType::F32) && kind != Reduction::Product;
+    if !is_plain || narrow.size() >= l.storage(x).size() {
+        return segments(l, kind, (offsets, entries), &message.expr, tables());
+    }
+    // The result is stored in 16 bits, but the table is not. A copy that is pays if each row is gathered often.
+    l.choose(&entries, &x.shape[0] * OFTEN, |l, is_rare| {
+        let mut tables = tables();
+        if !is_rare {
+            let copy = View { dtype: DType::F32, ..l.scratch(narrow, &x.shape) };
+            map::map(l, &message.expr, std::slice::from_ref(x), &copy)?;
+            tables[0].view = copy;
+        }
+        segments(l, kind, (offsets, entries.clone()), &message.expr, tables)
+    })
 }
 
 pub fn entry_rows(l: &mut Lowering<'_>, entries: &Dim) -> Result<()> {
@@ -136,21 +159,24 @@ fn segments(
         let is_large = !count.is_at_most(&(CACHED / size).into());
         (is_large && is_multiple(&width, LINE / size) && width != (LINE / size) as i64).then_some(LINE / size)
     });
-    let fold = Fold { kind, expr, tables, offsets, entries, width, lanes };
+    let mut fold = Fold { kind, expr, tables, offsets, entries, width, lanes, batch: BATCH };
     let pieces = fold.pieces(l)?;
-    l.candidates(1 + usize::from(slab.is_some()), |l, candidate| {
-        let (name, slabs, slab) = match slab.filter(|_| candidate == 1) {
+    let choices = [(BATCH, None), (BATCH, slab), (BATCH / 2, None), (2 * BATCH, None)];
+    l.candidates(if slab.is_some() { choices.len() } else { 1 }, |l, candidate| {
+        fold.batch = choices[candidate].0;
+        let (name, slabs, slab) = match choices[candidate].1 {
             Some(slab) => ("segment reduction in slabs", fold.width.div_floor(slab), slab.into()),
             None => ("segment reduction", Dim::ONE, fold.width.clone()),
         };
         l.for_each(name, (&Dim::product(&output.shape), lanes), |cx, at| {
             let [which, row, column] = cx.split(at, [&slabs, &output.shape[0], &slab]);
             let ((start, end), column) = (span(cx, offsets, row, &fold.entries), which * cx.size(&slab) + column);
+            let (target, position) = (cx.output(lanes), [(0..1, row), (1..output.rank(), column)]);
+            let ahead = target.read_ahead(&position, |view| view.strides.last().is_some_and(|stride| *stride == 0));
             let totals = fold.row(cx, pieces.as_ref(), ((start, end), column), None);
             let count = (end - start).max(1).cast(wide(dtype));
             let totals = totals.into_iter().map(|total| if kind == Reduction::Mean { total / count } else { total });
-            let position = [(0..1, row), (1..output.rank(), column)];
-            cx.output(lanes).write(&position, &totals.map(|total| total.cast(dtype)).collect::<Vec<_>>());
+            target.write_with(&position, &totals.map(|total| total.cast(dtype)).collect::<Vec<_>>(), &ahead);
         })
     })
 }

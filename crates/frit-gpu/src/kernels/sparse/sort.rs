@@ -8,10 +8,13 @@ use frit_ir::{DType, Dim, Reduction, Result};
 
 use crate::kernels::context::Context;
 use crate::kernels::ranking::{FIRST_RUN, MERGED, Merge, passes, turn};
-use crate::kernels::{Lowering, scan};
+use crate::kernels::{Lowering, THREADS, scan};
 use crate::lang::{Atomic, Value};
 
 const NAME: &str = "counting sort";
+
+/// The groups for each processor in a pass that merges.
+const MERGING_GROUPS: usize = 6;
 
 /// Row `r` has the entries `order[offsets[r]..offsets[r + 1]]`, in rising order.
 pub struct Groups {
@@ -38,8 +41,10 @@ impl Groups {
     ) -> Result<()> {
         let (entries, bounds) = (&self.order.shape[0], &self.offsets.shape[0]);
         let (counts, longest) = (l.scratch(DType::U32, &self.offsets.shape), l.scratch(DType::U32, &[]));
-        // `rows` has the row of each place. The entries' tickets are spent before their buffer's turn comes.
-        let [rows, tickets, unordered] = [(); 3].map(|()| l.scratch(DType::U32, &self.order.shape));
+        // Each place gets its entry and its row, in one write.
+        let (tickets, placed) =
+            (l.scratch(DType::U32, &self.order.shape), l.scratch(DType::U32, &[entries.clone(), 2.into()]));
+        let [unordered, rows] = [0, 1].map(|column| placed.slice(1, &column.into(), &Dim::ONE, 1));
         l.for_each(NAME, (bounds, 1), |cx, row| {
             cx.operand(&counts, 1).write_flat(row, &[cx.k.index(0)]);
             cx.k.when(row.eq(0), || cx.operand(&longest, 1).write(&[], &[row]));
@@ -52,40 +57,59 @@ impl Groups {
         l.for_each(NAME, (entries, 1), |cx, entry| {
             let row = row_of(cx, entry);
             let ((start, end), ticket) = (self.span(cx, row), cx.operand(&tickets, 1).get(entry));
-            cx.operand(&unordered, 1).write_flat(start + ticket, &[entry]);
-            cx.operand(&rows, 1).write_flat(start + ticket, &[row]);
+            cx.operand(&placed, 2).write(&[(0..1, start + ticket)], &[entry, row]);
             cx.k.when(ticket.eq(FIRST_RUN), || {
                 _ = cx.memory(&longest, DType::U32, 1).atomic(Atomic::Max, 0, end - start)
             });
         })?;
 
+        // The tickets are spent before their buffer's turn comes.
         let turns = [tickets, unordered];
         passes(l, (entries, 1), &|l, run, _| {
-            l.for_each(if run == 1 { NAME } else { "merging long rows" }, (entries, 1), |cx, place| {
-                let (k, source) = (cx.k, cx.operand(&turns[1 - turn(run)], 1));
-                let run_length = if run == 1 { k.index(0) } else { cx.parameter(&run.into()) };
-                if run > 1 {
+            let groups = entries.div_ceil(THREADS);
+            // A pass that has nothing to do takes as long as its groups do to start.
+            let groups = if run == 1 { groups } else { groups.minimum(MERGING_GROUPS * l.capabilities.processors) };
+            l.launch(if run == 1 { NAME } else { "merging long rows" }, THREADS, |cx| {
+                let (k, run_length) = (cx.k, (run > 1).then(|| cx.parameter(&run.into())));
+                if let Some(run_length) = run_length {
                     k.return_if(cx.operand(&longest, 1).read(&[])[0].le(run_length));
                 }
                 // Entries with bad indices have no places, which leaves the last ones unwritten.
-                k.return_if(place.ge(cx.operand(&self.offsets, 1).get(cx.size(&(bounds - 1))).cast(DType::U32)));
-                let ((start, end), entry) = (self.span(cx, cx.operand(&rows, 1).get(place)), source.get(place));
-                let (length, is_before) = (end - start, |other| source.get(start + other).lt(entry));
-                k.return_if(length.le(run_length));
-                let ((first, rank), is_done) = if run == 1 {
-                    let (first, rank) = ((place - start) / FIRST_RUN * FIRST_RUN, k.variable(k.index(0)));
-                    k.repeat(first, (first + FIRST_RUN).min(length), 1, |other| {
-                        rank.set(rank.get() + is_before(other).cast(DType::U32));
+                let places = cx.operand(&self.offsets, 1).get(cx.size(&(bounds - 1))).cast(DType::U32);
+                k.repeat(k.group() * THREADS + k.thread(), places, cx.size(&groups) * THREADS, |place| {
+                    let span = self.span(cx, cx.operand(&rows, 1).get(place));
+                    k.when((span.1 - span.0).gt(run_length.unwrap_or(k.index(0))), || {
+                        self.rank(cx, [&turns[1 - turn(run)], &turns[turn(run)]], (place, span), run_length);
                     });
-                    ((first, rank.get()), length.le(FIRST_RUN))
-                } else {
-                    let merge = Merge { length, run: run_length, kept: run_length };
-                    (merge.rank(place - start, is_before), ((length - 1) / MERGED).lt(run_length))
-                };
-                for (is_target, target) in [(is_done, &self.order), (!is_done, &turns[turn(run)])] {
-                    k.when(is_target, || cx.operand(target, 1).write_flat(start + first + rank, &[entry]));
-                }
+                });
+                groups
             })
         })
+    }
+
+    /// Moves the entry at `place` to its rank among runs of this length, or else in its first run. If that finishes its
+    /// row, it goes to the order, and otherwise to the next pass.
+    fn rank<'k>(
+        &self,
+        cx: &Context<'k>,
+        [source, next]: [&View; 2],
+        (place, (start, end)): (Value<'k>, (Value<'k>, Value<'k>)),
+        run: Option<Value<'k>>,
+    ) {
+        let (k, source, length) = (cx.k, cx.operand(source, 1), end - start);
+        let entry = source.get(place);
+        let is_before = |other| source.get(start + other).lt(entry);
+        let ((first, rank), is_done) = if let Some(run) = run {
+            (Merge { length, run, kept: run }.rank(place - start, is_before), ((length - 1) / MERGED).lt(run))
+        } else {
+            let (first, rank) = ((place - start) / FIRST_RUN * FIRST_RUN, k.variable(k.index(0)));
+            k.repeat(first, (first + FIRST_RUN).min(length), 1, |other| {
+                rank.set(rank.get() + is_before(other).cast(DType::U32));
+            });
+            ((first, rank.get()), length.le(FIRST_RUN))
+        };
+        for (is_target, target) in [(is_done, &self.order), (!is_done, next)] {
+            k.when(is_target, || cx.operand(target, 1).write_flat(start + first + rank, &[entry]));
+        }
     }
 }
