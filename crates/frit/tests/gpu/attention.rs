@@ -82,8 +82,8 @@ fn attention_on_warpgroups() {
     ];
     let reports = case(Precision::F16, &shapes).check_on_tensor_cores(|_| ());
     ["warpgroups", "keys split"].iter().for_each(|words| assert_ran(&reports, words));
-    let large = [Shape { mask: Some(f32::NEG_INFINITY), ..shape(131, 66, [64, 64]) }];
-    assert_ran(&case(Precision::Bf16, &large).check_on_tensor_cores(|device| device.processors = 1), "warpgroups");
+    let masked = [Shape { mask: Some(f32::NEG_INFINITY), ..shape(131, 66, [64, 64]) }];
+    assert_ran(&case(Precision::Bf16, &masked).check_on_tensor_cores(|_| ()), "warpgroups");
 }
 
 #[test]

@@ -130,6 +130,11 @@ impl Case {
         results.into_iter().for_each(|value| self.output(value));
     }
 
+    /// Gives `value` one more reader, so that the products before and after it are not joined into layers.
+    pub fn keep_in_memory(&mut self, value: Value) {
+        self.add(Op::Reduce { kind: frit_ir::Reduction::Max, axes: vec![1] }, &[value]);
+    }
+
     pub fn run(&self, runner: &mut dyn Runner) -> Result<Vec<Tensor>> {
         let mut outputs = vec![Tensor::scalar(false); self.graph.outputs().len()];
         runner.run(&|position| (&self.inputs[position]).into(), &mut outputs, &Limits::default()).map(|()| outputs)

@@ -28,6 +28,7 @@ fn layers(precision: Precision, [rows, inner, columns]: [usize; 3], open: &[usiz
         (case.open(DType::F32, &[rows, 24], open), case.weight(&[24, inner]), case.weight(&[inner, columns]));
     let hidden = case.graph.matmul(x, first).unwrap();
     let hidden = case.graph.unary(Unary::Tanh, hidden).unwrap();
+    case.keep_in_memory(hidden);
     let product = case.graph.matmul(hidden, second).unwrap();
     finish(&mut case, product);
     case
