@@ -104,11 +104,11 @@ def race_pytorch(names: list[str], models: Path, note: Callable[[str], None]) ->
     pipes = {f"{name} {precision}": start(rival, gpu, name, precision) for name in names for precision in PRECISIONS}
     pipes["machine"] = start(stream_and_peaks)
     try:
-        for pipe in pipes.values():
+        for key, pipe in pipes.items():
             pipe.recv()
+            note(f"PyTorch {key} is ready")
         for process in exports:
             process.join()
-        note("PyTorch has exported and compiled")
         figures = {}
         for key, pipe in pipes.items():
             pipe.send("go")

@@ -25,14 +25,20 @@ fn a_bias_and_a_residual_are_fused_and_other_work_follows() {
         let mut case = Case::new();
         (case.precision, case.tolerance) = (precision, tolerance);
         let x = case.open(DType::F32, &[11, 24], open);
-        let [first, second, third, bias] = [&[24, 40][..], &[40, 40], &[40, 16], &[40]].map(|shape| case.weight(shape));
-        let g = &mut case.graph;
+        let [first, second, third] = [[24, 40], [40, 40], [40, 16]].map(|shape| case.input(&shape));
+        let (bias, g) = (case.weight(&[40]), &mut case.graph);
+        // Computed factors are stored in the lower precision, and are not joined into one kernel as small weights are.
+        let [first, second, third] = [first, second, third].map(|factor| g.unary(Unary::Sin, factor).unwrap());
         let hidden = g.matmul(x, first).and_then(|product| g.unary(Unary::Tanh, product)).unwrap();
         let biased = g.matmul(hidden, second).and_then(|product| g.binary(Binary::Add, product, bias)).unwrap();
         let sum = g.binary(Binary::Add, biased, hidden).unwrap();
         [hidden, sum].into_iter().for_each(|value| case.keep_in_memory(value));
         case.add(Op::MatMul, &[sum, third]);
-        assert_ran(&check(&case), "suggestion 1");
+        let reports = check(&case);
+        assert_ran(&reports, "suggestion 1");
+        let mut sums =
+            reports.iter().flat_map(|report| &report.steps).filter(|step| step.operation.contains("add(add"));
+        assert!(reports.is_empty() || sums.any(|step| step.kernel.ends_with("suggestion 1")), "no sum is fused");
     }
 }
 
