@@ -3,6 +3,8 @@
 mod against;
 mod bad_input;
 mod commands;
+#[cfg(all(feature = "gpu", feature = "segment"))]
+mod flags;
 #[cfg(feature = "hub")]
 mod hub;
 mod models;
