@@ -150,3 +150,18 @@ fn resizing_and_post_processing_match() {
     let masks = instances.iter().flat_map(|instance| instance.mask.to_vec()).zip(oracle.get("post.masks").bytes());
     assert!(masks.filter(|(found, expected)| u8::from(*found) != **expected).count() <= width * height / 5000);
 }
+
+#[test]
+#[ignore = "needs a reference folder"]
+fn nothing_falls_back_and_features_serve_another_segmenter() {
+    let oracle = Oracle::open();
+    let (mut segmenter, dot) = (oracle.sam3.compile(oracle.device).unwrap(), Image::new(&[0; 3], 1, 1).unwrap());
+    let stages = segmenter.explain(dot, &oracle.text().with_positive_box([0.2, 0.2, 0.7, 0.7])).unwrap();
+    let fallbacks: Vec<_> = stages.iter().flat_map(|stage| stage.fallbacks()).collect();
+    assert!(fallbacks.is_empty(), "{fallbacks:?}");
+
+    let features = segmenter.encode_pixels(oracle.get("pixel_values"), 1, 1).unwrap();
+    let mut other =
+        if oracle.device == Device::Cpu { segmenter.clone() } else { oracle.sam3.compile(Device::Cpu).unwrap() };
+    oracle.compare("cls.pred_masks", &floats(other.detect(&features, &oracle.text()).unwrap().mask_logits()));
+}
