@@ -18,6 +18,9 @@ const PIECE: usize = 256;
 /// A row with more entries than this is long.
 const LONG: usize = 2 * PIECE;
 
+/// The terms whose loads are under way together. Two and eight are both slower.
+const BATCH: usize = 4;
+
 /// One argument of the terms.
 pub struct Table {
     /// Its first `axes` axes number its rows, and the rest its columns.
@@ -37,13 +40,10 @@ pub struct Fold<'a> {
     /// The columns of a row, and those of a thread.
     pub width: Dim,
     pub lanes: usize,
-    /// The terms whose loads are under way together.
-    pub batch: usize,
 }
 
 /// The totals of one thread's columns.
 struct Totals<'k> {
-    batch: usize,
     kind: Reduction,
     lanes: Vec<Variable<'k>>,
 }
@@ -55,8 +55,8 @@ impl<'k> Totals<'k> {
 
     /// Adds what `terms` gives for the positions from `start` to `end`, which it gets several at a time.
     fn add(&self, (start, end): (Value<'k>, Value<'k>), terms: impl FnOnce(&[Value<'k>]) -> Vec<Vec<Value<'k>>>) {
-        start.builder().repeat(start, end, self.batch, |first| {
-            let positions: Vec<_> = (0..self.batch).map(|step| (first + step).min(end - 1)).collect();
+        start.builder().repeat(start, end, BATCH, |first| {
+            let positions: Vec<_> = (0..BATCH).map(|step| (first + step).min(end - 1)).collect();
             for (step, terms) in terms(&positions).into_iter().enumerate() {
                 for (total, term) in self.lanes.iter().zip(terms) {
                     let old = total.get();
@@ -72,11 +72,7 @@ impl Fold<'_> {
     fn totals<'k>(&self, cx: &Context<'k>, initial: Option<Vec<Value<'k>>>) -> Totals<'k> {
         let dtype = self.expr.dtype();
         let initial = initial.unwrap_or_else(|| vec![cx.k.constant(self.kind.identity(dtype)); self.lanes]);
-        Totals {
-            batch: self.batch,
-            kind: self.kind,
-            lanes: initial.iter().map(|value| cx.k.variable(value.cast(wide(dtype)))).collect(),
-        }
+        Totals { kind: self.kind, lanes: initial.iter().map(|value| cx.k.variable(value.cast(wide(dtype)))).collect() }
     }
 
     /// The terms of some entries. No branch parts their loads: bad indices are reported after all of them.

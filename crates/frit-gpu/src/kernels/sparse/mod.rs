@@ -12,19 +12,10 @@ use frit_ir::{DType, Dim, Expr, Message, Reduction, Result};
 use super::context::Context;
 use super::indexing::inner_lanes;
 use super::ranking::partition_point;
-use super::{Lowering, is_multiple, map, stretched, wide};
+use super::{Lowering, map, stretched, wide};
 use crate::lang::{Fault, Value};
 use fold::{Fold, Table};
 use sort::Groups;
-
-/// The terms of a row that are read together, unless timing finds a better number.
-const BATCH: usize = 4;
-
-/// The bytes of a line of the cache.
-const LINE: usize = 128;
-
-/// A table with no more bytes than this stays in the cache of a large GPU.
-const CACHED: usize = 16 << 20;
 
 /// A table is worth copying to half its size if its rows are gathered more than this many times.
 const OFTEN: usize = 4;
@@ -77,7 +68,6 @@ fn update(
         entries: groups.order.shape[0].clone(),
         width: shape[0] * shape[2],
         lanes,
-        batch: BATCH,
     });
     let pieces = fold.as_ref().map_or(Ok(None), |fold| fold.pieces(l))?;
     l.for_each(name, (&Dim::product(shape), lanes), |cx, at| {
@@ -153,31 +143,17 @@ fn segments(
 ) -> Result<()> {
     let (output, dtype) = (&l.step.outputs[0], expr.dtype());
     let (lanes, width) = inner_lanes(l, output, 0);
-    // A table that is too large for the cache may fit if all the rows take the same few of its columns at a time.
-    let slab = tables.iter().filter(|table| table.indices.is_some()).find_map(|Table { view, .. }| {
-        let (size, count) = (l.storage(view).size(), Dim::product(&view.shape));
-        let is_large = !count.is_at_most(&(CACHED / size).into());
-        (is_large && is_multiple(&width, LINE / size) && width != (LINE / size) as i64).then_some(LINE / size)
-    });
-    let mut fold = Fold { kind, expr, tables, offsets, entries, width, lanes, batch: BATCH };
+    let fold = Fold { kind, expr, tables, offsets, entries, width, lanes };
     let pieces = fold.pieces(l)?;
-    let choices = [(BATCH, None), (BATCH, slab), (BATCH / 2, None), (2 * BATCH, None)];
-    l.candidates(if slab.is_some() { choices.len() } else { 1 }, |l, candidate| {
-        fold.batch = choices[candidate].0;
-        let (name, slabs, slab) = match choices[candidate].1 {
-            Some(slab) => ("segment reduction in slabs", fold.width.div_floor(slab), slab.into()),
-            None => ("segment reduction", Dim::ONE, fold.width.clone()),
-        };
-        l.for_each(name, (&Dim::product(&output.shape), lanes), |cx, at| {
-            let [which, row, column] = cx.split(at, [&slabs, &output.shape[0], &slab]);
-            let ((start, end), column) = (span(cx, offsets, row, &fold.entries), which * cx.size(&slab) + column);
-            let (target, position) = (cx.output(lanes), [(0..1, row), (1..output.rank(), column)]);
-            let ahead = target.read_ahead(&position, |view| view.strides.last().is_some_and(|stride| *stride == 0));
-            let totals = fold.row(cx, pieces.as_ref(), ((start, end), column), None);
-            let count = (end - start).max(1).cast(wide(dtype));
-            let totals = totals.into_iter().map(|total| if kind == Reduction::Mean { total / count } else { total });
-            target.write_with(&position, &totals.map(|total| total.cast(dtype)).collect::<Vec<_>>(), &ahead);
-        })
+    l.for_each("segment reduction", (&Dim::product(&output.shape), lanes), |cx, at| {
+        let [row, column] = cx.split(at, [&output.shape[0], &fold.width]);
+        let (start, end) = span(cx, offsets, row, &fold.entries);
+        let (target, position) = (cx.output(lanes), [(0..1, row), (1..output.rank(), column)]);
+        let ahead = target.read_ahead(&position, |view| view.strides.last().is_some_and(|stride| *stride == 0));
+        let totals = fold.row(cx, pieces.as_ref(), ((start, end), column), None);
+        let count = (end - start).max(1).cast(wide(dtype));
+        let totals = totals.into_iter().map(|total| if kind == Reduction::Mean { total / count } else { total });
+        target.write_with(&position, &totals.map(|total| total.cast(dtype)).collect::<Vec<_>>(), &ahead);
     })
 }
 
