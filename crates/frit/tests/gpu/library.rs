@@ -32,7 +32,6 @@ fn a_bias_and_a_residual_are_fused_and_other_work_follows() {
         let hidden = g.matmul(x, first).and_then(|product| g.unary(Unary::Tanh, product)).unwrap();
         let biased = g.matmul(hidden, second).and_then(|product| g.binary(Binary::Add, product, bias)).unwrap();
         let sum = g.binary(Binary::Add, biased, hidden).unwrap();
-        [hidden, sum].into_iter().for_each(|value| case.keep_in_memory(value));
         case.add(Op::MatMul, &[sum, third]);
         let reports = check(&case);
         assert_ran(&reports, "suggestion 1");
