@@ -1,7 +1,7 @@
 //! Finds the first step where a device or a precision departs from the plain evaluator.
 //!
 //! There are three runs. The evaluator runs the model as it was imported, which settles whether the outputs are right.
-//! The device runs the compiled steps, and [shows](taps) what each gave. The evaluator then [follows](shadow) those same
+//! The device runs the compiled steps, and shows what each gave. The evaluator then follows those same
 //! steps on values of its own, so a step is judged with everything that was fused into it.
 
 mod shadow;
