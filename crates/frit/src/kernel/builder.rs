@@ -114,6 +114,8 @@ impl Builder {
             ));
         }
         let shared = Array { k, memory: k.shared(dtype, count), is_input: false };
+        // In a loop, other threads may still be using what the round before left here.
+        k.barrier();
         self.repeat(self.thread(), count, k.threads(), |index| shared.set(index, 0));
         k.barrier();
         shared

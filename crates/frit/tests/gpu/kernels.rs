@@ -90,6 +90,25 @@ fn histogram() -> Kernel {
 }
 
 #[test]
+fn shared_memory_in_a_loop_is_zeroed_after_its_last_reader() {
+    let body = |k: &Builder| {
+        let (x, y) = (k.input(DType::F32, [192.into()]), k.output(DType::F32, [192.into()]));
+        k.repeat(0, 192, 64, |start| {
+            let (tile, thread) = (k.shared(DType::F32, 64), k.thread());
+            tile.set(thread, x.get(start + thread));
+            k.barrier();
+            y.set(start + thread, tile.get((thread + 32) % 64));
+        });
+    };
+    let (kernel, (gpus, _turn)) = (Kernel::new("swap_halves", 64, 1, body).unwrap(), gpus());
+    let x = Tensor::new(&[192], (0..192u8).map(f32::from).collect()).unwrap();
+    let expected: Vec<_> = (0..192u8).map(|at| f32::from(at ^ 32)).collect();
+    for gpu in gpus {
+        assert_eq!(floats(&apply(&kernel, &[&x], gpu.device()).unwrap()), expected);
+    }
+}
+
+#[test]
 fn an_elementwise_launch_is_right_at_awkward_sizes_and_in_place() {
     let (kernel, (gpus, _turn)) = (silu_mul(), gpus());
     for (gpu, count) in gpus.iter().flat_map(|gpu| [0, 1, 2, 7, 1024, 1028, 1031].map(|count| (gpu, count))) {
