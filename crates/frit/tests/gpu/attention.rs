@@ -78,6 +78,7 @@ fn attention_on_warpgroups() {
         Shape { mask: Some(f32::MIN), is_open: true, ..shape(5, 71, [80, 72]) },
         Shape { has_turned_keys: true, is_inner: false, ..shape(3, 17, [21, 131]) },
         Shape { is_open: true, ..shape(2, 0, [8, 8]) },
+        Shape { mask: Some(f32::MIN), ..shape(2, 0, [8, 8]) },
         shape(1, 577, [16, 6]),
     ];
     let reports = case(Precision::F16, &shapes).check_on_tensor_cores(|_| ());

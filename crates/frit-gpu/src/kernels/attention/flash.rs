@@ -256,11 +256,13 @@ impl<'a, 'k> Thread<'a, 'k> {
     /// The bias of each score of each block.
     fn read_bias(&self, bias: &Operand<'_, 'k>, first_key: Value<'k>) -> Vec<Vec<Value<'k>>> {
         let (attention, tile) = (self.attention, self.plan.tile);
+        // The first round runs even without keys, and zero counts as a whole number of tiles.
+        let has_keys = self.cx.size(&attention.key_count).gt(0);
         let read = |rows: &[Row<'k>], at: usize| {
             let (row, key) = (&rows[at / 2 % 2], self.key(first_key, at));
             // Rows that share their bias then share the load.
             let is_row = if bias.view.strides[attention.outer] == 0 { self.cx.k.constant(true) } else { row.is_inside };
-            let is_inside = is_row & self.cx.is_inside(key, &attention.key_count, tile);
+            let is_inside = is_row & has_keys & self.cx.is_inside(key, &attention.key_count, tile);
             bias.load_or_first(bias.locate(&attention.position([self.batch, row.number, key])), is_inside)
         };
         let block = |rows| (0..tile / 2).step_by(bias.lanes).flat_map(|at| read(rows, at)).collect();
