@@ -270,6 +270,7 @@ impl Runner {
                 }
                 bindings.truncate((BOUND_STEPS / (self.loaded.methods.len() + 1)).clamp(WIRINGS, MOST_BINDINGS) - 1);
                 bindings.insert(0, binding);
+                self.unwire_sizes(segment);
             }
         }
         let (binding, program) = (&self.bindings[segment][0], &self.loaded.program);

@@ -45,6 +45,11 @@ impl Runner {
         self.children.iter_mut().flatten().for_each(Self::unwire);
     }
 
+    /// Drops the segment's wirings for the current sizes. They can outlive their binding, and a new one may differ.
+    pub(super) fn unwire_sizes(&mut self, segment: usize) {
+        self.wirings[segment].retain(|wiring| wiring.sizes != self.sizes);
+    }
+
     /// Brings the wiring for the segment's binding and the memory at hand to the front.
     pub(super) fn wire(&mut self, segment: usize) -> Result<()> {
         let memory =
