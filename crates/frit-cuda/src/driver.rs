@@ -47,7 +47,11 @@ impl Cuda {
         let major = context::start()? / 1000;
         let (nvrtc, blas) = (Nvrtc::find(major)?, Blas::locate(major)?);
         let options = nvrtc.options(info.capabilities.architecture as i32)?.join(" ");
-        info.identity = Some(format!("{}, {}, NVRTC {} {options}", info.name, info.api, nvrtc.version()));
+        // A choice of cuBLASLt only holds for the file that was timed: another may not even load.
+        let library =
+            blas.as_ref().map(|path| (path, path.metadata().ok().map(|file| (file.len(), file.modified().ok()))));
+        info.identity =
+            Some(format!("{}, {}, NVRTC {} {options}, cuBLASLt {library:?}", info.name, info.api, nvrtc.version()));
         info.capabilities.library_products = blas.is_some().then_some(LIBRARY_PRODUCTS);
         tracing::debug!("opened {}, with cuBLASLt at {blas:?}", info.name);
         let (blas, (context, staging, foreign)) = (blas.map(|path| (path, OnceLock::new())), Default::default());

@@ -128,7 +128,7 @@ pub struct DeviceInfo {
     pub api: String,
     /// Its memory, if the API tells.
     pub memory_bytes: Option<usize>,
-    /// All that a compiled kernel depends on besides its source. Without it, compiled kernels are not kept on disk.
+    /// All that compiled kernels and choices depend on besides their source. Without it, neither is kept on disk.
     pub identity: Option<String>,
     /// What its kernels may use.
     pub capabilities: Capabilities,
