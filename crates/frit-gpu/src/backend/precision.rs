@@ -4,7 +4,7 @@
 //! and arithmetic on sizes keep their range, and inputs and outputs their declared types.
 
 use frit_compiler::{Home, Precision, Program, Step, View};
-use frit_ir::{DType, Expr, Layer, Op};
+use frit_ir::{DType, Expr, Instr, Layer, Op};
 
 /// The inputs of a step that are multiplied.
 fn factors(step: &Step) -> Vec<&View> {
@@ -17,6 +17,16 @@ fn factors(step: &Step) -> Vec<&View> {
         }
         _ => Vec::new(),
     }
+}
+
+/// Whether a step's epilogue has a finite constant that is infinite in `dtype`, as a mask's -1e9 is in `f16`.
+fn exceeds_range(step: &Step, dtype: DType) -> bool {
+    step.epilogue.iter().flat_map(|epilogue| epilogue.expr.instrs()).any(|&(instr, _)| match instr {
+        Instr::Const(value) => {
+            value.dtype().is_float() && value.to_f64().is_finite() && value.cast(dtype).to_f64().is_infinite()
+        }
+        _ => false,
+    })
 }
 
 /// Narrows the program's buffers, and gives the precision that its products are done in.
@@ -36,6 +46,7 @@ pub fn narrow(program: &mut Program, asked: Precision) -> Precision {
     let users = program.steps.iter().filter(|step| crate::user::General::of(&step.op).is_some());
     users.flat_map(Step::views).for_each(|view| allowed[view.buffer.0] = false);
     let mut wanted = vec![false; allowed.len()];
+    let mut is_only_normalized = vec![true; allowed.len()];
     for step in &program.steps {
         let factors = factors(step);
         for (position, view) in step.reads().enumerate() {
@@ -45,6 +56,9 @@ pub fn narrow(program: &mut Program, asked: Precision) -> Precision {
             );
             wanted[view.buffer.0] |= is_factor;
             allowed[view.buffer.0] &= !is_mask && (is_factor || program.weight(view).is_none());
+            // Scores may have had a mask added.
+            allowed[view.buffer.0] &= !(precision == asked && position == 0 && matches!(step.op, Op::Softmax { .. }));
+            is_only_normalized[view.buffer.0] &= matches!(step.op, Op::Normalize { .. });
         }
     }
     for step in program.steps.iter().filter(|_| precision == asked) {
@@ -54,7 +68,9 @@ pub fn narrow(program: &mut Program, asked: Precision) -> Precision {
         };
         let is_narrow = |buffer: usize| wanted[buffer] && allowed[buffer];
         if !factors(step).is_empty() || carries && is_narrow(step.inputs[0].buffer.0) {
-            wanted[step.outputs[0].buffer.0] = true;
+            let result = step.outputs[0].buffer.0;
+            wanted[result] = true;
+            allowed[result] &= is_only_normalized[result] || !exceeds_range(step, dtype);
         }
     }
     for (position, buffer) in program.buffers.iter_mut().enumerate() {

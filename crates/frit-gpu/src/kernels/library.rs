@@ -105,11 +105,13 @@ fn product(l: &mut Lowering<'_>, rank: usize) -> Result<()> {
     let (left, right) = Matrices::of(l, &inputs[0]).zip(Matrices::of(l, &inputs[1])).ok_or_else(unsuited)?;
 
     let dtype = if l.storage(output) == factors { factors } else { DType::F32 };
-    let (result, addends, partial) = match Matrices::of_rows(l, output, dtype).zip(Addends::of(l, dtype)) {
-        Some((result, addends)) => (result, addends, None),
+    let (dtype, result, addends, partial) = match Matrices::of_rows(l, output, dtype).zip(Addends::of(l, dtype)) {
+        Some((result, addends)) => (dtype, result, addends, None),
         None => {
-            let partial = l.scratch(dtype, &output.shape);
-            (Matrices::of_rows(l, &partial, dtype).ok_or_else(unsuited)?, Addends::default(), Some(partial))
+            // The raw sums may be beyond the range of a type that holds the epilogue's results.
+            let partial = l.scratch(DType::F32, &output.shape);
+            let result = Matrices::of_rows(l, &partial, DType::F32).ok_or_else(unsuited)?;
+            (DType::F32, result, Addends::default(), Some(partial))
         }
     };
     let bias = match addends.bias {
@@ -143,7 +145,7 @@ fn product(l: &mut Lowering<'_>, rank: usize) -> Result<()> {
     let Some(partial) = partial else { return Ok(()) };
     let lanes = l.row_lanes(&partial);
     l.for_each("epilogue", (&Dim::product(&partial.shape), lanes), |cx, at| {
-        let sums: Vec<_> = cx.operand(&partial, lanes).read_flat(at).iter().map(|sum| sum.cast(DType::F32)).collect();
+        let sums = cx.operand(&partial, lanes).read_flat(at);
         cx.output(lanes).write_flat(at, &sums);
     })
 }

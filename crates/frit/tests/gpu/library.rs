@@ -5,7 +5,7 @@ use frit_gpu::backend::Selection;
 use frit_gpu::cache::{CacheOptions, DiskCache};
 use frit_gpu::simulator::Simulator;
 use frit_gpu::{Capabilities, Gpu};
-use frit_ir::{Binary, DType, Limits, Op, Unary};
+use frit_ir::{Binary, DType, Limits, Op, Tensor, Unary};
 
 use crate::harness::{Case, assert_ran, backend, load};
 
@@ -39,6 +39,18 @@ fn a_bias_and_a_residual_are_fused_and_other_work_follows() {
             reports.iter().flat_map(|report| &report.steps).filter(|step| step.operation.contains("add(add"));
         assert!(reports.is_empty() || sums.any(|step| step.kernel.ends_with("suggestion 1")), "no sum is fused");
     }
+}
+
+#[test]
+fn sums_beyond_f16_reach_the_epilogue() {
+    let mut case = Case::new();
+    (case.precision, case.tolerance) = (Precision::F16, 4e-3);
+    let [x, w] = [(); 2].map(|()| case.given(Tensor::new(&[16, 16], vec![-100f32; 256]).unwrap(), &[]));
+    let g = &mut case.graph;
+    let [x, w] = [x, w].map(|factor| g.unary(Unary::Abs, factor).unwrap());
+    let root = g.matmul(x, w).and_then(|product| g.unary(Unary::Sqrt, product)).unwrap();
+    case.keep_in_memory(root);
+    assert_ran(&check(&case), "suggestion 1");
 }
 
 #[test]

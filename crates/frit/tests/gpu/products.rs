@@ -1,5 +1,5 @@
 use frit_compiler::Precision;
-use frit_ir::{DType, Op, Reduction, Unary, Value, Window};
+use frit_ir::{Binary, DType, Op, Reduction, Tensor, Unary, Value, Window};
 
 use crate::harness::{Case, assert_ran};
 
@@ -111,4 +111,19 @@ fn sixteen_bit_storage_halves_the_weights_and_stays_close() {
         case.add(Op::Softmax { axis: 3, log: true }, &[x]);
         assert!(case.check().iter().all(|report| report.weight_bytes == 2 * (32 * 9 * 8 + 32 * 7)));
     }
+}
+
+#[test]
+fn masked_results_keep_their_range() {
+    let mut case = Case::new();
+    (case.precision, case.tolerance) = (Precision::F16, 4e-3);
+    let [x, first, second] = [[2, 8], [8, 5], [8, 5]].map(|shape| case.input(&shape));
+    let mask = case.given(Tensor::new(&[2, 1], vec![0f32, -1e9]).unwrap(), &[]);
+    let (is_kept, g) = (case.given(Tensor::new(&[2, 1], vec![true, false]).unwrap(), &[]), &mut case.graph);
+    let added = g.matmul(x, first).and_then(|scores| g.binary(Binary::Add, scores, mask)).unwrap();
+    let lowest = g.scalar(-1e9f32).unwrap();
+    let selected = g.matmul(x, second).and_then(|scores| g.select(is_kept, scores, lowest)).unwrap();
+    case.add(Op::Softmax { axis: 1, log: false }, &[added]);
+    case.add(Op::Reduce { kind: Reduction::Max, axes: vec![1] }, &[selected]);
+    case.check();
 }
