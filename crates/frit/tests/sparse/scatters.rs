@@ -137,11 +137,11 @@ fn split_and_concatenated_messages_are_not_stored() -> Result<()> {
 #[test]
 fn a_difference_of_coordinates_is_taken_before_its_product() -> Result<()> {
     let mut e = Export::new()?;
-    let far = e.g.slice(e.x, 1, 0, 3).and_then(|points| e.g.map(&[points], |e, args| e.add(args[0], 4096.0)))?;
+    let far = e.g.map(&[e.x], |e, args| e.add(args[0], 65536.0))?;
     let (from, to) = (e.g.gather(far, e.sources, 0)?, e.g.gather(far, e.targets, 0)?);
     let features = e.g.gather(e.x, e.sources, 0)?;
     let both = e.g.binary(Binary::Sub, from, to).and_then(|gap| e.g.concat(&[features, gap], 1))?;
-    let result = e.linear(both, [WIDTH + 3, 40]).and_then(|messages| e.reduce(messages, Reduction::Max))?;
+    let result = e.linear(both, [2 * WIDTH, 40]).and_then(|messages| e.reduce(messages, Reduction::Max))?;
     e.check(result).map(drop)
 }
 

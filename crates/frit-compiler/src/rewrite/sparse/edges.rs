@@ -19,8 +19,6 @@ use crate::rewrite::rewriter::{Pass, Rewriter, rebuild};
 const MAX_DEPTH: usize = 6;
 /// The most parts of a concatenation that are treated one by one.
 const MAX_PARTS: usize = 8;
-/// A difference of narrower rows is usually one of coordinates, which would lose its digits if each were multiplied first.
-const WIDE: usize = 8;
 
 /// The lengths that count edges, and those that count nodes.
 #[derive(Default)]
@@ -217,10 +215,12 @@ fn factors(graph: &Graph, left: Value) -> Vec<Factor> {
     let whole = parts(graph, left, 1);
     for (part, start) in &whole {
         let is_rows = |value| gathered(graph, value).is_some() && graph.shape(value) == graph.shape(*part);
-        let is_wide = graph.shape(*part)[1].as_usize().is_some_and(|width| width >= WIDE);
+        // A difference of times or places would lose its digits if each were multiplied first. That is no loss where
+        // one of them is multiplied anyway.
+        let keeps_digits = |sign, a, b| sign == Binary::Add || whole.iter().any(|(other, _)| [a, b].contains(other));
         let terms = match Single::of(graph, *part) {
             Some(Single::Binary(sign @ (Binary::Add | Binary::Sub), Term::Value(a), Term::Value(b)))
-                if is_rows(a) && is_rows(b) && (is_wide || whole.iter().any(|(other, _)| [a, b].contains(other))) =>
+                if is_rows(a) && is_rows(b) && keeps_digits(sign, a, b) =>
             {
                 vec![(a, Binary::Add), (b, sign)]
             }
