@@ -74,10 +74,13 @@ class CompiledModule:
     def _export(self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> _Export:
         import torch
         from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+        from torch.utils import _pytree as pytree
 
         if self._exports:
             advice = "; dynamic_shapes lets one export serve other sizes" if self._dynamic_shapes is None else ""
             warnings.warn(f"exporting the module again, for arguments unlike the example's{advice}", stacklevel=4)
+        # The exporter would take a tensor that is given twice for one input.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
         # Given no keywords, the exporter takes a dict at the end of the arguments for them.
         args = args if kwargs else (*args, {})
         program = torch.onnx.export(

@@ -133,3 +133,12 @@ def test_binding_cuda_addresses() -> None:
     assert frit.get_available_providers() == ["CUDAExecutionProvider", "CPUExecutionProvider"]
     with pytest.raises(frit.InvalidArgument, match="on cuda:0, but the session is on cpu"):
         frit.InferenceSession(LAYER).run(None, {"x": x})
+
+
+def test_one_tensor_may_be_the_example_of_two_arguments() -> None:
+    class Difference(torch.nn.Module):  # type: ignore[name-defined]
+        def forward(self, a: Any, b: Any) -> Any:
+            return a - 2 * b
+
+    a, b = torch.tensor([10.0, 20.0, 30.0]), torch.tensor([1.0, 2.0, 3.0])
+    assert frit.compile(Difference().eval(), (a, a))(a, b).tolist() == [8.0, 16.0, 24.0]
