@@ -52,7 +52,7 @@ impl Detections {
         let (masks, boxes, logits) =
             (self.masks.values::<f32>()?, self.boxes.values::<f32>()?, self.logits.values::<f32>()?);
         let presence = self.presence.values::<f32>()?.iter().map(|&logit| sigmoid(logit)).product::<f32>();
-        if presence.is_nan() || logits.iter().chain(boxes.iter()).any(|value| value.is_nan()) {
+        if presence.is_nan() || logits.iter().chain(boxes.iter()).chain(masks.iter()).any(|value| value.is_nan()) {
             return Err(bad_input("the model's answer is NaN: its weights are damaged, or the precision is too low"));
         }
         let side = self.masks.shape().last().map_or(1, |&side| side);
