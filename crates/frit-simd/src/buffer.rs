@@ -4,8 +4,8 @@ use std::alloc;
 use std::fmt;
 use std::ptr::NonNull;
 
-/// The size of a transparent huge page on x86-64, and on Arm with 4 kB pages.
-const HUGE_PAGE: usize = 2 << 20;
+#[cfg(target_os = "linux")]
+use crate::pages;
 
 /// The system refused an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,8 +24,8 @@ impl std::error::Error for OutOfMemory {}
 
 /// Zeroed bytes that start on a cache line.
 ///
-/// A large buffer is mapped straight from the system. Its pages then cost nothing until they are touched, are huge
-/// pages where the system allows, and are given back when the buffer is dropped.
+/// All but a small buffer is mapped straight from the system, in huge pages where that allows. Those cost nothing until
+/// they are touched, and the buffer's part is given back when it is dropped.
 #[derive(Debug)]
 pub struct Buffer {
     start: NonNull<u8>,
@@ -98,7 +98,7 @@ impl Drop for Buffer {
         match heap_layout(self.len) {
             #[cfg(target_os = "linux")]
             // SAFETY: a buffer of this size came from `pages::map`, and is not used again.
-            Some(_) if self.len >= pages::THRESHOLD => unsafe { pages::unmap(self.as_ptr(), self.len) },
+            Some(_) if self.len >= pages::THRESHOLD => unsafe { pages::unmap(self.start, self.len) },
             // SAFETY: the block came from `alloc_zeroed` with this layout.
             Some(layout) if self.len > 0 => unsafe { alloc::dealloc(self.as_ptr(), layout) },
             _ => {}
@@ -106,51 +106,9 @@ impl Drop for Buffer {
     }
 }
 
-/// The layout of a heap block of `len` bytes, unless that is too large to address with room to align it.
+/// The layout of a heap block of `len` bytes, unless that is too large to address.
 fn heap_layout(len: usize) -> Option<alloc::Layout> {
-    isize::try_from(len.checked_add(2 * HUGE_PAGE)?).ok()?;
     alloc::Layout::from_size_align(len, Buffer::ALIGN).ok()
-}
-
-#[cfg(target_os = "linux")]
-mod pages {
-    use super::{HUGE_PAGE, NonNull};
-
-    /// The smallest buffer that is worth a mapping of its own.
-    pub const THRESHOLD: usize = 256 << 10;
-
-    /// Maps `len` zeroed bytes, starting on a huge page if they can fill one.
-    pub fn map(len: usize) -> Option<NonNull<u8>> {
-        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping touches nothing else, and only its own unused ends are unmapped.
-        unsafe {
-            let len = len.next_multiple_of(libc::sysconf(libc::_SC_PAGESIZE) as usize);
-            let mapped = libc::mmap(std::ptr::null_mut(), len + slack, access, kind, -1, 0);
-            if mapped == libc::MAP_FAILED {
-                return None;
-            }
-            let mut start = mapped.cast::<u8>();
-            if slack > 0 {
-                let head = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
-                if head > 0 {
-                    unmap(start, head);
-                }
-                start = start.add(head);
-                unmap(start.add(len), slack - head);
-                // Only advice: where it is refused, small pages serve.
-                libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE);
-            }
-            NonNull::new(start)
-        }
-    }
-
-    /// # Safety
-    /// The range must start on a page of a mapping made by [`map`], and must not be used again.
-    pub unsafe fn unmap(start: *mut u8, len: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { libc::munmap(start.cast(), len) };
-    }
 }
 
 #[cfg(test)]
@@ -159,7 +117,7 @@ mod tests {
 
     #[test]
     fn buffers_are_aligned_zeroed_and_writable() {
-        for len in [0, 1, 4097, 300_000, HUGE_PAGE, 2 * HUGE_PAGE + 5] {
+        for len in [0, 1, 4097, 300_000, 2 << 20, (12 << 20) + 5] {
             let mut buffer = Buffer::zeroed(len).unwrap();
             assert_eq!((buffer.len(), buffer.as_ptr().addr() % Buffer::ALIGN), (len, 0));
             assert!(buffer.as_slice::<u8>().iter().all(|&byte| byte == 0));
@@ -169,8 +127,22 @@ mod tests {
     }
 
     #[test]
+    fn neighbours_outlive_each_other_and_their_thread() {
+        let filled = |number: u8| {
+            let mut buffer = Buffer::zeroed(33_000 + usize::from(number) * 50_001).unwrap();
+            assert!(buffer.as_slice::<u8>().iter().step_by(999).all(|&byte| byte == 0));
+            buffer.as_mut_slice::<u8>().fill(number);
+            (number, buffer)
+        };
+        let kept = std::thread::spawn(move || Vec::from_iter((0..40).map(filled).filter(|(number, _)| number % 3 > 0)));
+        for (number, buffer) in kept.join().unwrap() {
+            assert!(buffer.as_slice::<u8>() == vec![number; buffer.len()]);
+        }
+    }
+
+    #[test]
     fn an_impossible_size_is_an_error() {
-        for bytes in [usize::MAX, isize::MAX as usize, isize::MAX as usize - 4 * HUGE_PAGE] {
+        for bytes in [usize::MAX, isize::MAX as usize, isize::MAX as usize - (8 << 20)] {
             assert_eq!(Buffer::zeroed(bytes).unwrap_err(), OutOfMemory { bytes });
         }
     }

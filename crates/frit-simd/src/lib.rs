@@ -18,6 +18,8 @@ pub mod math;
 pub mod matmul;
 pub mod moves;
 pub mod pack;
+#[cfg(target_os = "linux")]
+mod pages;
 mod plane;
 pub mod rows;
 mod sequence;
