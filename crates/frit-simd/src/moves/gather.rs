@@ -2,16 +2,18 @@
 
 use super::Indexing;
 use super::indices::Picks;
-use crate::axes::{Split, runs};
+use crate::axes::{Split, pieces, runs};
 use crate::cache::l2_bytes;
-use crate::plane::{self, Plane, with_word};
+use crate::plane::{self, Plane};
 use crate::simd::prefetch;
 use crate::{Fault, Isa, Kernel, Layout, Task};
 
+/// The bytes of a cache line.
+const LINE: usize = 64;
 /// How many rows ahead to fetch. The hardware can't guess where an index will point.
-const LOOK_AHEAD: usize = 8;
-/// The same for single elements.
-const ELEMENTS_AHEAD: usize = 32;
+const LONG_AHEAD: usize = 8;
+/// The same for rows of at most a line.
+const SHORT_AHEAD: usize = 32;
 
 /// Copies the slices or elements that indices pick.
 #[derive(Debug)]
@@ -35,49 +37,70 @@ impl Gather {
         Self { isa, picks, splits_columns, split }
     }
 
-    unsafe fn copy_rows(&self, [table, indices, output]: [Plane; 3], rows: usize, columns: usize) -> Result<(), Fault> {
-        let Picks { reader, stride, size, .. } = self.picks;
-        // SAFETY: the rows lie within the operands, and each position is checked.
-        unsafe {
-            let source =
-                |row| reader.read(indices.at(row, 0)).map(|at| table.at(row, 0).wrapping_offset(at as isize * stride));
-            for row in 0..rows {
-                if row + LOOK_AHEAD < rows
-                    && let Ok(ahead) = source(row + LOOK_AHEAD)
-                {
-                    (0..(columns * size).min(256)).step_by(64).for_each(|byte| prefetch(ahead.wrapping_add(byte)));
-                }
-                plane::copy(self.isa, size, Plane { start: source(row)?, ..table }, output.shifted(row, 0), 1, columns);
+    /// Calls `copy(from, to)` for each of `rows` rows, with the place that its index picks and its place in the output.
+    #[inline(always)]
+    unsafe fn for_each_pick(
+        &self,
+        [table, indices, output]: [Plane; 3],
+        rows: usize,
+        bytes: usize,
+        copy: impl Fn(*mut u8, *mut u8),
+    ) -> Result<(), Fault> {
+        let Picks { reader, stride, .. } = self.picks;
+        let is_far = reader.bound.saturating_mul(stride.unsigned_abs()) > l2_bytes() / 2;
+        let ahead = if bytes > LINE { LONG_AHEAD } else { SHORT_AHEAD };
+        let prefetched = if is_far { rows.saturating_sub(ahead) } else { 0 };
+        let source = |row| {
+            // SAFETY: the caller vouches for each row's index.
+            let position = unsafe { reader.read(indices.at(row, 0)) }?;
+            Ok(table.at(row, 0).wrapping_offset(position as isize * stride))
+        };
+        for row in 0..prefetched {
+            if let Ok(next) = source(row + ahead) {
+                pieces(bytes.min(4 * LINE), LINE).for_each(|(byte, _)| prefetch(next.wrapping_add(byte)));
             }
+            copy(source(row)?, output.at(row, 0));
+        }
+        for row in prefetched..rows {
+            copy(source(row)?, output.at(row, 0));
         }
         Ok(())
     }
 
-    unsafe fn copy_elements<T>(
-        &self,
-        [table, indices, output]: [Plane; 3],
-        rows: usize,
-        columns: usize,
-    ) -> Result<(), Fault> {
-        let Picks { reader, stride, .. } = self.picks;
-        let is_far = reader.bound.saturating_mul(stride.unsigned_abs()) > l2_bytes() / 2;
-        let prefetched = if is_far { columns.saturating_sub(ELEMENTS_AHEAD) } else { 0 };
-        for row in 0..rows {
-            for column in 0..columns {
-                // SAFETY: the element lies within the operands, and its position is checked.
-                unsafe {
-                    if column < prefetched
-                        && let Ok(at) = reader.read(indices.at(row, column + ELEMENTS_AHEAD))
-                    {
-                        prefetch(table.at(row, column + ELEMENTS_AHEAD).wrapping_offset(at as isize * stride));
-                    }
-                    let from =
-                        table.at(row, column).wrapping_offset(reader.read(indices.at(row, column))? as isize * stride);
-                    output.at(row, column).cast::<T>().write_unaligned(from.cast::<T>().read_unaligned());
-                }
+    /// Copies contiguous rows of `bytes`: exactly `N`, or up to twice as many as two moves that overlap.
+    #[inline(never)]
+    unsafe fn copy_short<const N: usize>(&self, planes: [Plane; 3], rows: usize, bytes: usize) -> Result<(), Fault> {
+        // SAFETY: the caller vouches for the rows, and each move lies within one.
+        unsafe {
+            if bytes == N {
+                return self.for_each_pick(planes, rows, N, |from, to| to.copy_from_nonoverlapping(from, N));
+            }
+            self.for_each_pick(planes, rows, bytes, |from, to| {
+                to.copy_from_nonoverlapping(from, N);
+                to.add(bytes - N).copy_from_nonoverlapping(from.add(bytes - N), N);
+            })
+        }
+    }
+
+    /// Copies rows that have one index each.
+    unsafe fn copy_rows(&self, planes: [Plane; 3], rows: usize, columns: usize) -> Result<(), Fault> {
+        let ([table, _, output], size) = (planes, self.picks.size);
+        let is_contiguous = columns == 1 || [table.column, output.column] == [size as isize; 2];
+        // SAFETY: the caller vouches for the rows.
+        unsafe {
+            match columns * size {
+                bytes @ 1 => self.copy_short::<1>(planes, rows, bytes),
+                bytes @ 2..4 if is_contiguous => self.copy_short::<2>(planes, rows, bytes),
+                bytes @ 4..8 if is_contiguous => self.copy_short::<4>(planes, rows, bytes),
+                bytes @ 8..16 if is_contiguous => self.copy_short::<8>(planes, rows, bytes),
+                bytes @ 16..32 if is_contiguous => self.copy_short::<16>(planes, rows, bytes),
+                bytes @ 32..=64 if is_contiguous => self.copy_short::<32>(planes, rows, bytes),
+                bytes => self.for_each_pick(planes, rows, bytes, |from, to| {
+                    let (from, to) = (Plane { start: from, ..table }, Plane { start: to, ..output });
+                    plane::copy(self.isa, size, from, to, 1, columns);
+                }),
             }
         }
-        Ok(())
     }
 }
 
@@ -98,9 +121,13 @@ impl Kernel for Gather {
                 picks.planes([0, 1, 2].map(|at| task.operands[at]), plane).map(|at| at.shifted(row, columns.start));
             // SAFETY: the caller vouches for the operands, and no other task has this part of the output.
             unsafe {
-                match picks.picks_rows() && columns.len() >= 8 {
-                    true => self.copy_rows(planes, rows, columns.len())?,
-                    false => with_word!(picks.size, |Word| self.copy_elements::<Word>(planes, rows, columns.len())?),
+                if picks.picks_rows() {
+                    self.copy_rows(planes, rows, columns.len())?;
+                    continue;
+                }
+                // Elements with an index each are rows of one.
+                for row in 0..rows {
+                    self.copy_rows(planes.map(|plane| plane.shifted(row, 0).transposed()), columns.len(), 1)?;
                 }
             }
         }
