@@ -6,6 +6,9 @@ use crate::axes::pieces;
 use crate::plane::Plane;
 use crate::{Isa, Simd, dispatch};
 
+/// The totals that one pass across memory keeps in `f32`.
+const ACROSS_TOTALS: usize = 256;
+
 /// A type that totals are kept in.
 pub(super) trait Total: Copy {
     fn from_bits(bits: u64) -> Self;
@@ -107,18 +110,40 @@ unsafe fn fold_vectors<S: Simd>(s: S, kind: Reduction, block: Plane, count: usiz
         }
         return;
     }
-    for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
-        let mut partial = s.splat(identity(kind));
-        for column in 0..count {
-            // SAFETY: the column has a value for each total.
-            partial =
-                combine(s, kind, partial, unsafe { load(s, block.at(vector * S::LANES, column).cast(), totals.len()) });
+    for (first, width) in pieces(totals.len(), ACROSS_TOTALS) {
+        let mut partials = [identity(kind); ACROSS_TOTALS];
+        let (block, to) = (block.shifted(first, 0), partials.as_mut_ptr());
+        // SAFETY: each column has a value for each total.
+        unsafe {
+            for column in (0..count - count % 4).step_by(4) {
+                fold_columns::<S, 4>(s, kind, block.shifted(0, column), width, to);
+            }
+            for column in count - count % 4..count {
+                fold_columns::<S, 1>(s, kind, block.shifted(0, column), width, to);
+            }
         }
-        totals
-            .iter_mut()
-            .zip(s.to_array(partial))
-            .for_each(|(total, value)| *total = total.combine(kind, value.into()));
+        for (total, partial) in totals[first..first + width].iter_mut().zip(&partials) {
+            *total = total.combine(kind, (*partial).into());
+        }
     }
+}
+
+/// Combines `N` contiguous columns of `len` values into `partials`, which has room for whole vectors.
+#[inline(always)]
+unsafe fn fold_columns<S: Simd, const N: usize>(s: S, kind: Reduction, block: Plane, len: usize, partials: *mut f32) {
+    for_each_vector(
+        s,
+        len,
+        #[inline(always)]
+        // SAFETY: the caller vouches for the columns and the partial results.
+        |at, lanes| unsafe {
+            let mut value = load(s, block.at(at, 0).cast(), lanes);
+            for column in 1..N {
+                value = combine(s, kind, value, load(s, block.at(at, column).cast(), lanes));
+            }
+            s.store(partials.add(at), combine(s, kind, s.load(partials.add(at)), value));
+        },
+    );
 }
 
 #[inline(always)]

@@ -6,10 +6,14 @@ use super::fold::{Total, fold_f32_rows, fold_rows, total_type, with_total};
 use crate::axes::{Axes, Axis, Split, divide, pieces, runs};
 use crate::lanes::{Program, sized_operands};
 use crate::plane::Plane;
-use crate::{Fault, Isa, Kernel, Layout, Task};
+use crate::{Buffer, Fault, Isa, Kernel, Layout, Task};
 
 /// The most totals that a task works on at once.
 const MAX_GROUP: usize = 64;
+/// The same where memory runs across the reduced axis. Whole rows are streams that the processor prefetches.
+const MAX_WIDE_GROUP: usize = 1024;
+/// The values that are summed in `f32` for each of those totals, before they go on in 64 bits.
+const WIDE_DEPTH: usize = 64;
 /// The elements of a block that is read where it lies.
 const DIRECT_BLOCK: usize = 4096;
 /// With fewer groups than this, long reductions are cut into parts so that threads have something to share.
@@ -91,10 +95,15 @@ impl Reduce {
         })?;
 
         let lanes = if direct.is_some() { DIRECT_BLOCK } else { values.lanes() };
-        let group = if along { lanes / reduced.len.max(1) } else { lanes }.min(kept.len).clamp(1, MAX_GROUP);
+        let is_wide = !along && direct.is_some() && in_vectors;
+        let group = match is_wide {
+            true => kept.len.div_ceil(kept.len.div_ceil(MAX_WIDE_GROUP).max(1)).max(1),
+            false => if along { lanes / reduced.len.max(1) } else { lanes }.min(kept.len).clamp(1, MAX_GROUP),
+        };
         let groups_per_line = kept.len.div_ceil(group);
         let groups = kept_outer.count() * groups_per_line;
-        let parts = (count.saturating_mul(group) / PART).min(ENOUGH_UNITS / groups.max(1)).max(1);
+        // A power of two divides evenly among the usual numbers of threads.
+        let parts = 1 << (count.saturating_mul(group) / PART).min(ENOUGH_UNITS / groups.max(1)).max(1).ilog2();
         let cost = (count / parts + 8).saturating_mul(group * values.cost());
         Ok(Self {
             isa,
@@ -111,7 +120,7 @@ impl Reduce {
             reduced,
             along,
             group,
-            depth: lanes / group,
+            depth: if is_wide { WIDE_DEPTH.max(lanes / group) } else { lanes / group },
             groups_per_line,
             parts,
             splits: [Split::new(groups * parts, cost, threads), Split::new(groups, 1, 1)],
@@ -124,6 +133,11 @@ impl Reduce {
         (line, at * self.group, self.group.min(self.kept.len - at * self.group))
     }
 
+    /// The room for a group's totals, in whole cache lines.
+    fn totals_bytes(&self) -> usize {
+        (self.group * size_of::<u64>()).next_multiple_of(Buffer::ALIGN)
+    }
+
     /// Combines one part of a group's values into `totals`.
     unsafe fn accumulate<T: Total>(
         &self,
@@ -134,7 +148,7 @@ impl Reduce {
     ) -> Result<(), Fault> {
         let (line, first, rows) = self.locate(group);
         let positions = Split::exactly(self.reduced_outer.count() * self.reduced.len, self.parts).range(part);
-        let size = if self.in_vectors { 4 } else { 8 };
+        let (size, room) = (if self.in_vectors { 4 } else { 8 }, task.scratch.wrapping_add(self.totals_bytes()));
         for (outer, start, count) in runs(positions, self.reduced.len) {
             for (offset, count) in pieces(count, self.depth) {
                 let operand = |at: usize| {
@@ -148,11 +162,11 @@ impl Reduce {
                     let block = match self.direct {
                         Some(at) => operand(at),
                         None if self.along => {
-                            let block = Plane::packed(task.scratch, count, size);
+                            let block = Plane::packed(room, count, size);
                             self.values.run(operand, block, rows, count).map(|()| block)?
                         }
                         None => {
-                            let block = Plane::packed(task.scratch, rows, size);
+                            let block = Plane::packed(room, rows, size);
                             self.values.run(|at| operand(at).transposed(), block, count, rows)?;
                             block.transposed()
                         }
@@ -174,18 +188,23 @@ impl Reduce {
     }
 
     unsafe fn run_with<T: Total>(&self, task: Task<'_>) -> Result<(), Fault> {
-        let part_totals = |unit: usize| task.shared.cast::<[T; MAX_GROUP]>().wrapping_add(unit);
+        let part_totals = |unit: usize| task.shared.wrapping_add(unit * self.totals_bytes()).cast::<T>();
         for unit in self.splits[task.phase].range(task.index) {
-            let mut totals = [T::from_bits(self.identity); MAX_GROUP];
-            // SAFETY: the caller vouches for the operands, and the shared memory holds the totals of every part.
+            // SAFETY: the caller vouches for the operands. The scratch memory starts with room for a group's totals, and
+            // the shared memory holds those of every part.
             unsafe {
+                let totals = std::slice::from_raw_parts_mut(task.scratch.cast::<T>(), self.group);
+                totals.fill(T::from_bits(self.identity));
                 if task.phase == 1 {
-                    let parts =
-                        Plane { start: part_totals(unit * self.parts).cast(), row: 8, column: 8 * MAX_GROUP as isize };
-                    fold_rows(self.kind, parts, self.parts, &mut totals);
+                    let parts = Plane {
+                        start: part_totals(unit * self.parts).cast(),
+                        row: 8,
+                        column: self.totals_bytes() as isize,
+                    };
+                    fold_rows(self.kind, parts, self.parts, totals);
                 } else if self.parts > 1 {
                     self.accumulate(task, unit / self.parts, unit % self.parts, totals.as_mut_ptr())?;
-                    part_totals(unit).write(totals);
+                    part_totals(unit).copy_from_nonoverlapping(totals.as_ptr(), self.group);
                     continue;
                 } else {
                     self.accumulate(task, unit, 0, totals.as_mut_ptr())?;
@@ -194,7 +213,9 @@ impl Reduce {
                 let start = task.operands[output].wrapping_offset(self.kept_outer.offset(output, line));
                 let to = Plane { start, row: 0, column: self.kept.strides[output] }.shifted(0, first);
                 let from = Plane::packed(totals.as_mut_ptr().cast(), count, 8);
-                self.finish.run(|_| from, to, 1, count)?;
+                for (column, count) in pieces(count, self.finish.lanes()) {
+                    self.finish.run(|_| from.shifted(0, column), to.shifted(0, column), 1, count)?;
+                }
             }
         }
         Ok(())
@@ -211,11 +232,11 @@ impl Kernel for Reduce {
     }
 
     fn scratch_bytes(&self) -> usize {
-        if self.direct.is_some() { 0 } else { self.values.lanes() * 8 }
+        self.totals_bytes() + if self.direct.is_some() { 0 } else { self.values.lanes() * 8 }
     }
 
     fn shared_bytes(&self) -> usize {
-        if self.parts > 1 { ENOUGH_UNITS * MAX_GROUP * 8 } else { 0 }
+        if self.parts > 1 { ENOUGH_UNITS * self.totals_bytes() } else { 0 }
     }
 
     fn describe(&self) -> String {
