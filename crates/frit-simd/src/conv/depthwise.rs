@@ -5,13 +5,12 @@ use std::ops::Range;
 use super::geometry::{Axis, Geometry};
 use super::{Job, Method, Run};
 use crate::axes::{Split, divide, pieces, runs};
+use crate::matmul::plan::threads_keep_rows;
+use crate::simd::prefetch_to_write;
 use crate::{Isa, Simd, with_token};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
-/// Up to this many pixels, threads share out the channels. So does the product before, and its results stay in
-/// each thread's cache.
-const FEW_PIXELS: usize = 288;
 /// The channels of a cache line, and the fewest that a task takes.
 const LINE: usize = 16;
 const TASK_CHANNELS: usize = 4 * LINE;
@@ -40,8 +39,9 @@ impl Depthwise {
         let line_spans = x.output.div_ceil(SPAN);
         let (spans, cost) = (geometry.lines() * line_spans, SPAN * geometry.taps().div_ceil(4));
         let by_pixels = Split::new(spans, cost * geometry.channels, threads);
+        // Threads share out the channels where they do so in the product before.
         let rounds = (geometry.channels / TASK_CHANNELS / threads.max(1)).min(2);
-        let (spans, pieces) = if geometry.pixels() <= FEW_PIXELS && rounds > 0 && by_pixels.tasks > 1 {
+        let (spans, pieces) = if !threads_keep_rows(geometry.pixels(), threads) && rounds > 0 && by_pixels.tasks > 1 {
             (Split::new(spans, 0, 1), rounds * threads)
         } else {
             (by_pixels, 1)
@@ -181,6 +181,12 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
             // The last vector overlaps the one before, instead of being partial.
             for channel in channels.clone().step_by(S::LANES).map(|channel| channel.min(channels.end - S::LANES)) {
                 let mut sums = [s.zero(); SPAN];
+                if channel % LINE < S::LANES {
+                    // The next span's lines may have to come from another core.
+                    for pixel in SPAN..2 * SPAN {
+                        prefetch_to_write(output.at(span.run.first + pixel, channel));
+                    }
+                }
                 // SAFETY: the caller's promise, and only taps inside the input are read.
                 unsafe {
                     for row in span.rows {

@@ -1,12 +1,14 @@
 //! The instructions that multiply bytes and sum the products exactly.
 //!
-//! AVX2's `vpmaddubsw` is not among them: it saturates at 16 bits, which full-range weights reach.
+//! x86's `vpmaddubsw` saturates at 16 bits, which full-range weights reach. It serves only weights that can't.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
+#[cfg(target_arch = "x86_64")]
+use crate::tile::TILE_ROWS;
 use crate::tile::steps::Step;
 use crate::tile::{Rescale, Strip, multiply_whole};
 use crate::{Isa, Simd, with_token};
@@ -15,29 +17,48 @@ use crate::{Isa, Simd, with_token};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ByteDot {
     isa: Isa,
-    vnni: bool,
+    method: Method,
+}
+
+/// Each is the step of that name below.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+enum Method {
+    Vnni,
+    Bounded,
+    Pairs,
+    Shifted,
 }
 
 impl ByteDot {
-    /// The fastest way with the vectors of `isa`.
+    /// The largest magnitude of a weight of which two products with bytes always fit in 16 bits.
+    pub(super) const BOUND: u8 = 64;
+
+    /// The fastest way for any bytes, with the vectors of `isa`.
     pub fn best(isa: Isa) -> Self {
-        let vnni = match isa {
+        let method = match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_) => is_x86_feature_detected!("avx512vnni"),
+            Isa::Avx512(_) if is_x86_feature_detected!("avx512vnni") => Method::Vnni,
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_) => is_x86_feature_detected!("avxvnni"),
-            _ => false,
+            Isa::Avx2(_) if is_x86_feature_detected!("avxvnni") => Method::Vnni,
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) | Isa::Avx2(_) => Method::Pairs,
+            _ => Method::Shifted,
         };
-        Self { isa, vnni }
+        Self { isa, method }
     }
 
-    /// Every way that tests can run.
+    /// A faster way, if there is one, for a right side within [`ByteDot::BOUND`].
+    pub(super) fn for_bounded(self) -> Option<Self> {
+        (self.method == Method::Pairs).then_some(Self { method: Method::Bounded, ..self })
+    }
+
+    /// Every way for any bytes that tests can run.
     #[cfg(test)]
     pub(super) fn for_tests() -> Vec<Self> {
-        let both = |isa| [Self::best(isa), Self { isa, vnni: false }];
-        let mut all: Vec<_> = Isa::for_tests().into_iter().flat_map(both).collect();
-        all.dedup();
-        all
+        let best = Isa::for_tests().into_iter().map(Self::best);
+        let older = |dot: Self| (dot.method == Method::Vnni).then_some(Self { method: Method::Pairs, ..dot });
+        best.flat_map(|dot| older(dot).into_iter().chain([dot])).collect()
     }
 
     pub(super) fn isa(self) -> Isa {
@@ -46,35 +67,36 @@ impl ByteDot {
 
     /// The products in one step: four of bytes, or two where the left side is widened to 16 bits.
     pub(super) fn group(self) -> usize {
-        match self.isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_) | Isa::Avx2(_) if !self.vnni => 2,
-            _ => 4,
-        }
+        if self.method == Method::Pairs { 2 } else { 4 }
     }
 
     pub(super) fn name(self) -> &'static str {
-        match self.group() {
-            _ if self.vnni => "vnni",
-            2 => "16-bit products",
-            _ => "32-bit products",
+        match self.method {
+            Method::Vnni => "vnni",
+            Method::Bounded => "7-bit weights",
+            Method::Pairs => "16-bit products",
+            Method::Shifted => "32-bit products",
         }
     }
 
     /// # Safety
     /// As for [`multiply_whole`], with words and panels of [`ByteDot::group`] numbers.
     pub(super) unsafe fn multiply(self, strip: &Strip<'_>, rescale: Rescale) {
-        // SAFETY: the caller's promise, and `vnni` is only set where the machine has it.
+        // SAFETY: the caller's promise, and the method is only VNNI where the machine has it.
         unsafe {
-            match (self.isa, self.vnni) {
+            match (self.isa, self.method) {
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx512(s), true) => multiply_whole(Vnni(s), strip, rescale),
+                (Isa::Avx512(s), Method::Vnni) => multiply_whole(Vnni(s), strip, rescale),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx512(s), false) => multiply_whole(Pairs(s), strip, rescale),
+                (Isa::Avx512(s), Method::Bounded) => multiply_whole(Bounded(s), strip, rescale),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx2(s), true) => multiply_whole(Vnni(s), strip, rescale),
+                (Isa::Avx512(s), _) => multiply_whole(Pairs(s), strip, rescale),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx2(s), false) => multiply_whole(Pairs(s), strip, rescale),
+                (Isa::Avx2(s), Method::Vnni) => multiply_whole(Vnni(s), strip, rescale),
+                #[cfg(target_arch = "x86_64")]
+                (Isa::Avx2(s), Method::Bounded) => multiply_whole(Bounded(s), strip, rescale),
+                #[cfg(target_arch = "x86_64")]
+                (Isa::Avx2(s), _) => multiply_whole(Pairs(s), strip, rescale),
                 (isa, _) => with_token!(isa, |s| shifted(s, strip, rescale)),
             }
         }
@@ -124,6 +146,11 @@ impl<S: Simd> Step for Shifted<S> {
 #[derive(Clone, Copy)]
 struct Vnni<S>(S);
 
+/// `vpmaddubsw`, then `vpmaddwd` by ones: VNNI's step in three instructions, for weights within [`ByteDot::BOUND`].
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+struct Bounded<S>(S);
+
 /// `vpmaddwd`: two products of 16 bits in each lane. The panel's bytes are widened as they are read.
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
@@ -131,7 +158,7 @@ struct Pairs<S>(S);
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! x86_steps {
-    ($token:ty, $vector:ty, $features:literal, $dpbusd:ident, $madd:ident, $widen:ident, $load_half:ident) => {
+    ($token:ty, $vector:ty, $features:literal, $dpbusd:ident, $maddubs:ident, $madd:ident, $widen:ident, $half:ident) => {
         impl Step for Vnni<$token> {
             type Token = $token;
             const INTEGER: bool = true;
@@ -160,6 +187,25 @@ macro_rules! x86_steps {
             }
         }
 
+        impl Step for Bounded<$token> {
+            type Token = $token;
+            const INTEGER: bool = true;
+            const MOST_ROWS: usize = TILE_ROWS - 1;
+
+            #[inline(always)]
+            fn token(self) -> $token {
+                self.0
+            }
+
+            #[inline(always)]
+            fn mul_add(self, left: $vector, right: $vector, sum: $vector) -> $vector {
+                let s = self.0;
+                // SAFETY: the token proves that the machine has these instructions.
+                let fours = unsafe { $madd($maddubs(s.to_bits(left), s.to_bits(right)), s.splat_i32(0x0001_0001)) };
+                s.with_bits(s.add_i32(s.to_bits(sum), fours))
+            }
+        }
+
         impl Step for Pairs<$token> {
             type Token = $token;
             const INTEGER: bool = true;
@@ -172,7 +218,7 @@ macro_rules! x86_steps {
             #[inline(always)]
             unsafe fn right(self, row: *const u8, column: usize) -> $vector {
                 // SAFETY: the token proves that the machine has these instructions, and the caller vouches for the row.
-                self.0.with_bits(unsafe { $widen($load_half(row.add(2 * column).cast())) })
+                self.0.with_bits(unsafe { $widen($half(row.add(2 * column).cast())) })
             }
 
             #[inline(always)]
@@ -191,6 +237,7 @@ x86_steps!(
     __m512,
     "avx512vnni,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2",
     _mm512_dpbusd_epi32,
+    _mm512_maddubs_epi16,
     _mm512_madd_epi16,
     _mm512_cvtepi8_epi16,
     _mm256_loadu_si256
@@ -201,6 +248,7 @@ x86_steps!(
     __m256,
     "avxvnni,avx2,fma,f16c,bmi1,bmi2",
     _mm256_dpbusd_avx_epi32,
+    _mm256_maddubs_epi16,
     _mm256_madd_epi16,
     _mm256_cvtepi8_epi16,
     _mm_loadu_si128

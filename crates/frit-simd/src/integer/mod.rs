@@ -99,15 +99,16 @@ impl IntegerMatMul {
     /// one, those of the epilogue, and the output. The epilogue is over the output's shape.
     ///
     /// # Panics
-    /// If the shapes do not agree, or the weights were packed for another `dot`.
-    pub fn new(dot: ByteDot, spec: IntegerSpec<'_>, epilogue: Epilogue, threads: usize) -> Self {
+    /// If the shapes do not agree, or the weights were packed for another instruction set.
+    pub fn new(mut dot: ByteDot, spec: IntegerSpec<'_>, epilogue: Epilogue, threads: usize) -> Self {
         let IntegerSpec { left, left_zero, right_zero, scale, out, .. } = spec;
         let last = out.rank() - 1;
         let (depth, columns) = (left.shape[last], out.shape[last]);
         let right_shape = [&out.shape[..last - 1], &[depth, columns]].concat();
         let (packed, mut right, right_signed) = match spec.right {
             ByteRight::Packed { matrix, batch_strides } => {
-                assert_eq!((matrix.dot, matrix.shape), (dot, [depth, columns]));
+                assert_eq!((matrix.dot.isa(), matrix.shape), (dot.isa(), [depth, columns]));
+                dot = matrix.dot;
                 let (strides, signed) = ([&batch_strides[..], &[0, 0]].concat(), matrix.signed);
                 (Some(matrix), Layout { shape: right_shape.clone(), strides }, signed)
             }
@@ -279,22 +280,30 @@ impl<'a> Work<'a> {
                 }
                 None => Rows::Strided { start: self.starts[LEFT].cast(), stride: strides[LEFT][0] / 4 },
             };
-            for (offset, columns) in pieces(sizes.columns.min(self.cell.panels.end * width) - first, MAX_COLUMNS) {
-                // The tile writes whole panels, so a narrower one goes through scratch memory.
-                let (column, in_place) = (first + offset, writes_in_place && columns % width == 0);
-                let out = self.at::<f32>(OUT, 0, column);
-                let (values, stride) = if in_place { (out, row_stride) } else { (staging, MAX_COLUMNS as isize) };
-                for (offset, count) in pieces(columns, width) {
-                    let finish = if in_place { head.at(row, column + offset) } else { Finish::NONE };
-                    self.multiply(left, column + offset..column + offset + count, values.add(offset), stride, finish);
+            // The tile writes whole panels, so a narrower one goes through scratch memory.
+            let end = sizes.columns.min(self.cell.panels.end * width);
+            let staged = if writes_in_place { end - end % width } else { first };
+            let block = |values, stride, column, columns| Block { values, stride, row, column, rows, columns };
+            for (offset, columns) in pieces(staged - first, (plan::TAIL_VALUES / rows).max(1).next_multiple_of(width)) {
+                let (start, out) = (first + offset, self.at::<f32>(OUT, 0, first + offset));
+                for column in (start..start + columns).step_by(width) {
+                    self.multiply(
+                        left,
+                        column..column + width,
+                        out.add(column - start),
+                        row_stride,
+                        head.at(row, column),
+                    );
                 }
-                let block = Block { values, stride, row, column, rows, columns };
-                if in_place {
-                    epilogue.apply_tail(self.epilogue_operands, block);
-                } else {
-                    let target = Target { start: out.cast(), row_stride, column_stride };
-                    epilogue.apply_into(self.epilogue_operands, block, target);
+                epilogue.apply_tail(self.epilogue_operands, block(out, row_stride, start, columns));
+            }
+            for (offset, columns) in pieces(end - staged, MAX_COLUMNS) {
+                let (start, stride) = (staged + offset, MAX_COLUMNS as isize);
+                for (at, count) in pieces(columns, width) {
+                    self.multiply(left, start + at..start + at + count, staging.add(at), stride, Finish::NONE);
                 }
+                let target = Target { start: self.at(OUT, 0, start), row_stride, column_stride };
+                epilogue.apply_into(self.epilogue_operands, block(staging, stride, start, columns), target);
             }
         }
     }

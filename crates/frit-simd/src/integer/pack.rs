@@ -1,7 +1,7 @@
 //! Matrices of bytes, rearranged for the integer tile.
 
 use super::ByteDot;
-use crate::axes::Axes;
+use crate::axes::{Axes, pieces};
 use crate::pack::{LARGE, lies_within};
 use crate::simd::MAX_LANES;
 use crate::{Buffer, Layout, OutOfMemory, Team, dispatch};
@@ -108,6 +108,26 @@ impl ByteBlock {
         });
     }
 
+    /// Whether no signed value's magnitude is above `bound`, which is below 128.
+    ///
+    /// # Safety
+    /// The block must be readable.
+    unsafe fn is_within(mut self, bound: u8) -> bool {
+        if self.strides[0] == 1 {
+            self.shape.reverse();
+            self.strides.reverse();
+        }
+        let mut bytes = [0; 512];
+        (0..self.shape[0]).all(|row| {
+            pieces(self.shape[1], bytes.len()).all(|(first, count)| {
+                // SAFETY: the caller's promise.
+                unsafe { self.read_row(row, first, &mut bytes[..count]) };
+                bytes[..count].iter().fold(0, |most, &byte| (byte ^ self.flip).wrapping_add(bound).max(most))
+                    <= 2 * bound
+            })
+        })
+    }
+
     /// The sum of each row's unsigned values, which wraps.
     ///
     /// # Safety
@@ -116,7 +136,7 @@ impl ByteBlock {
         let mut bytes = [0; 256];
         for (row, sum) in sums.iter_mut().enumerate() {
             *sum = 0;
-            for (first, count) in crate::axes::pieces(self.shape[1], bytes.len()) {
+            for (first, count) in pieces(self.shape[1], bytes.len()) {
                 // SAFETY: the caller's promise.
                 unsafe { self.read_row(row, first, &mut bytes[..count]) };
                 *sum = sum.wrapping_add(bytes[..count].iter().map(|&byte| i32::from(byte ^ self.flip)).sum());
@@ -141,7 +161,8 @@ pub struct PackedBytes {
 }
 
 impl PackedBytes {
-    /// Packs the view `[batch.., depth, columns]` of `bytes`, whose element zero is at `offset`.
+    /// Packs the view `[batch.., depth, columns]` of `bytes`, whose element zero is at `offset`. They are packed
+    /// for `dot`, or for a faster way with the same vectors if their range allows one.
     ///
     /// # Errors
     /// When the memory can't be allocated.
@@ -161,16 +182,22 @@ impl PackedBytes {
         let (depth, columns, width) = (layout.shape[last - 1], layout.shape[last], dot.isa().panel_columns());
         let (batch, panels) = (Axes::new(&layout.shape[..last - 1], &[(layout, 1)], |_| true), columns.div_ceil(width));
         let count = batch.count().saturating_mul(panels);
+        let (strides, flip) = ([layout.strides[last - 1], layout.strides[last]], if signed { 0 } else { 0x80 });
+        let block = |matrix: usize, column: usize, columns: usize| {
+            let position = offset as isize + batch.offset(0, matrix) + column as isize * strides[1];
+            ByteBlock { start: bytes.as_ptr().wrapping_offset(position), shape: [depth, columns], strides, flip }
+        };
+        // SAFETY: the view's extent was checked above.
+        let is_bounded = |matrix| unsafe { block(matrix, 0, columns).is_within(ByteDot::BOUND) };
+        let dot = dot.for_bounded().filter(|_| count > 0 && (0..batch.count()).all(is_bounded)).unwrap_or(dot);
         let buffer = Buffer::zeroed(count.saturating_mul(panel_bytes(dot, depth)))?;
         let packed = Self { dot, shape: [depth, columns], signed, buffer };
 
-        let strides = [layout.strides[last - 1], layout.strides[last]];
         let task = |index: usize| {
-            let ([matrix], column) = (batch.offsets(index / panels), index % panels * width);
-            let start = bytes.as_ptr().wrapping_offset(offset as isize + matrix + column as isize * strides[1]);
-            let (shape, flip) = ([depth, width.min(columns - column)], if signed { 0 } else { 0x80 });
+            let column = index % panels * width;
+            let block = block(index / panels, column, width.min(columns - column));
             // SAFETY: the view's extent was checked above, and only this task writes this panel.
-            unsafe { ByteBlock { start, shape, strides, flip }.write_panel(dot, packed.panel(0, index)) };
+            unsafe { block.write_panel(dot, packed.panel(0, index)) };
         };
         if packed.bytes() < LARGE {
             (0..count).for_each(task)

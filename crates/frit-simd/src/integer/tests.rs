@@ -27,6 +27,8 @@ struct Case {
     /// The axes that the right one varies along, unless it is the middle of the range.
     right_zero: Option<&'static [usize]>,
     scaled: bool,
+    /// The lowest and the highest weight, from the middle of their type's range.
+    weights: [i8; 2],
 }
 
 const PLAIN: Case = Case {
@@ -36,6 +38,7 @@ const PLAIN: Case = Case {
     left_zero: &[],
     right_zero: None,
     scaled: false,
+    weights: [i8::MIN, i8::MAX],
 };
 
 impl Case {
@@ -49,7 +52,9 @@ impl Case {
         let (left_zero, right_zero) =
             (View::random(4, &shape, self.left_zero, 0), View::random(5, &shape, self.right_zero.unwrap_or(&[2]), 0));
         let (scale, bias) = (View::random(6, &shape, &[2], 0), View::random(7, &shape, &[2], 0));
-        let (left_bytes, right_bytes) = (bytes(&left), bytes(&right));
+        let ([low, high], flip) = (self.weights, if self.signed[1] { 0 } else { 0x80 });
+        let bounded = |byte: u8| (byte ^ flip).cast_signed().clamp(low, high).cast_unsigned() ^ flip;
+        let (left_bytes, right_bytes) = (bytes(&left), Vec::from_iter(bytes(&right).into_iter().map(bounded)));
         let number = |byte: u8, signed: bool| if signed { i32::from(byte.cast_signed()) } else { i32::from(byte) };
         let left_zeros: Vec<i32> = bytes(&left_zero).into_iter().map(|byte| number(byte, self.signed[0])).collect();
         let middle = if self.signed[1] { 0 } else { 128 };
@@ -134,6 +139,29 @@ fn any_signs_and_zero_points_are_exact() {
     for signed in [[false, false], [false, true], [true, false], [true, true]] {
         for (left_zero, right_zero) in [(&[][..], None), (&[], Some(&[][..])), (&[0, 1], None), (&[1], Some(&[0, 2]))] {
             Case { signed, left_zero, right_zero, scaled: signed[0], ..PLAIN }.check();
+        }
+    }
+}
+
+#[test]
+fn weights_at_the_edge_of_saturation_are_exact() {
+    for weights in [[-64, 64], [-65, 64], [-64, 65]] {
+        for signed in [[false, true], [true, false]] {
+            Case { weights, signed, ..PLAIN }.check();
+            Case { weights, signed, sizes: [7, 600, 33], orders: [&[0, 1, 2], &[0, 2, 1], &[0, 1, 2]], ..PLAIN }
+                .check();
+        }
+    }
+}
+
+#[test]
+fn only_bounded_weights_get_the_faster_way() {
+    for dot in ByteDot::for_tests() {
+        for (last, is_bounded) in [(64, true), (-64, true), (65, false), (-65i8, false)] {
+            let mut weights = [3; 2 * 5 * 700];
+            weights[weights.len() - 1] = last.cast_unsigned();
+            let packed = PackedBytes::new(dot, &weights, 0, &Layout::dense(&[2, 5, 700]), true, Team::shared(1));
+            assert_eq!(packed.unwrap().dot, dot.for_bounded().filter(|_| is_bounded).unwrap_or(dot));
         }
     }
 }

@@ -75,6 +75,7 @@ macro_rules! operations {
 operations! {
     fn splat(; value: f32) -> F32;
     fn zero(;) -> F32;
+    fn in_turn(a: F32;) -> F32;
     fn add(a: F32, b: F32;) -> F32;
     fn sub(a: F32, b: F32;) -> F32;
     fn mul(a: F32, b: F32;) -> F32;

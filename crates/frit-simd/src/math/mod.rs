@@ -28,7 +28,7 @@ const EXP2_NEAR_ZERO: [f32; 6] = [1.0, 0.693_147, 0.240_222_47, 0.055_507_112, 0
 fn polynomial<S: Arithmetic, const N: usize>(s: S, x: S::F32, coefficients: [f32; N]) -> S::F32 {
     let mut sum = s.splat(coefficients[N - 1]);
     for power in (0..N - 1).rev() {
-        sum = s.mul_add(sum, x, s.splat(coefficients[power]));
+        sum = s.in_turn(s.mul_add(sum, x, s.splat(coefficients[power])));
     }
     sum
 }
@@ -100,7 +100,7 @@ pub fn exp2_nonpositive_each<S: Arithmetic, const N: usize>(s: S, mut x: [S::F32
     }
     for power in (0..5).rev() {
         for i in 0..N {
-            result[i] = s.mul_add(result[i], x[i], s.splat(EXP2_NEAR_ZERO[power]));
+            result[i] = s.in_turn(s.mul_add(result[i], x[i], s.splat(EXP2_NEAR_ZERO[power])));
         }
     }
     for i in 0..N {

@@ -7,6 +7,9 @@ use crate::cache::l2_bytes;
 use crate::team::share_start;
 use crate::tile::{Region, TILE_ROWS};
 
+/// The results that the epilogue's tail waits for. Long rows in the second-level cache beat short ones in the first.
+pub(crate) const TAIL_VALUES: usize = 32 << 10;
+
 /// The sizes of a batch of products.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {
@@ -81,7 +84,8 @@ impl Grid {
             }
         };
 
-        let fewest = sizes.rows.div_ceil(most_rows).max(1);
+        let keeps_rows = sizes.batches == 1 && threads_keep_rows(sizes.rows, threads);
+        let fewest = sizes.rows.div_ceil(most_rows).max(if keeps_rows { threads } else { 1 });
         let even = fewest.next_multiple_of(threads);
         let unit = if sizes.rows == 1 { isa.row_panels() } else { 1 };
         let most_units = (Self::GROUP_COLUMNS * if sizes.rows <= TILE_ROWS { 4 } else { 1 } / width / unit).max(1);
@@ -126,6 +130,12 @@ impl Grid {
         let rows = row..self.sizes.rows.min(row + self.block_rows);
         Cell { batch, rows, panels: panel..self.panels.min(panel + self.group_panels) }
     }
+}
+
+/// Whether each thread should have rows of its own, and not columns. When all steps agree on that, what one writes
+/// is still in the same core's cache for the next. With fewer rows, reading all the weights on each core costs more.
+pub(crate) fn threads_keep_rows(rows: usize, threads: usize) -> bool {
+    rows >= 16 * TILE_ROWS * threads
 }
 
 /// The length of the blocks that the depth is summed in. Two blocks of a panel, the one in use and the one being

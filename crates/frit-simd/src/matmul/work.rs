@@ -2,16 +2,13 @@
 
 use std::ops::Range;
 
-use super::plan::Cell;
+use super::plan::{Cell, TAIL_VALUES};
 use super::{MatMul, Panels};
 use crate::axes::pieces;
 use crate::kernel::carve;
 use crate::pack::MatrixBlock;
-use crate::tile::{self, Finish, Panel, Region, Rows, Storage, Strip, TILE_ROWS};
+use crate::tile::{self, Finish, Panel, Region, Rows, Storage, Strip};
 use crate::{Block, Target, Task};
-
-/// The columns that the epilogue's tail waits for, so that its rows are long enough to run at full speed.
-const TAIL_COLUMNS: usize = 64;
 
 /// One task, with its pointers resolved.
 pub(super) struct Work<'a> {
@@ -99,7 +96,7 @@ impl<'a> Work<'a> {
                     self.multiply(left, index..index + count, &depths, finish);
                     index += count;
                     let summed = sizes.columns.min(index * width);
-                    if is_last && (index == panels.end || (rows > TILE_ROWS && summed - finished >= TAIL_COLUMNS)) {
+                    if is_last && (index == panels.end || rows * (summed - finished) >= TAIL_VALUES) {
                         self.apply_tail(finished..summed);
                         finished = summed;
                     }

@@ -19,6 +19,14 @@ impl Avx2 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx")]
+fn opaque(mut value: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
     const LANES: usize = 8;
@@ -47,8 +55,24 @@ impl Simd for Avx2 {
             self.with_bits(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
         fn load_f16(self, from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
         fn store(self, to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
-        fn store_partial(self, to: *mut f32, value: __m256, count: usize) =
-            _mm256_maskstore_ps(to, self.to_bits(self.first_lanes(count)), value);
+        // A masked store takes AMD's cores a dozen cycles or more.
+        fn store_partial(self, to: *mut f32, value: __m256, count: usize) = {
+            let (mut to, mut rest) = (to, _mm256_castps256_ps128(value));
+            if count == 8 {
+                return self.store(to, value);
+            }
+            if count & 4 != 0 {
+                _mm_storeu_ps(to, rest);
+                (to, rest) = (to.add(4), _mm256_extractf128_ps::<1>(value));
+            }
+            if count & 2 != 0 {
+                _mm_storeu_si64(to.cast(), _mm_castps_si128(rest));
+                (to, rest) = (to.add(2), _mm_movehl_ps(rest, rest));
+            }
+            if count & 1 != 0 {
+                to.write_unaligned(_mm_cvtss_f32(rest));
+            }
+        };
         fn store_f16(self, to: *mut u16, value: __m256) =
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
         fn store_bf16(self, to: *mut u16, value: __m256) = {
@@ -60,6 +84,7 @@ impl Simd for Avx2 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn in_turn(self, a: __m256) -> __m256 = opaque(a);
         fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
         fn mul(self, a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);

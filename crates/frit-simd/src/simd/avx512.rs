@@ -19,6 +19,14 @@ impl Avx512 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut value: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 impl Simd for Avx512 {
     const NAME: &'static str = "avx512";
     const LANES: usize = 16;
@@ -57,6 +65,7 @@ impl Simd for Avx512 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn in_turn(self, a: __m512) -> __m512 = opaque(a);
         fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
         fn mul(self, a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);

@@ -140,6 +140,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.splat(0.0)
     }
 
+    /// `a`, which the compiler must have computed by here, and not before any earlier call's. Left to itself, it would
+    /// undo the interleaving of several chains of instructions to save registers.
+    #[inline(always)]
+    fn in_turn(self, a: Self::F32) -> Self::F32 {
+        a
+    }
+
     /// `a + b`.
     fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// `a - b`.
@@ -267,6 +274,22 @@ pub fn prefetch<T>(address: *const T) {
 #[inline(always)]
 pub fn prefetch_far<T>(address: *const T) {
     prefetch_into::<false>(address.cast());
+}
+
+/// Asks for the cache line at `address` with the right to write it, which another core may have to give up. Any address
+/// will do.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, and changes no register. x86-64 machines without this one skip it.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use super::steps::{BF16, F16, F32, Fetching, Floats, Step};
 use super::{ROW_VECTORS, Rescale, Rows, Scattered, Storage, Strip, TILE_ROWS, tile_vectors, widens};
 use crate::Simd;
-use crate::simd::{prefetch, prefetch_far};
+use crate::simd::{prefetch, prefetch_far, prefetch_to_write};
 
 /// The bytes of a cache line.
 const LINE: usize = 64;
@@ -119,9 +119,9 @@ unsafe fn all_rows<P: Step, const VECTORS: usize>(step: P, strip: &Strip<'_>, pr
     while progress.row < strip.rows {
         // Under four rows a tile waits for loads and for its own sums, so the last two share their rows evenly.
         let (height, count) = match strip.rows - progress.row {
-            left @ ..=TILE_ROWS => (left, 1),
-            left @ ..=9 => (left.div_ceil(2), 1),
-            left => (TILE_ROWS, (left - 4) / TILE_ROWS),
+            left if left <= P::MOST_ROWS => (left, 1),
+            left if left < P::MOST_ROWS + 4 => (left.div_ceil(2), 1),
+            left => (P::MOST_ROWS, (left - 4) / P::MOST_ROWS),
         };
         // SAFETY: the caller's promise, and these rows are the strip's.
         unsafe {
@@ -187,6 +187,12 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
                 for column in (0..VECTORS * lanes).step_by(LINE / size_of::<f32>()) {
                     prefetch(residual.wrapping_offset(r as isize * finish.residual_stride + column as isize));
                 }
+            }
+        }
+        // The arena's lines were often last used on another core, which takes as long as memory to give them up.
+        for r in 0..ROWS {
+            for column in (0..VECTORS * lanes).step_by(LINE / size_of::<f32>()) {
+                prefetch_to_write(out.wrapping_offset((r as isize).wrapping_mul(out_stride) + column as isize));
             }
         }
 
@@ -274,7 +280,15 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(step: P, strip:
         if let Some((low, high)) = finish.clamp {
             for r in 0..ROWS {
                 for v in 0..VECTORS {
-                    sums[r][v] = s.min(s.splat(high), s.max(s.splat(low), sums[r][v]));
+                    sums[r][v] = s.max(s.splat(low), sums[r][v]);
+                }
+            }
+            // A ReLU has no upper bound, and a shallow tile notices the difference.
+            if high < f32::INFINITY {
+                for r in 0..ROWS {
+                    for v in 0..VECTORS {
+                        sums[r][v] = s.min(s.splat(high), sums[r][v]);
+                    }
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! What a tile does in one step along the depth, for each kind of number.
 
-use super::{PairDot, Scattered, Storage, tile_vectors};
+use super::{PairDot, Scattered, Storage, TILE_ROWS, tile_vectors};
 use crate::{Isa, Simd, with_token};
 
 /// One step multiplies a 32-bit word of each left row with one row of a panel.
@@ -13,6 +13,8 @@ pub(crate) trait Step: Copy {
     const WHOLE: bool = true;
     /// Whether the sums are `i32`.
     const INTEGER: bool = false;
+    /// The most rows whose sums fit in the registers beside what a step needs.
+    const MOST_ROWS: usize = TILE_ROWS;
 
     fn token(self) -> Self::Token;
 
