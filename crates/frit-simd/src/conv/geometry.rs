@@ -1,5 +1,7 @@
 //! Which input pixels each output pixel reads.
 
+use std::ops::Range;
+
 use frit_ir::{Result, ensure};
 
 use super::Sliding;
@@ -58,6 +60,18 @@ impl Axis {
     /// The length of the padded input that a convolution's windows cover.
     pub fn span(&self) -> usize {
         self.output.saturating_sub(1) * self.step + (self.taps - 1) * self.dilation + 1
+    }
+
+    /// The outputs of a convolution for which `tap` reads an input rather than padding.
+    pub fn reached_by(&self, tap: usize) -> Range<usize> {
+        let first_from = |position: isize| usize::try_from(position).map_or(0, |at| at.div_ceil(self.step));
+        let start = self.before - (tap * self.dilation) as isize;
+        first_from(start).min(self.output)..first_from(start + self.input as isize).min(self.output)
+    }
+
+    /// The taps of an average window of a convolution that are not padding.
+    pub fn mean_taps_inside(&self) -> f64 {
+        (0..self.taps).map(|tap| self.reached_by(tap).len() as f64).sum::<f64>() / self.output.max(1) as f64
     }
 
     /// Whether a convolution reads padding.
@@ -142,6 +156,19 @@ impl Geometry {
         let (plane, y) = crate::axes::divide(line, self.axes[1].output);
         let (image, z) = crate::axes::divide(plane, self.axes[0].output);
         (image, [z, y])
+    }
+
+    /// For each axis, positions that include those of all `pixels`, of which there must be some.
+    pub fn bounds(&self, pixels: &Range<usize>) -> [Range<usize>; 3] {
+        let (mut bounds, mut ends) = (self.axes.map(|axis| 0..axis.output), [pixels.start, pixels.end - 1]);
+        for (axis, bound) in self.axes.iter().zip(&mut bounds).rev() {
+            let [first, last] = ends.map(|end| end % axis.output);
+            ends = ends.map(|end| end / axis.output);
+            if ends[0] == ends[1] {
+                *bound = first..last + 1;
+            }
+        }
+        bounds
     }
 
     /// Whether a window's taps along a line are neighbours.

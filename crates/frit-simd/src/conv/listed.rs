@@ -137,14 +137,21 @@ impl Listed {
         (position % period == 0).then_some(position / period)
     }
 
-    /// Writes the taps that reach a phase.
+    /// Writes the taps that reach a phase, but for some that read only padding for all of `pixels`.
     ///
     /// # Safety
     /// `to` must have room for all taps, and stay as it is while the result is used.
-    unsafe fn list_taps<'a>(&self, phase: [usize; 3], to: *mut Tap) -> &'a [Tap] {
+    unsafe fn list_taps<'a>(&self, pixels: &Range<usize>, phase: [usize; 3], to: *mut Tap) -> &'a [Tap] {
         let axes = &self.geometry.axes;
+        let lists_all = self.geometry.transposed || matches!(self.operation, Operation::Groups { .. });
+        let bounds = &self.geometry.bounds(pixels);
         let along = |axis: usize| {
-            (0..axes[axis].taps).filter_map(move |tap| Some((tap, self.shift(&axes[axis], phase[axis], tap)?)))
+            let counts = move |&tap: &usize| {
+                let reached = axes[axis].reached_by(tap);
+                lists_all || reached.start.max(bounds[axis].start) < reached.end.min(bounds[axis].end)
+            };
+            let taps = (0..axes[axis].taps).filter(counts);
+            taps.filter_map(move |tap| Some((tap, self.shift(&axes[axis], phase[axis], tap)?)))
         };
         let mut count = 0;
         for (z, z_shift) in along(0) {
@@ -203,7 +210,7 @@ impl Listed {
         };
         // SAFETY: scratch memory has room for each part, and the table is emptied before it overflows.
         unsafe {
-            let taps = self.list_taps(phase, taps.cast());
+            let taps = self.list_taps(&pixels, phase, taps.cast());
             let mut table = Table { entries: entries.cast(), capacity, rows: 0, taps, padding: padding.cast() };
             let flush = |table: &mut Table<'_>| {
                 self.compute(job, table, panels, terms.cast(), destination(*places));

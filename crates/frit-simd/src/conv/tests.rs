@@ -210,6 +210,27 @@ fn deep_filters_are_summed_in_blocks() {
 }
 
 #[test]
+fn taps_that_read_only_padding_are_skipped() {
+    for dilation in [5, 11, 30] {
+        let axes =
+            [(23, 3, 1, dilation, dilation as isize, dilation as isize), (12, 3, 2, dilation, dilation as isize, 40)];
+        Case { batch: 2, ..Case::new(&axes, [17, 9]) }.check_by("direct");
+        Case::new(&axes, [1, 1]).grouped(19).check_by("depthwise");
+    }
+    Case::new(&[(2, 3, 1, 1, 3, 1), (9, 1, 1, 1, 0, 0), (40, 2, 1, 1, 0, 0)], [5, 9]).check_by("direct");
+    Case::new(&[(300, 64, 2, 9, 400, 400)], [3, 9]).check_by("direct");
+}
+
+#[test]
+fn winograd_sums_the_planes_of_a_volume() {
+    let image = [(12, 3, 1, 1, 1, 1), (15, 3, 1, 1, 1, 1)];
+    for planes in [(4, 3, 1, 1, 1, 1), (3, 1, 1, 1, 0, 0), (6, 2, 2, 2, 0, 1)] {
+        Case { batch: 2, ..Case::new(&[planes, image[0], image[1]], [16, 49]) }.check_by("F(4x4, 3x3)");
+    }
+    Case::new(&[(3, 2, 1, 1, 0, 0), (2, 1, 1, 1, 0, 0), (60, 7, 1, 1, 3, 3)], [32, 64]).check_by("4 x F(5, 4)");
+}
+
+#[test]
 fn stems_read_planar_and_interleaved_images() {
     for planar in [false, true] {
         Case { planar, ..Case::new(&[(45, 7, 2, 1, 3, 3), (38, 7, 2, 1, 3, 2)], [3, 20]) }.check_by("staged");

@@ -4,8 +4,8 @@
 //! they save on small images. So only the plain filters are kept, and each run transforms them in the cache. The
 //! method thus takes no time to load, holds no memory, and can be chosen anew for each size of the input.
 //!
-//! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. With dilation `d`,
-//! a tile takes every `d`-th pixel, and a *cell* of `d` tiles covers a run of neighbouring pixels.
+//! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. So do the
+//! planes of a filter over a volume. With dilation `d`, a tile takes every `d`-th pixel, and a *cell* of `d` tiles covers a run of neighbouring pixels.
 
 mod ahead;
 mod plan;
@@ -87,7 +87,7 @@ impl Winograd {
             geometry.axes[1].dilation = 1;
         }
         let Geometry { axes: [z, y, x], channels, output_channels: columns, .. } = geometry;
-        let applies = z.is_unit() && (y.step, x.step) == (1, 1) && x.dilation.max(y.dilation) <= MAX_DILATION;
+        let applies = (y.step, x.step) == (1, 1) && x.dilation.max(y.dilation) <= MAX_DILATION;
         if !applies || geometry.transposed || channels < LINE || geometry.pixels() == 0 {
             return None;
         }
@@ -98,21 +98,24 @@ impl Winograd {
             (1, 3..) => &[(6, 3), (8, 4), (8, 5)].map(|(points, taps)| [Side::UNIT, Side { points, taps }]),
             _ => return None,
         };
+        let chunks = |along: Side| z.taps * x.taps.div_ceil(along.taps);
         let products = |[across, along]: [Side; 2]| Products {
             values: across.points * along.points,
-            cells: geometry.batch * across.cells(&y) * y.dilation * along.cells(&x),
+            cells: geometry.batch * z.output * across.cells(&y) * y.dilation * along.cells(&x),
             cell_tiles: x.dilation,
-            depth: x.taps.div_ceil(along.taps) * channels,
+            depth: chunks(along) * channels,
             columns,
         };
         let costs = candidates.iter().map(|&sides| (Plan::new(isa, products(sides), 1).cost, sides));
         let (cost, sides) = costs.min_by(|a, b| a.0.total_cmp(&b.0))?;
-        let direct = geometry.pixels() as f64 * (geometry.taps() * channels * columns.div_ceil(isa.lanes())) as f64;
+        // The direct method skips most of the taps that fall in the padding of whole planes and lines.
+        let taps = z.mean_taps_inside() * y.mean_taps_inside().ceil() * x.taps as f64;
+        let direct = geometry.pixels() as f64 * taps * (channels * columns.div_ceil(isa.lanes())) as f64;
         if cost > WORTHWHILE * direct * if is_paired { PAIRED_COST } else { 1.0 } {
             return None;
         }
 
-        let (products, chunks, width) = (products(sides), x.taps.div_ceil(sides[1].taps), isa.panel_columns());
+        let (products, chunks, width) = (products(sides), chunks(sides[1]), isa.panel_columns());
         let plan = Plan::new(isa, products, threads);
         let cached_depth = (l2_bytes() / 4 / (products.values * width * size_of::<f32>())).next_power_of_two().max(32);
         let block_depth = channels.min(if plan.shares_filters { 256 } else { cached_depth });
@@ -183,11 +186,20 @@ impl Winograd {
         Values { start, stride }
     }
 
-    /// The plain filters of each tap of a chunk, from `channel` on. Taps beyond the filter's end are null.
+    /// A chunk's plane of the filters, and its first tap along a line.
+    fn first_tap(&self, chunk: usize) -> (usize, usize) {
+        let along = self.sides[1].taps;
+        let (plane, within) = divide(chunk, self.geometry.axes[2].taps.div_ceil(along));
+        (plane, within * along)
+    }
+
+    /// The plain filters of each tap of a chunk, from `channel` on. Taps beyond its plane's end are null.
     fn taps(&self, panel: Panel, chunk: usize, channel: usize) -> Taps {
-        std::array::from_fn(|tap| match chunk * self.sides[1].taps + tap {
-            tap if tap < self.geometry.taps() => {
-                panel.skip((tap * self.geometry.channels + channel) >> u32::from(self.is_paired)).start.cast()
+        let ([_, y, x], (plane, first)) = (&self.geometry.axes, self.first_tap(chunk));
+        std::array::from_fn(|tap| match first + tap {
+            tap if tap < y.taps * x.taps => {
+                let row = (plane * y.taps * x.taps + tap) * self.geometry.channels + channel;
+                panel.skip(row >> u32::from(self.is_paired)).start.cast()
             }
             _ => std::ptr::null(),
         })
@@ -225,7 +237,7 @@ impl Winograd {
         }
     }
 
-    /// The image of a line of cells, its first output line there, and how many of its output lines exist.
+    /// The output plane of a line of cells among those of all images, its first output line there, and how many of its output lines exist.
     fn locate(&self, cell_line: usize) -> (usize, usize, usize) {
         let (across, y) = (self.sides[0], &self.geometry.axes[1]);
         let (image, within) = divide(cell_line, across.cells(y) * y.dilation);
@@ -245,7 +257,7 @@ impl Winograd {
         job: &Job<'_>,
         cells: Range<usize>,
     ) -> &'a [Place] {
-        let (Geometry { axes: [_, y, x], batch_pitch, channels, .. }, [across, along]) = (&self.geometry, self.sides);
+        let (Geometry { axes: [z, y, x], batch_pitch, channels, .. }, [across, along]) = (&self.geometry, self.sides);
         let (zeros, places) = (job.scratch.cast::<f32>(), job.scratch.wrapping_add(self.scratch.0[1]).cast::<Place>());
         let (row_step, mut count) = (y.dilation * x.output, 0);
         let mut pixels = [zeros.cast_const(); MAX_VALUES];
@@ -253,7 +265,8 @@ impl Winograd {
         unsafe {
             zeros.write_bytes(0, *channels);
             for (line, first, length) in runs(cells, along.cells(x)) {
-                let (image, row, rows) = self.locate(line);
+                let (plane, row, rows) = self.locate(line);
+                let (image, depth) = divide(plane, z.output);
                 let input = job.input.wrapping_offset(image as isize * batch_pitch);
                 for (cell, tile) in
                     (first..first + length).flat_map(|cell| (0..x.dilation).map(move |tile| (cell, tile)))
@@ -263,18 +276,22 @@ impl Winograd {
                         continue;
                     }
                     let run =
-                        Run { first: (image * y.output + row) * x.output + column, step: x.dilation, count: columns };
+                        Run { first: (plane * y.output + row) * x.output + column, step: x.dilation, count: columns };
                     places.add(count).write(Place { run, row_step, rows });
                     for (block, (chunk, channels)) in self.blocks().enumerate() {
+                        let (z_tap, x_tap) = self.first_tap(chunk);
+                        let depth = (depth * z.step + z_tap * z.dilation) as isize - z.before;
                         // The last chunk's missing taps are zeros, which must not meet an infinity beyond the window.
-                        let needed = columns + along.taps.min(x.taps - chunk * along.taps) - 1;
+                        let needed = columns + along.taps.min(x.taps - x_tap) - 1;
                         for i in (0..across.points).filter(|_| channels.start == 0) {
                             let row = (row + i * y.dilation) as isize - y.before;
                             for j in 0..along.points {
-                                let column = (column + (chunk * along.taps + j) * x.dilation) as isize - x.before;
-                                let inside = j < needed && y.holds(row) && x.holds(column);
-                                pixels[i * along.points + j] =
-                                    if inside { input.offset(row * y.pitch + column * x.pitch) } else { zeros };
+                                let column = (column + (x_tap + j) * x.dilation) as isize - x.before;
+                                let inside = j < needed && z.holds(depth) && y.holds(row) && x.holds(column);
+                                pixels[i * along.points + j] = match inside {
+                                    true => input.offset(depth * z.pitch + row * y.pitch + column * x.pitch),
+                                    false => zeros,
+                                };
                             }
                         }
                         let (to, pitch) = self.inputs(job, block);
@@ -289,8 +306,8 @@ impl Winograd {
 
     /// What a task on a long signal prefetches: its outputs, its residual, and the inputs of the task after it.
     fn lookahead(&self, job: &Job<'_>, places: &[Place], panels: usize) -> Option<Lookahead> {
-        let Geometry { axes: [_, y, x], batch_pitch, channels, output_channels, .. } = self.geometry;
-        let streams = y.is_unit() && self.plan.shares_filters && self.plan.groups == 1;
+        let Geometry { axes: [z, y, x], batch_pitch, channels, output_channels, .. } = self.geometry;
+        let streams = z.is_unit() && y.is_unit() && self.plan.shares_filters && self.plan.groups == 1;
         let first = places.first().filter(|_| streams && self.shared_bytes() <= l2_bytes() / 2)?.run.first;
         let (length, Output { start, pitch, head, .. }) = (self.block_tiles() * self.sides[1].outputs(), job.output);
         let (image, position) = divide(first, x.output);
@@ -376,9 +393,9 @@ impl Winograd {
     unsafe fn apply_tail(&self, job: &Job<'_>, cells: Range<usize>, channels: Range<usize>) {
         let ([_, y, x], along) = (&self.geometry.axes, self.sides[1]);
         for (line, first, length) in runs(cells, along.cells(x)) {
-            let (image, row, rows) = self.locate(line);
+            let (plane, row, rows) = self.locate(line);
             let [begin, end] = [first, first + length].map(|cell| x.output.min(cell * along.outputs() * x.dilation));
-            for start in (0..rows).map(|at| (image * y.output + row + at * y.dilation) * x.output) {
+            for start in (0..rows).map(|at| (plane * y.output + row + at * y.dilation) * x.output) {
                 // SAFETY: the caller's promise.
                 unsafe { job.output.apply_tail(start + begin..start + end, channels.clone()) };
             }
@@ -464,6 +481,7 @@ impl Method for Winograd {
         let (outputs, taps) = (self.sides[1].outputs(), self.sides[1].taps);
         let form = match self.sides[0] {
             Side::UNIT => format!("{} x F({outputs}, {taps})", self.chunks),
+            _ if self.chunks > 1 => format!("{} x F({outputs}x{outputs}, {taps}x{taps})", self.chunks),
             _ => format!("F({outputs}x{outputs}, {taps}x{taps})"),
         };
         let when = if self.plan.shares_filters { "once" } else { "by each block" };

@@ -11,6 +11,8 @@ const TRANSFORM_COST: f64 = 8.0;
 const FILTER_COST: f64 = 6.0;
 /// Fetching one that an earlier phase has transformed.
 const FETCH_COST: f64 = 1.0;
+/// Passing one number of those between two cores, which each run does anew.
+const HANDOVER_COST: f64 = 1.0;
 /// Starting and storing a vector of sums.
 const SUM_COST: f64 = 6.0;
 /// A phase of its own.
@@ -57,7 +59,8 @@ impl Plan {
                 + tiles * (TRANSFORM_COST * depth.div_ceil(lanes) as f64 + (TRANSFORM_COST + SUM_COST) * vectors);
             // Threads are never quite in step, so on average one waits for a part of another's last task.
             let turns = (blocks * groups).div_ceil(threads) as f64 + if threads > 1 { 0.1 } else { 0.0 };
-            let sharing = (values * depth * columns.div_ceil(lanes)) as f64 * FILTER_COST / threads as f64 + PHASE_COST;
+            let each = FILTER_COST / threads as f64 + if threads > 1 { HANDOVER_COST * lanes as f64 } else { 0.0 };
+            let sharing = (values * depth * columns.div_ceil(lanes)) as f64 * each + PHASE_COST;
             let cost = values as f64 * task * turns + if shares_filters { sharing } else { 0.0 };
             Self { block_cells, group_panels, blocks, groups, shares_filters, cost }
         };
