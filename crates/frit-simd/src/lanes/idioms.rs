@@ -38,12 +38,17 @@ impl<'a> Matcher<'a> {
     pub fn idiom(&self, instr: Instr, dtype: DType) -> Option<Idiom> {
         let idiom = |routine, inputs| Some(Idiom { routine, inputs });
         match (instr, dtype) {
-            (Instr::Cast(sum), DType::U8 | DType::I8) if self.instrs[sum.index()].1 == DType::F32 => {
-                self.operands(sum, Binary::Add).find_map(|(whole, zero)| {
-                    let Instr::Unary(Unary::Round, quotient) = self.inner(whole)? else { return None };
-                    let (x, scale) = self.operands(quotient, Binary::Div).next()?;
-                    idiom(routines::quantize(dtype), [x, scale, zero])
-                })
+            (Instr::Cast(level), DType::U8 | DType::I8) => {
+                let (x, scale, zero) = self.level(level)?;
+                idiom(routines::quantize(dtype, zero.is_some()), [x, scale, zero.unwrap_or(scale)])
+            }
+            (Instr::Cast(code), DType::F32) if matches!(self.instrs[code.index()].1, DType::U8 | DType::I8) => {
+                let Instr::Cast(level) = self.inner(code)? else { return None };
+                let (x, scale, zero) = self.level(level)?;
+                // The cast would drop a fraction.
+                zero.is_none_or(|zero| self.number(zero).is_some_and(|zero| zero.fract() == 0.0)).then_some(())?;
+                let routine = routines::quantize_in_f32(self.instrs[code.index()].1, zero.is_some());
+                idiom(routine, [x, scale, zero.unwrap_or(scale)])
             }
             (Instr::Select(test, scaled, x), DType::F32) => {
                 let (_, limit) = self.operands(test, Binary::Lt).find(|&(value, _)| value == x)?;
@@ -68,6 +73,17 @@ impl<'a> Matcher<'a> {
             }
             _ => None,
         }
+    }
+
+    /// `x`, `scale` and any `zero`, if `reg` is `round(x / scale) + zero` in `f32`.
+    fn level(&self, reg: Reg) -> Option<(Reg, Reg, Option<Reg>)> {
+        (self.instrs[reg.index()].1 == DType::F32).then_some(())?;
+        let sums = self.operands(reg, Binary::Add).map(|(whole, zero)| (whole, Some(zero)));
+        sums.chain([(reg, None)]).find_map(|(whole, zero)| {
+            let Instr::Unary(Unary::Round, quotient) = self.inner(whole)? else { return None };
+            let (x, scale) = self.operands(quotient, Binary::Div).next()?;
+            Some((x, scale, zero))
+        })
     }
 
     /// `x`, `slope` and `offset`, if `reg` is `min(max(x * slope + offset, 0), 1)` for a number `slope`.

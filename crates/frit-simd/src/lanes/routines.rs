@@ -220,21 +220,41 @@ pub(super) const SCALE_BELOW: Routine = vectors!(|s, x, limit, slope| s.select(s
 pub(super) const HARD_SWISH: Routine =
     vectors!(|s, x, slope, offset| s.mul(x, math::clamp(s, s.add(s.mul(x, slope), offset), 0.0, 1.0)));
 
-/// `round(x / scale) + zero` as a `u8` or an `i8`.
-pub(super) fn quantize(dtype: DType) -> Routine {
+/// `round(x / scale) + zero`, or the same with no `zero`, as a `u8` or an `i8`.
+pub(super) fn quantize(dtype: DType, has_zero: bool) -> Routine {
     /// `as` would do the same, but one lane at a time.
     #[inline(always)]
-    fn saturate(x: f32, low: f32, high: f32) -> u8 {
-        let x = if low < 0.0 && x.is_nan() { 0.0 } else { x };
+    fn saturate(x: f32, low: f32) -> u8 {
+        let (x, high) = (if low < 0.0 && x.is_nan() { 0.0 } else { x }, low + 255.0);
         let x = if x > low { x } else { low };
         // SAFETY: the value lies between the bounds.
         unsafe { (if x < high { x } else { high }).to_int_unchecked::<i32>() as u8 }
     }
-    match dtype {
-        DType::U8 => {
-            lanes!(wide |x: f32, scale: f32, zero: f32| saturate((x / scale).round_ties_even() + zero, 0.0, 255.0))
-        }
-        _ => lanes!(wide |x: f32, scale: f32, zero: f32| saturate((x / scale).round_ties_even() + zero, -128.0, 127.0)),
+    #[inline(always)]
+    fn level(x: f32, scale: f32) -> f32 {
+        (x / scale).round_ties_even()
+    }
+    match (dtype, has_zero) {
+        (DType::U8, true) => lanes!(wide |x: f32, scale: f32, zero: f32| saturate(level(x, scale) + zero, 0.0)),
+        (DType::U8, false) => lanes!(wide |x: f32, scale: f32, _c: ()| saturate(level(x, scale), 0.0)),
+        (_, true) => lanes!(wide |x: f32, scale: f32, zero: f32| saturate(level(x, scale) + zero, -128.0)),
+        (_, false) => lanes!(wide |x: f32, scale: f32, _c: ()| saturate(level(x, scale), -128.0)),
+    }
+}
+
+/// [`quantize`] with a whole `zero`, and the result cast back to `f32`, as between a model's quantised layers.
+pub(super) fn quantize_in_f32(dtype: DType, has_zero: bool) -> Routine {
+    #[inline(always)]
+    fn code<S: Arithmetic>(s: S, x: S::F32, scale: S::F32, zero: S::F32, low: f32) -> S::F32 {
+        let level = s.add(s.round(s.div(x, scale)), zero);
+        // An integer is neither NaN nor a negative zero.
+        s.select(s.lt(s.zero(), s.abs(level)), math::clamp(s, level, low, low + 255.0), s.zero())
+    }
+    match (dtype, has_zero) {
+        (DType::U8, true) => vectors!(|s, x, scale, zero| code(s, x, scale, zero, 0.0)),
+        (DType::U8, false) => vectors!(|s, x, scale| code(s, x, scale, s.splat(-0.0), 0.0)),
+        (_, true) => vectors!(|s, x, scale, zero| code(s, x, scale, zero, -128.0)),
+        (_, false) => vectors!(|s, x, scale| code(s, x, scale, s.splat(-0.0), -128.0)),
     }
 }
 
