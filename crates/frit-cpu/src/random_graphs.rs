@@ -119,6 +119,13 @@ impl Generator {
         self.graph.reshape(x, &shape)
     }
 
+    fn one_position(&mut self, x: Value) -> Result<Value> {
+        let axis = self.axis(x);
+        let last = &self.graph.shape(x)[axis] - 1;
+        let start = self.pick(&[Dim::ZERO, last]);
+        self.graph.slice(x, axis, start, 1)
+    }
+
     fn movement(&mut self, x: Value) -> Result<Value> {
         let (shape, axis) = (self.graph.shape(x).to_vec(), self.axis(x));
         match self.rng.random_range(0..4) {
@@ -263,6 +270,8 @@ fn random_graph(seed: u64) -> Graph {
     }
     for output in 0..g.rng.random_range(1..4) {
         let value = g.value();
+        // Reading one position alone lets the compiler skip the others.
+        let value = if g.rng.random_bool(0.4) { g.one_position(value).unwrap() } else { value };
         g.graph.output(format!("y{output}"), value);
     }
     g.graph

@@ -43,6 +43,11 @@ pub fn flatten_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Resu
     r.reshape(product, &[leading, &columns].concat()).map(Some)
 }
 
+/// [`flatten_products`] for convolutions alone.
+pub fn flatten_convolutions(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    if matches!(op, Op::Conv { .. }) { flatten_products(r, op, inputs) } else { Ok(None) }
+}
+
 /// Zeros that are added around an image become the convolution's own padding.
 fn absorb_padding(r: &mut Rewriter<'_>, x: Value, w: Value, window: &Window, groups: usize) -> Result<Option<Value>> {
     let node = r.graph.producer(x);

@@ -14,6 +14,7 @@ mod fuse;
 mod idioms;
 mod layers;
 mod layout;
+mod narrow;
 mod pools;
 mod products;
 mod rewriter;
@@ -24,7 +25,7 @@ mod tests;
 mod views;
 mod widen;
 
-use frit_ir::{Graph, Result};
+use frit_ir::{Graph, Op, Result};
 
 use crate::analysis::Planner;
 use crate::{Options, Target};
@@ -56,8 +57,12 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
             node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
         };
         if target.multiplies_bytes() && graph.nodes().any(has_bytes) {
+            if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
+                graph = rules_only(&graph, &[layout::flatten_convolutions])?;
+            }
             graph = bytes::multiply_bytes(&graph, options)?;
         }
+        graph = narrow::narrow_to_slices(graph, options)?;
     }
     graph = rules_only(
         &graph,

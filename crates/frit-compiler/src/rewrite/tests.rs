@@ -303,3 +303,63 @@ fn a_product_of_depth_one_is_a_map() {
     "#]],
     );
 }
+
+/// A layer of a transformer with one head, on `[b, n, 16]`.
+fn encoder_layer(g: &mut Graph, x: Value) -> Result<Value> {
+    let (q, k, v) = (linear(g, x, 16, 16)?, linear(g, x, 16, 16)?, linear(g, x, 16, 16)?);
+    let scores = g.transpose(k, &[0, 2, 1]).and_then(|k| g.matmul(q, k))?;
+    let mixed = g.softmax(scores, 2).and_then(|weights| g.matmul(weights, v))?;
+    let rows =
+        g.reshape(mixed, &[Dim::from("b") * Dim::from("n"), 16.into()]).and_then(|rows| linear(g, rows, 16, 16))?;
+    g.reshape(rows, &shape("b n 16")).and_then(|update| g.binary(Binary::Add, x, update))
+}
+
+#[test]
+fn only_the_token_that_is_read_goes_through_the_last_layer() {
+    let build = |g: &mut Graph| {
+        let tokens = input(g, "b n 16").and_then(|x| encoder_layer(g, x))?;
+        g.slice(tokens, 1, Dim::from("n") - 1, 1)
+    };
+    check(
+        build,
+        &expect![[r#"
+        #4[b, 16] = matmul then {add($0, $1)} (input#0[b, 16]+16*n-16*[16*n, 1], weight#2[16, 16], weight#3[b, 16]*[0, 1])
+        #7[b*n, 32] = matmul then {add($0, $1)} (input#0[b*n, 16], weight#5[16, 32], weight#6[b*n, 32]*[0, 1])
+        #8[b, 1, 16] = attention scale=1.0 (#4[b, 1, 16], #7[b, n, 16]*[32*n, 32, 1], #7[b, n, 16]+16*[32*n, 32, 1])
+        output#1[b, 16] = matmul then {add($2, add($0, $1))} (#8[b, 16], weight#9[16, 16], weight#10[b, 16]*[0, 1], input#0[b, 16]+16*n-16*[16*n, 1])
+    "#]],
+    );
+}
+
+#[test]
+fn a_slice_stays_behind_a_value_that_is_also_read_whole() {
+    let build = |g: &mut Graph| {
+        let rows = input(g, "n 16").and_then(|x| linear(g, x, 16, 8))?;
+        let squashed = g.unary(Unary::Tanh, rows)?;
+        g.output("all", rows);
+        g.slice(squashed, 0, 0, 1)
+    };
+    check(
+        build,
+        &expect![[r#"
+        output#1[n, 8] = matmul then {add($0, $1)} (input#0[n, 16], weight#3[16, 8], weight#4[n, 8]*[0, 1])
+        #5[n, 8] = map {tanh($0)} (output#1[n, 8])
+        output#2[1, 8] = copy (#5[1, 8])
+    "#]],
+    );
+}
+
+#[test]
+fn heads_that_are_merged_with_the_batch_are_multiplied_in_place() {
+    let build = |g: &mut Graph| {
+        let heads = input(g, "2 n 3 8").and_then(|x| g.transpose(x, &[0, 2, 1, 3]))?;
+        let (merged, table) = (g.reshape(heads, &shape("6 n 8"))?, input(g, "6 8 5")?);
+        g.matmul(merged, table)
+    };
+    check(
+        build,
+        &expect![[r#"
+        output#2[2, 3, n, 5] = matmul (input#0[2, 3, n, 8]*[24*n, 8, 24, 1], input#1[2, 3, 8, 5])
+    "#]],
+    );
+}
