@@ -271,7 +271,7 @@ fn random_graph(seed: u64) -> Graph {
     for output in 0..g.rng.random_range(1..4) {
         let value = g.value();
         // Reading one position alone lets the compiler skip the others.
-        let value = if g.rng.random_bool(0.4) { g.one_position(value).unwrap() } else { value };
+        let value = if g.rng.random_bool(0.4) { g.one_position(value).unwrap_or(value) } else { value };
         g.graph.output(format!("y{output}"), value);
     }
     g.graph
