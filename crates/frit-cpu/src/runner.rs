@@ -235,7 +235,8 @@ impl frit_compiler::Runner for Runner {
 /// Makes `buffer` hold at least `bytes`. Its contents are lost.
 fn grow(buffer: &mut Buffer, bytes: usize) -> Result<()> {
     if buffer.len() < bytes {
-        // Sizes that creep up, as in decoding, would otherwise fault in a new arena on every run. Untouched pages are free.
+        // Sizes that creep up, as in decoding, would otherwise fault in a new arena on every run. Untouched
+        // huge pages are free.
         let roomy = bytes.max(buffer.len().saturating_add(buffer.len() / 4));
         *buffer = Buffer::default();
         *buffer = Buffer::zeroed(roomy).or_else(|_| Buffer::zeroed(bytes)).map_err(out_of_memory)?;

@@ -25,7 +25,7 @@ impl std::error::Error for OutOfMemory {}
 /// Zeroed bytes that start on a cache line.
 ///
 /// All but a small buffer is mapped straight from the system, in huge pages where that allows. Those cost nothing until
-/// they are touched, and the buffer's part is given back when it is dropped.
+/// they are touched. The system may keep one that a dropped buffer shared with others, until it needs the memory.
 #[derive(Debug)]
 pub struct Buffer {
     start: NonNull<u8>,

@@ -78,7 +78,7 @@ pub(crate) fn map(len: usize) -> Option<NonNull<u8>> {
 /// Gives pages back to the system.
 ///
 /// # Safety
-/// `start` and `len` must be those of one call of [`map`], and the memory must not be used again.
+/// They must be pages that were mapped here, of which no part is used again.
 pub(crate) unsafe fn unmap(start: NonNull<u8>, len: usize) {
     // SAFETY: the caller's promise.
     unsafe { libc::munmap(start.as_ptr().cast(), len) };

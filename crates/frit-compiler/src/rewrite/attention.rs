@@ -199,10 +199,10 @@ fn rebatch(r: &mut Rewriter<'_>, x: Value, from: &[Dim], to: &[Dim]) -> Result<V
     }
 }
 
-/// Undoes the merging of batch axes in front of attention or a product, which would copy: heads merged with the batch,
-/// or groups of queries merged with the key heads that they share.
+/// Undoes the merging of batch axes in front of attention, which would copy: heads merged with the batch, or groups of
+/// queries merged with the key heads that they share.
 pub fn unmerge_heads(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
-    if !matches!(op, Op::Attention { .. } | Op::MatMul) {
+    if !matches!(op, Op::Attention { .. }) {
         return Ok(None);
     }
     let shape = r.result_type(op, inputs)?.shape;

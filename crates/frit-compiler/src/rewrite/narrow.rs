@@ -3,7 +3,7 @@
 //! A classifier reads one token of its last layer, and a language model may need only the last one's scores. Everything
 //! between that slice and the keys and values of the last attention works row by row, and can skip the other rows.
 
-use frit_ir::{Dim, Graph, Node, Op, Result, Value};
+use frit_ir::{Dim, Graph, MAX_RANK, Node, Op, Result, Value};
 
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
@@ -25,12 +25,19 @@ impl Part {
         let Op::Slice { axis, start, len, step: 1 } = &node.op else { return None };
         let (period, kept) = (graph.shape(node.inputs[0])[*axis].clone(), len.as_usize()?);
         let is_small = kept > 0 && period.as_usize().is_none_or(|period| kept <= period / 2);
-        is_small.then(|| Self { axis: *axis, period, start: start.clone(), len: len.clone() })
+        // A start that depends on data may not be known yet where the rows are computed.
+        (is_small && !start.depends_on_data()).then(|| Self {
+            axis: *axis,
+            period,
+            start: start.clone(),
+            len: len.clone(),
+        })
     }
 
     /// The same positions along an axis of `shape`, if that is made of whole periods.
     fn along(&self, axis: usize, shape: &[Dim]) -> Option<Self> {
-        shape[axis].div_exact(&self.period).map(|_| Self { axis, ..self.clone() })
+        // Cutting the part out may take one more axis.
+        shape[axis].div_exact(&self.period).filter(|_| shape.len() < MAX_RANK).map(|_| Self { axis, ..self.clone() })
     }
 
     /// The number of periods in `shape`, which has whole ones.

@@ -350,16 +350,13 @@ fn a_slice_stays_behind_a_value_that_is_also_read_whole() {
 }
 
 #[test]
-fn heads_that_are_merged_with_the_batch_are_multiplied_in_place() {
-    let build = |g: &mut Graph| {
-        let heads = input(g, "2 n 3 8").and_then(|x| g.transpose(x, &[0, 2, 1, 3]))?;
-        let (merged, table) = (g.reshape(heads, &shape("6 n 8"))?, input(g, "6 8 5")?);
-        g.matmul(merged, table)
-    };
-    check(
-        build,
-        &expect![[r#"
-        output#2[2, 3, n, 5] = matmul (input#0[2, 3, n, 8]*[24*n, 8, 24, 1], input#1[2, 3, 8, 5])
-    "#]],
-    );
+fn a_slice_stays_behind_the_step_that_finds_its_start() {
+    let mut g = Graph::new();
+    let rows = input(&mut g, "n 16").and_then(|x| linear(&mut g, x, 16, 8)).unwrap();
+    let mask = g.input("mask", TensorType::new(DType::Bool, shape("n"))).unwrap();
+    let real = g.apply(Op::NonZero(g.fresh_count()), &[mask]).unwrap();
+    let last = g.slice(rows, 0, &g.shape(real)[0] - 1, 1).unwrap();
+    g.output("y", last);
+    let steps = compile(&g, &Typical, &Options::default()).unwrap().to_string();
+    assert!(steps.contains("[n, 8] = matmul"), "{steps}");
 }

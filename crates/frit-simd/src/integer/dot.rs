@@ -158,7 +158,8 @@ struct Pairs<S>(S);
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! x86_steps {
-    ($token:ty, $vector:ty, $features:literal, $dpbusd:ident, $maddubs:ident, $madd:ident, $widen:ident, $half:ident) => {
+    ($token:ty, $vector:ty, $features:literal,
+     $dpbusd:ident, $maddubs:ident, $madd:ident, $widen:ident, $load_half:ident) => {
         impl Step for Vnni<$token> {
             type Token = $token;
             const INTEGER: bool = true;
@@ -218,7 +219,7 @@ macro_rules! x86_steps {
             #[inline(always)]
             unsafe fn right(self, row: *const u8, column: usize) -> $vector {
                 // SAFETY: the token proves that the machine has these instructions, and the caller vouches for the row.
-                self.0.with_bits(unsafe { $widen($half(row.add(2 * column).cast())) })
+                self.0.with_bits(unsafe { $widen($load_half(row.add(2 * column).cast())) })
             }
 
             #[inline(always)]

@@ -190,8 +190,8 @@ impl Reduce {
     unsafe fn run_with<T: Total>(&self, task: Task<'_>) -> Result<(), Fault> {
         let part_totals = |unit: usize| task.shared.wrapping_add(unit * self.totals_bytes()).cast::<T>();
         for unit in self.splits[task.phase].range(task.index) {
-            // SAFETY: the caller vouches for the operands. The scratch memory starts with room for a group's totals, and
-            // the shared memory holds those of every part.
+            // SAFETY: the caller vouches for the operands. The scratch memory starts with room for a group's totals,
+            // and the shared memory holds those of every part.
             unsafe {
                 let totals = std::slice::from_raw_parts_mut(task.scratch.cast::<T>(), self.group);
                 totals.fill(T::from_bits(self.identity));

@@ -5,7 +5,8 @@
 //! method thus takes no time to load, holds no memory, and can be chosen anew for each size of the input.
 //!
 //! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. So do the
-//! planes of a filter over a volume. With dilation `d`, a tile takes every `d`-th pixel, and a *cell* of `d` tiles covers a run of neighbouring pixels.
+//! planes of a filter over a volume. With dilation `d`, a tile takes every `d`-th pixel, and a *cell* of `d` tiles
+//! covers a run of neighbouring pixels.
 
 mod ahead;
 mod plan;
@@ -237,7 +238,8 @@ impl Winograd {
         }
     }
 
-    /// The output plane of a line of cells among those of all images, its first output line there, and how many of its output lines exist.
+    /// The output plane of a line of cells among those of all images, its first output line there, and how many of its
+    /// output lines exist.
     fn locate(&self, cell_line: usize) -> (usize, usize, usize) {
         let (across, y) = (self.sides[0], &self.geometry.axes[1]);
         let (image, within) = divide(cell_line, across.cells(y) * y.dilation);
