@@ -6,11 +6,14 @@ use crate::feed::Feed;
 use crate::runner::Runner;
 use crate::{Axis, Port, Value, ValueType};
 
+/// The length of an axis that nothing more is known about.
+const USUAL_LENGTH: usize = 128;
+
 /// Gives every input of `model` that `feed` lacks a value, and notes its shape. `chosen` sets the lengths of named axes.
 ///
 /// An axis with no name goes by `INPUT.AXIS`, such as `image.2`.
 pub fn complete(feed: &mut Feed, model: &Runner, chosen: &[(String, usize)]) -> Result<()> {
-    let mut lengths = Lengths::default();
+    let mut lengths = Lengths { nodes: node_count(feed, model), ..Lengths::default() };
     let mut names = Vec::new();
     for port in model.inputs() {
         let given = feed.get(&port.name).and_then(|value| value.tensors().first()).map_or(&[][..], Tensor::shape);
@@ -71,8 +74,21 @@ pub(crate) fn axis_name(port: &Port, position: usize, axis: &Axis) -> Option<Str
     }
 }
 
+/// If the model takes an edge list, enough nodes for any that was given.
+fn node_count(feed: &Feed, model: &Runner) -> Option<usize> {
+    let is_edge_list = |port: &&Port| {
+        matches!(axes(&port.declared), Some([Axis::Fixed(2), Axis::Named(_) | Axis::Unknown]))
+            && port.declared.dtype().is_ok_and(DType::is_integer)
+    };
+    let reach = |port: &Port| {
+        let ends = feed.get(&port.name).into_iter().flat_map(Value::tensors).flat_map(Tensor::scalars);
+        ends.filter_map(|end| usize::try_from(end.to_i128() + 1).ok()).fold(USUAL_LENGTH, usize::max)
+    };
+    model.inputs().iter().filter(is_edge_list).map(reach).max()
+}
+
 /// A length that suits most models where this axis of this input has this name.
-fn usual_length(input: &str, name: &str, position: usize) -> usize {
+fn usual_length(input: &str, name: &str, position: usize, nodes: Option<usize>) -> usize {
     let name = name.to_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| name.contains(word));
     match position {
@@ -82,8 +98,8 @@ fn usual_length(input: &str, name: &str, position: usize) -> usize {
         // With an empty cache, a mask over the past and the new tokens is as long as the new tokens.
         _ if says(&["past_seq"]) && !says(&["+"]) => 0,
         1.. if input.starts_with("past_key") => 0,
-        0 if !says(&["seq", "len", "node", "edge"]) => 1,
-        _ => 128,
+        0 if !says(&["seq", "len", "edge"]) => nodes.unwrap_or(if says(&["node"]) { USUAL_LENGTH } else { 1 }),
+        _ => USUAL_LENGTH,
     }
 }
 
@@ -92,6 +108,8 @@ struct Lengths {
     known: Vec<(String, usize)>,
     /// `NAME=N` for each that a made-up input has.
     used: Vec<String>,
+    /// See [`node_count`].
+    nodes: Option<usize>,
 }
 
 impl Lengths {
@@ -114,7 +132,7 @@ impl Lengths {
             _ => axis_name(port, position, axis).unwrap_or_default(),
         };
         let known = self.known.iter().find(|known| known.0 == name).map(|known| known.1);
-        let length = known.unwrap_or_else(|| usual_length(&port.name, &name, position));
+        let length = known.unwrap_or_else(|| usual_length(&port.name, &name, position, self.nodes));
         let entry = format!("{}={length}", name.escape_debug());
         if !self.used.contains(&entry) {
             self.used.push(entry);

@@ -93,6 +93,15 @@ fn a_made_up_cache_is_empty_and_given_inputs_set_the_other_sizes() {
 }
 
 #[test]
+fn a_made_up_graph_has_nodes_for_its_edges() {
+    let graph = Graph::of(&["Gather x ends -> y"]).input("x", F32, "s0 4").input("ends", I64, "2 s1");
+    let shell = Shell::with_model(graph.output("y", F32, "2 s1 4").model());
+    shell.frit("explain model.onnx").succeeds().says(&["s0=128, s1=128"]);
+    shell.save("ends.npy", &[("", &Tensor::new(&[2, 1], vec![3i64, 700]).unwrap())]);
+    shell.frit("explain model.onnx -i ends=ends.npy").succeeds().says(&["s0=701"]);
+}
+
+#[test]
 fn explain_shows_what_was_fused() {
     let shell = Shell::with_model(dense());
     let report = shell.frit("explain model.onnx --json --measure").json();
