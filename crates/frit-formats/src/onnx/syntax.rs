@@ -157,14 +157,25 @@ mod tests {
 
     use super::*;
 
+    fn sparse(shape: [usize; 2], positions: [i64; 3]) -> Weight {
+        let (values, positions) = (Tensor::vector(vec![1f32, 2.0, 3.0]), Tensor::vector(positions.to_vec()));
+        let (dense, offsets) = Default::default();
+        Weight::Sparse(Box::new(SparseWeight { values, positions, shape: shape.into(), dense, offsets }))
+    }
+
     #[test]
-    fn a_large_sparse_matrix_is_a_scatter_unless_a_position_repeats() {
+    fn a_repeated_position_is_refused() {
+        for shape in [[90, 70], [9, 70]] {
+            let error = sparse(shape, [77, 600, 77]).add_to(&mut Graph::new(), &Limits::default()).unwrap_err();
+            assert!(error.to_string().contains("element 77 more than once"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_large_sparse_matrix_is_a_scatter() {
         let limits = Limits::default();
-        for (shape, last, is_scatter) in [([90, 70], 5i64, true), ([90, 70], 77, false), ([9, 70], 5, false)] {
-            let (values, positions) = (Tensor::vector(vec![1f32, 2.0, 3.0]), Tensor::vector(vec![77, 600, last]));
-            let (dense, offsets) = Default::default();
-            let weight =
-                Weight::Sparse(Box::new(SparseWeight { values, positions, shape: shape.into(), dense, offsets }));
+        for (shape, is_scatter) in [([90, 70], true), ([9, 70], false)] {
+            let weight = sparse(shape, [77, 600, 5]);
             let mut graph = Graph::new();
             let value = weight.add_to(&mut graph, &limits).unwrap();
             graph.output("y", value);

@@ -100,16 +100,19 @@ fn sparse_offsets(values: &Tensor, positions: &Tensor, shape: &[usize]) -> Resul
         }
         Ok(offset)
     };
-    (0..values.count()).map(offset).collect()
+    let offsets: Vec<_> = (0..values.count()).map(offset).collect::<Result<_>>()?;
+    let mut sorted = offsets.clone();
+    sorted.sort_unstable();
+    if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+        bail!(Invalid, "a sparse tensor gives element {} more than once", pair[0]);
+    }
+    Ok(offsets)
 }
 
 /// Those positions as `i64`, unless one repeats or is broken.
 pub(super) fn distinct_offsets(values: &Tensor, positions: &Tensor, shape: &[usize]) -> Option<Tensor> {
-    let offsets: Vec<_> =
-        sparse_offsets(values, positions, shape).ok()?.into_iter().map(|offset| offset as i64).collect();
-    let mut sorted = offsets.clone();
-    sorted.sort_unstable();
-    sorted.is_sorted_by(|a, b| a < b).then(|| Tensor::vector(offsets))
+    let offsets = sparse_offsets(values, positions, shape).ok()?;
+    Some(Tensor::vector(offsets.into_iter().map(|offset| offset as i64).collect()))
 }
 
 /// A tensor that is stored as its nonzero elements and their positions.
