@@ -191,7 +191,10 @@ class Segment(unittest.TestCase):
         self.fails(["not a JPEG, PNG or WebP"], TEXT, picture="model/config.json")
         self.fails(["no folder absent"], TEXT, "-o", "absent/out.png")
         self.fails(["not a SAM 3 checkpoint"], TEXT, model="absent")
-        for wrong in (["--box", "1,2,3"], ["--box", "9,9,4,4"], ["--threshold", "30"], ["-o", "out.gif"]):
+        Image.new("RGB", (20_000, 1)).save("wide.png")
+        self.fails(["16384 pixels a side"], TEXT, "-o", "out.webp", picture="wide.png")
+        boxes = [["--box", edges] for edges in ("1,2,3", "9,9,4,4", "0.1,0.1,0.5,0.5")]
+        for wrong in (*boxes, ["--threshold", "30"], ["-o", "out.gif"]):
             self.frit("segment", "photo.png", TEXT, "--model", "model", *wrong, status=2)
 
         Path("model/frit.toml").write_text('memory_limit = "1KiB"')

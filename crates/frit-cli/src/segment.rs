@@ -63,6 +63,7 @@ pub fn main(arguments: &Segment) -> Result<()> {
         },
         threshold: arguments.threshold,
     })?;
+    arguments.output.iter().try_for_each(|file| file.check_size(job.picture_size()))?;
     announce("opening the checkpoint");
     let folder = frit_tools::locate_checkpoint(&arguments.model)?;
     let settings = arguments.engine.settings(frit_tools::runner::own_profile(&folder)?)?;
@@ -84,5 +85,7 @@ fn edges(text: &str) -> Result<[f32; 4], &'static str> {
     let edges = numbers.and_then(|numbers| <[f32; 4]>::try_from(numbers).ok());
     edges
         .filter(|&[left, top, right, bottom]| left < right && top < bottom)
+        // Fractions of the picture's size, which other tools take, would pass for a part of its first pixel.
+        .filter(|edges| !edges.iter().all(|edge| (0.0..=1.0).contains(edge)))
         .ok_or("it must be a box's left, top, right and bottom edges in pixels, such as 40,25,310,200")
 }

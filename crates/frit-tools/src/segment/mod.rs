@@ -61,6 +61,11 @@ impl<'a> Job<'a> {
         Ok(Self { picture: picture::read(request.picture)?, request })
     }
 
+    /// The upright picture's width and height.
+    pub fn picture_size(&self) -> (u32, u32) {
+        self.picture.dimensions()
+    }
+
     /// Runs the checkpoint in `folder`, and tells `announce` of each stage as it begins.
     pub fn run(self, folder: &Path, settings: &Settings, announce: &dyn Fn(&str)) -> Result<Found<'a>> {
         if !is_sam3(folder) {

@@ -82,6 +82,18 @@ impl PictureFile {
         Ok(())
     }
 
+    /// The same if its format can't hold a picture of this size.
+    pub fn check_size(&self, (width, height): (u32, u32)) -> Result<()> {
+        let most = match self.format {
+            ImageFormat::WebP => 1 << 14,
+            ImageFormat::Jpeg => u16::MAX.into(),
+            _ => u32::MAX,
+        };
+        let (path, side) = (self.path.display(), width.max(height));
+        ensure!(side <= most, Unsupported, "cannot write {path}: its format takes {most} pixels a side, not {side}");
+        Ok(())
+    }
+
     pub(super) fn write(&self, picture: &RgbImage) -> Result<()> {
         write_whole(&self.path, |file| {
             let mut bytes = Vec::new();
