@@ -19,6 +19,7 @@
 //! What these pages show follows semantic versioning. Hidden items do not, nor do the crates that this one is built
 //! from, such as `frit-ir`. The wording of messages and explanations may change, and so may the last bits of a result.
 //! The only types of another project that appear here are `f16` and `bf16` of `half` 2, which are [`Element`]s.
+//! What that trait requires beyond the standard traits is hidden, and may change.
 
 #![deny(unsafe_code)]
 

@@ -30,7 +30,7 @@ const MAX_THREADS: usize = 1024;
 /// assert_eq!(profile, frit::Profile::default().with_threads(4).with_memory_limit(2 << 30));
 /// # Ok::<(), frit::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Profile {
     /// The least precision allowed. By default, the model's own types.
