@@ -49,7 +49,10 @@ impl Kernel for SortEdges {
     }
 
     fn describe(&self) -> String {
-        format!("counting sort in {} runs", self.runs.tasks)
+        match self.runs.tasks {
+            1 => "counting sort".into(),
+            runs => format!("counting sort in {runs} runs"),
+        }
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
