@@ -99,12 +99,6 @@ impl Step {
             Op::Loop { carried, results, .. } => {
                 eval::run_loop(*carried, results, &inputs, sizes, limits, |args, outer| call(0, args, outer))?
             }
-            Op::NonZero(count) => {
-                let set = inputs[0].bytes().iter().zip(0i64..).filter(|(byte, _)| **byte != 0);
-                let positions: Vec<_> = set.map(|(_, position)| position).collect();
-                sizes.set(count, positions.len() as i64);
-                vec![Tensor::vector(positions)]
-            }
             op => eval::evaluate_op(op, &inputs, sizes, limits)?,
         };
         if let Some(epilogue) = &self.epilogue {

@@ -22,7 +22,7 @@ impl Runner {
         limits.check_memory(held, "the run")?;
         let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
         let children = &mut self.children[position];
-        step.run_on_host(inputs, &mut self.sizes, limits, |child, inputs, outer| {
+        step.run_on_host(inputs, &mut self.sizes, &limits.holding(held), |child, inputs, outer| {
             let child = children[child].as_mut().map_err(|error| error.clone())?;
             child.enclosing_bytes = held;
             child.call(inputs, outer, limits)

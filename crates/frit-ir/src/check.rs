@@ -51,12 +51,19 @@ impl Check {
 
     /// Fails, with the message and the sizes, unless the relation holds.
     pub fn test(&self, sizes: &Sizes) -> Result<()> {
-        let (left, right) = (sizes.value(&self.left)?.into(), sizes.value(&self.right)?.into());
+        let found = sizes.value(&self.left)?;
+        let (left, right) = (found.into(), sizes.value(&self.right)?.into());
         if Self::decide(&left, self.relation, &right) == Some(true) {
             return Ok(());
         }
         let values = sizes.about(&[self.left.clone(), self.right.clone()]);
-        Err(violation(format_args!("{}, with {values}", self.message), &left, self.relation, &right))
+        let error = violation(format_args!("{}, with {values}", self.message), &left, self.relation, &right);
+        Err(error.with_failed_check((Arc::clone(&self.message), found)))
+    }
+
+    /// If `error` comes from testing this check, or a rewrite's copy of it, the value that the left side had.
+    pub fn value_in(&self, error: &Error) -> Option<i64> {
+        error.failed_check().filter(|(message, _)| Arc::ptr_eq(message, &self.message)).map(|&(_, value)| value)
     }
 }
 

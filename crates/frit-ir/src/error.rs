@@ -1,6 +1,7 @@
 //! The one error type of every crate.
 
 use std::fmt;
+use std::sync::Arc;
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -31,39 +32,70 @@ pub enum ErrorKind {
 
 /// An error, with a message that names its cause.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error {
+pub struct Error(Box<Details>);
+
+/// Boxed, so that a result fits in registers and `?` compiles to little.
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
     kind: ErrorKind,
     message: String,
+    failed_check: Option<FailedCheck>,
 }
+
+/// A [`Check`](crate::Check)'s message, which tells it from others by its address, and the value of its left side.
+pub(crate) type FailedCheck = (Arc<str>, i64);
 
 impl Error {
     /// An error of this kind. The message starts in lower case and has no full stop.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self(Box::new(Details { kind, message: message.into(), failed_check: None }))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The same error, with the place where it happened in front.
     #[must_use]
     pub fn context(self, place: impl fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        self.prefixed(&place)
     }
+
+    #[cold]
+    fn prefixed(mut self, place: &dyn fmt::Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+
+    pub(crate) fn with_failed_check(mut self, check: FailedCheck) -> Self {
+        self.0.failed_check = Some(check);
+        self
+    }
+
+    pub(crate) fn failed_check(&self) -> Option<&FailedCheck> {
+        self.0.failed_check.as_ref()
+    }
+}
+
+/// The body of [`error!`](crate::error!), kept out of its many callers.
+#[doc(hidden)]
+#[cold]
+#[inline(never)]
+pub fn formatted_error(kind: ErrorKind, message: fmt::Arguments<'_>) -> Error {
+    Error::new(kind, fmt::format(message))
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
 // A `main` that returns this error prints it with `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({:?})", self.message, self.kind)
+        write!(f, "{} ({:?})", self.0.message, self.0.kind)
     }
 }
 
@@ -90,7 +122,9 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
 /// Makes an [`Error`] from an [`ErrorKind`]'s name and a format string.
 #[macro_export]
 macro_rules! error {
-    ($kind:ident, $($message:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)) };
+    ($kind:ident, $($message:tt)+) => {
+        $crate::formatted_error($crate::ErrorKind::$kind, format_args!($($message)+))
+    };
 }
 
 /// Returns an [`error!`].

@@ -33,7 +33,7 @@ mod verify;
 pub use check::{Assumptions, Check, Relation};
 pub use dim::{Dim, Sizes, Symbol};
 pub use dtype::{DType, Element};
-pub use error::{Context, Error, ErrorKind, Result};
+pub use error::{Context, Error, ErrorKind, Result, formatted_error};
 pub use expr::{Binary, Expr, ExprBuilder, Instr, Operand, Reg, Unary};
 pub use graph::{Graph, Node, Port, Value};
 pub use infer::infer;

@@ -218,8 +218,13 @@ impl Tensor {
         if let Ok(aligned) = bytemuck::checked::try_cast_slice(self.bytes()) {
             return Ok(Cow::Borrowed(aligned));
         }
-        let values = self.bytes().chunks_exact(size_of::<T>()).map(bytemuck::checked::try_pod_read_unaligned);
-        values.collect::<Result<_, _>>().map_err(|_| error!(Input, "a bool tensor holds a byte other than 0 or 1"))
+        let mut values = Vec::new();
+        Limits::default().reserve(&mut values, self.count(), "an aligned copy of a tensor")?;
+        for bytes in self.bytes().chunks_exact(size_of::<T>()) {
+            let value = bytemuck::checked::try_pod_read_unaligned(bytes);
+            values.push(value.map_err(|_| error!(Input, "a bool tensor holds a byte other than 0 or 1"))?);
+        }
+        Ok(Cow::Owned(values))
     }
 
     /// The element at `index` in row-major order.

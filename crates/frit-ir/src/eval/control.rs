@@ -1,6 +1,8 @@
 //! Drives [`Op::If`](crate::Op::If) and [`Op::Loop`](crate::Op::Loop). The caller says how a subgraph runs.
 
-use crate::{Context, DType, Limits, List, Result, Results, Sizes, Tensor, bail, ensure, error};
+use crate::{Context, DType, Limits, List, Result, Results, Sizes, Tensor, bail, ensure};
+
+const STACKING: &str = "stacking the loop's rows";
 
 /// Runs an `If` node on its `inputs`, and defines its symbols.
 ///
@@ -35,7 +37,7 @@ pub fn run_loop(
 
     let mut arguments: Vec<_> = [Tensor::scalar(0i64)].into_iter().chain(rest.iter().cloned()).collect();
     let mut stacks: Vec<_> = results.types[carried..].iter().map(|_| Stack::default()).collect();
-    let (mut iteration, mut proceed) = (0, is_true(condition)?);
+    let (mut iteration, mut proceed, mut stacked_bytes) = (0, is_true(condition)?, 0);
     while proceed && iteration < trips {
         limits.check_time()?;
         arguments[0] = Tensor::scalar(iteration);
@@ -43,6 +45,8 @@ pub fn run_loop(
         ensure!(outputs.len() == 1 + results.types.len(), Invalid, "the body gives {} values", outputs.len());
         proceed = is_true(&outputs[0])?;
         for (stack, row) in stacks.iter_mut().zip(&outputs[1 + carried..]) {
+            stacked_bytes += row.bytes().len();
+            limits.check_memory(stacked_bytes, STACKING)?;
             stack.push(row, limits).context(|| format!("iteration {iteration}"))?;
         }
         arguments[1..=carried].swap_with_slice(&mut outputs[1..=carried]);
@@ -58,6 +62,7 @@ pub fn run_loop(
             Some(shape) => shape,
             None => sizes.shape(ty.shape.get(1..).unwrap_or_default())?,
         };
+        limits.holding(stacked_bytes).check_memory(stack.bytes.len(), STACKING)?;
         outputs.push(Tensor::from_bytes(ty.dtype, &[&[iteration as usize], &row[..]].concat(), &stack.bytes)?);
     }
     define_results(results, &outputs, sizes)?;
@@ -100,8 +105,7 @@ impl Stack {
     fn push(&mut self, row: &Tensor, limits: &Limits) -> Result<()> {
         let shape = self.row_shape.get_or_insert_with(|| row.shape().to_vec());
         ensure!(shape == row.shape(), Shape, "a row of {} can't be stacked on {}", List(row.shape()), List(shape));
-        limits.check_memory(self.bytes.len() + row.bytes().len(), "stacking the loop's rows")?;
-        self.bytes.try_reserve(row.bytes().len()).map_err(|_| error!(Memory, "out of memory for the loop's rows"))?;
+        limits.reserve(&mut self.bytes, row.bytes().len(), STACKING)?;
         self.bytes.extend_from_slice(row.bytes());
         Ok(())
     }

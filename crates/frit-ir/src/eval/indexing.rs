@@ -132,10 +132,12 @@ pub(super) fn resample(
 }
 
 pub(super) fn non_zero(mask: &Tensor, limits: &Limits) -> Result<Tensor> {
-    let positions = mask.bytes().iter().enumerate().filter(|&(_, &byte)| byte != 0);
-    let mut out = Tensor::zeros(DType::I64, &[positions.clone().count()], limits)?;
-    let mut writer = Writer::new(&mut out)?;
-    positions.enumerate().for_each(|(at, (position, _))| writer.set_bits(at, position as u64));
+    let count = mask.bytes().iter().filter(|&&byte| byte != 0).count();
+    let mut out = Tensor::zeros(DType::I64, &[count], limits)?;
+    let positions = mask.bytes().iter().zip(0i64..).filter(|&(&byte, _)| byte != 0);
+    for (element, (_, position)) in out.bytes_mut()?.as_chunks_mut().0.iter_mut().zip(positions) {
+        *element = position.to_le_bytes();
+    }
     Ok(out)
 }
 
@@ -148,7 +150,7 @@ pub(super) fn sort_edges(targets: &Tensor, rows: usize, limits: &Limits) -> Resu
     }
     (0..rows).for_each(|row| offsets[row + 1] += offsets[row]);
     // Each row's offset is now its end. Filling the rows backwards moves it to the start.
-    let mut order: Vec<i64> = scratch(edges, limits)?;
+    let mut order: Vec<i64> = scratch(edges, &limits.holding(size_of_val(&offsets[..])))?;
     for edge in (0..edges).rev() {
         let offset = &mut offsets[index(targets, edge, rows)?];
         *offset -= 1;

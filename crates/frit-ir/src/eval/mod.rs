@@ -24,8 +24,8 @@ pub use functions::{binary, unary};
 use self::walk::Clock;
 use self::wide::widened;
 use crate::{
-    Assumptions, Check, Context, DType, Graph, Limits, List, Node, Op, Result, Scalar, Sizes, Tensor, TensorType, bail,
-    byte_size, ensure, error, infer,
+    Assumptions, Check, Context, DType, Graph, Limits, Node, Op, Result, Scalar, Sizes, Tensor, TensorType, bail,
+    ensure, error, infer,
 };
 
 /// The outputs of `graph` for these inputs, both in the order of its ports.
@@ -124,15 +124,8 @@ impl<'a> Values<'a> {
 
     fn compute(&mut self, node: &Node, sizes: &mut Sizes, limits: &Limits) -> Result<()> {
         let allocates = !matches!(node.op, Op::Constant(_) | Op::Reshape(_));
-        if allocates && limits.memory.is_some() && node.op.defines().is_empty() {
-            for ty in node.outputs().map(|output| self.graph.ty(output)) {
-                let shape = sizes.shape(&ty.shape)?;
-                let (bytes, purpose) = (byte_size(ty.dtype, &shape)?, format_args!("{}{}", ty.dtype, List(&shape)));
-                limits.check_memory(bytes, format_args!("a tensor of {purpose}"))?;
-                limits.check_memory(bytes + self.live_bytes, format_args!("with a tensor of {purpose}, the run"))?;
-            }
-        }
         let before = self.live_bytes;
+        let limits = &limits.holding(before);
         let inputs: Vec<_> = node.inputs.iter().map(|input| self.take(input.index())).collect::<Result<_>>()?;
         let inherited = before - self.live_bytes;
         for (output, tensor) in node.outputs().zip(evaluate_op(&node.op, &inputs, sizes, limits)?) {
@@ -192,7 +185,8 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
         _ => {
             let mut result = Tensor::zeros(outputs[0].dtype, &sizes.shape(&outputs[0].shape)?, limits)?;
             if result.count() > 0 {
-                fill(&bound, inputs, &mut result, sizes, &mut Clock::new(limits))?;
+                let limits = limits.holding(result.bytes().len());
+                fill(&bound, inputs, &mut result, sizes, &mut Clock::new(&limits))?;
             }
             Ok(vec![result])
         }

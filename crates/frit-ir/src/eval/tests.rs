@@ -279,15 +279,16 @@ fn memory_is_refused_before_it_is_taken_and_freed_after_use() {
         x = graph.unary(Unary::Neg, x).unwrap();
     }
     graph.output("y", x);
-    let limits = Limits { memory: Some(1 << 15), ..Limits::default() };
+    // Two tensors, and the working memory of a map.
+    let limits = Limits { memory: Some(36 << 10), ..Limits::default() };
     assert_eq!(evaluate(&graph, &[counting(&[4096])], &limits).unwrap(), [counting(&[4096])]);
     fails(
         evaluate(&graph, &[counting(&[4097])], &limits),
         ErrorKind::Memory,
-        "Neg \"flip\": with a tensor of i32[4097]",
+        "Neg \"flip\": working memory needs 4.0 KiB beside 32.0 KiB in use",
     );
     let huge = evaluate_op(&Op::Iota((1i64 << 40).into()), &[], &mut Sizes::default(), &limits);
-    fails(huge, ErrorKind::Memory, "needs 8.0 TiB, over the memory limit of 32.0 KiB");
+    fails(huge, ErrorKind::Memory, "needs 8.0 TiB, over the memory limit of 36.0 KiB");
 }
 
 /// A loop that appends its iteration number to a vector, and also gives it as a row.

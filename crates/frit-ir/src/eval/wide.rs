@@ -1,6 +1,6 @@
 //! The two types that arithmetic happens in, and access to tensors' elements as either.
 
-use crate::{Bytes, DType, Limits, Reduction, Result, Scalar, Tensor, error};
+use crate::{DType, Limits, Reduction, Result, Scalar, Tensor};
 
 /// Calls a generic function with the [`Wide`] type that holds a tensor's elements.
 macro_rules! widened {
@@ -151,12 +151,7 @@ impl<'a> Writer<'a> {
 
 /// Working memory of `count` zeros, refused if it is over the limit.
 pub(super) fn scratch<T: Copy + Default>(count: usize, limits: &Limits) -> Result<Vec<T>> {
-    let bytes = count.saturating_mul(size_of::<T>());
-    limits.check_memory(bytes, "working memory")?;
-    let mut values = Vec::new();
-    values.try_reserve_exact(count).map_err(|_| error!(Memory, "out of memory: the work needs {}", Bytes(bytes)))?;
-    values.resize(count, T::default());
-    Ok(values)
+    limits.filled(T::default(), count, "working memory")
 }
 
 /// `sums += factor * row`, element by element.

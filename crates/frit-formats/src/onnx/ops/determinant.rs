@@ -54,9 +54,12 @@ impl CustomOp for Determinant {
 
     fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
         let (batch, matrix) = inputs[0].shape().split_at(inputs[0].rank() - 2);
-        let (size, mut values) = (matrix[0], inputs[0].values::<f64>()?.into_owned());
-        let determinant =
-            |at: usize| eliminate(&mut values[at * size * size..][..size * size], size, limits).map(Into::into);
+        let (size, values) = (matrix[0], inputs[0].values::<f64>()?);
+        let mut matrix = limits.filled(0.0, values.len().min(size * size), "a copy of the matrix")?;
+        let determinant = |at: usize| {
+            matrix.copy_from_slice(&values[at * size * size..][..size * size]);
+            eliminate(&mut matrix, size, limits).map(Into::into)
+        };
         Ok(vec![Tensor::from_fn(DType::F64, batch, limits, determinant)?])
     }
 }

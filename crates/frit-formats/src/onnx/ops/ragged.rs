@@ -49,33 +49,57 @@ pub(in crate::onnx) fn pack(cx: &mut Context, sequence: &Item) -> Result<Ragged>
     Ok(Ragged { data, shapes: cx.tensor_of(&rows, DType::I64, &[values.len().into(), ROW.into()])?, common })
 }
 
+const PURPOSE: &str = "a sequence";
+
 /// The tensors of a packed sequence.
 pub(in crate::onnx) fn unpack(data: &Tensor, shapes: &Tensor) -> Result<Vec<Tensor>> {
-    locate(data, shapes)?.into_iter().map(|(shape, bytes)| Tensor::from_bytes(data.dtype(), &shape, bytes)).collect()
+    /// More than a tensor of ordinary rank allocates beside its elements.
+    const OVERHEAD: usize = 256;
+    let (limits, rows) = (Limits::default(), shapes.values()?);
+    let parts = locate(data, &rows, &limits)?;
+    limits.probe_memory(data.bytes().len() + parts.len() * OVERHEAD, PURPOSE)?;
+    parts.iter().map(|part| part.to_tensor(data.dtype(), &limits)).collect()
 }
 
-/// A tensor's shape and bytes.
-type Part<'a> = (Vec<usize>, &'a [u8]);
+/// One tensor of a packed sequence.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    lengths: &'a [i64],
+    bytes: &'a [u8],
+}
 
-fn locate<'a>(data: &'a Tensor, shapes: &Tensor) -> Result<Vec<Part<'a>>> {
+impl Part<'_> {
+    fn shape(self) -> Vec<usize> {
+        self.lengths.iter().map(|&length| length as usize).collect()
+    }
+
+    fn to_tensor(self, dtype: DType, limits: &Limits) -> Result<Tensor> {
+        limits.check_memory(self.bytes.len(), PURPOSE)?;
+        Tensor::from_bytes(dtype, &self.shape(), self.bytes)
+    }
+}
+
+/// The parts, with room for one more.
+fn locate<'a>(data: &'a Tensor, rows: &'a [i64], limits: &Limits) -> Result<Vec<Part<'a>>> {
     let broken = || error!(Internal, "a packed sequence is inconsistent");
-    let mut rest = data.bytes();
-    let part = |row: &[i64]| {
-        let lengths = row[1..].get(..row[0] as usize).ok_or_else(broken)?;
-        let shape: Vec<_> = lengths.iter().map(|&length| length as usize).collect();
-        let bytes = rest.split_off(..byte_size(data.dtype(), &shape)?).ok_or_else(broken)?;
-        Ok((shape, bytes))
-    };
-    shapes.values::<i64>()?.chunks_exact(ROW).map(part).collect()
+    let (mut rest, mut parts) = (data.bytes(), Vec::new());
+    limits.reserve(&mut parts, rows.len() / ROW + 1, PURPOSE)?;
+    for row in rows.chunks_exact(ROW) {
+        let mut part = Part { lengths: row[1..].get(..row[0] as usize).ok_or_else(broken)?, bytes: &[] };
+        part.bytes = rest.split_off(..byte_size(data.dtype(), &part.shape())?).ok_or_else(broken)?;
+        parts.push(part);
+    }
+    Ok(parts)
 }
 
 fn repack(dtype: DType, parts: &[Part], limits: &Limits) -> Result<Vec<Tensor>> {
-    let total = parts.iter().map(|part| part.1.len()).sum::<usize>();
+    let total = parts.iter().map(|part| part.bytes.len()).sum::<usize>();
     let mut data = Tensor::zeros(dtype, &[total / dtype.size()], limits)?;
-    let mut rows = vec![0i64; parts.len() * ROW];
+    let mut rows = limits.holding(total).filled(0i64, parts.len() * ROW, PURPOSE)?;
     let mut rest = data.bytes_mut()?;
-    for ((shape, bytes), row) in parts.iter().zip(rows.chunks_exact_mut(ROW)) {
-        row.iter_mut().zip([&shape.len()].into_iter().chain(shape)).for_each(|(slot, &number)| *slot = number as i64);
+    for (Part { lengths, bytes }, row) in parts.iter().zip(rows.chunks_exact_mut(ROW)) {
+        row[0] = lengths.len() as i64;
+        row[1..][..lengths.len()].copy_from_slice(lengths);
         let (head, tail) = rest.split_at_mut(bytes.len());
         head.copy_from_slice(bytes);
         rest = tail;
@@ -124,44 +148,49 @@ impl CustomOp for Host {
     }
 
     fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
-        let dtype = inputs[0].dtype();
-        let parts = || locate(&inputs[0], &inputs[1]);
+        // A split's lengths are `i64`s too.
+        let (dtype, rows) = (inputs[0].dtype(), inputs[1].values::<i64>()?);
+        let parts = || locate(&inputs[0], &rows, limits);
         let position = |past_end| resolve_position(inputs[2].get(0).to_i128(), inputs[1].shape()[0], past_end);
         match *self {
-            Self::At => {
-                let (shape, bytes) = parts()?.swap_remove(position(0)?);
-                Ok(vec![Tensor::from_bytes(dtype, &shape, bytes)?])
-            }
+            Self::At => Ok(vec![parts()?[position(0)?].to_tensor(dtype, limits)?]),
             Self::Erase => {
                 let mut parts = parts()?;
                 parts.remove(position(0)?);
                 repack(dtype, &parts, limits)
             }
             Self::Insert => {
+                let lengths: Vec<_> = inputs[3].shape().iter().map(|&length| length as i64).collect();
                 let mut parts = parts()?;
-                parts.insert(position(1)?, (inputs[3].shape().to_vec(), inputs[3].bytes()));
+                parts.insert(position(1)?, Part { lengths: &lengths, bytes: inputs[3].bytes() });
                 repack(dtype, &parts, limits)
             }
-            Self::Concat { axis, is_new } => Ok(vec![concat(dtype, parts()?, axis, is_new, limits)?]),
-            Self::Split(axis) => split(&inputs[0], &inputs[1], axis, limits),
+            Self::Concat { axis, is_new } => Ok(vec![concat(dtype, &parts()?, axis, is_new, limits)?]),
+            Self::Split(axis) => split(&inputs[0], &rows, axis, limits),
         }
     }
 }
 
-fn concat(dtype: DType, mut parts: Vec<Part>, axis: usize, is_new: bool, limits: &Limits) -> Result<Tensor> {
-    ensure!(!parts.is_empty(), Input, "an empty sequence can't be joined");
-    parts.iter_mut().filter(|_| is_new).for_each(|(shape, _)| shape.insert(axis, 1));
-    let mut shape = parts[0].0.clone();
-    for (other, _) in &parts[1..] {
+fn concat(dtype: DType, parts: &[Part], axis: usize, is_new: bool, limits: &Limits) -> Result<Tensor> {
+    let mut shapes = parts.iter().map(|part| {
+        let mut shape = part.shape();
+        if is_new {
+            shape.insert(axis, 1);
+        }
+        shape
+    });
+    let Some(first) = shapes.next() else { bail!(Input, "an empty sequence can't be joined") };
+    let mut shape = first.clone();
+    for other in shapes {
         let fits = other[..axis] == shape[..axis] && other[axis + 1..] == shape[axis + 1..];
-        ensure!(fits, Shape, "cannot join {} and {} along axis {axis}", List(&parts[0].0), List(other));
+        ensure!(fits, Shape, "cannot join {} and {} along axis {axis}", List(&first), List(&other));
         shape[axis] = shape[axis].saturating_add(other[axis]);
     }
     let mut joined = Tensor::zeros(dtype, &shape, limits)?;
     let rows = if joined.count() == 0 { 0 } else { shape[..axis].iter().product() };
     let mut rest = joined.bytes_mut()?;
     for row in 0..rows {
-        for (_, bytes) in &parts {
+        for Part { bytes, .. } in parts {
             let width = bytes.len() / rows;
             let (head, tail) = rest.split_at_mut(width);
             head.copy_from_slice(&bytes[row * width..][..width]);
@@ -171,13 +200,13 @@ fn concat(dtype: DType, mut parts: Vec<Part>, axis: usize, is_new: bool, limits:
     Ok(joined)
 }
 
-fn split(x: &Tensor, lengths: &Tensor, axis: usize, limits: &Limits) -> Result<Vec<Tensor>> {
-    let (lengths, whole) = (lengths.values::<i64>()?, x.shape()[axis]);
+fn split(x: &Tensor, lengths: &[i64], axis: usize, limits: &Limits) -> Result<Vec<Tensor>> {
+    let whole = x.shape()[axis];
     let total: i128 = lengths.iter().copied().map(i128::from).sum();
     let fits = total == whole as i128 && lengths.iter().all(|&length| length >= 0);
     ensure!(fits, Shape, "parts of {total} in all, or a negative one, don't split an axis of length {whole}");
     let mut data = Tensor::zeros(x.dtype(), &[x.count()], limits)?;
-    let mut shapes = Tensor::zeros(DType::I64, &[lengths.len(), ROW], limits)?;
+    let mut shapes = Tensor::zeros(DType::I64, &[lengths.len(), ROW], &limits.holding(data.bytes().len()))?;
     let unit = x.shape()[axis + 1..].iter().product::<usize>() * x.dtype().size();
     let (mut rest, mut start) = (data.bytes_mut()?, 0);
     for (&length, row) in lengths.iter().zip(shapes.bytes_mut()?.chunks_exact_mut(ROW * 8)) {

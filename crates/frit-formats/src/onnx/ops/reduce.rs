@@ -134,7 +134,7 @@ impl CustomOp for LogCumSumExp {
     fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
         let x = &inputs[0];
         let (length, inner) = (x.shape()[self.axis], x.shape()[self.axis + 1..].iter().product::<usize>());
-        let mut totals = vec![0.0; inner.min(x.count())];
+        let mut totals = limits.filled(0.0, inner.min(x.count()), "the running totals")?;
         let next = |index: usize| {
             let (value, total) = (x.get(index).to_f64(), &mut totals[index % inner]);
             *total = match *total - value {

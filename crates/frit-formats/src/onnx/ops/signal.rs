@@ -13,6 +13,7 @@ use crate::onnx::attributes::resolve_axis;
 use crate::onnx::context::Context;
 
 const NOTE: &str = "runs on the host, in f64";
+const PURPOSE: &str = "a Fourier transform";
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("BlackmanWindow", |cx| cosine_window(cx, &[0.42, -0.5, 0.08])),
@@ -160,8 +161,13 @@ impl Fourier {
     fn plan(&self, length: usize, limits: &Limits) -> Result<Arc<dyn Fft<f64>>> {
         let mut plan = self.plan.lock().unwrap_or_else(PoisonError::into_inner);
         // An awkward length runs as a convolution of up to four times as many points, with tables and scratch space.
-        limits.check_memory(byte_size(DType::F64, &[length, 32])?, "a Fourier transform")?;
+        let bytes = byte_size(DType::F64, &[length, 32])?;
         plan.take_if(|plan| plan.len() != length);
+        if plan.is_some() {
+            limits.check_memory(bytes, PURPOSE)?
+        } else {
+            limits.probe_memory(bytes, PURPOSE)?
+        }
         Ok(Arc::clone(plan.get_or_insert_with(|| FftPlanner::new().plan_fft(length, self.direction))))
     }
 }
@@ -175,9 +181,10 @@ impl CustomOp for Fourier {
         let (values, length) = (inputs[0].values::<f64>()?, inputs[1].get(0).bits() as usize);
         let shape: Vec<_> = inputs[2].scalars().map(|length| length.bits() as usize).collect();
         let ([given, parts], [kept, kept_parts]) = (last_two(inputs[0].shape()), last_two(&shape));
-        let (mut result, plan) = (Tensor::zeros(DType::F64, &shape, limits)?, self.plan(length, limits)?);
-        let (mut points, mut scratch) =
-            (vec![Complex64::ZERO; length], vec![Complex64::ZERO; plan.get_inplace_scratch_len()]);
+        let mut result = Tensor::zeros(DType::F64, &shape, limits)?;
+        let plan = self.plan(length, &limits.holding(result.bytes().len()))?;
+        let mut points = limits.filled(Complex64::ZERO, length, PURPOSE)?;
+        let mut scratch = limits.filled(Complex64::ZERO, plan.get_inplace_scratch_len(), PURPOSE)?;
         let scale = if self.direction == FftDirection::Inverse { 1.0 / length as f64 } else { 1.0 };
         let rows = result.bytes_mut()?.as_chunks_mut().0.chunks_exact_mut(kept * kept_parts);
         for (signal, row) in values.chunks_exact((given * parts).max(1)).zip(rows) {

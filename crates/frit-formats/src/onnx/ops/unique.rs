@@ -34,11 +34,49 @@ struct DistinctRows {
 }
 
 /// An integer that sorts as the element does. All NaNs are equal and come last, and the two zeros are equal.
-fn sort_key(element: Scalar) -> i128 {
+fn sort_key(element: Scalar) -> u64 {
+    const ZERO: u64 = 1 << 63;
     match element.dtype().is_float().then(|| element.to_f64()) {
-        None => element.to_i128(),
-        Some(number) if number.is_nan() => i128::MAX,
-        Some(number) => i128::from(number.abs().to_bits()) * if number < 0.0 { -1 } else { 1 },
+        None if element.dtype().is_signed_integer() => ZERO.wrapping_add_signed(element.to_i128() as i64),
+        None => element.bits(),
+        Some(number) if number.is_nan() => u64::MAX,
+        Some(number) if number < 0.0 => ZERO - number.abs().to_bits(),
+        Some(number) => ZERO + number.abs().to_bits(),
+    }
+}
+
+const PURPOSE: &str = "finding distinct elements";
+
+impl DistinctRows {
+    /// Which distinct row each row of `x` is, and how many there are.
+    fn number_rows(&self, x: &Tensor, limits: &Limits) -> Result<(Vec<i64>, usize)> {
+        let (rows, width) = (x.shape()[0], x.shape()[1]);
+        limits.check_memory(byte_size(DType::I64, &[rows, width + 2])?, PURPOSE)?;
+        let mut keys = limits.filled(0, x.count(), PURPOSE)?;
+        keys.iter_mut().zip(x.scalars()).for_each(|(key, element)| *key = sort_key(element));
+        let row = |at: usize| &keys[at * width..][..width];
+        let mut order = limits.filled(0, rows, PURPOSE)?;
+        order.iter_mut().enumerate().for_each(|(at, slot)| *slot = at);
+        // A stable sort would allocate, and the order among equal rows does not matter.
+        order.sort_unstable_by_key(|&at| row(at));
+        limits.check_time()?;
+        let (mut numbers, mut distinct) = (limits.filled(0i64, rows, PURPOSE)?, 0);
+        for equal_rows in order.chunk_by(|&a, &b| row(a) == row(b)) {
+            equal_rows.iter().for_each(|&at| numbers[at] = distinct as i64);
+            distinct += 1;
+        }
+        if !self.sorted {
+            let (renumbered, mut next) = (&mut order[..distinct], 0);
+            renumbered.fill(usize::MAX);
+            for number in &mut numbers {
+                let new = &mut renumbered[*number as usize];
+                if *new == usize::MAX {
+                    (*new, next) = (next, next + 1);
+                }
+                *number = *new as i64;
+            }
+        }
+        Ok((numbers, distinct))
     }
 }
 
@@ -48,21 +86,13 @@ impl CustomOp for DistinctRows {
     }
 
     fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
-        let (rows, width) = (inputs[0].shape()[0], inputs[0].shape()[1]);
-        limits.check_memory(byte_size(DType::I64, &[rows, 2 * width + 6])?, "finding distinct elements")?;
-        let keys: Vec<_> = inputs[0].scalars().map(sort_key).collect();
-        let row = |at: usize| &keys[at * width..][..width];
-        let mut order: Vec<_> = (0..rows).collect();
-        order.sort_by_key(|&at| row(at));
-        let mut groups: Vec<_> = order.chunk_by(|&a, &b| row(a) == row(b)).collect();
-        if !self.sorted {
-            groups.sort_unstable_by_key(|group| group[0]);
+        let (numbers, distinct) = self.number_rows(&inputs[0], limits)?;
+        let mut summary = limits.holding(size_of_val(&numbers[..])).filled(0i64, 2 * distinct, PURPOSE)?;
+        let (firsts, counts) = summary.split_at_mut(distinct);
+        for (at, &number) in numbers.iter().enumerate().rev() {
+            firsts[number as usize] = at as i64;
+            counts[number as usize] += 1;
         }
-        let mut inverse = vec![0; rows];
-        for (number, group) in groups.iter().enumerate() {
-            group.iter().for_each(|&at| inverse[at] = number as i64);
-        }
-        let summary = groups.iter().map(|group| group[0] as i64).chain(groups.iter().map(|group| group.len() as i64));
-        Ok(vec![Tensor::new(&[2, groups.len()], summary.collect())?, Tensor::vector(inverse)])
+        Ok(vec![Tensor::new(&[2, distinct], summary)?, Tensor::vector(numbers)])
     }
 }

@@ -73,11 +73,13 @@ impl CustomOp for Suppress {
             "the overlap threshold is {overlap}, but must lie between 0 and 1"
         );
         let (mut selected, mut candidates, mut kept) = (Vec::new(), Vec::new(), Vec::new());
+        limits.reserve(&mut candidates, count, "ranking the boxes")?;
+        let limits = &limits.holding(count * size_of::<usize>());
         for (list, scores) in scores.chunks_exact(count.max(1)).enumerate() {
             let (image, class) = (list / classes, list % classes);
             candidates.clear();
             candidates.extend((0..count).filter(|&at| least_score.is_none_or(|least| scores[at] > least)));
-            candidates.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+            candidates.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
             kept.clear();
             for (tried, &at) in candidates.iter().enumerate() {
                 if kept.len() == most {
@@ -88,6 +90,8 @@ impl CustomOp for Suppress {
                 }
                 let rectangle = Rectangle::new(&boxes[(image * count + at) * 4..], self.centred);
                 if !kept.iter().any(|&better| rectangle.overlaps(better, overlap)) {
+                    limits.reserve(&mut kept, 1, "the selected boxes")?;
+                    limits.reserve(&mut selected, 3, "the selected boxes")?;
                     kept.push(rectangle);
                     selected.extend([image as i64, class as i64, at as i64]);
                 }
