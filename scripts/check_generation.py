@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +27,8 @@ def main(generate: str, export: str) -> None:
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
         whole = model.generate(**prompt, do_sample=False, max_new_tokens=TOKENS)[0].tolist()
         expected = whole[prompt["input_ids"].shape[1] :]
-        done = subprocess.run([generate, export, question, str(TOKENS)], capture_output=True, text=True, check=True)
+        command = [generate, export, hf_hub_download(REPOSITORY, "tokenizer.json"), question, str(TOKENS)]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
         actual = json.loads(re.findall(r"^tokens: (.*)", done.stderr, re.MULTILINE)[0])
         if actual != expected:
             sys.exit(f"{question}\nFrit:         {actual}\ntransformers: {expected}")

@@ -1,6 +1,5 @@
 """Where a model comes from, and what it declares."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -8,14 +7,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from . import _native
-from ._errors import Error
 from ._types import tensor_type
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
-
-# Scripts export over a file that a session was made from, which a mapping would not survive. So a file is read, unless
-# that would double the memory of a large model.
-LARGEST_READ = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,18 +50,13 @@ class Port(NamedTuple):
         return NodeArg(self.name, f"optional({kind})" if self.is_optional else kind, shape)
 
 
-def load(model: ModelLike, external: dict[str, bytes]) -> tuple[_native.Model, bytes | str]:
-    """The model, and the bytes or the absolute path that another process can load it from."""
+def load(model: ModelLike, external: dict[str, bytes]) -> tuple[_native.Model, Path | None]:
+    """The model, and its absolute path if it was opened by one."""
     if isinstance(model, bytes | bytearray | memoryview):
-        content = bytes(model)
-        return _native.Model.from_bytes(content, external), content
+        return _native.Model.from_bytes(bytes(model), external), None
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"a model is a path or bytes, not {type(model).__name__}")
     path = Path(_native.Model.locate(os.fspath(model)))
     if external and path.is_file():
         return load(path.read_bytes(), external)
-    # Opening it by its path finds its external data, or names the file in the error.
-    with contextlib.suppress(Error, OSError):
-        if path.is_file() and path.stat().st_size <= LARGEST_READ:
-            return load(path.read_bytes(), external)
-    return _native.Model.open(path), str(path.absolute())
+    return _native.Model.open(path), path.absolute()

@@ -67,15 +67,15 @@ class InferenceSession:
             if not isinstance(count, str | None) and not 0 < operator.index(count) < 1 << 64:
                 raise InvalidArgument(f"{name} must be a positive number, not {count}")
         self._precision, self._threads, self._memory_limit = precision, threads, memory_limit
-        self._load(path_or_bytes)
+        self._load(path_or_bytes, self._options._files)
         if device is None:
             self._place(providers, provider_options)
         else:
             self._program = self._compile(Placement(device))
             self._placement = Placement(self._program.device())
 
-    def _load(self, source: ModelLike) -> None:
-        self._model, self._source = load(source, self._options._files)
+    def _load(self, source: ModelLike, external: dict[str, bytes]) -> None:
+        self._model, self._path = load(source, external)
         self._inputs = [Port(*port) for port in self._model.inputs()]
         self._overridable = [Port(*port) for port in self._model.overridable_inputs()]
         self._outputs = [Port(*port) for port in self._model.outputs()]
@@ -259,11 +259,14 @@ class InferenceSession:
         """Does nothing, as a run that fails is never repeated on another device."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_model", "_program")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_model", "_program")}
+        # An ONNX model travels whole, as its files may have changed since, or be on another machine.
+        contents, external = self._model.files() or (self._path, {})
+        return state | {"_source": contents, "_external": external | self._options._files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._load(self._source)
+        vars(self).update({name: value for name, value in state.items() if name not in ("_source", "_external")})
+        self._load(state["_source"], state.get("_external", self._options._files))
         self._program = self._compile(self._placement)
 
     def __repr__(self) -> str:

@@ -135,11 +135,14 @@ def test_a_pickle_has_the_settings_and_outlives_the_file(tmp_path: Path) -> None
         check_session(twin)
 
 
-def test_a_pickle_finds_external_data_from_any_folder(tmp_path: Path) -> None:
+def test_a_pickle_holds_the_external_data_that_was_loaded(tmp_path: Path) -> None:
     onnx.save(layer(), tmp_path / "model.onnx", save_as_external_data=True)
     with contextlib.chdir(tmp_path):
-        pickled = pickle.dumps(frit.InferenceSession("model.onnx"))
-    check_session(pickle.loads(pickled))
+        session = frit.InferenceSession("model.onnx")
+    for path in tmp_path.iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    check_session(session)
+    check_session(pickle.loads(pickle.dumps(session)))
 
 
 def test_exceptions_can_be_sent_between_processes() -> None:

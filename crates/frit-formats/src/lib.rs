@@ -4,7 +4,7 @@
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
-pub mod mapped;
+pub mod file;
 pub mod matrix_market;
 pub mod onnx;
 #[cfg(feature = "tensor-files")]

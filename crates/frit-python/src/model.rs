@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use frit::{Axis, Port, Profile};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::call::released;
 use crate::errors::Raise;
@@ -69,6 +69,23 @@ impl Model {
     fn from_bytes(py: Python<'_>, model: PyBackedBytes, external: HashMap<String, PyBackedBytes>) -> PyResult<Self> {
         let model = released(py, None, || frit::Model::from_parts(model, external))?;
         Ok(Self { model: model.raise_blaming("InvalidProtobuf")?, profile: Profile::default() })
+    }
+
+    /// The contents of its ONNX file and of its external data, as they were when it was loaded.
+    fn files<'py>(&self, py: Python<'py>) -> PyResult<Option<(Bound<'py, PyBytes>, Bound<'py, PyDict>)>> {
+        let Some(files) = frit::__private::onnx_files(&self.model) else { return Ok(None) };
+        // `PyBytes::new` panics where memory runs out.
+        let copy = |from: &[u8]| {
+            PyBytes::new_with(py, from.len(), |to| {
+                to.copy_from_slice(from);
+                Ok(())
+            })
+        };
+        let external = PyDict::new(py);
+        for (path, contents) in &files.external {
+            external.set_item(path.to_string_lossy(), copy(contents.bytes())?)?;
+        }
+        Ok(Some((copy(files.model.bytes())?, external)))
     }
 
     fn inputs(&self) -> PyResult<Vec<Described>> {

@@ -23,7 +23,7 @@ pub struct Sam3 {
 impl Sam3 {
     /// Opens a folder with `config.json` and safetensors weights: the video model's, or the detector's alone.
     ///
-    /// A `frit.toml` in the folder is the compile profile. The weights are mapped, not read, so this is quick.
+    /// A `frit.toml` in the folder is the compile profile.
     ///
     /// # Errors
     /// When a file is missing or malformed.

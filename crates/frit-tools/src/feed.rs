@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use frit_formats::mapped::{MappedFile, copy_to_huge_pages};
+use frit_formats::file::{self, copy_to_huge_pages};
 use frit_formats::matrix_market::Matrix;
 use frit_formats::onnx::{Axis, read_value};
 use frit_formats::tensors;
@@ -165,7 +165,7 @@ pub(crate) fn read_proto<'a>(
     port: Option<&Port>,
     find: impl Fn(&str) -> Option<&'a Port>,
 ) -> Result<(String, Value)> {
-    let storage = MappedFile::open(path)?;
+    let storage = file::open(path)?;
     let any_tensor = ValueType::Tensor { dtype: DType::F32, shape: None };
     let declared = port.map_or(&any_tensor, |port| &port.declared);
     let (name, value) = read_value(storage.clone(), declared).context(|| path.display())?;

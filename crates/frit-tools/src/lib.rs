@@ -7,6 +7,7 @@
 pub mod bench;
 pub mod bisect;
 pub mod ceilings;
+mod checkpoint;
 pub mod compare;
 mod convert;
 pub mod explain;
@@ -30,7 +31,7 @@ use std::path::{Path, PathBuf};
 pub use frit_formats::onnx::{Axis, OnnxValue as Value, Port, ValueType};
 pub use frit_ir::{Error, Result};
 
-/// The file or folder that a `MODEL` argument names: itself, or the cached download of `hf:OWNER/REPO[/FILE]`.
+/// The file or folder that a `MODEL` argument names: itself, or the cached download of `hf:OWNER/REPO[@REVISION][/FILE]`.
 pub fn locate(model: &Path) -> Result<PathBuf> {
     locate_with(model, hub::fetch_model)
 }

@@ -9,6 +9,7 @@ use frit_compiler::Report;
 use frit_ir::{Limits, Result, bail};
 use frit_sam3::Sam3;
 
+use crate::checkpoint::{Kind, PROFILE};
 use crate::feed::Feed;
 use crate::{Port, Value};
 
@@ -44,18 +45,18 @@ pub struct Runner {
     pub(crate) timeout: Option<Duration>,
 }
 
-pub(crate) fn is_sam3(path: &Path) -> bool {
-    path.join("config.json").exists()
-}
-
 /// The profile that comes with the model at `path`, or else the default one.
 pub fn own_profile(path: &Path) -> Result<Profile> {
-    Ok(if is_sam3(path) { Sam3::open(path)?.profile().clone() } else { Profile::default() })
+    let file = path.join(PROFILE);
+    if file.exists() { Profile::open(file) } else { Ok(Profile::default()) }
 }
 
 /// The model in an ONNX file or a SAM 3 folder.
 pub fn open_model(path: &Path) -> Result<Model> {
-    if is_sam3(path) { Sam3::open(path)?.model() } else { Model::open(path) }
+    match Kind::in_folder(path)? {
+        Some(Kind::Sam3) => Sam3::open(path)?.model(),
+        None => Model::open(path),
+    }
 }
 
 impl Runner {

@@ -17,7 +17,7 @@ pub struct Checkpoint(BTreeMap<String, Tensor>);
 impl Checkpoint {
     /// Opens a `.safetensors` or `.npz` file, or a folder with `model.safetensors` or the shards that its index lists.
     ///
-    /// The files are mapped, so they must not change while a tensor or a program from them is in use.
+    /// The checkpoint keeps a private copy, so the files may be overwritten or deleted afterwards.
     ///
     /// # Errors
     /// When a file is missing or malformed.

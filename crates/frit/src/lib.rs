@@ -77,7 +77,7 @@ pub mod __private {
     #[cfg(feature = "gpu")]
     pub use crate::gpu::{launch::time_recording, tensor::device_buffer};
     pub use crate::memory::{machine_memory, parse_size};
-    pub use crate::model::model_from_ir;
+    pub use crate::model::{model_from_ir, onnx_files};
     pub use crate::port::declared_type;
     pub use crate::program::{backend, compile_within};
     #[cfg(feature = "gpu")]

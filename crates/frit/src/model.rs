@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use frit_formats::mapped::InMemory;
-use frit_formats::onnx::{CustomOperators, Import, OnnxModel, Pins};
+use frit_formats::file::InMemory;
+use frit_formats::onnx::{CustomOperators, Files, Import, OnnxModel, Pins};
 use frit_ir::{Limits, bail};
 
 use crate::program::compile_within;
@@ -30,7 +30,7 @@ pub struct Model {
 impl Model {
     /// Opens an ONNX file, and the external data beside it.
     ///
-    /// The files are mapped, so they must not change while the model or a program from it is in use.
+    /// The model keeps a private copy, so the files may be overwritten or deleted afterwards.
     ///
     /// # Errors
     /// When a file is missing, or is not what it should be.
@@ -160,6 +160,11 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("inputs", &self.inputs).field("outputs", &self.outputs).finish_non_exhaustive()
     }
+}
+
+/// What an ONNX model was loaded from.
+pub fn onnx_files(model: &Model) -> Option<&Files> {
+    if let Source::Onnx(model) = &model.source { Some(model.files()) } else { None }
 }
 
 /// A model of a graph in the compiler's own form.

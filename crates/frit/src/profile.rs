@@ -4,8 +4,9 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use frit_ir::{Context, bail, ensure, error};
-use toml::de::{DeTable, DeValue};
+use frit_formats::file;
+use frit_ir::{Context, ensure, error};
+use serde::Deserialize;
 
 use crate::memory::parse_size;
 use crate::{Error, Precision, Result};
@@ -59,7 +60,7 @@ impl Profile {
     /// When the file can't be read, or has a key or a value that a profile does not have.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let read = || std::fs::read(path).map_err(Error::from).and_then(|bytes| decode(&bytes)?.parse());
+        let read = || std::fs::read(path).map_err(Error::from).and_then(|bytes| file::text(&bytes).parse());
         read().context(|| path.display())
     }
 
@@ -103,64 +104,57 @@ impl Profile {
         );
         Ok(threads)
     }
-
-    fn set(&mut self, key: &str, value: &DeValue<'_>) -> Result<()> {
-        let wrong = |wanted: &str| error!(Invalid, "it must be {wanted}");
-        match key {
-            "version" => {}
-            "precision" => {
-                self.precision = value.as_str().ok_or_else(|| wrong("a string, such as \"f32\""))?.parse()?
-            }
-            "threads" => self.threads = Some(count(value)?),
-            "fusion" => self.fusion = value.as_bool().ok_or_else(|| wrong("true or false"))?,
-            "tuning" => self.tuning = value.as_bool().ok_or_else(|| wrong("true or false"))?,
-            "memory_limit" => self.memory_limit = Some(value.as_str().map_or_else(|| count(value), parse_size)?),
-            _ => bail!(
-                Invalid,
-                "there is no such key; a profile has version, precision, threads, fusion, tuning and memory_limit"
-            ),
-        }
-        self.thread_count().map(drop)
-    }
 }
 
-fn count(value: &DeValue<'_>) -> Result<usize> {
-    let number = value.as_integer().and_then(|integer| usize::from_str_radix(integer.as_str(), integer.radix()).ok());
-    number.ok_or_else(|| error!(Invalid, "it must be a whole number that is not negative"))
+/// The file's version, which is read first: a newer format may have keys that this one lacks.
+#[derive(Deserialize)]
+struct Versioned {
+    version: Option<usize>,
 }
 
-/// UTF-8, or the UTF-16 that some Windows tools save.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let (units, rest) = bytes.as_chunks();
-        String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| rest.is_empty())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
-    };
-    text.ok_or_else(|| error!(Invalid, "a profile must be text in UTF-8"))
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    #[serde(rename = "version")]
+    _version: Option<usize>,
+    precision: Option<String>,
+    threads: Option<usize>,
+    fusion: Option<bool>,
+    tuning: Option<bool>,
+    memory_limit: Option<Size>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a size must be a number of bytes, or a text such as \"2GiB\"")]
+enum Size {
+    Bytes(usize),
+    Text(String),
 }
 
 impl FromStr for Profile {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let table = DeTable::parse(text.trim_start_matches('\u{feff}'));
-        let table = table.map_err(|cause| error!(Invalid, "{}", cause.to_string().trim_end()))?.into_inner();
-        let entries = || table.iter().map(|(key, value)| (&**key.get_ref(), value.get_ref()));
-        // A newer format may have keys that this one lacks, so its version is the better message.
-        if let Some((_, version)) = entries().find(|(key, _)| *key == "version") {
-            let version = count(version).context(|| "version")?;
-            ensure!(
-                (1..=VERSION).contains(&version),
-                Unsupported,
-                "profile version {version} is unknown; this Frit reads {VERSION}"
-            );
-        }
-        let mut profile = Self::default();
-        entries().try_for_each(|(key, value)| profile.set(key, value).context(|| format!("key {key:?}")))?;
+        let invalid = |cause: toml::de::Error| error!(Invalid, "{}", cause.to_string().trim_end());
+        let version = toml::from_str::<Versioned>(text).map_err(invalid)?.version.unwrap_or(1);
+        ensure!(
+            (1..=VERSION).contains(&version),
+            Unsupported,
+            "profile version {version} is unknown; this Frit reads {VERSION}"
+        );
+        let (stored, default) = (toml::from_str::<Stored>(text).map_err(invalid)?, Self::default());
+        let bytes = |size| match size {
+            Size::Bytes(bytes) => Ok(bytes),
+            Size::Text(text) => parse_size(&text).context(|| "memory_limit"),
+        };
+        let profile = Self {
+            precision: stored.precision.map_or(Ok(default.precision), |name| name.parse())?,
+            threads: stored.threads,
+            fusion: stored.fusion.unwrap_or(default.fusion),
+            tuning: stored.tuning.unwrap_or(default.tuning),
+            memory_limit: stored.memory_limit.map(bytes).transpose()?,
+        };
+        profile.thread_count()?;
         Ok(profile)
     }
 }
@@ -181,7 +175,7 @@ mod tests {
     #[test]
     fn a_printed_profile_parses_back() {
         let custom = Profile::default().with_precision(Precision::Bf16).with_threads(3).with_fusion(false);
-        for profile in [Profile::default(), custom.with_tuning(false).with_memory_limit(123)] {
+        for profile in [Profile::default(), custom.with_tuning(false).with_memory_limit(usize::MAX)] {
             assert_eq!(profile.to_string().parse(), Ok(profile));
         }
     }
@@ -191,16 +185,18 @@ mod tests {
         let text = "\u{feff}# cores\r\nthreads = 0x1_0\r\n";
         let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &wide] {
-            assert_eq!(decode(bytes).unwrap().parse(), Ok(Profile::default().with_threads(16)));
+            assert_eq!(file::text(bytes).parse(), Ok(Profile::default().with_threads(16)));
         }
+        assert_eq!(text.parse(), Ok(Profile::default().with_threads(16)));
     }
 
     #[test]
     fn mistakes_are_named() {
         for (text, message) in [
-            ("thread = 2", "key \"thread\": there is no such key"),
+            ("thread = 2", "unknown field `thread`"),
             ("threads = 0", "threads must be from 1"),
-            ("threads = \"2\"", "must be a whole number"),
+            ("threads = \"2\"", "threads = \"2\""),
+            ("memory_limit = -1", "a size must be"),
             ("precision = \"int8\"", "precision \"int8\" is not"),
             ("memory_limit = \"lots\"", "\"lots\" is not a size"),
             ("anew = 1\nversion = 2", "profile version 2 is unknown"),

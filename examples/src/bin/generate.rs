@@ -1,16 +1,16 @@
 //! Answers a question with SmolLM2-135M-Instruct, taking the most likely token at each step.
 //!
-//! usage: `cargo run --release -p frit-examples --bin generate -- MODEL [QUESTION [TOKENS]]`
+//! usage: `cargo run --release -p frit-examples --bin generate -- MODEL TOKENIZER [QUESTION [TOKENS]]`
 //!
-//! `MODEL` is an ONNX export with a key/value cache, such as `scripts/zoo.py .cache/zoo smollm_decode` makes. The session
-//! keeps the cache as state. The answer goes to standard output, and its tokens and the speed to standard error.
+//! `MODEL` is an ONNX export with a key/value cache, such as `scripts/zoo.py .cache/zoo smollm_decode` makes, and
+//! `TOKENIZER` is the `tokenizer.json` of HuggingFaceTB/SmolLM2-135M-Instruct. The session keeps the cache as state. The
+//! answer goes to standard output, and its tokens and the speed to standard error.
 
 use std::io::Write;
 use std::path::Path;
 use std::time::Instant;
 
 use frit::{Axis, Device, Model, Outputs, Profile, Session, Tensor};
-use frit_tools::hub::Repository;
 use tokenizers::Tokenizer;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -19,13 +19,13 @@ const SYSTEM: &str = "You are a helpful AI assistant named SmolLM, trained by Hu
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
-    let model = arguments.next().ok_or("usage: generate MODEL [QUESTION [TOKENS]]")?;
+    let (model, tokenizer) =
+        arguments.next().zip(arguments.next()).ok_or("usage: generate MODEL TOKENIZER [QUESTION [TOKENS]]")?;
     let question = arguments.next().unwrap_or_else(|| "Why is the sky blue?".into());
     let limit: usize = arguments.next().map_or(Ok(100), |text| text.parse())?;
 
-    let mut session = open(&frit_tools::locate(Path::new(&model))?)?;
-    let repository = Repository::new("HuggingFaceTB/SmolLM2-135M-Instruct")?;
-    let tokenizer = Tokenizer::from_file(repository.file("tokenizer.json")?)?;
+    let mut session = open(Path::new(&model))?;
+    let tokenizer = Tokenizer::from_file(tokenizer)?;
     let end = tokenizer.token_to_id("<|im_end|>");
     let chat = format!(
         "<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"

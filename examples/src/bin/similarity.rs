@@ -1,9 +1,12 @@
 //! Embeds sentences with MiniLM, and ranks them by their similarity to the first.
 //!
-//! usage: `cargo run --release -p frit-examples --bin similarity -- [QUERY SENTENCE...]`
+//! usage: `cargo run --release -p frit-examples --bin similarity -- FOLDER [QUERY SENTENCE...]`
+//!
+//! `hf download Xenova/all-MiniLM-L6-v2 tokenizer.json onnx/model.onnx --local-dir FOLDER` fills the folder.
+
+use std::path::Path;
 
 use frit::{Device, Model, Profile, Tensor};
-use frit_tools::hub::Repository;
 use tokenizers::{Encoding, PaddingParams, Tokenizer};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -18,13 +21,15 @@ const SAMPLE: [&str; 6] = [
 ];
 
 fn main() -> Result<()> {
-    let mut sentences: Vec<_> = std::env::args().skip(1).collect();
+    let mut arguments = std::env::args().skip(1);
+    let folder = arguments.next().ok_or("usage: similarity FOLDER [QUERY SENTENCE...]")?;
+    let mut sentences: Vec<_> = arguments.collect();
     match sentences.len() {
         0 => sentences = SAMPLE.map(String::from).into(),
         1 => return Err("give a query, and at least one sentence to compare with it".into()),
         _ => {}
     }
-    let embeddings = embed(&sentences)?;
+    let embeddings = embed(Path::new(&folder), &sentences)?;
     let mut ranked: Vec<_> =
         embeddings.iter().map(|other| cosine(&embeddings[0], other)).zip(&sentences).skip(1).collect();
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -34,16 +39,15 @@ fn main() -> Result<()> {
 }
 
 /// For each sentence, the sum of its tokens' vectors.
-fn embed(sentences: &[String]) -> Result<Vec<Vec<f32>>> {
-    let repository = Repository::new("Xenova/all-MiniLM-L6-v2")?;
-    let mut tokenizer = Tokenizer::from_file(repository.file("tokenizer.json")?)?;
+fn embed(folder: &Path, sentences: &[String]) -> Result<Vec<Vec<f32>>> {
+    let mut tokenizer = Tokenizer::from_file(folder.join("tokenizer.json"))?;
     let texts = tokenizer.with_padding(Some(PaddingParams::default())).encode_batch(sentences.to_vec(), true)?;
     let shape = [texts.len(), texts[0].len()];
     let batch = |field: fn(&Encoding) -> &[u32]| {
         Tensor::new(&shape, texts.iter().flat_map(field).map(|&value| i64::from(value)).collect())
     };
 
-    let program = Model::open(repository.file("onnx/model.onnx")?)?.compile(Device::Cpu, Profile::default())?;
+    let program = Model::open(folder.join("onnx/model.onnx"))?.compile(Device::Cpu, Profile::default())?;
     let outputs = program.session().run([
         ("input_ids", batch(Encoding::get_ids)?),
         ("attention_mask", batch(Encoding::get_attention_mask)?),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
-use frit_formats::mapped::MappedFile;
+use frit_formats::file;
 use frit_formats::onnx::{OnnxValue, read_tensor, write_tensor, write_value};
 use frit_ir::Tensor;
 
@@ -33,7 +33,7 @@ fn run_reads_and_writes_every_format() {
         assert_eq!(shell.load(file), [(name.into(), y.clone())]);
     }
     shell.frit("run model.onnx -i x=x.npy -o new/folder/").succeeds();
-    let saved = MappedFile::open(&shell.path("new/folder/output_0.pb")).unwrap();
+    let saved = file::open(&shell.path("new/folder/output_0.pb")).unwrap();
     assert_eq!(read_tensor(saved).unwrap(), ("y".into(), y));
 }
 

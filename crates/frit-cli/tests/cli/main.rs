@@ -7,5 +7,6 @@ mod commands;
 mod flags;
 #[cfg(feature = "hub")]
 mod hub;
+mod mock_hub;
 mod models;
 mod shell;

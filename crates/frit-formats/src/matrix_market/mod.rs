@@ -8,7 +8,7 @@ use std::path::Path;
 
 use frit_ir::{Context, DType, Limits, Result, Scalar, Tensor, ensure};
 
-use crate::mapped::MappedFile;
+use crate::file;
 
 /// An entry's value. Integers stay exact.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,12 +81,12 @@ impl Matrix {
     /// Whether a file's name or its first bytes say that it is in this format.
     pub fn is_in(path: &Path) -> bool {
         let has_extension = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mtx"));
-        has_extension || path.is_file() && MappedFile::open(path).is_ok_and(|file| parse::has_banner(file.bytes()))
+        has_extension || file::head(path).is_ok_and(|head| parse::has_banner(&head))
     }
 
     /// Reads a file.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::parse(MappedFile::open(path)?.bytes()).context(|| path.display())
+        Self::parse(file::open(path)?.bytes()).context(|| path.display())
     }
 
     /// Reads a file's contents. It takes memory in proportion to their length, whatever sizes they declare.

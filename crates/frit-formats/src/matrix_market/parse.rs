@@ -1,10 +1,9 @@
 //! The text of a Matrix Market file: a banner, a line of sizes, then the entries, with comments anywhere.
 
-use std::borrow::Cow;
-
 use frit_ir::{Context, Result, bail, ensure, error};
 
 use super::{Entry, Matrix, Number};
+use crate::file;
 
 const BANNER: &str = "matrixmarket";
 const EXAMPLE: &str = "%%MatrixMarket matrix coordinate real general";
@@ -32,18 +31,6 @@ struct Header {
     symmetry: Symmetry,
 }
 
-/// The text, in UTF-8 or in the UTF-16 that Windows shells write. Only comments have any use for other than ASCII.
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).into()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
-    }
-}
-
 /// What follows the banner's first word, in lower case, if `line` is a banner.
 fn after_banner(line: &str) -> Option<String> {
     line.trim_start()
@@ -55,7 +42,7 @@ fn after_banner(line: &str) -> Option<String> {
 }
 
 pub(super) fn has_banner(bytes: &[u8]) -> bool {
-    after_banner(&decode(&bytes[..bytes.len().min(128)])).is_some()
+    after_banner(&file::text(&bytes[..bytes.len().min(128)])).is_some()
 }
 
 fn shown(word: &str) -> String {
@@ -237,7 +224,7 @@ impl Body {
 
 pub(super) fn matrix(bytes: &[u8]) -> Result<Matrix> {
     ensure!(!bytes.starts_with(&[0x1f, 0x8b]), Invalid, "the file is compressed: unpack it with gunzip or tar first");
-    let text = decode(bytes);
+    let text = file::text(bytes);
     let (mut header, mut body, mut words) = (None, None::<Body>, Vec::new());
     let lines = text.split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'));
     for (number, line) in lines.enumerate() {

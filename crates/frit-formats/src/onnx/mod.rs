@@ -25,7 +25,8 @@ mod tests;
 mod types;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
@@ -39,7 +40,7 @@ pub use self::pins::{Needs, Pin, PinAxes, Pins};
 use self::syntax::{Body, Function, OperatorName, Opsets};
 pub use self::tensor::{read_tensor, read_value, write_tensor, write_value};
 pub use self::types::{Axis, OnnxValue, Port, ValueType};
-use crate::mapped::MappedFile;
+use crate::file;
 
 /// The newest version of the default domain whose rules are known.
 pub const NEWEST_OPSET: i64 = 29;
@@ -69,6 +70,20 @@ pub struct Metadata {
     pub custom: BTreeMap<String, String>,
 }
 
+/// The contents of a model's files, as they were when it was loaded.
+pub struct Files {
+    /// The `.onnx` file.
+    pub model: Arc<dyn Storage>,
+    /// Its external data, by the paths that it gives them.
+    pub external: BTreeMap<PathBuf, Arc<dyn Storage>>,
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Files").field("external", &self.external.keys()).finish_non_exhaustive()
+    }
+}
+
 /// A loaded ONNX file. Its weights are decoded once, and every graph imported from it shares them.
 #[derive(Debug)]
 pub struct OnnxModel {
@@ -77,22 +92,25 @@ pub struct OnnxModel {
     functions: BTreeMap<OperatorName, Function>,
     opsets: Opsets,
     metadata: Metadata,
+    files: Files,
     /// The most guesses that an import of it has made.
     guesses: AtomicUsize,
 }
 
 impl OnnxModel {
-    /// Maps a model and its external data. The files must not change while it, or a graph from it, is in use.
+    /// Reads a model and its external data.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        load::load(MappedFile::open(path)?, ExternalData::beside(path)).context(|| path.display())
+        load::check_head(&file::head(path)?).context(|| path.display())?;
+        load::load(file::open(path)?, ExternalData::beside(path, file::open)).context(|| path.display())
     }
 
-    /// As [`OnnxModel::open`], but `fetch` first gets the path of each external file, relative to the model's folder.
-    pub fn open_fetching(path: &Path, fetch: impl FnMut(&Path) -> Result<()> + 'static) -> Result<Self> {
-        let mut external = ExternalData::beside(path);
-        external.fetch = Some(Box::new(fetch));
-        load::load(MappedFile::open(path)?, external).context(|| path.display())
+    /// Checks a model in the hub's cache, and has `fetch` put each of its external files there. That gets the file's path
+    /// relative to the model's folder.
+    pub fn fetch_external_data(path: &Path, fetch: &dyn Fn(&Path) -> Result<()>) -> Result<()> {
+        let mut external = ExternalData::beside(path, file::map_in_place);
+        external.fetch = Some(fetch);
+        load::load(file::map_in_place(path)?, external).map(drop).context(|| path.display())
     }
 
     /// Reads a model from memory. `external` holds the files that it refers to, by the names that it gives them.
@@ -118,5 +136,10 @@ impl OnnxModel {
     /// What the model says about itself.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
+    }
+
+    /// What it was loaded from.
+    pub fn files(&self) -> &Files {
+        &self.files
     }
 }

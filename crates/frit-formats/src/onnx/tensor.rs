@@ -207,7 +207,7 @@ pub fn write_value(name: &str, value: &OnnxValue) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mapped::InMemory;
+    use crate::file::InMemory;
 
     #[test]
     fn every_type_survives_a_round_trip() {

@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 use frit_ir::{Context, Limits, Result, Storage, Tensor, bail, ensure};
 
-pub use self::safetensors::read_checkpoint;
+pub use self::safetensors::{read_checkpoint, read_index};
 pub use self::whole::write_whole;
-use crate::mapped::MappedFile;
+use crate::file;
 
 /// A kind of tensor file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,28 +37,35 @@ impl Format {
             _ => None,
         }
     }
+
+    /// The format that a file's first bytes show.
+    fn sniff(head: &[u8]) -> Result<Self> {
+        match head {
+            _ if head.starts_with(npy::MAGIC) => Ok(Self::Npy),
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Ok(Self::Npz),
+            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Self::Safetensors),
+            [] => bail!(Invalid, "the file is empty"),
+            _ if head.starts_with(b"version https://git-lfs") => {
+                bail!(Invalid, "this is a Git LFS pointer, not the file itself: run `git lfs pull`")
+            }
+            _ if head.trim_ascii_start().starts_with(b"<") => bail!(Invalid, "this is an HTML page, not a tensor file"),
+            _ => bail!(Invalid, "this is not an .npy, .npz or .safetensors file"),
+        }
+    }
 }
 
 /// The named tensors in a file, in its order. The one array of an `.npy` file has the empty name.
-///
-/// Where they can, the tensors refer to the mapped file, which must not change while they are in use.
 pub fn read(path: &Path, limits: &Limits) -> Result<Vec<(String, Tensor)>> {
-    from_memory(MappedFile::open(path)?, limits).context(|| path.display())
+    Format::sniff(&file::head(path)?).context(|| path.display())?;
+    from_memory(file::open(path)?, limits).context(|| path.display())
 }
 
-/// As [`read`], from a file's contents. The format is told by its first bytes.
+/// As [`read`], from a file's contents, which the tensors refer to where they can.
 pub fn from_memory(storage: Arc<dyn Storage>, limits: &Limits) -> Result<Vec<(String, Tensor)>> {
-    let bytes = storage.bytes();
-    match bytes {
-        _ if bytes.starts_with(npy::MAGIC) => Ok(vec![(String::new(), npy::map(storage, limits)?)]),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => npz::read(bytes, limits),
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => safetensors::read(&storage, limits),
-        [] => bail!(Invalid, "the file is empty"),
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            bail!(Invalid, "this is a Git LFS pointer, not the file itself: run `git lfs pull`")
-        }
-        _ if bytes.trim_ascii_start().starts_with(b"<") => bail!(Invalid, "this is an HTML page, not a tensor file"),
-        _ => bail!(Invalid, "this is not an .npy, .npz or .safetensors file"),
+    match Format::sniff(storage.bytes())? {
+        Format::Npy => Ok(vec![(String::new(), npy::map(storage, limits)?)]),
+        Format::Npz => npz::read(storage.bytes(), limits),
+        Format::Safetensors => safetensors::read(&storage, limits),
     }
 }
 

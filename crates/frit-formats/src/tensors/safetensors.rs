@@ -9,8 +9,9 @@ use std::sync::Arc;
 use frit_ir::{Context, DType, Limits, Result, Storage, Tensor, bail, ensure, error};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
 
-use crate::mapped::MappedFile;
+use crate::file;
 
 const TYPES: [(Dtype, DType); 19] = [
     (Dtype::BOOL, DType::Bool),
@@ -69,7 +70,7 @@ pub fn read_checkpoint(folder: &Path, limits: &Limits) -> Result<BTreeMap<String
     if whole.exists() || !index.exists() {
         return Ok(super::read(&whole, limits)?.into_iter().collect());
     }
-    let places = read_index(MappedFile::open(&index)?.bytes()).context(|| index.display())?;
+    let places = read_index(file::open(&index)?.bytes()).context(|| index.display())?;
     let mut tensors = BTreeMap::new();
     for shard in places.values().collect::<BTreeSet<_>>() {
         let listed = |(name, _): &(String, Tensor)| places.get(name) == Some(shard);
@@ -81,12 +82,13 @@ pub fn read_checkpoint(folder: &Path, limits: &Limits) -> Result<BTreeMap<String
     }
 }
 
-/// Each tensor's name, and its shard's.
-fn read_index(text: &[u8]) -> Result<BTreeMap<String, String>> {
-    let invalid = |error| error!(Invalid, "the index has no valid \"weight_map\": {error}");
-    let mut index: serde_json::Map<_, _> = serde_json::from_slice(text).map_err(invalid)?;
-    let places: BTreeMap<String, String> =
-        serde_json::from_value(index.remove("weight_map").unwrap_or_default()).map_err(invalid)?;
+/// From a checkpoint's index, each tensor's name and its shard's.
+pub fn read_index(text: &[u8]) -> Result<BTreeMap<String, String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let places = file::json::<Index>(text).context(|| "the index has no valid \"weight_map\"")?.weight_map;
     for shard in places.values() {
         let beside = Path::new(shard).file_name().is_some_and(|name| name == shard.as_str());
         ensure!(beside, Invalid, "the shard {shard:?} is outside the checkpoint's folder");

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use zip::write::SimpleFileOptions;
 
 use super::*;
-use crate::mapped::InMemory;
+use crate::file::InMemory;
 
 const FORMATS: [Format; 3] = [Format::Npy, Format::Npz, Format::Safetensors];
 

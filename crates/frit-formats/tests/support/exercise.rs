@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use frit_formats::mapped::InMemory;
+use frit_formats::file::InMemory;
 use frit_formats::onnx::{Axis, CustomOperators, Import, Needs, OnnxModel, OnnxValue, ValueType};
 use frit_ir::eval::evaluate;
 use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};

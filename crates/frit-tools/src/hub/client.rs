@@ -1,115 +1,159 @@
 //! The hub's HTTP interface.
 
 use std::io::{self, Read, Write};
-use std::sync::Arc;
-use std::time::Duration;
 
 use frit_ir::{Bytes, Error, Result, bail, ensure, error};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::digest;
 use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::Body;
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 
+use super::http::{Http, RETRIES, header, origin, redirect};
+use super::name::Name;
 use super::{is_word, variable};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
-const MAX_REDIRECTS: usize = 5;
+const IN_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const IN_PATH: &AsciiSet = &IN_PART.remove(b'/');
+const MAX_REDIRECTS: usize = 8;
 
 /// One version of a file. Both names are safe as file names.
 pub(super) struct Version {
     pub commit: String,
     /// For a large file, the SHA-256 of its contents.
     pub etag: String,
+    size: Option<u64>,
 }
 
 /// What the hub says about a file.
 pub(super) enum Answer {
     Found(Version),
-    Missing,
-    Unreachable(Error),
+    Missing { commit: Option<String> },
 }
 
 pub(super) struct Client {
-    agent: Agent,
+    http: Http,
     endpoint: String,
     repository: String,
+    /// The branch, tag or commit that the user named.
+    revision: String,
     token: Option<String>,
+    /// How often a question is repeated. Downloads are always retried.
+    retries: u32,
 }
 
 impl Client {
-    pub fn new(repository: &str, token: Option<String>) -> Self {
-        // It is deprecated for lacking post-quantum key exchange. The alternative builds a large C library.
-        #[allow(deprecated)]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("frit/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // The token must not follow a redirect to the servers that hold large files.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .timeout_recv_response(Some(Duration::from_secs(300)));
+    /// With `has_fallback`, a hub that does not answer a question is not asked again.
+    pub fn new(name: &Name, token: Option<String>, has_fallback: bool) -> Self {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let endpoint = endpoint.trim_end_matches('/').to_owned();
-        Self { agent: config.build().into(), endpoint, repository: repository.into(), token }
+        let (endpoint, retries) = (endpoint.trim_end_matches('/').into(), if has_fallback { 0 } else { RETRIES });
+        Self {
+            http: Http::new(),
+            endpoint,
+            repository: name.repository.clone(),
+            revision: name.revision.clone(),
+            token,
+            retries,
+        }
     }
 
-    fn address(&self, file: &str) -> String {
-        format!("{}/{}/resolve/main/{}", self.endpoint, self.repository, utf8_percent_encode(file, ESCAPED))
-    }
-
-    fn send(&self, request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
-        let request = self
-            .token
-            .iter()
-            .fold(request, |request, token| request.header("Authorization", format!("Bearer {token}")));
-        request.call().map_err(|cause| error!(Io, "cannot reach {}: {cause}", self.endpoint))
-    }
-
-    /// Finds the current version of a file. It is in the hub's own answer, not in that of the server it points to.
-    pub fn ask(&self, file: &str) -> Result<Answer> {
-        let mut address = self.address(file);
-        for _ in 0..MAX_REDIRECTS {
-            let response = match self.send(self.agent.head(&address).config().max_redirects(0).build()) {
-                Ok(response) => response,
-                Err(error) => return Ok(Answer::Unreachable(error)),
-            };
-            let header = |name: &str| response.headers().get(name)?.to_str().ok();
-            match (response.status().as_u16(), header("location").filter(|location| location.starts_with('/'))) {
-                // A repository that was renamed.
-                (300..400, Some(path)) => {
-                    address = format!("{}{path}", self.endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/"));
-                }
-                (200..400, _) => {
-                    let etag = header("x-linked-etag").or(header("etag")).unwrap_or_default();
-                    let (etag, commit) = (etag.trim_start_matches("W/").trim_matches('"'), header("x-repo-commit"));
-                    let Some(commit) = commit.filter(|commit| is_word(commit) && is_word(etag)) else {
-                        bail!(Io, "{} does not answer as the hub does: it names no version of {file:?}", self.endpoint)
-                    };
-                    return Ok(Answer::Found(Version { commit: commit.into(), etag: etag.into() }));
-                }
-                (404, _) if header("x-error-code") != Some("RepoNotFound") => return Ok(Answer::Missing),
-                (429 | 500.., _) => return Ok(Answer::Unreachable(self.refusal(&response))),
-                _ => return Err(self.refusal(&response)),
+    /// Has `request` ask for `commit`, and for the named revision if that is unknown: some mirrors serve only branches.
+    fn at(
+        &self,
+        commit: Option<&str>,
+        mut request: impl FnMut(&str) -> Result<Response<Body>>,
+    ) -> Result<Response<Body>> {
+        if let Some(commit) = commit.filter(|commit| *commit != self.revision) {
+            let response = request(commit)?;
+            if !matches!(response.status().as_u16(), 400..=404) {
+                return Ok(response);
             }
         }
-        bail!(Io, "{} redirects {file:?} without end", self.endpoint)
+        request(&utf8_percent_encode(&self.revision, IN_PART).to_string())
+    }
+
+    fn file_path(&self, revision: &str, file: &str) -> String {
+        format!("{}/resolve/{revision}/{}", self.repository, utf8_percent_encode(file, IN_PATH))
+    }
+
+    /// Requests the hub's `path` from byte `start` on, and follows redirects until `is_enough` takes one.
+    fn request(
+        &self,
+        method: Method,
+        path: &str,
+        start: u64,
+        is_enough: &mut dyn FnMut(&Response<Body>) -> bool,
+    ) -> Result<Response<Body>> {
+        let address = format!("{}/{path}", self.endpoint).parse().ok().filter(|address: &Uri| address.host().is_some());
+        let mut address = address.ok_or_else(|| error!(Io, "HF_ENDPOINT is not an address such as https://HOST"))?;
+        let (hub, retries) = (origin(&address), if method == Method::HEAD { self.retries } else { RETRIES });
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = Request::builder().method(&method).uri(&address);
+            // The token must not follow a redirect to the servers that hold large files.
+            if let Some(token) = self.token.as_ref().filter(|_| origin(&address) == hub) {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            if start > 0 {
+                request = request.header("Range", format!("bytes={start}-"));
+            }
+            let request = request.body(()).map_err(|_| error!(Io, "the token has characters that no token has"))?;
+            let response = self.http.send(&request, retries)?;
+            match (is_enough(&response), redirect(&address, &response)) {
+                (false, Some(next)) => address = next,
+                _ => return Ok(response),
+            }
+        }
+        bail!(Io, "{} redirects {path:?} without end", self.endpoint)
+    }
+
+    /// Finds the version that a file has in the `pinned` commit, or else in the named revision.
+    pub fn ask(&self, pinned: Option<&str>, file: &str) -> Result<Answer> {
+        // The hub names the version as it redirects to the file's storage, which has tags of its own.
+        let mut commit = None;
+        let response = self.at(pinned, |revision| {
+            commit = None;
+            self.request(Method::HEAD, &self.file_path(revision, file), 0, &mut |response| {
+                let named = header(response, "x-repo-commit").filter(|commit| is_word(commit));
+                commit = commit.take().or(named.map(String::from));
+                commit.is_some() && header(response, "x-linked-etag").is_some()
+            })
+        })?;
+        let (status, header) = (response.status(), |name| header(&response, name));
+        match status.as_u16() {
+            200..400 => {
+                let etag = header("x-linked-etag").or(header("etag")).unwrap_or_default();
+                let etag = etag.trim_start_matches("W/").trim_matches('"');
+                let Some(commit) = commit.filter(|_| is_word(etag)) else {
+                    let endpoint = &self.endpoint;
+                    bail!(Io, "{endpoint} does not answer as the hub does: its {status} names no version of {file:?}")
+                };
+                // The branch has moved on since, and the pinned commit did not have the file.
+                if pinned.is_some_and(|pinned| pinned != commit) {
+                    return Ok(Answer::Missing { commit: None });
+                }
+                let size = header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
+                // Some mirrors give every answer to HEAD a length of 0.
+                let size = size.and_then(|size| size.parse().ok()).filter(|&size| size > 0);
+                Ok(Answer::Found(Version { commit, etag: etag.into(), size }))
+            }
+            404 if !matches!(header("x-error-code"), Some("RepoNotFound" | "RevisionNotFound")) => {
+                Ok(Answer::Missing { commit })
+            }
+            _ => Err(self.refusal(&response)),
+        }
     }
 
     fn refusal(&self, response: &Response<Body>) -> Error {
-        let (status, Self { endpoint, repository, .. }) = (response.status(), self);
+        let (status, endpoint, repository) = (response.status(), &self.endpoint, &self.repository);
         if !matches!(status.as_u16(), 401 | 403 | 404) {
             return error!(Io, "{endpoint} answers {status}");
         }
+        if header(response, "x-error-code") == Some("RevisionNotFound") {
+            return error!(Io, "the repository has no such branch, tag or commit ({status})");
+        }
         // The hub does not tell a private repository from one that does not exist.
-        let cause = match response.headers().get("x-error-code").is_some_and(|code| code == "GatedRepo") {
+        let cause = match header(response, "x-error-code") == Some("GatedRepo") {
             true => "the repository is gated. To get access",
             false => "the repository does not exist, or is private or gated. If its name is right",
         };
@@ -124,50 +168,66 @@ impl Client {
         )
     }
 
-    fn get(&self, address: &str) -> Result<Body> {
-        let response = self.send(self.agent.get(address))?;
-        if response.status().is_success() { Ok(response.into_body()) } else { Err(self.refusal(&response)) }
+    /// A file's contents, and the byte that they begin at: `start`, or 0 from a server that takes no ranges.
+    fn get(&self, file: &str, commit: &str, start: u64) -> Result<(Body, u64)> {
+        let mut has_moved = false;
+        let response = self.at(Some(commit), |revision| {
+            self.request(Method::GET, &self.file_path(revision, file), start, &mut |response| {
+                has_moved = header(response, "x-repo-commit").is_some_and(|named| named != commit);
+                has_moved
+            })
+        })?;
+        ensure!(!has_moved, Io, "the repository changed during the download of {file:?}: try again");
+        let is_asked_for = |range: &str| range.starts_with(&format!("bytes {start}-"));
+        match response.status() {
+            StatusCode::OK => Ok((response.into_body(), 0)),
+            StatusCode::PARTIAL_CONTENT if header(&response, "content-range").is_some_and(is_asked_for) => {
+                Ok((response.into_body(), start))
+            }
+            _ => Err(self.refusal(&response)),
+        }
     }
 
-    /// The contents from byte `start` on, if the server will give them.
-    fn rest(&self, address: &str, start: u64) -> Option<Body> {
-        let response = self.send(self.agent.get(address).header("Range", format!("bytes={start}-"))).ok()?;
-        let range = response.headers().get("content-range")?.to_str().ok()?;
-        (response.status() == 206 && range.starts_with(&format!("bytes {start}-"))).then(|| response.into_body())
-    }
-
-    /// Writes a file's contents, and fails unless they are whole. A connection that breaks while it is making headway is
-    /// taken up again.
+    /// Writes a file's contents, and fails unless they are whole. A download that breaks or stalls is taken up again.
     pub fn download(&self, file: &str, version: &Version, to: &mut dyn Write) -> Result<()> {
-        let address = self.address(file);
-        let body = self.get(&address)?;
-        let (bar, mut from) = (progress(file, body.content_length()), body.into_reader());
+        let mut bar = None;
         let (mut hash, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 16]);
-        let (mut received, mut resumed_at) = (0, 0);
+        let (mut received, mut failures) = (0, 0);
         loop {
-            match from.read(&mut buffer) {
-                Ok(0) => break,
-                Ok(count) => {
-                    hash.update(&buffer[..count]);
-                    to.write_all(&buffer[..count])?;
-                    received += count as u64;
+            let (body, mut position) = self.get(file, &version.commit, received)?;
+            let bar = bar.get_or_insert_with(|| progress(file, version.size.or(body.content_length())));
+            let mut body = body.into_reader();
+            let cause = loop {
+                let count = match body.read(&mut buffer) {
+                    Ok(0) if version.size.is_some_and(|size| received < size) => break Some("it ended early".into()),
+                    Ok(0) => break None,
+                    Ok(count) => count,
+                    Err(cause) => break Some(cause.to_string()),
+                };
+                let new = &buffer[(received - position).min(count as u64) as usize..count];
+                position += count as u64;
+                if !new.is_empty() {
+                    hash.update(new);
+                    to.write_all(new)?;
+                    (received, failures) = (position, 0);
                     bar.set_position(received);
                 }
-                Err(cause) => {
-                    let rest = (received > resumed_at).then(|| self.rest(&address, received)).flatten();
-                    from = rest.ok_or_else(|| error!(Io, "the download of {file:?} broke off: {cause}"))?.into_reader();
-                    resumed_at = received;
-                }
-            }
+            };
+            let Some(cause) = cause else { break };
+            failures += 1;
+            ensure!(failures <= RETRIES, Io, "the download of {file:?} broke off after {received} bytes: {cause}");
         }
         let hash: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        let intact = version.etag.len() != hash.len() || version.etag == hash;
-        ensure!(intact, Io, "the download of {file:?} is damaged: its checksum is wrong");
-        Ok(())
+        let damaged = |what| error!(Io, "the download of {file:?} is damaged: its {what} is wrong");
+        match version {
+            Version { size: Some(size), .. } if *size != received => Err(damaged("length")),
+            Version { etag, .. } if etag.len() == hash.len() && *etag != hash => Err(damaged("checksum")),
+            _ => Ok(()),
+        }
     }
 
-    /// The names of the repository's models.
-    pub fn onnx_files(&self) -> Result<Vec<String>> {
+    /// The names of the models in a commit, or else in the named revision.
+    pub fn onnx_files(&self, commit: Option<&str>) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Listing {
             siblings: Vec<Entry>,
@@ -176,10 +236,18 @@ impl Client {
         struct Entry {
             rfilename: String,
         }
-        let text = self.get(&format!("{}/api/models/{}", self.endpoint, self.repository))?.read_to_vec();
+        let response = self.at(commit, |revision| {
+            let suffix = if revision == "main" { String::new() } else { format!("/revision/{revision}") };
+            self.request(Method::GET, &format!("api/models/{}{suffix}", self.repository), 0, &mut |_| false)
+        })?;
+        if !response.status().is_success() {
+            return Err(self.refusal(&response));
+        }
+        let text = response.into_body().read_to_vec();
         let listing = text.map_err(ureq::Error::into_io).and_then(|text| Ok(serde_json::from_slice::<Listing>(&text)?));
         let listing = listing.map_err(|cause| error!(Io, "cannot list the repository's files: {cause}"))?;
-        Ok(listing.siblings.into_iter().map(|entry| entry.rfilename).filter(|file| file.ends_with(".onnx")).collect())
+        let files = listing.siblings.into_iter().map(|entry| entry.rfilename);
+        Ok(files.filter(|file| file.to_ascii_lowercase().ends_with(".onnx")).collect())
     }
 }
 

@@ -15,7 +15,8 @@ use image::RgbImage;
 pub use picture::PictureFile;
 use serde_json::json;
 
-use crate::runner::{Settings, is_sam3, refuse_fallbacks};
+use crate::checkpoint::Kind;
+use crate::runner::{Settings, refuse_fallbacks};
 
 /// The text that the model expects beside boxes that come alone.
 const BOXES_ALONE: &str = "visual";
@@ -68,7 +69,7 @@ impl<'a> Job<'a> {
 
     /// Runs the checkpoint in `folder`, and tells `announce` of each stage as it begins.
     pub fn run(self, folder: &Path, settings: &Settings, announce: &dyn Fn(&str)) -> Result<Found<'a>> {
-        if !is_sam3(folder) {
+        if Kind::in_folder(folder)? != Some(Kind::Sam3) {
             bail!(Invalid, "{} is not a SAM 3 checkpoint, which is a folder with config.json", folder.display());
         }
         let sam3 = Sam3::open(folder)?.with_profile(settings.profile.clone());

@@ -2,6 +2,8 @@
 
 mod builder;
 mod errors;
+#[cfg(feature = "checkpoint")]
+mod files;
 mod profiles;
 mod sessions;
 

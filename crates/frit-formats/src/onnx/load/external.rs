@@ -8,30 +8,32 @@ use std::sync::Arc;
 use frit_ir::{Context, Result, Storage, Tensor, bail, ensure, error};
 
 use super::sniff::recognise;
-use crate::mapped::MappedFile;
+use crate::file;
 use crate::onnx::proto::{self, TensorProto};
 use crate::onnx::tensor::{from_raw, shape_of, stored_size};
 use crate::onnx::types::dtype_from_code;
 
-/// The external data of one model. Each file is mapped once.
-pub(in crate::onnx) struct ExternalData {
+/// The external data of one model. Each file is opened once.
+pub(in crate::onnx) struct ExternalData<'a> {
     /// The model's path, unless it came from memory.
     model: Option<PathBuf>,
-    files: BTreeMap<PathBuf, Arc<dyn Storage>>,
+    pub files: BTreeMap<PathBuf, Arc<dyn Storage>>,
+    open: Open,
     /// Puts a file in its place before it is opened.
-    pub fetch: Option<Fetch>,
+    pub fetch: Option<Fetch<'a>>,
 }
 
-type Fetch = Box<dyn FnMut(&Path) -> Result<()>>;
+type Open = fn(&Path) -> Result<Arc<dyn Storage>>;
+type Fetch<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
-impl ExternalData {
-    pub fn beside(model: &Path) -> Self {
-        Self { model: Some(model.to_owned()), files: BTreeMap::new(), fetch: None }
+impl ExternalData<'_> {
+    pub fn beside(model: &Path, open: Open) -> Self {
+        Self { model: Some(model.to_owned()), files: BTreeMap::new(), open, fetch: None }
     }
 
     pub fn in_memory(files: &BTreeMap<String, Arc<dyn Storage>>) -> Result<Self> {
         let files = files.iter().map(|(name, bytes)| Ok((relative_path(name)?, bytes.clone())));
-        Ok(Self { model: None, files: files.collect::<Result<_>>()?, fetch: None })
+        Ok(Self { model: None, files: files.collect::<Result<_>>()?, open: file::open, fetch: None })
     }
 
     /// The tensor that `message` refers to.
@@ -70,7 +72,7 @@ impl ExternalData {
         let Some(model) = &self.model else {
             bail!(Io, "the external data file {location:?} is missing: pass its bytes along with the model's");
         };
-        self.fetch.iter_mut().try_for_each(|fetch| fetch(&relative))?;
+        self.fetch.iter().try_for_each(|fetch| fetch(&relative))?;
         let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let path = match folder.join(&relative).canonicalize() {
             Err(cause) if cause.kind() == NotFound => {
@@ -83,7 +85,7 @@ impl ExternalData {
             Invalid,
             "the external data file {location:?} is refused: it is a link to outside the model's folder"
         );
-        let file = MappedFile::open(&path)?;
+        let file = (self.open)(&path)?;
         // A short tensor would otherwise take the pointer's text for its values.
         if let Some(kind) = recognise(file.bytes()).filter(|_| file.bytes().starts_with(b"version https://")) {
             bail!(Invalid, "the external data file {location:?} holds no weights: it is {kind}");

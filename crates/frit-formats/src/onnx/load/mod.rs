@@ -11,14 +11,15 @@ use frit_ir::{Context, ErrorKind, MAX_RANK, Result, Storage, Tensor, bail, ensur
 use rustc_hash::FxHashSet;
 
 pub(super) use self::external::ExternalData;
+pub(super) use self::sniff::check_head;
 use super::proto::{self, AttributeProto, Encoded, decode, text};
 use super::syntax::{Attribute, Body, Function, Node, OperatorName, Opsets, SparseWeight, Weight};
 use super::tensor::{from_inline, shape_of};
 use super::types::{Port, ValueType};
-use super::{MAX_NESTING, Metadata, OnnxModel};
+use super::{Files, MAX_NESTING, Metadata, OnnxModel};
 
 /// Reads the model in `storage`.
-pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData) -> Result<OnnxModel> {
+pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>) -> Result<OnnxModel> {
     sniff::check_outline(storage.bytes())?;
     let model: proto::ModelProto = decode(&proto::share(&storage), "the model")?;
     let Some(graph) = &model.graph else {
@@ -52,7 +53,8 @@ pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData) -> Result<
         graph_description: text(&graph.doc_string),
         custom: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
     };
-    Ok(OnnxModel { body, overridable, functions, opsets, metadata, guesses: 0.into() })
+    let files = Files { model: loader.storage, external: loader.external.files };
+    Ok(OnnxModel { body, overridable, functions, opsets, metadata, files, guesses: 0.into() })
 }
 
 fn domain(name: &[u8]) -> String {
@@ -76,14 +78,14 @@ fn check_closed(body: &Body) -> Result<()> {
     }
 }
 
-struct Loader {
+struct Loader<'a> {
     storage: Arc<dyn Storage>,
-    external: ExternalData,
+    external: ExternalData<'a>,
     /// The number of graphs around the one that is being read.
     depth: usize,
 }
 
-impl Loader {
+impl Loader<'_> {
     fn graph(&mut self, graph: &proto::GraphProto) -> Result<Body> {
         let mut weights = Vec::new();
         for message in &graph.initializer {

@@ -27,14 +27,26 @@ pub(super) fn recognise(bytes: &[u8]) -> Option<&'static str> {
     })
 }
 
-/// Checks that `bytes` are a whole run of protobuf fields, without looking inside them.
-pub(super) fn check_outline(bytes: &[u8]) -> Result<()> {
-    ensure!(!bytes.is_empty(), Invalid, "the file is empty (0 bytes), so it is not an ONNX model");
-    // Every exporter writes the IR version first, and no other kind of file that is recognised starts like it.
-    let starts_like_a_model = bytes[0] == 0x08 && bytes.get(1).is_none_or(|version| (1..64).contains(version));
-    if let Some(kind) = recognise(bytes).filter(|_| !starts_like_a_model) {
+const NOT_PROTOBUF: &str = "the file is not an ONNX model: it is not a protobuf message";
+
+/// Every exporter writes the IR version first, and no other kind of file that is recognized starts like it.
+fn starts_like_a_model(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x08] | [0x08, 1..64, ..])
+}
+
+/// Refuses a file whose first bytes show that it is no model.
+pub(in crate::onnx) fn check_head(mut head: &[u8]) -> Result<()> {
+    ensure!(!head.is_empty(), Invalid, "the file is empty (0 bytes), so it is not an ONNX model");
+    if let Some(kind) = recognise(head).filter(|_| !starts_like_a_model(head)) {
         bail!(Invalid, "the file is not an ONNX model: it is {kind}");
     }
+    ensure!(decode_key(&mut head).is_ok(), Invalid, "{NOT_PROTOBUF}");
+    Ok(())
+}
+
+/// Checks that `bytes` are a whole run of protobuf fields, without looking inside them.
+pub(super) fn check_outline(bytes: &[u8]) -> Result<()> {
+    check_head(bytes)?;
     let mut rest = bytes;
     while !rest.is_empty() {
         let at = bytes.len() - rest.len();
@@ -48,7 +60,7 @@ pub(super) fn check_outline(bytes: &[u8]) -> Result<()> {
         let size = bytes.len();
         match length {
             Some(length) if length <= rest.len() as u64 => rest = &rest[length as usize..],
-            _ if !starts_like_a_model => bail!(Invalid, "the file is not an ONNX model: it is not a protobuf message"),
+            _ if !starts_like_a_model(bytes) => bail!(Invalid, "{NOT_PROTOBUF}"),
             Some(length) => bail!(
                 Invalid,
                 "the file is truncated, as after an interrupted download: it has {size} bytes, but needs at least {}",

@@ -12,7 +12,7 @@ use frit_ir::eval::evaluate;
 use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
 
 use super::{CustomOperators, Import, Imported, Needs, OnnxModel, OnnxValue, Pins};
-use crate::mapped::InMemory;
+use crate::file::InMemory;
 
 fn load(bytes: Vec<u8>) -> Result<OnnxModel> {
     OnnxModel::from_memory(InMemory::share(bytes), &BTreeMap::new())
