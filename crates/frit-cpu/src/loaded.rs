@@ -34,6 +34,7 @@ pub struct Loaded {
     pub weights: Vec<Option<Arc<Tensor>>>,
     /// The size of the weights, those of subprograms included.
     pub weight_bytes: usize,
+    _workers: frit_simd::Lease,
 }
 
 impl Method {
@@ -46,7 +47,7 @@ impl Method {
 
 impl Loaded {
     pub fn new(mut program: Program, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
-        let bytes_before = loader.bytes;
+        let (bytes_before, _workers) = (loader.bytes, loader.machine.team.lease());
         let mut methods = Vec::with_capacity(program.steps.len());
         for position in 0..program.steps.len() {
             let subprograms = std::mem::take(&mut program.steps[position].subprograms);
@@ -78,7 +79,16 @@ impl Loaded {
         let weights = weights.collect::<Result<_>>()?;
         let (planner, weight_bytes) = (Planner::new(&program), loader.bytes - bytes_before);
         let twins = twins(&program, &methods);
-        Ok(Arc::new(Self { machine: loader.machine, program, planner, methods, twins, weights, weight_bytes }))
+        Ok(Arc::new(Self {
+            machine: loader.machine,
+            program,
+            planner,
+            methods,
+            twins,
+            weights,
+            weight_bytes,
+            _workers,
+        }))
     }
 }
 

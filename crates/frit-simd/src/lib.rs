@@ -40,4 +40,4 @@ pub use layout::Layout;
 pub use map::Map;
 pub use sequence::{Sequence, Source};
 pub use simd::Simd;
-pub use team::{Halt, Launch, Rounds, Team, default_threads};
+pub use team::{Halt, Launch, Lease, Rounds, Team, default_threads};

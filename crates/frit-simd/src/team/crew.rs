@@ -1,14 +1,20 @@
-//! A team's worker threads, and how tasks reach them.
+//! The process's worker threads, and how tasks reach them.
 
+use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering, fence};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, Thread};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use super::job::Job;
 
+/// The bits of a task's number.
+const TASK_BITS: u32 = 24;
 /// The most tasks that a round can share out.
-pub(super) const MAX_TASKS: usize = u32::MAX as usize;
+pub(super) const MAX_TASKS: usize = (1 << TASK_BITS) - 1;
+/// The most threads that can share them.
+pub(super) const MAX_THREADS: usize = u16::MAX as usize;
 
 /// Polls between offers of the core to other threads: some tens of microseconds.
 const SPINS_PER_YIELD: u32 = 512;
@@ -28,27 +34,35 @@ struct Padded<T>(T);
 /// after taking, and then belong to the task, however long the reader was away.
 #[derive(Debug, Default)]
 struct Share {
-    /// The first task in the low half, and the end in the high half.
+    /// From the low bits up: the first task, the end, and the number of threads that may take any. A worker that is late
+    /// from a run with more threads must not join this one.
     range: AtomicU64,
     job: AtomicPtr<()>,
     round: AtomicUsize,
 }
 
 impl Share {
-    fn is_empty(&self) -> bool {
-        let range = self.range.load(Ordering::Relaxed);
-        range as u32 == (range >> 32) as u32
+    fn pack(tasks: Range<usize>, threads: usize) -> u64 {
+        tasks.start as u64 | (tasks.end as u64) << TASK_BITS | (threads as u64) << (2 * TASK_BITS)
     }
 
-    /// Takes the first task for its owner, or the last for anyone else, so that each works on neighbours.
-    fn take(&self, owner: bool) -> Option<usize> {
-        let shorten = |range: u64| match range as u32 == (range >> 32) as u32 {
-            true => None,
-            false if owner => Some(range + 1),
-            false => Some(range - (1 << 32)),
+    fn unpack(range: u64) -> (Range<usize>, usize) {
+        (range as usize & MAX_TASKS..(range >> TASK_BITS) as usize & MAX_TASKS, (range >> (2 * TASK_BITS)) as usize)
+    }
+
+    fn is_empty(&self) -> bool {
+        Self::unpack(self.range.load(Ordering::Relaxed)).0.is_empty()
+    }
+
+    /// Gives thread `me` the first task if it is the owner, or else the last, so that each works on neighbors.
+    fn take(&self, me: usize, owner: bool) -> Option<usize> {
+        let shorten = |range: u64| match Self::unpack(range) {
+            (tasks, threads) if tasks.is_empty() || me >= threads => None,
+            _ if owner => Some(range + 1),
+            _ => Some(range - (1 << TASK_BITS)),
         };
-        let range = self.range.fetch_update(Ordering::Acquire, Ordering::Relaxed, shorten).ok()?;
-        Some(if owner { range as u32 as usize } else { (range >> 32) as usize - 1 })
+        let (tasks, _) = Self::unpack(self.range.fetch_update(Ordering::Acquire, Ordering::Relaxed, shorten).ok()?);
+        Some(if owner { tasks.start } else { tasks.end - 1 })
     }
 }
 
@@ -59,62 +73,140 @@ struct Sleeper {
 }
 
 #[derive(Debug)]
-pub(super) struct Crew {
+struct Crew {
     /// One for each thread. The first is the leader's.
     shares: Box<[Padded<Share>]>,
     sleepers: Box<[Sleeper]>,
     /// How many tasks the workers have finished, ever. It wraps.
     done: Padded<AtomicUsize>,
     led: Padded<AtomicBool>,
+    stopped: AtomicBool,
+}
+
+/// A running crew, which stops when this is dropped.
+struct Workers {
+    crew: Arc<Crew>,
+    handles: Vec<JoinHandle<()>>,
+    /// The process that they run in, as [`forks::count`] numbers it.
     forks: usize,
 }
 
-impl Crew {
-    pub fn new(threads: usize) -> Self {
-        Self {
+impl Workers {
+    /// Starts a worker for each of `threads` but the first. Where the system refuses one, the others take its share.
+    fn start(threads: usize) -> Self {
+        let crew = Arc::new(Crew {
             shares: (0..threads).map(|_| Padded::default()).collect(),
             sleepers: (0..threads).map(|_| Sleeper::default()).collect(),
             done: Padded::default(),
             led: Padded::default(),
-            forks: forks::watch(),
-        }
-    }
-
-    /// Whether the workers exist: a forked child inherits their memory, but not the threads.
-    pub fn is_of_this_process(&self) -> bool {
-        self.forks == forks::count()
-    }
-
-    /// Starts the workers. Where the system refuses a thread, the others take its share.
-    pub fn start(&'static self) {
+            stopped: AtomicBool::new(false),
+        });
         let starting = Arc::new(());
-        for me in 1..self.shares.len() {
-            let token = Arc::clone(&starting);
-            let spawned = thread::Builder::new().name(format!("frit-{me}")).spawn(move || {
-                self.sleepers[me].thread.get_or_init(thread::current);
+        let spawn = |me: usize| {
+            let (crew, token) = (Arc::clone(&crew), Arc::clone(&starting));
+            thread::Builder::new().name(format!("frit-{me}")).spawn(move || {
+                crew.sleepers[me].thread.get_or_init(thread::current);
                 drop(token);
-                self.serve(me);
-            });
-            if spawned.is_err() {
-                break;
-            }
-        }
+                crew.serve(me);
+            })
+        };
+        let handles = (1..threads).map_while(|me| spawn(me).ok()).collect();
         // A starting thread allocates, which must not spill over into a later run.
         wait_until(|| Arc::strong_count(&starting) == 1);
+        Self { crew, handles, forks: forks::count() }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        let handles = std::mem::take(&mut self.handles);
+        // A forked child inherits the workers' memory, but not the threads.
+        if self.forks != forks::count() {
+            return std::mem::forget(handles);
+        }
+        self.crew.stopped.store(true, Ordering::Relaxed);
+        handles.iter().for_each(|handle| handle.thread().unpark());
+        handles.into_iter().for_each(|handle| drop(handle.join()));
+    }
+}
+
+/// Where the workers are kept between runs. It has no lock, because a fork could copy one while it is held.
+#[derive(Debug, Default)]
+pub(super) struct Slot {
+    /// Null, or from `Box::into_raw`. While a thread has taken them, an odd number that names its process.
+    workers: AtomicPtr<Workers>,
+    leases: AtomicUsize,
+}
+
+impl Slot {
+    pub const fn new() -> Self {
+        Self { workers: AtomicPtr::new(std::ptr::null_mut()), leases: AtomicUsize::new(0) }
     }
 
-    /// Reserves the workers, unless another run has them.
-    pub fn try_lead(&'static self) -> Option<Lead> {
-        let taken = self.led.0.load(Ordering::Relaxed) || self.led.0.swap(true, Ordering::Acquire);
-        (!taken).then(|| Lead { crew: self, done: self.done.0.load(Ordering::Relaxed) })
+    /// The workers if there are any, unless another thread has taken them. The caller must then fill the slot again.
+    fn take(&self) -> Option<Option<Box<Workers>>> {
+        let taken = std::ptr::without_provenance_mut(forks::count() << 1 | 1);
+        if self.workers.load(Ordering::Relaxed) == taken {
+            return None;
+        }
+        match self.workers.swap(taken, Ordering::Acquire) {
+            found if found == taken => None,
+            found if found.is_null() || found.addr() % 2 == 1 => Some(None),
+            // SAFETY: it comes from `Box::into_raw`, and the swap gave it to this thread alone.
+            found => Some(Some(unsafe { Box::from_raw(found) })),
+        }
     }
 
+    /// Reserves workers for `threads` threads, and starts them if there are too few. Nothing if another run has them.
+    pub fn try_lead(&self, threads: usize) -> Option<Lead<'_>> {
+        let suits = |workers: &Workers| workers.forks == forks::count() && workers.crew.shares.len() >= threads;
+        let workers = self.take()?.filter(|workers| suits(workers));
+        let workers = workers.unwrap_or_else(|| Box::new(Workers::start(threads)));
+        workers.crew.led.0.store(true, Ordering::Relaxed);
+        let done = workers.crew.done.0.load(Ordering::Relaxed);
+        Some(Lead { slot: self, workers: ManuallyDrop::new(workers), threads, done })
+    }
+
+    pub fn lease(&'static self) -> Lease {
+        self.leases.fetch_add(1, Ordering::Relaxed);
+        Lease(self)
+    }
+
+    /// The number of workers, which no run may have.
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        let Some(workers) = self.take().unwrap() else {
+            self.workers.store(std::ptr::null_mut(), Ordering::Release);
+            return 0;
+        };
+        let count = workers.handles.len();
+        self.workers.store(Box::into_raw(workers), Ordering::Release);
+        count
+    }
+}
+
+/// Held by whatever will run on the workers. They stop when the last of these is dropped.
+#[derive(Debug)]
+pub struct Lease(&'static Slot);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.0.leases.fetch_sub(1, Ordering::AcqRel) == 1
+            && let Some(workers) = self.0.take()
+        {
+            self.0.workers.store(std::ptr::null_mut(), Ordering::Release);
+            drop(workers);
+        }
+    }
+}
+
+impl Crew {
     /// Runs tasks of `owner`'s share on thread `me` while `keep_going` and any are left. Returns their number.
     fn drain(&self, owner: usize, me: usize, keep_going: impl Fn() -> bool) -> usize {
         let share = &self.shares[owner].0;
         let mut count = 0;
         while keep_going()
-            && let Some(index) = share.take(owner == me)
+            && let Some(index) = share.take(me, owner == me)
         {
             // SAFETY: the leader keeps the job alive until this task is reported done, which happens after we return.
             let job = unsafe { &*share.job.load(Ordering::Relaxed).cast::<Job<'_>>() };
@@ -124,10 +216,8 @@ impl Crew {
         count
     }
 
-    fn serve(&self, me: usize) -> ! {
-        let threads = self.shares.len();
-        loop {
-            self.await_share(me);
+    fn serve(&self, me: usize) {
+        while let Some(threads) = self.await_share(me) {
             for owner in (me..threads).chain(0..me) {
                 // Tasks in our own share, after it was empty, mean that the next round has begun.
                 let count = self.drain(owner, me, || owner == me || self.shares[me].0.is_empty());
@@ -138,10 +228,14 @@ impl Crew {
         }
     }
 
-    fn await_share(&self, me: usize) {
+    /// Waits for tasks, and gives the number of threads that share their round. Nothing if the crew stops first.
+    fn await_share(&self, me: usize) -> Option<usize> {
         let (share, sleeper) = (&self.shares[me].0, &self.sleepers[me]);
         let mut idle_since = None;
         while !spin_until(|| !share.is_empty()) {
+            if self.stopped.load(Ordering::Relaxed) {
+                return None;
+            }
             let patience = if self.led.0.load(Ordering::Relaxed) { PATIENCE_IN_RUN } else { PATIENCE_BETWEEN_RUNS };
             if idle_since.get_or_insert_with(Instant::now).elapsed() < patience {
                 thread::yield_now();
@@ -156,28 +250,31 @@ impl Crew {
             sleeper.asleep.store(false, Ordering::Relaxed);
             idle_since = None;
         }
+        Some(Share::unpack(share.range.load(Ordering::Relaxed)).1)
     }
 }
 
 /// The sole right to deal tasks to a crew.
-pub(super) struct Lead {
-    crew: &'static Crew,
+pub(super) struct Lead<'a> {
+    slot: &'a Slot,
+    workers: ManuallyDrop<Box<Workers>>,
+    /// The most threads of a round. The crew may have more.
+    threads: usize,
     /// What the crew's count of finished tasks is between rounds.
     done: usize,
 }
 
-impl Lead {
+impl Lead<'_> {
     /// Runs `tasks` tasks, from 1 to [`MAX_TASKS`], and returns when all are done.
     ///
     /// Once `keep_going` says no, which it must then keep to, the tasks that nobody has started are dropped.
     pub fn run_round(&mut self, job: &Job<'_>, round: usize, tasks: usize, keep_going: impl Fn() -> bool) {
-        let crew = self.crew;
-        let threads = crew.shares.len().min(tasks);
-        let boundary = |thread: usize| super::share_start(thread, threads, tasks) as u64;
+        let (crew, threads) = (&*self.workers.crew, self.threads.min(tasks));
+        let boundary = |thread: usize| super::share_start(thread, threads, tasks);
         for (thread, Padded(share)) in crew.shares[..threads].iter().enumerate().rev() {
             share.job.store(std::ptr::from_ref(job).cast_mut().cast(), Ordering::Relaxed);
             share.round.store(round, Ordering::Relaxed);
-            share.range.store(boundary(thread) | boundary(thread + 1) << 32, Ordering::Release);
+            share.range.store(Share::pack(boundary(thread)..boundary(thread + 1), threads), Ordering::Release);
         }
         fence(Ordering::SeqCst);
         for sleeper in &crew.sleepers[1..threads] {
@@ -193,16 +290,19 @@ impl Lead {
         for owner in 0..threads {
             let ran = crew.drain(owner, 0, &keep_going);
             let share = &crew.shares[owner].0;
-            let dropped = std::iter::from_fn(|| share.take(false)).count();
+            let dropped = std::iter::from_fn(|| share.take(0, false)).count();
             self.done = self.done.wrapping_sub(ran + dropped);
         }
         wait_until(|| crew.done.0.load(Ordering::Acquire) == self.done);
     }
 }
 
-impl Drop for Lead {
+impl Drop for Lead<'_> {
     fn drop(&mut self) {
-        self.crew.led.0.store(false, Ordering::Release);
+        self.workers.crew.led.0.store(false, Ordering::Relaxed);
+        // SAFETY: the field is not used again.
+        let workers = unsafe { ManuallyDrop::take(&mut self.workers) };
+        self.slot.workers.store(Box::into_raw(workers), Ordering::Release);
     }
 }
 
@@ -225,24 +325,24 @@ fn wait_until(ready: impl Fn() -> bool) {
 
 /// Counts the forks between the first process and this one, which is cheaper than asking for the process's id.
 mod forks {
-    use super::{AtomicUsize, Ordering};
+    use super::{AtomicBool, AtomicUsize, Ordering};
 
     static FORKS: AtomicUsize = AtomicUsize::new(0);
 
+    /// The count, which is higher in any child that is forked after this call.
     pub fn count() -> usize {
-        FORKS.load(Ordering::Relaxed)
-    }
-
-    /// Makes sure that the count changes in any later child, and returns it.
-    pub fn watch() -> usize {
-        #[cfg(unix)]
-        {
-            extern "C" fn in_child() {
-                FORKS.fetch_add(1, Ordering::Relaxed);
+        static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHED.load(Ordering::Acquire) {
+            #[cfg(unix)]
+            {
+                extern "C" fn in_child() {
+                    FORKS.fetch_add(1, Ordering::Relaxed);
+                }
+                // SAFETY: the handler only touches an atomic. It does no harm if two threads each add one.
+                unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
             }
-            // SAFETY: the handler only touches an atomic. Each crew adds one, so that no lock is needed here.
-            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            IS_WATCHED.store(true, Ordering::Release);
         }
-        count()
+        FORKS.load(Ordering::Relaxed)
     }
 }

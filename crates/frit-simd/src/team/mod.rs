@@ -14,7 +14,8 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::{Buffer, Fault, Kernel, OutOfMemory, Task};
-use crew::Crew;
+pub use crew::Lease;
+use crew::Slot;
 use job::Job;
 
 /// How many tasks the leader runs between asking whether to give up. One round can take many seconds.
@@ -54,15 +55,15 @@ pub enum Halt {
     Cancelled,
 }
 
-/// A number of threads, counting the caller's, that every user of that number in the process shares.
+/// A number of threads, counting the caller's, from the process's one set of workers.
 ///
-/// The workers start at the first round that has more than one task, and again after a fork. Between runs they spin
-/// briefly and then sleep. While they serve one run, other callers run their rounds alone.
+/// The workers start at the first round that has more than one task, and again after a fork. There are as many as the
+/// largest team has needed, and they stop when the last [`Lease`] is dropped. Between runs they spin briefly and then sleep.
+/// While they serve one run, other callers run their rounds alone.
 #[derive(Debug)]
 pub struct Team {
     threads: usize,
-    /// Null, or a leaked crew.
-    crew: AtomicPtr<Crew>,
+    slot: &'static Slot,
     /// The team that the process made before this one.
     older: Option<&'static Team>,
 }
@@ -83,6 +84,7 @@ impl Team {
     pub fn shared(threads: usize) -> &'static Self {
         // A list with no lock, because a fork could copy one while it is held.
         static NEWEST: AtomicPtr<Team> = AtomicPtr::new(std::ptr::null_mut());
+        static SLOT: Slot = Slot::new();
         let threads = threads.max(1);
         loop {
             let newest = NEWEST.load(Ordering::Acquire);
@@ -91,8 +93,8 @@ impl Team {
             if let Some(team) = std::iter::successors(older, |team| team.older).find(|team| team.threads == threads) {
                 return team;
             }
-            // Losing the race leaks a few bytes, as a team has no workers yet.
-            let fresh = Box::leak(Box::new(Self { threads, crew: AtomicPtr::default(), older }));
+            // Losing the race leaks a few bytes.
+            let fresh = Box::leak(Box::new(Self { threads, slot: &SLOT, older }));
             let _ = NEWEST.compare_exchange(newest, fresh, Ordering::AcqRel, Ordering::Acquire);
         }
     }
@@ -100,6 +102,11 @@ impl Team {
     /// The most threads that work on one run.
     pub fn threads(&self) -> usize {
         self.threads
+    }
+
+    /// Keeps the workers from stopping.
+    pub fn lease(&self) -> Lease {
+        self.slot.lease()
     }
 
     /// Runs all of `work`. Once the workers have started, this allocates nothing.
@@ -119,7 +126,7 @@ impl Team {
             let tasks = work.tasks(round);
             let shareable = self.threads > 1 && (2..=crew::MAX_TASKS).contains(&tasks);
             if shareable && lead.is_none() {
-                lead = self.crew().and_then(Crew::try_lead);
+                lead = self.slot.try_lead(self.threads.min(crew::MAX_THREADS));
             }
             let (steps, is_cancelled) = (Cell::new(0), Cell::new(false));
             let keep_going = || {
@@ -159,26 +166,6 @@ impl Team {
         }
         let outcome = self.run(&Each(count, task));
         debug_assert!(outcome.is_ok(), "these tasks neither fault nor cancel");
-    }
-
-    /// The workers of this process, or nothing while another caller is starting them.
-    fn crew(&self) -> Option<&'static Crew> {
-        let current = self.crew.load(Ordering::Acquire);
-        // SAFETY: a pointer stored here comes from `Box::into_raw`, and is never freed.
-        if let Some(crew) = unsafe { current.as_ref() }.filter(|crew| crew.is_of_this_process()) {
-            return Some(crew);
-        }
-        // No lock, because a fork could copy it while it is held.
-        let fresh = Box::into_raw(Box::new(Crew::new(self.threads)));
-        if self.crew.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
-            // SAFETY: nothing else has seen `fresh`.
-            drop(unsafe { Box::from_raw(fresh) });
-            return None;
-        }
-        // SAFETY: `fresh` is now stored, so it is never freed.
-        let crew = unsafe { &*fresh };
-        crew.start();
-        Some(crew)
     }
 }
 

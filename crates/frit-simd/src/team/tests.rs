@@ -136,11 +136,31 @@ fn cancelling_cuts_a_long_round_short() {
     }
 }
 
-// The remaining tests each have a thread count, and so a team, to themselves.
+/// A team whose workers no other test takes.
+fn private(threads: usize) -> Team {
+    Team { threads, slot: Box::leak(Box::default()), older: None }
+}
+
+#[test]
+fn teams_share_their_workers_until_the_last_lease_ends() {
+    let first = private(2);
+    let (slot, leases) = (first.slot, [first.lease(), first.lease()]);
+    for threads in [2, 9, 3, 7, 2, 9, 2] {
+        // The work checks that no thread beyond the team's own joins in.
+        let work = Checked::new(vec![20; 50], threads);
+        assert_eq!(Team { threads, ..first }.run(&work), Ok(()));
+    }
+    for lease in leases {
+        assert_eq!(slot.count(), 8);
+        drop(lease);
+    }
+    assert_eq!(slot.count(), 0);
+    assert!(two_tasks_meet(&first));
+}
 
 #[test]
 fn a_panic_reaches_the_caller_and_frees_the_team() {
-    let team = Team::shared(5);
+    let team = &private(5);
     let run = || team.for_each(50, &|index| assert!(index != 49, "the last task"));
     let payload = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_err();
     assert_eq!(payload.downcast_ref::<&str>(), Some(&"the last task"));
@@ -149,7 +169,7 @@ fn a_panic_reaches_the_caller_and_frees_the_team() {
 
 #[test]
 fn sleeping_workers_are_woken() {
-    let team = Team::shared(6);
+    let team = &private(6);
     for _ in 0..3 {
         assert!(two_tasks_meet(team));
         std::thread::sleep(Duration::from_millis(20));
@@ -159,7 +179,7 @@ fn sleeping_workers_are_woken() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_forked_child_gets_workers_of_its_own() {
-    let team = Team::shared(7);
+    let team = &private(7);
     assert!(two_tasks_meet(team));
     let mut status = -1;
     // SAFETY: the child runs only the team, and leaves without unwinding into the test harness.
