@@ -68,11 +68,13 @@ pub(super) fn normalize(
 ) -> Result<()> {
     let (groups, reader, mut writer) = (Groups::new(x.shape(), axes), Reader::new(x), Writer::new(out)?);
     for group in 0..groups.count() {
-        let (mut sum, mut squares) = (0.0, 0.0);
+        let (mut sum, mut rest, mut squares) = (0.0, 0.0, 0.0);
         if center {
             groups.for_each(group, clock, |at| sum += reader.get::<f64>(at))?;
+            // What the mean lost to rounding, without which a constant group of `f64` would not become zeros.
+            groups.for_each(group, clock, |at| rest += reader.get::<f64>(at) - sum.mean(groups.size))?;
         }
-        let centered = |at| reader.get::<f64>(at) - sum.mean(groups.size);
+        let centered = |at| reader.get::<f64>(at) - sum.mean(groups.size) - rest.mean(groups.size);
         groups.for_each(group, clock, |at| squares += centered(at) * centered(at))?;
         let deviation = (squares.mean(groups.size) + epsilon).sqrt();
         groups.for_each(group, clock, |at| writer.set(at, centered(at) / deviation))?;

@@ -4,6 +4,7 @@
 
 mod fold;
 mod lines;
+mod moments;
 mod normalize;
 mod rank;
 mod reduce;

@@ -1,11 +1,13 @@
 //! Layer, RMS, instance and group normalisation.
 //!
-//! The variance is the mean square of the distances from the mean, which stays accurate however large the mean is.
+//! The variance is the mean square of the distances from the mean. Where the mean is too large for that to be accurate
+//! in `f32`, [`moments`](super::moments) takes both again.
 
-use frit_ir::{Binary, DType, Expr, ExprBuilder, Instr, Reduction, Reg, Result, Unary, byte_size};
+use frit_ir::{Binary, DType, Expr, ExprBuilder, Instr, Reduction, Reg, Result, byte_size};
 
 use super::fold::{fold_line, for_each_vector, load, store};
 use super::lines::{Group, Lines};
+use super::moments::{Moments, Refine, are_accurate};
 use super::{Reduce, at_least_f32, statistic_layouts};
 use crate::axes::Split;
 use crate::sequence::{Sequence, Source};
@@ -68,22 +70,21 @@ fn in_stages(isa: Isa, job: &Normalization<'_>, threads: usize) -> Result<Sequen
     let (dtype, wide) = (job.dtype, at_least_f32(job.dtype));
     let (dense, repeated) = statistic_layouts(&job.input.shape, job.axes);
     let (mut stages, bytes) = (Sequence::default(), byte_size(wide, &dense.shape)?);
-    let (x, mean, scale) = (Source::Operand(0), stages.temporary(bytes)?, stages.temporary(bytes)?);
-    let layouts = [&[job.input.clone(), repeated.clone(), repeated], job.operands].concat();
+    let x = Source::Operand(0);
+    let (mean, rest, scale) = (stages.temporary(bytes)?, stages.temporary(bytes)?, stages.temporary(bytes)?);
+    let layouts = [&[job.input.clone(), repeated.clone(), repeated.clone(), repeated], job.operands].concat();
     let centered = |builder: &mut ExprBuilder, args: &[Reg]| {
         let x = builder.cast(args[0], wide);
         if job.center { builder.sub(x, args[1]) } else { Ok(x) }
     };
     let square = Expr::build(&[dtype, wide], |builder, args| centered(builder, args).and_then(|x| builder.mul(x, x)))?;
-    let inverse_deviation = Expr::build(&[wide], |builder, args| {
-        let padded = builder.add(args[0], f64::from(job.epsilon))?;
-        builder.unary(Unary::Sqrt, padded).and_then(|deviation| builder.div(1.0, deviation))
-    })?;
-    let result = Expr::build(&[dtype, wide, wide], |builder, args| {
-        let normalized = centered(builder, args).and_then(|x| builder.mul(x, args[2]))?;
+    let result = Expr::build(&[dtype, wide, wide, wide], |builder, args| {
+        let x = centered(builder, args)?;
+        let x = if job.center { builder.sub(x, args[2])? } else { x };
+        let normalized = builder.mul(x, args[3])?;
         let mut inner = vec![builder.cast(normalized, dtype); 1 + job.operands.len()];
         for (position, dtype) in job.epilogue.args().filter(|&(position, _)| position > 0) {
-            inner[position] = builder.arg(position + 2, dtype);
+            inner[position] = builder.arg(position + 3, dtype);
         }
         builder.inline(job.epilogue, &inner)
     })?;
@@ -94,9 +95,9 @@ fn in_stages(isa: Isa, job: &Normalization<'_>, threads: usize) -> Result<Sequen
         stages.push(average(&super::cast(dtype, wide)?, 1)?, &[x, mean])?;
     }
     stages.push(average(&square, 2)?, &[x, mean, scale])?;
-    stages.push(Map::new(isa, &inverse_deviation, std::slice::from_ref(&dense), &dense, threads)?, &[scale, scale])?;
+    stages.push(Refine::new(job, threads), &[x, mean, rest, scale])?;
     let sources: Vec<_> =
-        [x, mean, scale].into_iter().chain((1..=job.operands.len() + 1).map(Source::Operand)).collect();
+        [x, mean, rest, scale].into_iter().chain((1..=job.operands.len() + 1).map(Source::Operand)).collect();
     stages.push(Map::new(isa, &result, &layouts, job.output, threads)?, &sources)?;
     Ok(stages)
 }
@@ -169,6 +170,24 @@ impl Kernel for NormalizeRows {
 }
 
 impl NormalizeRows {
+    /// Normalizes one row whose `mean` is only roughly known.
+    ///
+    /// # Safety
+    /// A row must be readable at `from` and writable at `to`, which are the same or apart.
+    #[inline(never)]
+    unsafe fn normalize_in_f64(&self, from: *const f32, to: *mut f32, mean: f32) {
+        // SAFETY: each position is within the row, and its value is read before its result is written.
+        dispatch!(self.isa, |_s| unsafe {
+            let value = |at: usize| f64::from(from.add(at).read_unaligned());
+            let mut moments = Moments::new(self.center, mean.into(), value(0));
+            moments.add(self.lines.len, value);
+            let ([pivot, shift], scale) = moments.finish(self.epsilon);
+            for at in 0..self.lines.len {
+                to.add(at).write_unaligned(((value(at) - pivot - shift) * scale) as f32);
+            }
+        });
+    }
+
     #[inline(always)]
     unsafe fn normalize_rows<S: Simd>(&self, s: S, group: Group, scale: Option<*const f32>, bias: Option<*const f32>) {
         let (len, input) = (self.lines.len, |row| group.input.at(row, 0).cast::<f32>());
@@ -186,7 +205,7 @@ impl NormalizeRows {
                 );
                 *mean = (sum * share) as f32;
             }
-            for (row, (mean, inverse_deviation)) in statistics.iter_mut().enumerate() {
+            for (row, (mean, variance)) in statistics.iter_mut().enumerate() {
                 let squares = fold_line::<S, 4>(
                     s,
                     Reduction::Sum,
@@ -200,10 +219,16 @@ impl NormalizeRows {
                         s.mul(centered, centered)
                     },
                 );
-                *inverse_deviation = ((squares * share) as f32 + self.epsilon).sqrt().recip();
+                *variance = (squares * share) as f32;
             }
-            for (row, &(mean, inverse_deviation)) in statistics.iter().enumerate() {
+            for (row, &(mean, variance)) in statistics.iter().enumerate() {
                 let (from, to) = (input(row), group.output.at(row, 0).cast::<f32>());
+                let (from, mean, inverse_deviation) = if are_accurate(mean.into(), variance.into(), self.epsilon) {
+                    (from, mean, (variance + self.epsilon).sqrt().recip())
+                } else {
+                    self.normalize_in_f64(from, to, mean);
+                    (to, 0.0, 1.0)
+                };
                 macro_rules! write_row {
                     (|$x:ident, $at:ident, $lanes:ident| $result:expr) => {
                         for_each_vector(

@@ -193,22 +193,33 @@ fn normalization_matches_the_evaluator() {
 }
 
 #[test]
-fn a_large_mean_does_not_swamp_the_variance() {
-    let x = Tensor::new(&[2, 512], (0..1024).map(|at| 4096.0 + (at % 2) as f32).collect()).unwrap();
-    for axes in [&[1][..], &[0, 1]] {
-        let (layout, epilogue) = (&Layout::dense(x.shape()), &Expr::identity(DType::F32));
-        let job = Normalization {
-            dtype: DType::F32,
-            input: layout,
-            axes,
-            epsilon: 0.0,
-            center: true,
-            epilogue,
-            operands: &[],
-            output: layout,
-        };
-        let (input, output) = (Strided::holding(&x, layout.clone()), Strided::empty(DType::F32, layout.clone()));
-        let actual = launch(&mut [input], &output, |threads| normalize(Isa::best(), &job, threads).unwrap()).unwrap();
-        assert_eq!(actual.values::<f32>().unwrap().as_ref(), [-1.0, 1.0].repeat(512));
+fn offsets_outliers_and_constant_rows_are_normalized_accurately() {
+    const LEN: usize = 771;
+    let rows: [fn(usize) -> f32; 10] = [
+        |_| 0.1,
+        |_| 1000.1,
+        |_| -3e38,
+        |_| 1e-25,
+        |_| 0.0,
+        |at| 4096.3 + (at % 7) as f32 / 64.0,
+        |at| 1e7 + (at % 3) as f32,
+        |at| if at == 0 { 1e25 } else { (at % 5) as f32 },
+        |at| if at == 9 { f32::NAN } else { 1.0 },
+        |at| (at % 11) as f32 - 4.3,
+    ];
+    let shape = [rows.len(), LEN];
+    let x = Tensor::new(&shape, rows.iter().flat_map(|row| (0..LEN).map(row)).collect()).unwrap();
+    let layouts = [Layout::dense(&shape), Layout { shape: shape.to_vec(), strides: vec![1, rows.len() as isize] }];
+    for (layout, center) in layouts.iter().flat_map(|layout| [(layout, true), (layout, false)]) {
+        let op = Op::Normalize { axes: vec![1], epsilon: 1e-12f32.into(), center };
+        let (expected, epilogue) = (evaluate(op, std::slice::from_ref(&x)).unwrap(), &Expr::identity(DType::F32));
+        let (dtype, axes, input, output) = (DType::F32, &[1], layout, layout);
+        let job = Normalization { dtype, input, axes, epsilon: 1e-12, center, epilogue, operands: &[], output };
+        for isa in Isa::for_tests() {
+            let (input, output) = (Strided::holding(&x, layout.clone()), Strided::empty(dtype, layout.clone()));
+            let actual = launch(&mut [input], &output, |threads| normalize(isa, &job, threads).unwrap()).unwrap();
+            assert_close(&actual, &expected, 3e-6, 1e-6, &(isa, job));
+            assert!(!center || actual.values::<f32>().unwrap()[..5 * LEN].iter().all(|&value| value == 0.0), "{isa}");
+        }
     }
 }
