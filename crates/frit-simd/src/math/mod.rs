@@ -211,16 +211,16 @@ pub fn erf<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
 /// `x Φ(x)`, where Φ is the normal distribution's cumulative function.
 ///
 /// For negative `x` the error is under 3e-7 in absolute terms, much as for `x (1 + erf(x / √2)) / 2` in `f32`.
-/// The result at -∞ is the limit, zero.
+/// The result at -∞ is NaN, as it is there.
 #[inline(always)]
 pub fn gelu<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     // x Φ(x) = max(x, 0) - |x| Φ(-|x|), and the logarithm of that tail is smooth enough for one short polynomial.
     const LOG2_TAIL: [f32; 7] =
-        [-1.0, -1.151_121_9, -0.459_041_48, -0.053_027_727, 0.007_823_546, -6.893_547e-4, 2.386_318e-5];
+        [-1.0, 1.151_121_9, -0.459_041_48, 0.053_027_727, 0.007_823_546, 6.893_547e-4, 2.386_318e-5];
     /// Where the polynomial reaches -127, which makes the tail exactly zero.
     const TAIL_ENDS: f32 = 12.9778;
-    let a = s.min(s.splat(TAIL_ENDS), s.abs(x));
-    s.neg_mul_add(a, exp2_in_range(s, polynomial(s, a, LOG2_TAIL)), s.max(s.zero(), x))
+    let negative = s.max(s.splat(-TAIL_ENDS), s.or(x, s.splat(-0.0)));
+    s.mul_add(s.min(negative, x), exp2_in_range(s, polynomial(s, negative, LOG2_TAIL)), s.max(s.zero(), x))
 }
 
 /// `x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`, with an absolute error under 1e-7 for negative `x`.

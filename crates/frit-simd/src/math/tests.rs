@@ -59,7 +59,7 @@ accuracy! {
     silu(x) = x / (1.0 + (-x).exp()), if true, or within 1e-36;
     softplus(x) = x.max(0.0) + (-x.abs()).exp().ln_1p(), if true, or within 1e-38;
     erf(x) = libm::erf(x), if true, or within 0.0;
-    gelu(x) = x.max(-1e30) * 0.5 * libm::erfc(-x / SQRT_2), if true, or within (4e-6 * x.abs()).min(3e-7) + 1e-45;
+    gelu(x) = x * 0.5 * libm::erfc(-x / SQRT_2), if true, or within (4e-6 * x.abs()).min(3e-7) + 1e-45;
     gelu_tanh(x) = x * 0.5 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()), if true,
         or within if x < -0.5 { 1e-7 } else { 0.0 };
     sin(x) = x.sin(), if true, or within 0.0;

@@ -290,7 +290,14 @@ impl Method {
                 e.select(is_empty, 1.0, reach)
             })?;
             let reach = rounded_length(cx, Unary::Ceil, reach)?;
-            Taps::stretched(&mut cx.graph, points, filter, &reach, shrink)?
+            let taps = Taps::stretched(&mut cx.graph, points, filter, &reach, shrink)?;
+            // Every window has as many taps as the widest. Its spare ones must not read a NaN from outside it.
+            let points = cx.graph.unsqueeze(points, 1)?;
+            let cells = cx.graph.map(&[taps.cells, taps.weights, points], |e, args| {
+                let (is_spare, inside) = (e.eq(args[1], 0.0)?, e.unary(Unary::Floor, args[2])?);
+                e.select(is_spare, inside, args[0])
+            })?;
+            Taps { cells, ..taps }
         } else {
             Taps::around(&mut cx.graph, points, filter)?
         };
