@@ -54,11 +54,21 @@ impl Taps {
             );
         };
         if self.transposed {
-            for tap in 0..taps {
-                let scaled = at + before - tap * dilation;
-                if scaled % stride == 0 && (0..input).contains(&(scaled / stride)) {
-                    meet(tap, scaled / stride);
-                }
+            // Either the taps or the inputs may be far more than meet, so the fewer are tried.
+            let (position, last_input) = (at + before, input - 1);
+            let within = |most: i128, step: i128, count: i128| {
+                (position - most + step - 1).div_euclid(step).max(0)..(position.div_euclid(step) + 1).min(count)
+            };
+            let (by_tap, by_input) =
+                (within(last_input * stride, dilation, taps), within((taps - 1) * dilation, stride, input));
+            if by_tap.end - by_tap.start <= by_input.end - by_input.start {
+                let scaled = by_tap.map(|tap| (tap, position - tap * dilation));
+                scaled.filter(|(_, scaled)| scaled % stride == 0).for_each(|(tap, scaled)| meet(tap, scaled / stride));
+            } else {
+                let scaled = by_input.rev().map(|source| (position - source * stride, source));
+                scaled
+                    .filter(|(scaled, _)| scaled % dilation == 0)
+                    .for_each(|(scaled, source)| meet(scaled / dilation, source));
             }
         } else {
             let start = at * stride - before;

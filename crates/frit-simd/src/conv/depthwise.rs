@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::geometry::{Axis, Geometry};
+use super::geometry::Geometry;
 use super::{Job, Method, Run};
 use crate::axes::{Split, divide, pieces, runs};
 use crate::matmul::plan::threads_keep_rows;
@@ -70,8 +70,8 @@ impl Depthwise {
             let (image, [plane, row]) = self.geometry.locate(line);
             let start = job.input.wrapping_offset(image as isize * batch_pitch);
             let (rows, mut row_count) = (job.scratch.cast::<Row>(), 0);
-            for (z_tap, plane) in inside(z, plane) {
-                for (y_tap, row) in inside(y, row) {
+            for (z_tap, plane) in z.inside(plane) {
+                for (y_tap, row) in y.inside(row) {
                     let inputs = start.wrapping_offset(plane * z.pitch + row * y.pitch);
                     let weights = job.filters.row((z_tap * y.taps + y_tap) * x.taps);
                     // SAFETY: scratch memory has room for all rows of a window.
@@ -129,12 +129,6 @@ impl Method for Depthwise {
         // SAFETY: the caller's promise.
         with_token!(self.isa, |s| unsafe { self.run_with(s, job) });
     }
-}
-
-/// The taps of the window of `output` that are not padding, each with the position that it reads.
-fn inside(axis: &Axis, output: usize) -> impl Iterator<Item = (usize, isize)> {
-    let position = move |tap: usize| (output * axis.step + tap * axis.dilation) as isize - axis.before;
-    (0..axis.taps).map(move |tap| (tap, position(tap))).filter(|&(_, position)| axis.holds(position))
 }
 
 /// An input line that a window covers, and the weights of the first tap along it.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::THIN;
-use crate::axes::Axes;
+use super::winograd::Gains;
+use crate::axes::{Axes, Axis};
 use crate::pack::{MatrixBlock, MatrixSource, PackedMatrix};
 use crate::simd::MAX_LANES;
 use crate::tile::{PairDot, Panel, Storage};
@@ -36,6 +37,10 @@ pub struct FilterSource<'a> {
 pub struct PackedFilters {
     arrangement: Arrangement,
     matrix: PackedMatrix,
+    /// Whether no weight is infinite or NaN.
+    pub(super) are_finite: bool,
+    /// Nothing if Winograd's method must not use them.
+    pub(super) gains: Option<Arc<Gains>>,
 }
 
 impl PackedFilters {
@@ -60,7 +65,10 @@ impl PackedFilters {
                 unsafe { make_diagonals(matrix.panel(0, index).skip(tap * arrangement.inputs), arrangement.inputs) };
             }
         }
-        Ok(Self { arrangement, matrix })
+        let Arrangement { form, groups, inputs, taps, transposed, .. } = arrangement;
+        let may_suit = form == Form::Matrices && groups == 1 && !transposed && inputs >= THIN && taps >= 3;
+        let gains = may_suit.then(|| Gains::survey(&matrix, taps, team)).flatten().map(Arc::new);
+        Ok(Self { arrangement, are_finite: gains.is_some() || matrix.is_finite(), matrix, gains })
     }
 
     /// The same filters rounded to bf16, if the machine multiplies such numbers faster and they make whole panels of
@@ -74,7 +82,7 @@ impl PackedFilters {
         match PairDot::detect(isa).filter(|_| suits && outputs.is_multiple_of(isa.panel_columns())) {
             Some(dot) => {
                 let arrangement = Arrangement { pairs: Some(dot), ..self.arrangement };
-                Ok(Self { arrangement, matrix: self.matrix.paired(dot, team)? })
+                Ok(Self { arrangement, matrix: self.matrix.paired(dot, team)?, ..self })
             }
             None => Ok(self),
         }
@@ -165,6 +173,8 @@ pub(super) struct Arrangement {
     batch_axes: usize,
     /// The axes of `view` but its columns and, if it has a depth, that depth's last axis.
     runs: Axes,
+    /// The source in the order of its memory: the outer axes, and the innermost.
+    lines: (Axes, Axis),
 }
 
 impl Arrangement {
@@ -189,6 +199,8 @@ impl Arrangement {
         let view = Layout { shape, strides };
         let run_axes = view.rank() - if matches!(form, Form::Matrices | Form::Groups) { 2 } else { 1 };
         let runs = Axes::new(&view.shape, &[(&view, size_of::<f32>())], |axis| axis < run_axes);
+        let mut lines = Axes::new(&view.shape, &[(&view, size_of::<f32>())], |_| true).in_memory_order_of(0);
+        let line = lines.take(None);
         let taps = taps.iter().map(|&(taps, _)| taps).product();
         Self {
             isa,
@@ -202,6 +214,7 @@ impl Arrangement {
             view,
             batch_axes,
             runs,
+            lines: (lines, line),
         }
     }
 
@@ -218,6 +231,23 @@ impl Arrangement {
     pub fn packing_tasks(&self) -> usize {
         let panels = self.panels(std::ptr::null());
         if panels.bytes() == 0 { 0 } else { self.runs.count() * panels.count() }
+    }
+
+    /// Whether filters that are an operand hold no infinity and no NaN.
+    ///
+    /// # Safety
+    /// `source` must be the operand.
+    pub unsafe fn are_finite(&self, source: *const u8) -> bool {
+        let (lines, line) = &self.lines;
+        (0..lines.count()).all(|index| {
+            let start = source.wrapping_offset(lines.offset(0, index)).cast::<f32>();
+            // SAFETY: these are the elements of one line of the operand.
+            let is_finite = |offset: isize| unsafe { start.byte_offset(offset).read_unaligned() }.is_finite();
+            match line.strides[0] {
+                4 => (0..line.len as isize).fold(true, |all, at| all & is_finite(4 * at)),
+                stride => (0..line.len as isize).all(|at| is_finite(stride * at)),
+            }
+        })
     }
 
     /// Packs one task's part of filters that are an operand.

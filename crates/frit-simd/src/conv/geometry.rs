@@ -69,6 +69,49 @@ impl Axis {
         first_from(start).min(self.output)..first_from(start + self.input as isize).min(self.output)
     }
 
+    /// The position that `tap` of a convolution's `output` reads.
+    #[inline(always)]
+    pub fn source(&self, output: usize, tap: usize) -> isize {
+        (output * self.step + tap * self.dilation) as isize - self.before
+    }
+
+    /// A range that includes every tap that reads an input for one of `outputs`, of which there must be some.
+    #[inline]
+    pub fn taps_reaching(&self, outputs: &Range<usize>, transposed: bool) -> Range<usize> {
+        let [first, last, last_input] = [outputs.start as isize, outputs.end as isize - 1, self.input as isize - 1];
+        let (nearest, farthest) = match transposed {
+            true => (first - last_input * self.period as isize, last),
+            false => (-last * self.step as isize, last_input - first * self.step as isize),
+        };
+        let first_from = |reach: isize| match (self.before + reach).max(0).unsigned_abs() {
+            distance if self.dilation == 1 => distance.min(self.taps),
+            distance => distance.div_ceil(self.dilation).min(self.taps),
+        };
+        first_from(nearest)..first_from(farthest + 1)
+    }
+
+    /// The taps of a convolution's `output` that are not padding, each with the position that it reads.
+    #[inline]
+    pub fn inside(self, output: usize) -> impl Iterator<Item = (usize, isize)> + Clone {
+        self.taps_reaching(&(output..output + 1), false).map(move |tap| (tap, self.source(output, tap)))
+    }
+
+    /// Whether some window of a convolution may hold nothing but padding.
+    pub fn has_empty_windows(&self) -> bool {
+        let skips_the_input = self.taps > 1 && self.dilation > self.input;
+        let last = self.source(self.output.saturating_sub(1), 0);
+        self.input == 0 || skips_the_input || self.source(0, self.taps - 1) < 0 || last >= self.input as isize
+    }
+
+    /// The distance between the taps that reach the same outputs, which is one unless transposed.
+    pub fn tap_step(&self) -> usize {
+        let (mut divisor, mut rest) = (self.period, self.dilation);
+        while rest > 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+        self.period / divisor
+    }
+
     /// The taps of an average window of a convolution that are not padding.
     pub fn mean_taps_inside(&self) -> f64 {
         (0..self.taps).map(|tap| self.reached_by(tap).len() as f64).sum::<f64>() / self.output.max(1) as f64
@@ -171,9 +214,15 @@ impl Geometry {
         bounds
     }
 
-    /// Whether a window's taps along a line are neighbours.
+    /// Whether any tap of any output may have no input to read.
+    pub fn is_padded(&self) -> bool {
+        self.transposed || self.axes.iter().any(Axis::is_padded)
+    }
+
+    /// Whether a window's taps along a line are neighbors, and not nearly all in the padding.
     pub fn could_join_taps(&self) -> bool {
-        !self.transposed && self.axes[2].taps > 1 && self.axes[2].dilation == 1
+        let x = &self.axes[2];
+        !self.transposed && x.dilation == 1 && (2..=2 * x.input + 16).contains(&x.taps)
     }
 
     /// Whether the taps along a line always read one contiguous run of the input.

@@ -2,7 +2,8 @@
 //!
 //! Padding points at one row of neutral values, so the inner loops know nothing of geometry. A transposed convolution
 //! is one ordinary convolution for each *phase*: the outputs whose positions are equal modulo the stride, which are
-//! reached by the same taps. Every output is written by one task, once.
+//! reached by the same taps. Every output is written by one task, once. If the stride is longer than the filter,
+//! some phases have no taps, and their outputs are only cleared.
 
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ use super::geometry::{Axis, Geometry};
 use super::sums::{self, Table, Tap};
 use super::{Job, Method, Pool, lay_out};
 use crate::Isa;
-use crate::axes::{divide, pieces, runs};
+use crate::axes::{Split, divide, pieces};
 use crate::cache::l2_bytes;
 use crate::matmul::plan::{self, Grid, Overheads, Sizes};
 use crate::tile::{self, Finish, Region, Rows, Strip, TILE_ROWS, Term};
@@ -20,6 +21,9 @@ const TABLE_ENTRIES: usize = 4096;
 
 /// A phase with this many pixels to a line is written a line at a time, straight to its place.
 const LONG_LINE: usize = 8 * TILE_ROWS;
+
+/// The most pixels of a task that mostly clears them, so that a run can be canceled between two.
+const CLEARED_PIXELS: usize = 1 << 16;
 
 /// What is made of the listed pixels.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +53,12 @@ pub(super) struct Listed {
     operation: Operation,
     /// The number of phases along each axis.
     phases: [usize; 3],
+    /// The distance between the taps of one phase, along each axis.
+    tap_steps: [usize; 3],
+    /// Whether some phases have no taps.
+    has_gaps: bool,
+    /// The number of tasks that share one cell of the grid.
+    parts: usize,
     /// Whether sums pass through scratch memory, because a phase's short lines don't make evenly spaced rows.
     scatters: bool,
     /// Its rows are pixels of one phase. Its panels are those of all groups for tiles, and else there is one.
@@ -56,7 +66,14 @@ pub(super) struct Listed {
     /// The taps, and the channels of each, that one pass of the tiles sums.
     block_taps: usize,
     block_depth: usize,
-    scratch: ([usize; 6], usize),
+    scratch: ([usize; 8], usize),
+}
+
+/// Along one axis, the outputs whose positions are equal modulo the period, and the taps that reach them.
+struct Phase {
+    /// The first such output.
+    position: usize,
+    taps: std::iter::StepBy<Range<usize>>,
 }
 
 /// The places that sums go to.
@@ -73,6 +90,11 @@ impl Listed {
         let phases = geometry.axes.map(|axis| axis.period.min(axis.output).max(1));
         let phase_count = if geometry.pixels() == 0 { 1 } else { phases.iter().product() };
         let (taps, width, channels) = (geometry.taps(), isa.panel_columns(), geometry.channels);
+        let tap_steps = geometry.axes.map(|axis| axis.tap_step());
+        let along = |axis: usize| (geometry.axes[axis].taps, tap_steps[axis]);
+        let phase_taps: usize = (0..3).map(along).map(|(taps, step)| taps.div_ceil(step)).product();
+        let phases_with_taps: usize = (0..3).map(along).map(|(taps, step)| taps.min(step)).product();
+        let has_gaps = (0..3).any(|axis| geometry.axes[axis].taps.min(tap_steps[axis]) < geometry.axes[axis].period);
         let (depth, columns) = match operation {
             Operation::Tiles { groups: 1, depth } => (depth, geometry.output_channels),
             Operation::Tiles { groups, depth } => {
@@ -91,11 +113,12 @@ impl Listed {
         let block_depth = plan::block_depth(isa, depth);
 
         let most_rows = plan::most_rows(channels.min(block_depth) * size_of::<f32>());
-        let most_rows = most_rows.min(TABLE_ENTRIES * phase_count / taps).max(TILE_ROWS);
+        let most_rows = most_rows.min(TABLE_ENTRIES / phase_taps).max(TILE_ROWS);
         let sizes = Sizes { batches: 1, rows: geometry.pixels().div_ceil(phase_count), depth: taps * depth, columns };
         let grid = Grid::new(isa, sizes, most_rows, Overheads { rows: 6, columns: isa.lanes() / 4 }, threads);
 
-        let scatters = phase_count > 1 && geometry.axes[2].output / phases[2] < LONG_LINE;
+        let parts = (grid.block_rows * phase_count).div_ceil(CLEARED_PIXELS.max(grid.block_rows * phases_with_taps));
+        let scatters = has_gaps || (phase_count > 1 && geometry.axes[2].output / phases[2] < LONG_LINE);
         let scattered = usize::from(scatters) * grid.block_rows;
         let task_channels = match operation {
             Operation::Tiles { .. } => grid.group_panels * width,
@@ -103,13 +126,28 @@ impl Listed {
         };
         let scratch = lay_out([
             channels * size_of::<f32>(),
-            taps * size_of::<Tap>(),
+            phase_taps * size_of::<Tap>(),
             block_taps * size_of::<Term>(),
-            taps * grid.block_rows * size_of::<*const f32>(),
+            phase_taps * grid.block_rows * size_of::<*const f32>(),
             scattered.max(1) * size_of::<usize>(),
             scattered * task_channels * size_of::<f32>(),
+            phase_taps * size_of::<Tap>(),
+            phase_taps * size_of::<*const f32>(),
         ]);
-        Self { isa, geometry, operation, phases, scatters, grid, block_taps, block_depth, scratch }
+        Self {
+            isa,
+            geometry,
+            operation,
+            phases,
+            tap_steps,
+            has_gaps,
+            parts,
+            scatters,
+            grid,
+            block_taps,
+            block_depth,
+            scratch,
+        }
     }
 
     fn phase_count(&self) -> usize {
@@ -127,38 +165,40 @@ impl Listed {
         first(panels.start)..first(panels.end)
     }
 
-    /// How far tap `tap` of `axis` reads from the start of a window, if it reaches the outputs of this phase.
-    fn shift(&self, axis: &Axis, phase: usize, tap: usize) -> Option<isize> {
-        let from_start = (tap * axis.dilation) as isize - axis.before;
-        if !self.geometry.transposed {
-            return Some(from_start);
-        }
-        let (position, period) = (phase as isize - from_start, axis.period as isize);
-        (position % period == 0).then_some(position / period)
+    /// The phases along an axis that have taps, each with those of its taps that are within `reaching`.
+    fn phases_along(&self, axis: usize, reaching: &Range<usize>) -> impl Iterator<Item = Phase> {
+        let (Axis { taps, dilation, before, period, output, .. }, step) =
+            (self.geometry.axes[axis], self.tap_steps[axis]);
+        let phase = move |first: usize| Phase {
+            position: ((first * dilation) as isize - before).rem_euclid(period as isize).unsigned_abs(),
+            taps: (first + reaching.start.saturating_sub(first).next_multiple_of(step)..reaching.end).step_by(step),
+        };
+        (0..taps.min(step)).map(phase).filter(move |phase| phase.position < output)
     }
 
-    /// Writes the taps that reach a phase, but for some that read only padding for all of `pixels`.
+    /// Writes the taps of a phase, but for some that read only padding for all outputs within `bounds`.
     ///
     /// # Safety
-    /// `to` must have room for all taps, and stay as it is while the result is used.
-    unsafe fn list_taps<'a>(&self, pixels: &Range<usize>, phase: [usize; 3], to: *mut Tap) -> &'a [Tap] {
-        let axes = &self.geometry.axes;
-        let lists_all = self.geometry.transposed || matches!(self.operation, Operation::Groups { .. });
-        let bounds = &self.geometry.bounds(pixels);
-        let along = |axis: usize| {
-            let counts = move |&tap: &usize| {
-                let reached = axes[axis].reached_by(tap);
-                lists_all || reached.start.max(bounds[axis].start) < reached.end.min(bounds[axis].end)
-            };
-            let taps = (0..axes[axis].taps).filter(counts);
-            taps.filter_map(move |tap| Some((tap, self.shift(&axes[axis], phase[axis], tap)?)))
+    /// `to` must have room for the taps of any phase, and stay as it is while the result is used.
+    unsafe fn list_taps<'a>(&self, bounds: &[Range<usize>; 3], phase: [&Phase; 3], to: *mut Tap) -> &'a [Tap] {
+        let Geometry { ref axes, transposed, .. } = self.geometry;
+        // Each tap, and how far it reads from the start of a window.
+        let along = |at: usize| {
+            let (axis, bound) = (&axes[at], &bounds[at]);
+            phase[at].taps.clone().filter_map(move |tap| {
+                if transposed {
+                    return Some((tap, (phase[at].position as isize - axis.source(0, tap)) / axis.period as isize));
+                }
+                let reached = axis.reached_by(tap);
+                (reached.start.max(bound.start) < reached.end.min(bound.end)).then(|| (tap, axis.source(0, tap)))
+            })
         };
         let mut count = 0;
         for (z, z_shift) in along(0) {
             for (y, y_shift) in along(1) {
                 for (x, x_shift) in along(2) {
                     let index = (z * axes[1].taps + y) * axes[2].taps + x;
-                    // SAFETY: the caller's promise.
+                    // SAFETY: there is room for every tap of the phase.
                     unsafe { to.add(count).write(Tap { index, shifts: [z_shift, y_shift, x_shift] }) };
                     count += 1;
                 }
@@ -191,12 +231,19 @@ impl Listed {
         table.rows += count;
     }
 
-    /// Computes those of `pixels` that belong to one phase.
+    /// Computes those of `pixels` that belong to one phase, which has these `taps`.
     ///
     /// # Safety
     /// As for [`Method::run`], and the row of padding must have been written.
-    unsafe fn run_phase(&self, job: &Job<'_>, pixels: Range<usize>, panels: &Range<usize>, phase: [usize; 3]) {
-        let [padding, taps, terms, entries, places, sums] = self.scratch.0.map(|at| job.scratch.wrapping_add(at));
+    unsafe fn run_phase(
+        &self,
+        job: &Job<'_>,
+        pixels: Range<usize>,
+        panels: &Range<usize>,
+        phase: [usize; 3],
+        taps: &[Tap],
+    ) {
+        let [padding, _, terms, entries, places, sums, ..] = self.scratch.0.map(|at| job.scratch.wrapping_add(at));
         let (geometry @ Geometry { axes: [z, y, x], .. }, capacity) = (&self.geometry, self.grid.block_rows);
         let (channels, places, scatters) = (self.channels(panels), places.cast::<usize>(), self.scatters);
         let destination = |first: usize| {
@@ -210,24 +257,38 @@ impl Listed {
         };
         // SAFETY: scratch memory has room for each part, and the table is emptied before it overflows.
         unsafe {
-            let taps = self.list_taps(&pixels, phase, taps.cast());
             let mut table = Table { entries: entries.cast(), capacity, rows: 0, taps, padding: padding.cast() };
             let flush = |table: &mut Table<'_>| {
-                self.compute(job, table, panels, terms.cast(), destination(*places));
+                match job.finite_filters {
+                    true => self.compute(job, table, panels, terms.cast(), destination(*places)),
+                    false => self.compute_without_padding(job, table, panels, terms.cast(), destination(*places)),
+                }
                 for row in (0..table.rows).filter(|_| scatters) {
                     let to = job.output.at(*places.add(row), channels.start);
                     to.copy_from_nonoverlapping(sums.cast::<f32>().add(row * channels.len()), channels.len());
                 }
                 table.rows = 0;
             };
-            for (line, first, count) in runs(pixels, x.output) {
-                let (image, [plane, row]) = geometry.locate(line);
-                let ((plane, z_phase), (row, y_phase)) = (divide(plane, z.period), divide(row, y.period));
-                if [z_phase, y_phase] != phase[..2] {
+            let (mut next, last) = (pixels.start / x.output, (pixels.end - 1) / x.output);
+            while next <= last {
+                let (line, (image, [plane, row])) = (next, geometry.locate(next));
+                // The distance to the phase's next position along an axis, or to the axis's end.
+                let distance = |axis: &Axis, at: usize, phase: usize| match axis.period {
+                    1 => 0,
+                    period => ((phase + period - at % period) % period).min(axis.output - at),
+                };
+                let skipped = match distance(z, plane, phase[0]) {
+                    0 => distance(y, row, phase[1]),
+                    planes => planes * y.output - row,
+                };
+                next += skipped.max(1);
+                if skipped > 0 {
                     continue;
                 }
+                let (plane, row) = (divide(plane, z.period).0, divide(row, y.period).0);
                 let image = job.input.wrapping_offset(image as isize * geometry.batch_pitch);
-                let [mut window, end] = [first, first + count].map(|at| at.saturating_sub(phase[2]).div_ceil(x.period));
+                let ends = [pixels.start, pixels.end].map(|pixel| pixel.saturating_sub(line * x.output).min(x.output));
+                let [mut window, end] = ends.map(|at| at.saturating_sub(phase[2]).div_ceil(x.period));
                 while window < end {
                     let count = (end - window).min(capacity - table.rows);
                     // Evenly spaced rows need only the first one's place.
@@ -243,6 +304,40 @@ impl Listed {
             }
             if table.rows > 0 {
                 flush(&mut table);
+            }
+        }
+    }
+
+    /// Like [`Listed::compute`], but one pixel at a time, with only its taps that are not padding.
+    ///
+    /// # Safety
+    /// As for [`Listed::compute`].
+    #[cold]
+    unsafe fn compute_without_padding(
+        &self,
+        job: &Job<'_>,
+        table: &Table<'_>,
+        panels: &Range<usize>,
+        terms: *mut Term,
+        to: Destination,
+    ) {
+        let [.., taps, entries] = self.scratch.0.map(|at| job.scratch.wrapping_add(at));
+        let (taps, entries) = (taps.cast::<Tap>(), entries.cast::<*const f32>());
+        for row in 0..table.rows {
+            let start = to.start.wrapping_offset(row as isize * to.stride);
+            let (to, mut count) = (Destination { start, head: to.head.at(row, 0), ..to }, 0);
+            // SAFETY: the table has this row for each tap, and scratch memory has room for one pixel's taps and entries.
+            unsafe {
+                for (position, &tap) in table.taps.iter().enumerate() {
+                    let pixel = *table.of_tap(position).add(row);
+                    if pixel != table.padding {
+                        taps.add(count).write(tap);
+                        entries.add(count).write(pixel);
+                        count += 1;
+                    }
+                }
+                let taps = std::slice::from_raw_parts(taps, count);
+                self.compute(job, &Table { entries, capacity: 1, rows: 1, taps, ..*table }, panels, terms, to);
             }
         }
     }
@@ -341,7 +436,7 @@ impl Listed {
 
 impl Method for Listed {
     fn tasks(&self, _: usize) -> usize {
-        if self.geometry.pixels() == 0 { 0 } else { self.grid.tasks() }
+        if self.geometry.pixels() == 0 { 0 } else { self.grid.tasks() * self.parts }
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -365,23 +460,35 @@ impl Method for Listed {
     }
 
     unsafe fn run(&self, job: &Job<'_>) {
-        let (cell, phases) = (self.grid.cell(job.index), self.phase_count());
-        let pixels = cell.rows.start * phases..self.geometry.pixels().min(cell.rows.end * phases);
+        let (index, part) = divide(job.index, self.parts);
+        let (cell, phases) = (self.grid.cell(index), self.phase_count());
+        let (first, end) = (cell.rows.start * phases, self.geometry.pixels().min(cell.rows.end * phases));
+        let part = Split::exactly(end - first, self.parts).range(part);
+        let (pixels, channels) = (first + part.start..first + part.end, self.channels(&cell.panels));
+        if pixels.is_empty() {
+            return;
+        }
+        let bounds = self.geometry.bounds(&pixels);
+        let reaching = [0, 1, 2].map(|at| self.geometry.axes[at].taps_reaching(&bounds[at], self.geometry.transposed));
         let neutral = if matches!(self.operation, Operation::Pool(Pool::Max)) { f32::NEG_INFINITY } else { 0.0 };
         // SAFETY: the caller's promise. Scratch memory starts with the row of padding, and the pixels are this task's.
         unsafe {
             std::slice::from_raw_parts_mut(job.scratch.cast::<f32>(), self.geometry.channels).fill(neutral);
-            for z in 0..self.phases[0] {
-                for y in 0..self.phases[1] {
-                    for x in 0..self.phases[2] {
-                        self.run_phase(job, pixels.clone(), &cell.panels, [z, y, x]);
+            for pixel in if self.has_gaps { pixels.clone() } else { 0..0 } {
+                job.output.at(pixel, channels.start).write_bytes(0, channels.len());
+            }
+            for z in self.phases_along(0, &reaching[0]) {
+                for y in self.phases_along(1, &reaching[1]) {
+                    for x in self.phases_along(2, &reaching[2]) {
+                        let taps = self.list_taps(&bounds, [&z, &y, &x], job.scratch.add(self.scratch.0[1]).cast());
+                        self.run_phase(job, pixels.clone(), &cell.panels, [z.position, y.position, x.position], taps);
                     }
                 }
             }
             if !self.scatters && matches!(self.operation, Operation::Tiles { .. }) {
-                job.output.apply_tail(pixels, self.channels(&cell.panels));
+                job.output.apply_tail(pixels, channels);
             } else {
-                job.output.apply(pixels, self.channels(&cell.panels));
+                job.output.apply(pixels, channels);
             }
         }
     }

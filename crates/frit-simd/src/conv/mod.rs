@@ -70,6 +70,8 @@ pub struct Convolution {
     method: Box<dyn Method>,
     epilogue: Epilogue,
     output_pitch: isize,
+    /// Whether a weight that meets padding is sure to be finite. Nothing if each run must find out.
+    finite_filters: Option<bool>,
 }
 
 impl Convolution {
@@ -88,10 +90,15 @@ impl Convolution {
         assert_eq!((geometry.channels, geometry.output_channels), (groups * inputs, groups * outputs));
         assert_eq!(geometry.taps(), arrangement.taps);
 
-        let is_thin = form == Form::Matrices && groups == 1 && inputs < THIN && geometry.could_join_taps();
+        let (finite_filters, gains) = match &filters {
+            Filters::Packed(packed) => (Some(packed.are_finite || !geometry.is_padded()), packed.gains.clone()),
+            Filters::Operand(..) => ((!geometry.is_padded()).then_some(true), None),
+        };
+        // Joined taps read their padding as zeros.
+        let may_join = geometry.could_join_taps() && (finite_filters == Some(true) || !geometry.axes[2].is_padded());
+        let is_thin = form == Form::Matrices && groups == 1 && inputs < THIN && may_join;
         let copies = if form == Form::Channels { outputs } else { 1 };
-        let is_dense = form == Form::Matrices && groups == 1 && !is_thin;
-        let winograd = is_dense.then(|| Winograd::new(isa, geometry, pairs.is_some(), threads)).flatten();
+        let winograd = gains.and_then(|gains| Winograd::new(isa, geometry, gains, pairs.is_some(), threads));
         // Winograd's transforms would amplify the rounding, so that method widens the filters and multiplies in `f32`.
         let pairs = pairs.filter(|_| winograd.is_none());
         let staging = Staging::if_needed(isa, &mut geometry, copies, is_thin, pairs, threads)?;
@@ -109,7 +116,10 @@ impl Convolution {
                 None => listed(Operation::Tiles { groups, depth }),
             },
         };
-        Self::assemble(staging, Some((filters, arrangement)), method, epilogue, &geometry)
+        Ok(Self {
+            finite_filters,
+            ..Self::assemble(staging, Some((filters, arrangement)), method, epilogue, &geometry)?
+        })
     }
 
     /// A pool. The epilogue is over the output's shape.
@@ -135,7 +145,7 @@ impl Convolution {
         geometry: &Geometry,
     ) -> Result<Self> {
         ensure!(epilogue.output_type() == DType::F32, Unsupported, "a convolution or a pool writes only f32");
-        Ok(Self { staging, filters, method, epilogue, output_pitch: geometry.output_pitch })
+        Ok(Self { staging, filters, method, epilogue, output_pitch: geometry.output_pitch, finite_filters: Some(true) })
     }
 
     /// The arrangement of the filters, if each run must pack them.
@@ -152,11 +162,18 @@ impl Convolution {
         self.staging.as_ref().map_or(0, Staging::tasks)
     }
 
-    /// Where the packed filters and the method's own part start in shared memory. The staged input comes first.
-    fn shared_offsets(&self) -> [usize; 2] {
-        let staged = self.staging.as_ref().map_or(0, Staging::bytes).next_multiple_of(Buffer::ALIGN);
+    /// Where these start in shared memory, after the staged input: the packed filters, whether they are finite, and the
+    /// method's own part.
+    fn shared_offsets(&self) -> [usize; 3] {
+        let staged = self.staging.as_ref().map_or(0, Staging::bytes);
         let packed = self.packing().map_or(0, |arrangement| arrangement.panels(std::ptr::null()).bytes());
-        [staged, staged + packed.next_multiple_of(Buffer::ALIGN)]
+        let ([_, packed, finite], end) = lay_out([staged, packed, self.checking_tasks()]);
+        [packed, finite, end]
+    }
+
+    /// One if each run must find out whether the filters are finite.
+    fn checking_tasks(&self) -> usize {
+        usize::from(self.finite_filters.is_none())
     }
 }
 
@@ -168,7 +185,7 @@ impl Kernel for Convolution {
     fn tasks(&self, phase: usize) -> usize {
         match phase.checked_sub(self.preparations()) {
             Some(phase) => self.method.tasks(phase),
-            None => self.staging_tasks() + self.packing().map_or(0, Arrangement::packing_tasks),
+            None => self.checking_tasks() + self.staging_tasks() + self.packing().map_or(0, Arrangement::packing_tasks),
         }
     }
 
@@ -177,7 +194,7 @@ impl Kernel for Convolution {
     }
 
     fn shared_bytes(&self) -> usize {
-        self.shared_offsets()[1] + self.method.shared_bytes()
+        self.shared_offsets()[2] + self.method.shared_bytes()
     }
 
     fn describe(&self) -> String {
@@ -188,13 +205,16 @@ impl Kernel for Convolution {
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         let Task { operands, index, scratch, shared, .. } = task;
-        let [packed, rest] = self.shared_offsets().map(|offset| shared.wrapping_add(offset));
+        let [packed, finite, rest] = self.shared_offsets().map(|offset| shared.wrapping_add(offset));
         let Some(phase) = task.phase.checked_sub(self.preparations()) else {
             // SAFETY: the caller vouches for the operands, and shared memory has room for both copies.
             unsafe {
-                match (&self.staging, self.packing()) {
-                    (Some(staging), _) if index < staging.tasks() => staging.run(index, operands[0], shared, scratch),
-                    (_, Some(packing)) => packing.pack(index - self.staging_tasks(), operands[1], packed),
+                match (index.checked_sub(self.checking_tasks()), &self.staging, self.packing()) {
+                    (None, _, Some(packing)) => finite.cast::<bool>().write(packing.are_finite(operands[1])),
+                    (Some(at), Some(staging), _) if at < staging.tasks() => {
+                        staging.run(at, operands[0], shared, scratch)
+                    }
+                    (Some(at), _, Some(packing)) => packing.pack(at - self.staging_tasks(), operands[1], packed),
                     _ => unreachable!("the first phase has no other tasks"),
                 }
             }
@@ -215,9 +235,13 @@ impl Kernel for Convolution {
             operands: epilogue_operands,
         };
         let input = if self.staging.is_some() { shared } else { operands[0] }.cast_const().cast();
-        // SAFETY: the caller's promise, and the first phase has put the input and the filters where the method's
+        // SAFETY: where it was not known, the first phase has written it.
+        let finite_filters = self.finite_filters.unwrap_or_else(|| unsafe { finite.cast::<bool>().read() });
+        // SAFETY: the operands have the layouts that the kernel was built for, and the first phase has put the input and the filters where the method's
         // geometry expects them.
-        unsafe { self.method.run(&Job { phase, index, input, filters, output, scratch, shared: rest }) };
+        unsafe {
+            self.method.run(&Job { phase, index, input, filters, finite_filters, output, scratch, shared: rest })
+        };
         Ok(())
     }
 }
@@ -246,6 +270,8 @@ struct Job<'a> {
     index: usize,
     input: *const f32,
     filters: Panels,
+    /// Whether padding may be read as zeros. An infinite or NaN weight would make NaN of them.
+    finite_filters: bool,
     output: Output<'a>,
     scratch: *mut u8,
     shared: *mut u8,

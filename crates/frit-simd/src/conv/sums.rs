@@ -103,7 +103,7 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
 /// their outputs' lanes only after the last tap.
 ///
 /// # Safety
-/// The table must list all taps, and its pixels be readable. The filters must be `Form::Groups`, and `to` writable.
+/// The table's pixels must be readable. The filters must be `Form::Groups`, and `to` writable.
 pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
     /// The pixels that go through all channels together: their lines and one vector's weights stay in the cache.
     const BLOCK: usize = 12;
@@ -190,8 +190,9 @@ impl<const PIXELS: usize> Place<PIXELS> {
         unsafe {
             for first in (0..width).step_by(DIAGONALS) {
                 let mut sums = [[s.zero(); DIAGONALS]; PIXELS];
-                let mut weights = panel.skip(first).start.cast::<f32>().add(column % panel_columns);
-                for position in 0..table.taps.len() {
+                let weights = panel.skip(first).start.cast::<f32>().add(column % panel_columns);
+                for (position, tap) in table.taps.iter().enumerate() {
+                    let weights = weights.byte_offset(tap.index as isize * (width as isize * panel.step));
                     let mut values = [s.zero(); PIXELS];
                     for at in 0..PIXELS {
                         values[at] = load_some(s, (*table.of_tap(position).add(rows[at])).add(column), count);
@@ -202,7 +203,6 @@ impl<const PIXELS: usize> Place<PIXELS> {
                             sums[at][d] = s.mul_add(values[at], weights, sums[at][d]);
                         }
                     }
-                    weights = weights.wrapping_byte_offset(width as isize * panel.step);
                 }
                 let mut totals = [s.zero(); PIXELS];
                 for at in 0..PIXELS {

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::Team;
 use crate::tile::Storage;
-use crate::views::{View, assert_close};
+use crate::views::View;
 
 /// A window over an input of this size. Each axis is `(length, taps, stride, dilation, before, after)`.
 #[derive(Clone, Debug)]
@@ -20,12 +20,29 @@ struct Case {
     planar: bool,
     /// Whether all values are bf16 numbers, and the packed filters are rounded.
     in_bf16: bool,
+    /// The input, from its position, and the weight, from its position in `[outputs, taps.., inputs]`. Both also get a
+    /// random value.
+    values: [Values; 2],
+    /// Whether no sum may be rounded.
+    is_exact: bool,
 }
+
+type Values = fn(&[usize], f32) -> f32;
+const RANDOM: Values = |_, value| value;
 
 impl Case {
     fn new(axes: &[(usize, usize, usize, usize, isize, isize)], channels: [usize; 2]) -> Self {
         let connections = Connections { groups: 1, transposed: false };
-        Self { batch: 1, axes: axes.to_vec(), channels, connections, planar: false, in_bf16: false }
+        Self {
+            batch: 1,
+            axes: axes.to_vec(),
+            channels,
+            connections,
+            planar: false,
+            in_bf16: false,
+            values: [RANDOM; 2],
+            is_exact: false,
+        }
     }
 
     fn grouped(mut self, groups: usize) -> Self {
@@ -103,10 +120,17 @@ impl Case {
         taps.filter_map(|taps| Some((sources(&taps)?, taps))).collect()
     }
 
-    /// Checks both forms of filters, with every part of an epilogue, against sums in `f64`. Returns the descriptions.
+    /// Checks both forms of filters, with every part of an epilogue, against sums in `f64`. Each result's error is bounded by
+    /// the terms of its own sum. Returns the descriptions.
     #[track_caller]
     fn check(&self) -> String {
         let (mut input, mut filters, output, residual) = (self.input(), self.filters(), self.output(3), self.output(4));
+        for (view, values) in [&mut input, &mut filters].into_iter().zip(self.values) {
+            for position in positions(&view.layout.shape) {
+                let at = offset(view, &position);
+                view.values[at] = values(&position, view.values[at]);
+            }
+        }
         for value in input.values.iter_mut().chain(&mut filters.values).filter(|_| self.in_bf16) {
             *value = half::bf16::from_f32(*value).to_f32();
         }
@@ -116,23 +140,25 @@ impl Case {
         let (x_step, w) = (input.layout.strides[last] as usize, &filters.layout.strides);
         let (w_first, w_last) = (w[0] as usize, w[last] as usize);
 
-        let mut expected = output.values.clone();
+        let (mut expected, mut magnitudes) = (output.values.clone(), vec![0.0; output.values.len()]);
         for pixel in positions(&shape[..last]) {
             let window = self.window(&pixel[1..]).into_iter();
             let window = Vec::from_iter(window.map(|(from, taps)| {
                 (offset(&input, &[&pixel[..1], &from].concat()), offset(&filters, &[&[0], &taps[..]].concat()))
             }));
             for channel in 0..shape[last] {
-                let mut sum = 0.0;
+                let (mut sum, mut magnitude) = (0.0, 0.0);
                 for (&(x, w), i) in window.iter().flat_map(|tap| (0..inputs).map(move |i| (tap, i))) {
                     let source = channel / outputs * inputs + i;
                     let (first, last) =
                         if self.connections.transposed { (source, channel % outputs) } else { (channel, i) };
                     let weight = filters.values[w + first * w_first + last * w_last];
-                    sum += f64::from(input.values[x + source * x_step]) * f64::from(weight);
+                    let term = f64::from(input.values[x + source * x_step]) * f64::from(weight);
+                    (sum, magnitude) = (sum + term, magnitude + term.abs());
                 }
                 let at = offset(&output, &pixel) + channel;
-                expected[at] = -(sum as f32 + bias.values[channel] + residual.values[at]).max(-2.0);
+                expected[at] = -(sum as f32 + bias.values[channel] + residual.values[at]).clamp(-2.0, f32::INFINITY);
+                magnitudes[at] = if self.is_exact { 0.0 } else { magnitude };
             }
         }
 
@@ -160,11 +186,18 @@ impl Case {
                 output.written_by(&[&input, &filters, &bias, &residual], |threads| kernel(&operand, threads));
 
             let description = kernel(&packed, 1).describe();
-            let terms = (inputs * self.axes.iter().map(|axis| axis.1).product::<usize>()) as f32;
-            let tolerance = 1e-6 + if description.contains("Winograd") { 1e-5 * terms.sqrt() } else { 1e-7 * terms };
-            assert_close(&from_packed, &expected, tolerance, &format!("{description}: {self:?}"));
-            if !self.in_bf16 {
-                assert_close(&from_operand, &from_packed, 0.0, &format!("{description}: {self:?}"));
+            let direct = 4.0 + 2.0 * ((inputs * self.axes.iter().map(|axis| axis.1).product::<usize>()) as f64).sqrt();
+            let roundings = if description.contains("Winograd") { 128.0 } else { direct };
+            for (found, roundings) in [(from_packed, roundings), (from_operand, direct)] {
+                for (at, ((a, &b), &magnitude)) in found.into_iter().zip(&expected).zip(&magnitudes).enumerate() {
+                    let tolerance =
+                        f64::from(f32::EPSILON) * (roundings * magnitude + if magnitude > 0.0 { 4.0 } else { 0.0 });
+                    let is_close = b.is_finite() && f64::from(a - b).abs() <= tolerance;
+                    assert!(
+                        a == b || is_close || (a.is_nan() && b.is_nan()),
+                        "{description}: {a} at {at}, not {b}: {self:?}"
+                    );
+                }
             }
             descriptions += &format!("{description}\n");
         }
@@ -287,6 +320,136 @@ fn winograd_matches_plain_sums() {
     Case { batch: 3, ..Case::new(&[same(203, 5, 6)], [48, 33]) }.check_by("1 x F(4, 5)");
     Case::new(&[same(3, 1, 1), same(173, 7, 12)], [64, 40]).check_by("2 x F(5, 4)");
     Case::new(&[same(1200, 4, 1)], [530, 17]).check_by("transformed once");
+}
+
+/// A small layer for each variant of Winograd's method.
+fn winograd_cases() -> [Case; 6] {
+    let image = [(13, 3, 1, 1, 1, 1), (19, 3, 1, 1, 1, 1)];
+    [
+        Case::new(&image, [19, 33]),
+        Case::new(&[(2, 2, 1, 1, 1, 0), (16, 3, 1, 2, 2, 2), (16, 3, 1, 2, 2, 2)], [16, 32]),
+        Case { in_bf16: true, ..Case::new(&[(16, 3, 1, 1, 1, 1); 2], [50, 64]) },
+        Case::new(&[(1030, 3, 1, 1, 2, 0)], [64, 32]),
+        Case::new(&[(170, 5, 1, 2, 8, 0)], [40, 32]),
+        Case::new(&[(130, 7, 1, 1, 6, 0)], [32, 32]),
+    ]
+}
+
+/// A few pixels, which lie at every position of some tile.
+fn is_marked(at: &[usize]) -> bool {
+    at[1..at.len() - 1].iter().fold(0, |sum, at| sum * 20 + at) % 43 == 11
+}
+
+#[test]
+fn winograd_keeps_awkward_inputs_in_their_windows() {
+    let inputs: [Values; 6] = [
+        |at, x| match (is_marked(at), at[at.len() - 1], at[at.len() - 2] % 5) {
+            (true, 15, kind) => [-1e9, f32::NAN, f32::INFINITY, 3e38, 5e3][kind],
+            _ => x,
+        },
+        // Just too small to be noticed.
+        |at, x| if is_marked(at) && at[at.len() - 1] == 0 { 60.0 } else { x },
+        // Every window holds a marker.
+        |at, x| if at[at.len() - 2] % 3 == 0 && at[at.len() - 1] == 2 { 1e9 } else { x },
+        // Holes.
+        |at, x| if at[at.len() - 2] % 23 < 9 { 0.0 } else { x.max(0.0) },
+        // A fade.
+        |at, x| x * 0.1f32.powi((at[at.len() - 2] % 20) as i32),
+        // Only the transforms would overflow.
+        |_, x| x * 1e37,
+    ];
+    for case in winograd_cases() {
+        for input in inputs {
+            Case { values: [input, |_, w| w / 64.0], ..case.clone() }.check_by("Winograd");
+        }
+    }
+}
+
+#[test]
+fn a_large_channel_hides_no_outlier_from_winograd() {
+    let input: Values = |at, x| match at[at.len() - 1] {
+        3 => 1e9,
+        4 if is_marked(at) => 1e7,
+        _ => x,
+    };
+    let filters: [Values; 3] = [
+        |at, w| if at[at.len() - 1] == 3 { w * 1e-9 } else { w },
+        |at, w| if at[at.len() - 1] == 3 { 0.0 } else { w },
+        |at, w| if at[at.len() - 1] == 3 && at[0] == 17 { 0.0 } else { w },
+    ];
+    for case in winograd_cases() {
+        filters.into_iter().for_each(|filters| Case { values: [input, filters], ..case.clone() }.check_by("Winograd"));
+    }
+}
+
+#[test]
+fn awkward_filters_are_summed_directly() {
+    let count: Values = |_, x| (x * 4.0).floor().max(0.0);
+    let cases: [(Values, bool); 7] = [
+        (|_, _| 1.0, true),
+        (|_, w| (w * 300.0).round() / 256.0, true),
+        (|at, w| if at[at.len() - 2] == 2 { 0.0 } else { w }, false),
+        (|at, w| if at[0] % 2 == at[at.len() - 1] % 2 { w } else { 0.0 }, false),
+        (|at, w| if at[0] == 5 && at[at.len() - 2] == 0 { w * 1e12 } else { w }, false),
+        (|at, w| if at[0] == 5 && at[at.len() - 1] == 1 { f32::INFINITY } else { w }, false),
+        (|_, w| w * 1e35, false),
+    ];
+    for (filters, is_exact) in cases {
+        for case in winograd_cases().into_iter().step_by(5) {
+            assert!(!Case { values: [count, filters], is_exact, ..case }.check().contains("Winograd"));
+        }
+    }
+    Case::new(&[(13, 3, 1, 1, 3, 1), (19, 3, 1, 1, 1, 4)], [19, 33]).check_by("direct");
+}
+
+#[test]
+fn weights_that_are_not_finite_never_meet_the_padding() {
+    let filters: Values = |at, w| match (at[0] % 3, at[1..].iter().sum::<usize>()) {
+        (0, 0) => f32::INFINITY,
+        (1, 2) => f32::NAN,
+        _ => w,
+    };
+    let random = &mut SmallRng::seed_from_u64(3);
+    let layers = [([3, 17], 1), ([17, 20], 1), ([19, 1], 1), ([1, 1], 19), ([4, 4], 5), ([1, 3], 2)];
+    for (round, (channels, groups)) in layers.repeat(16).into_iter().enumerate() {
+        let case = Case { values: [RANDOM, filters], ..Case::random(random, channels).grouped(groups) };
+        if round < 60 { case } else { case.transposed() }.check();
+    }
+}
+
+/// Work that grew with the product of any two of these sizes would take hours.
+#[test]
+fn huge_strides_and_windows_cost_no_more_than_their_sums() {
+    let isa = Isa::best();
+    let run = |case: Case, is_pool: bool| {
+        let (mut input, output) = (case.input(), case.output(3));
+        input.values.fill(1.0);
+        let sliding = Sliding { input: &input.layout, output: &output.layout, slides: &case.slides() };
+        let mut filters = case.filters();
+        filters.values.fill(1.0);
+        let operand = Filters::Operand(filters.layout.clone(), case.connections);
+        let found = output.written_by(&[&input, &filters][..2 - usize::from(is_pool)], |threads| match is_pool {
+            true => Convolution::pool(isa, sliding, Pool::Sum, Epilogue::none(isa), threads).unwrap(),
+            false => Convolution::new(isa, sliding, operand.clone(), Epilogue::none(isa), threads).unwrap(),
+        });
+        // Each input meets each tap once.
+        let sum: f64 = found.chunks_exact(4).map(|pixel| f64::from(pixel[0])).sum();
+        assert_eq!(sum as usize, input.layout.count() * filters.layout.count(), "{case:?}");
+    };
+    let long = 299_999;
+    for axis in [(2, 2, 1500, 1, 0, 0), (2, 500, 500, 1, 0, 0), (2, 500, 1, 1, 0, 0), (2, 3, 1, 400, 0, 0)] {
+        run(Case::new(&[axis; 2], [1, 1]).transposed(), false);
+    }
+    for is_pool in [false, true] {
+        run(Case::new(&[(2, 300_000, 1, 1, long, long)], [1, 1]), is_pool);
+        run(Case::new(&[(2, 500, 1, 1, 499, 499); 2], [1, 1]), is_pool);
+    }
+}
+
+#[test]
+fn strides_beyond_the_filter_leave_gaps() {
+    Case::new(&[(3, 2, 170, 1, 1, 0), (2, 3, 300, 2, 0, -7)], [2, 3]).transposed().check();
+    Case { batch: 2, ..Case::new(&[(60, 4, 6, 4, 3, 0)], [5, 70]) }.transposed().check();
 }
 
 #[test]

@@ -240,6 +240,12 @@ impl PackedMatrix {
         self.buffer.len()
     }
 
+    /// Whether a matrix that is stored as `f32` holds no infinity and no NaN.
+    pub(crate) fn is_finite(&self) -> bool {
+        debug_assert!(self.storage == Storage::F32);
+        self.buffer.as_slice::<f32>().iter().fold(true, |all, value| all & value.is_finite())
+    }
+
     /// The bytes from one panel to the next.
     pub fn panel_stride(&self) -> usize {
         self.depth * self.width * self.storage.size()

@@ -7,12 +7,18 @@
 //! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. So do the
 //! planes of a filter over a volume. With dilation `d`, a tile takes every `d`-th pixel, and a *cell* of `d` tiles
 //! covers a run of neighbouring pixels.
+//!
+//! The method is from Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2015). [`guard`] keeps it from
+//! spreading an outlier or a NaN over a tile.
 
 mod ahead;
+mod direct;
+mod guard;
 mod plan;
 mod transforms;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::geometry::{Axis, Geometry};
 use super::{Job, Method, Output, Run, lay_out};
@@ -21,6 +27,8 @@ use crate::cache::l2_bytes;
 use crate::tile::{self, Panel, Region, Rows, Strip};
 use crate::{Isa, Simd, with_token};
 use ahead::Lookahead;
+pub(super) use guard::Gains;
+use guard::Spread;
 use plan::{Plan, Products};
 use transforms::{Loops, MAX_VALUES, Maps, Place, Taps, Values};
 
@@ -78,18 +86,23 @@ pub(super) struct Winograd {
     block_depth: usize,
     /// Whether the plain filters are pairs of bf16 numbers.
     is_paired: bool,
-    scratch: ([usize; 6], usize),
+    gains: Arc<Gains>,
+    scratch: ([usize; 7], usize),
 }
 
 impl Winograd {
     /// Nothing if the method does not apply or does not pay. The answer never depends on `threads`.
-    pub fn new(isa: Isa, mut geometry: Geometry, is_paired: bool, threads: usize) -> Option<Self> {
+    pub fn new(isa: Isa, mut geometry: Geometry, gains: Arc<Gains>, is_paired: bool, threads: usize) -> Option<Self> {
         if geometry.axes[1].taps == 1 {
             geometry.axes[1].dilation = 1;
         }
         let Geometry { axes: [z, y, x], channels, output_channels: columns, .. } = geometry;
         let applies = (y.step, x.step) == (1, 1) && x.dilation.max(y.dilation) <= MAX_DILATION;
         if !applies || geometry.transposed || channels < LINE || geometry.pixels() == 0 {
+            return None;
+        }
+        // A window that is all padding must be exactly zero, and one that is mostly padding is little work directly.
+        if y.has_empty_windows() || x.has_empty_windows() || 2.0 * x.mean_taps_inside() < x.taps as f64 {
             return None;
         }
         let candidates: &[[Side; 2]] = match (y.taps, x.taps) {
@@ -121,7 +134,7 @@ impl Winograd {
         let cached_depth = (l2_bytes() / 4 / (products.values * width * size_of::<f32>())).next_power_of_two().max(32);
         let block_depth = channels.min(if plan.shares_filters { 256 } else { cached_depth });
         let mut winograd =
-            Self { isa, geometry, sides, chunks, products, plan, block_depth, is_paired, scratch: ([0; 6], 0) };
+            Self { isa, geometry, sides, chunks, products, plan, block_depth, is_paired, gains, scratch: ([0; 7], 0) };
         let (tiles, bytes) = (winograd.block_tiles(), products.values * size_of::<f32>());
         let longest = winograd.longest_block();
         winograd.scratch = lay_out([
@@ -131,6 +144,7 @@ impl Winograd {
             usize::from(!plan.shares_filters) * spaced(longest * width) * bytes,
             spaced(tiles * width) * bytes,
             usize::from(is_paired) * sides[0].taps * sides[1].taps * WIDENED * width * size_of::<f32>(),
+            (plan.block_cells + winograd.reach()) * x.dilation * size_of::<Spread>(),
         ]);
         Some(winograd)
     }
@@ -144,6 +158,11 @@ impl Winograd {
 
     fn block_tiles(&self) -> usize {
         self.plan.block_cells * self.products.cell_tiles
+    }
+
+    /// The cells whose first inputs a tile reads, counting its own.
+    fn reach(&self) -> usize {
+        1 + (self.geometry.axes[2].taps - 1).div_ceil(self.sides[1].outputs())
     }
 
     /// The number of blocks that one chunk's channels are summed in.
@@ -248,7 +267,8 @@ impl Winograd {
         (image, row, rows)
     }
 
-    /// Transforms the inputs of some cells, and notes where each tile's outputs go.
+    /// Transforms the inputs of some cells, and notes where each tile's outputs go. Returns the tiles that it
+    /// transformed, and those that must be summed directly.
     ///
     /// # Safety
     /// As for [`Method::run`]. The result lies in scratch memory.
@@ -258,10 +278,13 @@ impl Winograd {
         loops: &Loops<S>,
         job: &Job<'_>,
         cells: Range<usize>,
-    ) -> &'a [Place] {
+    ) -> [&'a [Place]; 2] {
         let (Geometry { axes: [z, y, x], batch_pitch, channels, .. }, [across, along]) = (&self.geometry, self.sides);
         let (zeros, places) = (job.scratch.cast::<f32>(), job.scratch.wrapping_add(self.scratch.0[1]).cast::<Place>());
-        let (row_step, mut count) = (y.dilation * x.output, 0);
+        let spreads = job.scratch.wrapping_add(self.scratch.0[6]).cast::<Spread>();
+        let measure = if along.outputs() == 4 { Self::measure::<S, 4> } else { Self::measure::<S, 5> };
+        // The direct tiles fill the list of places from its end.
+        let (row_step, reach, mut count, mut direct) = (y.dilation * x.output, self.reach(), 0, self.block_tiles());
         let mut pixels = [zeros.cast_const(); MAX_VALUES];
         // SAFETY: the caller's promise. Padding reads the zeros, and scratch memory has room for a block's tiles.
         unsafe {
@@ -270,6 +293,8 @@ impl Winograd {
                 let (plane, row, rows) = self.locate(line);
                 let (image, depth) = divide(plane, z.output);
                 let input = job.input.wrapping_offset(image as isize * batch_pitch);
+                let spreads = std::slice::from_raw_parts_mut(spreads, (length + reach - 1) * x.dilation);
+                measure(self, s, input, [depth, row, first], spreads);
                 for (cell, tile) in
                     (first..first + length).flat_map(|cell| (0..x.dilation).map(move |tile| (cell, tile)))
                 {
@@ -279,6 +304,12 @@ impl Winograd {
                     }
                     let run =
                         Run { first: (plane * y.output + row) * x.output + column, step: x.dilation, count: columns };
+                    let covered = (0..reach).map(|next| spreads[(cell - first + next) * x.dilation + tile]);
+                    if !covered.fold(Spread::NONE, Spread::with).is_even() {
+                        direct -= 1;
+                        places.add(direct).write(Place { run, row_step, rows });
+                        continue;
+                    }
                     places.add(count).write(Place { run, row_step, rows });
                     for (block, (chunk, channels)) in self.blocks().enumerate() {
                         let (z_tap, x_tap) = self.first_tap(chunk);
@@ -302,7 +333,8 @@ impl Winograd {
                     count += 1;
                 }
             }
-            std::slice::from_raw_parts(places, count)
+            [0..count, direct..self.block_tiles()]
+                .map(|part| std::slice::from_raw_parts(places.add(part.start), part.len()))
         }
     }
 
@@ -442,9 +474,13 @@ impl Winograd {
         let panels = group * group_panels..self.panels().min((group + 1) * group_panels);
         // SAFETY: the caller's promise, and these cells and panels are the task's.
         unsafe {
-            let places = self.transform_inputs(s, loops, job, cells.clone());
+            let [places, direct] = self.transform_inputs(s, loops, job, cells.clone());
             let mut lookahead = self.lookahead(job, places, panels.len());
             for index in panels.clone() {
+                self.sum_directly(s, job, direct, index);
+                if places.is_empty() {
+                    continue;
+                }
                 self.multiply(s, loops, job, places.len(), index, &mut lookahead);
                 let channels = index * width..self.products.columns.min((index + 1) * width);
                 (loops.outputs)(s, self.sums(job), width, places, &job.output, channels);

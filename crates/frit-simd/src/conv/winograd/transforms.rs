@@ -12,7 +12,7 @@ use crate::conv::{Output, Run};
 use crate::simd::prefetch_far;
 
 /// The most points along one axis.
-const MAX_POINTS: usize = 8;
+pub(super) const MAX_POINTS: usize = 8;
 /// The most values of a tile.
 pub(super) const MAX_VALUES: usize = 36;
 
