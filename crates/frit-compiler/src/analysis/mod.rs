@@ -45,6 +45,14 @@ pub enum Obstacle {
     CompactWeights,
     UnrelatedSizes,
     ColumnsDisagree,
+    UnknownWeights,
+    ExactProduct,
+    ExactDifference,
+    NegativeEntries,
+    RepeatedEntries,
+    OutOfRange,
+    LargeShift,
+    SignsOfInfinity,
 }
 
 impl Obstacle {
@@ -62,6 +70,14 @@ impl Obstacle {
             Self::CompactWeights => "the weights are stored in fewer bits than their product would be",
             Self::UnrelatedSizes => "the saving depends on sizes that are not known until a run",
             Self::ColumnsDisagree => "the indices differ between columns, or cover only some of them",
+            Self::UnknownWeights => "only the weights' values could show that it is safe, and they are not known yet",
+            Self::ExactProduct => "weights such as 1 and -1 may take exact differences or counts, which would round",
+            Self::ExactDifference => "a difference of large, close values would lose its digits",
+            Self::NegativeEntries => "the sparse matrix may have negative entries, and so take exact differences",
+            Self::RepeatedEntries => "entries at one position may cancel each other",
+            Self::OutOfRange => "a factor may be infinite, or may overflow or underflow where it would be moved",
+            Self::LargeShift => "a bias is so much larger than the weights that it may cancel exactly",
+            Self::SignsOfInfinity => "an infinite input would give NaN in other places",
         }
     }
 }
@@ -151,10 +167,20 @@ impl Planner {
     }
 
     /// Whether to take it: if nothing rules it out, and it saves time at the assumed sizes.
-    pub(crate) fn decide(&self, mut opportunity: Opportunity) -> bool {
+    pub(crate) fn decide(&self, opportunity: Opportunity) -> bool {
+        self.decide_if_legal(opportunity, || Ok(()))
+    }
+
+    /// As [`Self::decide`], for one that reorders arithmetic. `check` may read weights, so it is asked last.
+    pub(crate) fn decide_if_legal(
+        &self,
+        mut opportunity: Opportunity,
+        check: impl FnOnce() -> Result<(), Obstacle>,
+    ) -> bool {
         opportunity.saving.assumed = self.estimate(&opportunity.saving.work);
         let saves = opportunity.saving.assumed.seconds() > 0.0;
-        let opportunity = opportunity.unless(!saves, Obstacle::NoSaving);
+        let mut opportunity = opportunity.unless(!saves, Obstacle::NoSaving);
+        opportunity.obstacle = opportunity.obstacle.or_else(|| check().err());
         let taken = opportunity.obstacle.is_none();
         self.found.borrow_mut().push(opportunity);
         taken

@@ -6,8 +6,10 @@
 use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Node, Op, Result, Scalar, Value};
 
 use super::elementwise::{Single, Term, number};
+use super::legality::require;
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
 use crate::regroup::{permuted, reshape_operand};
 
 /// Up to this depth, no sum of products of differences of bytes overflows an `i32`, whatever their signs.
@@ -163,12 +165,23 @@ fn varies_by_column(graph: &Graph, term: Term) -> bool {
     }
 }
 
-pub fn multiply_bytes(graph: &Graph, options: &Options) -> Result<Graph> {
+/// Whether to apply the scales of `sides` after their product, and not before it as the model does.
+fn scales_move(pass: &Pass<'_>, product: &Node, sides: &[Side<'_>; 2], planner: &Planner) -> bool {
+    let (action, saving) =
+        ("multiply the integers, and scale their sums", Work::storing(pass.old.ty(product.inputs[0])));
+    planner.decide_if_legal(Opportunity::new(FusionKind::Elementwise, action, [product], saving), || {
+        let [left, right] = sides.each_ref().map(|side| pass.legality.ranges.of_term(side.scale));
+        let fits = [left, right].iter().all(|scale| !scale.summed(f64::from(i32::MAX)).infinite);
+        require(fits && left.multiplies_safely(right), Obstacle::OutOfRange)
+    })
+}
+
+pub fn multiply_bytes(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
     rebuild(graph, &[], options, |pass, node| {
         if let Some(sides) = sides(graph, node, DType::I32) {
             return multiply(pass, node, &sides, None).map(Some);
         }
-        if let Some(sides) = sides(graph, node, DType::F32) {
+        if let Some(sides) = sides(graph, node, DType::F32).filter(|sides| scales_move(pass, node, sides, planner)) {
             let rank = graph.rank(node.output());
             let left = sides[0].viewed(pass, sides[0].scale, DType::F32, rank)?;
             let right = sides[1].viewed(pass, sides[1].scale, DType::F32, rank)?;

@@ -1,6 +1,6 @@
 //! Rules for maps, and the view of a one-instruction map that patterns match on.
 
-use frit_ir::{Binary, Dim, Expr, ExprBuilder, Graph, Instr, Op, Reg, Result, Scalar, Tensor, Unary, Value};
+use frit_ir::{Binary, Dim, Expr, ExprBuilder, Graph, Instr, Op, Reduction, Reg, Result, Scalar, Tensor, Unary, Value};
 
 use super::rewriter::Rewriter;
 use super::views::unbroadcast;
@@ -134,6 +134,20 @@ pub fn split(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<V
     Ok(values.pop())
 }
 
+/// Whether `value` is a sum of any number of terms, perhaps scaled. That starts from a positive zero, and so has no
+/// negative one.
+fn is_sum(graph: &Graph, value: Value) -> bool {
+    let source = |&value: &Value| match Single::of(graph, value).and_then(Single::as_scaling) {
+        Some((x, factor)) => (factor > 0.0).then_some(x),
+        None => graph.producer(value).op.is_view().then(|| graph.producer(value).inputs[0]),
+    };
+    std::iter::successors(Some(value), source).take(6).any(|value| match graph.producer(value).op {
+        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => true,
+        Op::Reduce { kind, .. } | Op::SegmentReduce(kind) => kind == Reduction::Sum,
+        _ => false,
+    })
+}
+
 /// Drops arithmetic that changes nothing, and replaces costly functions by cheap ones that give the same.
 pub fn identities(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     let Some(Single::Binary(function, Term::Value(x), Term::Number(number))) = Single::from_node(op, inputs) else {
@@ -142,7 +156,10 @@ pub fn identities(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Opt
     let is_float = r.graph.dtype(x).is_float();
     let is_power_of_two = number.to_bits() << 12 == 0 && (1e-4..1e4).contains(&number.abs());
     Ok(Some(match (function, number) {
-        (Binary::Add | Binary::Sub, 0.0) | (Binary::Mul | Binary::Div | Binary::Pow, 1.0) => x,
+        // Adding a positive zero turns a negative zero positive, which a later division would show.
+        (Binary::Add | Binary::Sub, 0.0) if (function == Binary::Add) == number.is_sign_negative() => x,
+        (Binary::Add | Binary::Sub, 0.0) if !is_float || is_sum(&r.graph, x) => x,
+        (Binary::Mul | Binary::Div | Binary::Pow, 1.0) => x,
         (Binary::Pow, 2.0) => r.binary(Binary::Mul, x, x)?,
         (Binary::Pow, 3.0) => {
             let square = r.binary(Binary::Mul, x, x)?;

@@ -30,7 +30,9 @@ pub fn activation(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Opt
         [(a, b), (b, a)].into_iter().flat_map(|(a, b)| forms(a).flat_map(move |a| forms(b).map(move |b| (a, b))));
     let found = pairs.into_iter().find_map(|((x, first), (factor, second))| {
         let (function, own) = gate(&r.graph, factor, x)?;
-        (scale * first * second == own).then_some((function, x))
+        // Factors that are far from 1 would overflow or underflow on the way.
+        let is_mild = [scale, first, second].iter().all(|factor| (0.25..=2.0).contains(&factor.abs()));
+        (is_mild && scale * first * second == own).then_some((function, x))
     });
     let Some((function, x)) = found else { return Ok(None) };
     r.emit(Op::Map(Expr::build(&[DType::F32], |e, args| e.unary(function, args[0]))?), &[x]).map(Some)

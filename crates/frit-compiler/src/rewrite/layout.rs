@@ -5,6 +5,7 @@
 
 use frit_ir::{Binary, Dim, Op, PadMode, Result, Value, Window};
 
+use super::range::Ranges;
 use super::rewriter::Rewriter;
 use crate::regroup::{inverse, permuted, regroup, reshape_operand};
 
@@ -48,7 +49,8 @@ pub fn flatten_convolutions(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> 
     if matches!(op, Op::Conv { .. }) { flatten_products(r, op, inputs) } else { Ok(None) }
 }
 
-/// Zeros that are added around an image become the convolution's own padding.
+/// Zeros that are added around an image become the convolution's own padding. Kernels may skip that, so the filters must
+/// be finite.
 fn absorb_padding(r: &mut Rewriter<'_>, x: Value, w: Value, window: &Window, groups: usize) -> Result<Option<Value>> {
     let node = r.graph.producer(x);
     let (Op::Pad { pads, mode: PadMode::Constant }, &[source, fill]) = (&node.op, &node.inputs[..]) else {
@@ -58,6 +60,7 @@ fn absorb_padding(r: &mut Rewriter<'_>, x: Value, w: Value, window: &Window, gro
     if pads[0] != none
         || pads[pads.len() - 1] != none
         || r.graph.as_constant(fill).is_none_or(|fill| fill.get(0).bits() != 0)
+        || Ranges::new(&r.graph).of(w).infinite
     {
         return Ok(None);
     }

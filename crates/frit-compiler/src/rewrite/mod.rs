@@ -14,9 +14,11 @@ mod fuse;
 mod idioms;
 mod layers;
 mod layout;
+mod legality;
 mod narrow;
 mod pools;
 mod products;
+mod range;
 mod rewriter;
 mod sizes;
 mod sparse;
@@ -51,7 +53,7 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
         graph = sparse.recognize(graph)?;
         graph = attention::fuse_attention(&graph, options, planner)?;
         if pools::has_pooled_product(&graph) {
-            graph = pools::pool_first(&graph, options)?;
+            graph = pools::pool_first(&graph, options, planner)?;
         }
         let has_bytes = |node: &frit_ir::Node| {
             node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
@@ -60,7 +62,7 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
             if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
                 graph = rules_only(&graph, &[layout::flatten_convolutions])?;
             }
-            graph = bytes::multiply_bytes(&graph, options)?;
+            graph = bytes::multiply_bytes(&graph, options, planner)?;
         }
         graph = narrow::narrow_to_slices(graph, options)?;
     }

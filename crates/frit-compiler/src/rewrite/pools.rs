@@ -4,6 +4,7 @@ use frit_ir::{DType, Expr, Graph, Node, Op, Reduction, Result, Value, Window};
 
 use super::rewriter::{Rewriter, rebuild};
 use crate::Options;
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
 
 /// The pointwise convolution whose result `pool` sums over windows that are fewer than its pixels.
 fn pooled_product<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
@@ -23,10 +24,18 @@ pub fn has_pooled_product(graph: &Graph) -> bool {
 }
 
 /// Both are linear, and after the pool the convolution has a fraction of the pixels.
-pub fn pool_first(graph: &Graph, options: &Options) -> Result<Graph> {
+pub fn pool_first(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
     rebuild(graph, &[], options, |pass, pool| {
-        let product = pooled_product(graph, pool).filter(|product| pass.uses.only_reader(product.output()).is_some());
-        let Some(product) = product else { return Ok(None) };
+        let Some(product) = pooled_product(graph, pool) else { return Ok(None) };
+        let filters = product.inputs[1];
+        let work = |node: &Node| Work::flops(2.0, graph.shape(node.output()).iter().chain(graph.shape(filters).last()));
+        let action = "pool before the pointwise convolution";
+        let opportunity = Opportunity::new(FusionKind::DenseDense, action, [product, pool], work(product) - work(pool))
+            .unless(pass.uses.only_reader(product.output()).is_none(), Obstacle::SharedValue);
+        let check = || pass.legality.rounds(filters, 0).and_then(|()| pass.legality.distributes(filters));
+        if !planner.decide_if_legal(opportunity, check) {
+            return Ok(None);
+        }
         let mut inputs = pass.inputs(product)?;
         inputs[0] = pass.emit(pool.op.clone(), &inputs[..1])?;
         pass.credit([product]);

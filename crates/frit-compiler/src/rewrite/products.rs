@@ -4,10 +4,15 @@ use frit_ir::{Binary, DType, Dim, Graph, Node, Op, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::elementwise::{Single, Term, number};
+use super::legality::{Legal, Legality, is_ordinary_shift, require};
+use super::range::Range;
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
-use crate::analysis::{FusionKind, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
 use crate::uses::Uses;
+
+/// The most scales and shifts that are folded into one product, which bounds the work of checking them.
+const MAX_FOLDED: usize = 16;
 
 /// The axis of the weights that numbers the result's channels, if `node` is a product with constant weights.
 fn channel_axis(graph: &Graph, node: &Node) -> Option<usize> {
@@ -31,23 +36,45 @@ pub(super) fn per_channel(graph: &Graph, node: &Node, x: Value) -> Option<(Binar
     (fits && graph.is_constant(constant)).then_some((function, constant))
 }
 
-/// A product and a bias, in the new graph.
-#[derive(Clone)]
-struct Affine {
-    op: Op,
-    x: Value,
-    weights: Value,
+/// A product and a bias, in the new graph, and what has been folded into them.
+struct Affine<'a> {
+    /// The product in the old graph.
+    product: &'a Node,
     axis: usize,
+    weights: Value,
     bias: Option<Value>,
+    /// Each function and its constant in the old graph, first to last.
+    folded: Vec<(Binary, Value)>,
 }
 
-/// Folds scales and shifts of each channel, as a batch normalisation leaves them, into the weights and one bias.
+impl Affine<'_> {
+    /// Requires that folding all of `self.folded` changes only the rounding.
+    fn check(&self, legality: &Legality<'_>) -> Legal {
+        let original = self.product.inputs[1];
+        legality.rounds(original, self.axis)?;
+        let (mut weights, mut bias) = (legality.ranges.of(original), Range::of_number(0.0));
+        for &(function, constant) in &self.folded {
+            is_ordinary_shift(bias, weights)?;
+            let constant = legality.ranges.of(constant);
+            if matches!(function, Binary::Add | Binary::Sub) {
+                bias = bias.plus(constant);
+                continue;
+            }
+            let factors = if function == Binary::Div { constant.reciprocal() } else { constant };
+            require(weights.multiplies_safely(factors), Obstacle::OutOfRange)?;
+            (weights, bias) = (weights.times(factors), bias.times(factors));
+        }
+        require(!weights.infinite && !bias.infinite, Obstacle::OutOfRange)
+    }
+}
+
+/// Folds scales and shifts of each channel, as a batch normalization leaves them, into the weights and one bias.
 pub fn fold_channel_scales(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
-    let mut pending: FxHashMap<Value, Affine> = FxHashMap::default();
+    let mut pending: FxHashMap<Value, Affine<'_>> = FxHashMap::default();
     rebuild(graph, &[], options, |pass, node| {
         if let Some(axis) = channel_axis(graph, node) {
-            let (x, weights) = (pass.moved(node.inputs[0])?, pass.moved(node.inputs[1])?);
-            pending.insert(node.output(), Affine { op: node.op.clone(), x, weights, axis, bias: None });
+            let (product, weights) = (graph.producer(node.output()), pass.moved(node.inputs[1])?);
+            pending.insert(node.output(), Affine { product, axis, weights, bias: None, folded: Vec::new() });
             return Ok(None);
         }
         let found = node.inputs.iter().find_map(|&input| {
@@ -55,37 +82,34 @@ pub fn fold_channel_scales(graph: &Graph, options: &Options, planner: &Planner) 
             Some((affine, per_channel(graph, node, input)?))
         });
         let Some((mut affine, (function, constant))) = found else { return Ok(None) };
-        // A first shift is the bias itself, and leaves nothing to fold.
-        let folds = matches!(function, Binary::Mul | Binary::Div)
-            || matches!(function, Binary::Add | Binary::Sub) && affine.bias.is_some();
-        let saving = || Work::flops(1.0, graph.shape(node.output()));
-        if folds
-            && !planner.decide(Opportunity::new(
-                FusionKind::Elementwise,
-                "fold into the weights and the bias",
-                [node],
-                saving(),
-            ))
-        {
+        let scales = matches!(function, Binary::Mul | Binary::Div);
+        if !scales && !matches!(function, Binary::Add | Binary::Sub) || affine.folded.len() == MAX_FOLDED {
             return Ok(None);
+        }
+        affine.folded.push((function, constant));
+        // A first shift is the bias itself, and leaves nothing to fold.
+        if scales || affine.bias.is_some() {
+            let (action, saving) = ("fold into the weights and the bias", Work::flops(1.0, graph.shape(node.output())));
+            let opportunity = Opportunity::new(FusionKind::Elementwise, action, [node], saving);
+            if !planner.decide_if_legal(opportunity, || affine.check(&pass.legality)) {
+                return Ok(None);
+            }
         }
         let constant = pass.moved(constant)?;
         affine.bias = match (function, affine.bias) {
-            (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div, Some(bias)) => {
-                Some(pass.binary(function, bias, constant)?)
-            }
+            (_, Some(bias)) => Some(pass.binary(function, bias, constant)?),
             (Binary::Add, None) => Some(constant),
             (Binary::Sub, None) => Some(pass.with_number(Binary::Mul, constant, -1.0)?),
-            (Binary::Mul | Binary::Div, None) => None,
-            _ => return Ok(None),
+            (_, None) => None,
         };
-        if matches!(function, Binary::Mul | Binary::Div) {
+        if scales {
             let mut shape = vec![Dim::ONE; pass.graph.rank(affine.weights)];
             shape[affine.axis] = pass.graph.ty(constant).count();
             let factors = pass.reshape(constant, &shape)?;
             affine.weights = pass.binary(function, affine.weights, factors)?;
         }
-        let product = pass.emit(affine.op.clone(), &[affine.x, affine.weights])?;
+        let x = pass.moved(affine.product.inputs[0])?;
+        let product = pass.emit(affine.product.op.clone(), &[x, affine.weights])?;
         let result = affine.bias.map_or(Ok(product), |bias| pass.binary(Binary::Add, product, bias))?;
         pending.insert(node.output(), affine);
         Ok(Some(result))

@@ -11,6 +11,7 @@ use frit_ir::{
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::TIDY;
+use super::legality::Legality;
 use crate::Options;
 use crate::uses::Uses;
 
@@ -116,6 +117,8 @@ impl Rewriter<'_> {
 pub struct Pass<'a> {
     pub old: &'a Graph,
     pub uses: &'a Uses<'a>,
+    /// Answers for values of the old graph.
+    pub legality: Legality<'a>,
     moved: Vec<Option<Value>>,
     rewriter: Rewriter<'a>,
 }
@@ -138,7 +141,13 @@ impl<'a> Pass<'a> {
     pub fn start(old: &'a Graph, uses: &'a Uses<'a>, rules: &'a [Rule], options: &'a Options) -> Self {
         let rewriter =
             Rewriter { graph: old.child(), rules, limits: &options.limits, known: FxHashMap::default(), depth: 0 };
-        Self { old, uses, moved: vec![None; old.value_count()], rewriter }
+        Self {
+            old,
+            uses,
+            legality: Legality::new(old, &options.limits),
+            moved: vec![None; old.value_count()],
+            rewriter,
+        }
     }
 
     /// What became of a value of the old graph, which is constant or which an earlier node gave.

@@ -100,8 +100,8 @@ impl Graph {
         let sums = self.reduce_messages(weights, &edges, Reduce::Sum)?;
         let factors = self.build([sums], |g, [sums]| {
             g.map(&[sums], |e, args| {
-                let (root, is_zero) = (e.unary(Unary::Sqrt, args[0])?, e.eq(args[0], 0.0)?);
-                e.div(1.0, root).and_then(|factor| e.select(is_zero, 0.0, factor))
+                let factor = e.unary(Unary::Sqrt, args[0]).and_then(|root| e.div(1.0, root))?;
+                e.eq(factor, f64::INFINITY).and_then(|is_isolated| e.select(is_isolated, 0.0, factor))
             })
         })?;
         let (left, right) = (self.gather(factors, edges.rows(), 0)?, self.gather(factors, edges.columns(), 0)?);

@@ -14,9 +14,9 @@ fn only<'a>(explanation: &'a Explanation, action: &str) -> &'a Fusion {
 #[test]
 fn the_aggregation_runs_at_the_narrower_width() {
     for (depth, columns) in [(96, 20), (20, 96), (70, 70)] {
-        for (written_first, weights_are_input) in [(true, false), (false, false), (true, true)] {
+        for written_first in [true, false] {
             let mut case = Case::new();
-            let (x, w) = (case.floats(true, &[NODES, depth]), case.floats(weights_are_input, &[depth, columns]));
+            let (x, w) = (case.floats(true, &[NODES, depth]), case.floats(false, &[depth, columns]));
             let (list, bias) = (case.indices(true, &[2, EDGES], NODES), case.floats(false, &[columns]));
             let g = &mut case.g;
             let mixed = match written_first {
@@ -37,6 +37,29 @@ fn the_aggregation_runs_at_the_narrower_width() {
             assert_eq!(order.saving.seconds > 0.0, order.is_taken());
         }
     }
+}
+
+#[test]
+fn a_reordering_that_could_change_more_than_rounding_is_declined_with_its_reason() {
+    for (weights_are_input, has_values, reason) in [(true, false, "not known yet"), (false, true, "negative entries")] {
+        let mut case = Case::new();
+        let (x, w) = (case.floats(true, &[NODES, 96]), case.floats(weights_are_input, &[96, 20]));
+        let (list, values) = (case.indices(true, &[2, EDGES], NODES), case.floats(true, &[EDGES]));
+        let g = &mut case.g;
+        let edges = g.edge_list(list, super::dim(NODES)).unwrap();
+        let matrix = g.replace_values(&edges, has_values.then_some(values)).unwrap();
+        let result = g.sparse_matmul(&matrix, x).and_then(|sums| g.matmul(sums, w)).unwrap();
+        assert!(only(&case.check(result), "A(XW)").declined.as_ref().is_some_and(|why| why.contains(reason)));
+    }
+}
+
+#[test]
+fn a_normalized_adjacency_matrix_is_known_to_be_safe_to_reorder() {
+    let mut case = Case::new();
+    let (x, w) = (case.floats(true, &[NODES, 96]), case.floats(false, &[20, 96]));
+    let list = case.indices(true, &[2, EDGES], NODES);
+    let result = case.g.gcn_conv(x, list, w, None).unwrap();
+    assert_eq!(only(&case.check(result), "A(XW)").declined, None);
 }
 
 #[test]
@@ -125,6 +148,8 @@ fn a_densified_matrix_stays_sparse_where_that_pays() {
                 (case.floats(is_input, &[entries]), if transposed { [270, 290] } else { [290, 270] });
             let x = case.floats(true, &if on_left { [2, width, 5] } else { [2, 5, height] });
             let g = &mut case.g;
+            // Positions repeat, so entries of both signs could cancel.
+            let values = g.abs(values).unwrap();
             let dense = g
                 .coo(rows, columns, Some(values), [290.into(), 270.into()])
                 .and_then(|matrix| g.to_dense(&matrix))

@@ -4,6 +4,7 @@ use frit_ir::{Binary, DType, Dim, Graph, Node, Op, Reduction, Result, Value};
 
 use super::{Sparse, unbroadcast};
 use crate::analysis::{FusionKind, Obstacle, Opportunity, Work};
+use crate::rewrite::legality::{Legal, Legality, require};
 use crate::rewrite::rewriter::{Pass, rebuild};
 
 /// A matrix that is spelled as values added to a vector of zeros, which is then reshaped.
@@ -36,6 +37,18 @@ impl<'a> Densified<'a> {
         let fits = is_flat && is_last && base.count() == 1 && base.get(0).to_f64() == 0.0;
         fits.then_some(Self { scatter, shape: matrix(node.output())?, transposed })
     }
+
+    /// Requires that multiplying each entry by itself is as good as adding those at one position first.
+    fn check(&self, legality: &Legality<'_>) -> Legal {
+        let are_distinct = || {
+            let Some(positions) = legality.evaluate(self.scatter.inputs[1]) else { return false };
+            let count = i128::from(self.shape[0]) * i128::from(self.shape[1]);
+            let mut positions: Vec<_> = positions.scalars().map(|at| at.to_i128().rem_euclid(count.max(1))).collect();
+            positions.sort_unstable();
+            positions.is_sorted_by(|a, b| a < b)
+        };
+        require(!legality.ranges.of(self.scatter.inputs[2]).negative || are_distinct(), Obstacle::RepeatedEntries)
+    }
 }
 
 fn find<'a>(graph: &'a Graph, node: &Node) -> Option<(usize, Densified<'a>)> {
@@ -51,7 +64,8 @@ pub fn applies(graph: &Graph) -> bool {
 pub fn keep_sparse(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
     rebuild(graph, &[], sparse.options, |pass, node| {
         let Some((side, matrix)) = find(graph, node) else { return Ok(None) };
-        let taken = sparse.planner.decide(opportunity(graph, node, side, &matrix, sparse));
+        let opportunity = opportunity(graph, node, side, &matrix, sparse);
+        let taken = sparse.planner.decide_if_legal(opportunity, || matrix.check(&pass.legality));
         taken.then(|| multiply(pass, node, side, &matrix)).transpose()
     })
 }

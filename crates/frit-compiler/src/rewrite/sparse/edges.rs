@@ -3,6 +3,7 @@
 //! | On the edges | On the nodes |
 //! |---|---|
 //! | `[x[i], y[j]] W` | `(x W₁)[i] + (y W₂)[j]` |
+//! | `[x[i], x[j] - x[i]] W` | `(x W₁)[i] + ((x W₂)[j] - (x W₂)[i])` |
 //! | `Σ (m W + b)` | `(Σ m) W + degree b` |
 //! | some columns of `f(x[i])` | `f` of those columns of `x`, at `i` |
 //! | `Σ f([a, b])` | `[Σ f(a), Σ f(b)]` |
@@ -11,8 +12,9 @@ use frit_ir::{Binary, Dim, Expr, Graph, Node, Op, Reduction, Result, Value};
 use rustc_hash::FxHashSet;
 
 use super::Sparse;
-use crate::analysis::{FusionKind, Opportunity, Work};
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Work};
 use crate::rewrite::elementwise::{Single, Term};
+use crate::rewrite::legality::{Legal, Legality, is_ordinary_shift, require};
 use crate::rewrite::rewriter::{Pass, Rewriter, rebuild};
 
 /// The most maps that are looked through, one after another.
@@ -182,7 +184,14 @@ fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Spars
     let work = |rows| Work::product([rows, &left.shape[1], &graph.shape(w)[1]], size);
     let saving = work(&left.shape[0]) - work(rows);
     let action = "reduce the messages before their product";
-    if !sparse.planner.decide(Opportunity::new(FusionKind::GraphDense, action, [product, node], saving)) {
+    let check = || {
+        let legality = &pass.legality;
+        legality.rounds(w, 1)?;
+        legality.distributes(w)?;
+        bias.map_or(Ok(()), |bias| is_ordinary_shift(legality.ranges.of(bias), legality.ranges.of(w)))
+    };
+    let opportunity = Opportunity::new(FusionKind::GraphDense, action, [product, node], saving);
+    if !sparse.planner.decide_if_legal(opportunity, check) {
         return Ok(None);
     }
     let (left, w) = (pass.moved(product.inputs[0])?, pass.moved(w)?);
@@ -202,87 +211,120 @@ fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Spars
     pass.binary(Binary::Add, result, biases).map(Some)
 }
 
-/// A matrix that a product's left side holds in one or more places.
-struct Factor {
+/// Some neighboring columns of a product's left side, in the new graph.
+#[derive(Clone)]
+struct Part {
     value: Value,
-    /// The first column of each place, and whether it is added or subtracted there.
-    places: Vec<(Dim, Binary)>,
+    /// The first of the columns.
+    start: Dim,
+    /// The table and the indices, if it is gathered rows.
+    rows: Option<[Value; 2]>,
+    /// The function, the table and the two vectors of indices, if it is a sum or a difference of one table's rows.
+    pair: Option<(Binary, Value, [Value; 2])>,
 }
 
-/// The left side of a product, as matrices that are side by side or added up.
-fn factors(graph: &Graph, left: Value) -> Vec<Factor> {
-    let mut factors = Vec::<Factor>::new();
-    let whole = parts(graph, left, 1);
-    for (part, start) in &whole {
-        let is_rows = |value| gathered(graph, value).is_some() && graph.shape(value) == graph.shape(*part);
-        // A difference of times or places would lose its digits if each were multiplied first. That is no loss where
-        // one of them is multiplied anyway.
-        let keeps_digits = |sign, a, b| sign == Binary::Add || whole.iter().any(|(other, _)| [a, b].contains(other));
-        let terms = match Single::of(graph, *part) {
-            Some(Single::Binary(sign @ (Binary::Add | Binary::Sub), Term::Value(a), Term::Value(b)))
-                if is_rows(a) && is_rows(b) && keeps_digits(sign, a, b) =>
-            {
-                vec![(a, Binary::Add), (b, sign)]
-            }
-            _ => vec![(*part, Binary::Add)],
+impl Part {
+    fn table(&self) -> Option<Value> {
+        self.rows.map(|[table, _]| table).or(self.pair.map(|(_, table, _)| table))
+    }
+
+    /// The rows of the weights that multiply it.
+    fn weight_rows(&self, graph: &Graph) -> Op {
+        Op::Slice { axis: 0, start: self.start.clone(), len: graph.shape(self.value)[1].clone(), step: 1 }
+    }
+}
+
+fn split_left(graph: &Graph, left: Value, counts: &Counts) -> Vec<Part> {
+    // The length of any other table could only be guessed.
+    let is_known = |rows: &Dim| rows.as_const().is_some() || counts.nodes.contains(rows);
+    let part = |(value, start)| {
+        let rows = |term| {
+            gathered(graph, term)
+                .filter(|&[table, _]| is_known(&graph.shape(table)[0]) && graph.shape(term) == graph.shape(value))
         };
-        for (value, sign) in terms {
-            match factors.iter_mut().find(|factor| factor.value == value) {
-                Some(factor) => factor.places.push((start.clone(), sign)),
-                None => factors.push(Factor { value, places: vec![(start.clone(), sign)] }),
-            }
-        }
-    }
-    factors
+        let pair = match Single::of(graph, value) {
+            Some(Single::Binary(function @ (Binary::Add | Binary::Sub), Term::Value(a), Term::Value(b))) => rows(a)
+                .zip(rows(b))
+                .filter(|([table, _], [other, _])| table == other)
+                .map(|([table, first], [_, second])| (function, table, [first, second])),
+            _ => None,
+        };
+        Part { value, start, rows: rows(value), pair }
+    };
+    parts(graph, left, 1).into_iter().map(part).collect()
 }
 
-/// The rows of `w` that multiply `factor`, added up.
-fn weights_of(r: &mut Rewriter<'_>, factor: &Factor, w: Value) -> Result<Value> {
-    let (len, mut total) = (r.graph.shape(factor.value)[1].clone(), None);
-    for (start, sign) in &factor.places {
-        let rows = r.emit(Op::Slice { axis: 0, start: start.clone(), len: len.clone(), step: 1 }, &[w])?;
-        total = Some(match (total, sign) {
-            (Some(total), _) => r.binary(*sign, total, rows)?,
-            (None, Binary::Sub) => r.with_number(Binary::Mul, rows, -1.0)?,
-            (None, _) => rows,
-        });
+/// Requires that the rows of the pair in `part` can be multiplied by the old graph's `w` one by one.
+///
+/// That rounds a difference at the size of the rows themselves. It loses nothing where the model multiplies one of those
+/// rows too, by weights that are about as large, as EdgeConv does.
+fn check_pair(graph: &Graph, part: &Part, all: &[Part], w: Value, legality: &Legality<'_>) -> Legal {
+    let Some((function, table, indices)) = part.pair else { return Ok(()) };
+    if function == Binary::Sub {
+        let is_operand = |other: &&Part| indices.iter().any(|&indices| other.rows == Some([table, indices]));
+        let operand = all.iter().find(is_operand).ok_or(Obstacle::ExactDifference)?;
+        legality.rounds(w, 1)?;
+        let rows = legality.lines(w, 0)?.to_vecs();
+        let block = |part: &Part| rows.get(part.start.as_usize()?..)?.get(..graph.shape(part.value)[1].as_usize()?);
+        let (beside, own) = block(operand).zip(block(part)).ok_or(Obstacle::UnknownWeights)?;
+        require(is_comparable(beside, own), Obstacle::ExactDifference)?;
     }
-    Ok(total.unwrap_or(w))
+    legality.distributes(w)
+}
+
+/// Whether the elements of `a` are about as large as those of `b`. A few trained weights are small by chance.
+fn is_comparable(a: &[Vec<f32>], b: &[Vec<f32>]) -> bool {
+    let (height, width) = (a.len(), a.first().map_or(0, Vec::len));
+    let is_below = |row: usize, column: usize, ratio: f32| a[row][column].abs() * ratio < b[row][column].abs();
+    let is_small = |row, column| is_below(row, column, 256.0);
+    (0..height).all(|row| (0..width).all(|column| !is_below(row, column, 1e6)))
+        && (0..height).all(|row| 3 * (0..width).filter(|&column| is_small(row, column)).count() <= width)
+        && (0..width).all(|column| 3 * (0..height).filter(|&row| is_small(row, column)).count() <= height)
 }
 
 /// Multiplies tables before their rows are gathered.
 fn multiply_first(pass: &mut Pass<'_>, node: &Node, counts: &Counts, sparse: Sparse<'_>) -> Result<Option<Value>> {
     let (left, w, graph) = (pass.moved(node.inputs[0])?, pass.moved(node.inputs[1])?, &pass.graph);
-    // The length of any other table could only be guessed.
-    let is_known = |rows: &Dim| rows.as_const().is_some() || counts.nodes.contains(rows);
-    let source = |factor: &Factor| gathered(graph, factor.value).filter(|&[table, _]| is_known(&graph.shape(table)[0]));
-    let factors: Vec<_> = factors(graph, left).into_iter().map(|factor| (source(&factor), factor)).collect();
-    if factors.iter().all(|(source, _)| source.is_none()) {
-        return Ok(None);
-    }
-
     let (result, size) = (pass.old.ty(node.output()), graph.dtype(w).size());
     let (edges, columns) = (&result.shape[0], &result.shape[1]);
     let product = |left: Value| Work::product([&graph.shape(left)[0], &graph.shape(left)[1], columns], size);
-    let cost = |(source, factor): &(Option<[Value; 2]>, Factor)| match source {
-        Some([table, _]) => {
-            let spared = Work::gathering(edges, &graph.shape(*table)[1], size) + Work::touching(graph.ty(factor.value));
-            product(*table) + Work::gathering(edges, columns, size) - spared
+    let cost = |part: &Part| match part.table() {
+        Some(table) => {
+            let spared = Work::gathering(edges, &graph.shape(table)[1], size) + Work::touching(graph.ty(part.value));
+            product(table)
+                + (Work::gathering(edges, columns, size) - spared) * if part.pair.is_some() { 2.0 } else { 1.0 }
         }
-        None => product(factor.value) + Work::storing(result),
+        None => product(part.value) + Work::storing(result),
     };
-    let saving = product(left) + Work::storing(result) - factors.iter().map(cost).sum::<Work>();
-    let action = "multiply each node's row before it is gathered";
-    if !sparse.planner.decide(Opportunity::new(FusionKind::GraphDense, action, [node], saving)) {
-        return Ok(None);
+    let opportunity = |action, parts: &[Part]| {
+        let saving = product(left) + Work::storing(result) - parts.iter().map(cost).sum::<Work>();
+        Opportunity::new(FusionKind::GraphDense, action, [node], saving)
+    };
+
+    let mut parts = split_left(graph, left, counts);
+    let check = || parts.iter().try_for_each(|part| check_pair(graph, part, &parts, node.inputs[1], &pass.legality));
+    let action = "multiply each node's row before rows are added or subtracted";
+    if parts.iter().all(|part| part.pair.is_none())
+        || !sparse.planner.decide_if_legal(opportunity(action, &parts), check)
+    {
+        parts.iter_mut().for_each(|part| part.pair = None);
+        let action = "multiply each node's row before it is gathered";
+        // Cutting a sum into parts only changes its order.
+        if parts.iter().all(|part| part.rows.is_none()) || !sparse.planner.decide(opportunity(action, &parts)) {
+            return Ok(None);
+        }
     }
 
     let mut sum = None;
-    for (source, factor) in &factors {
-        let weights = weights_of(pass, factor, w)?;
-        let mut term = pass.emit(Op::MatMul, &[source.map_or(factor.value, |[table, _]| table), weights])?;
-        if let &Some([_, indices]) = source {
+    for part in &parts {
+        let weight_rows = part.weight_rows(&pass.graph);
+        let weights = pass.emit(weight_rows, &[w])?;
+        let mut term = pass.emit(Op::MatMul, &[part.table().unwrap_or(part.value), weights])?;
+        if let Some([_, indices]) = part.rows {
             term = pass.emit(Op::Gather(0), &[term, indices])?;
+        } else if let Some((function, _, indices)) = part.pair {
+            let [a, b] = indices.map(|indices| pass.emit(Op::Gather(0), &[term, indices]));
+            term = pass.binary(function, a?, b?)?;
         }
         sum = Some(sum.map_or(Ok(term), |sum| pass.binary(Binary::Add, sum, term))?);
     }

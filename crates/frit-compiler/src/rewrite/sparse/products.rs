@@ -6,6 +6,8 @@ use rustc_hash::FxHashSet;
 use super::{Sparse, biased_product, fusion_kind};
 use crate::analysis::{Obstacle, Opportunity, Work};
 use crate::rewrite::elementwise::{Single, Term};
+use crate::rewrite::legality::{Legality, is_moderate, is_ordinary_shift, require};
+use crate::rewrite::range::Range;
 use crate::rewrite::rewriter::{Pass, rebuild};
 use crate::uses::Uses;
 
@@ -55,6 +57,15 @@ impl<'a> Linear<'a> {
             matrix: 1 + position,
             is_gathered: indices.is_some(),
             entries,
+        })
+    }
+
+    /// The range of the sparse matrix's entries.
+    fn entry_range(&self, legality: &Legality<'_>) -> Range {
+        let positions: Vec<_> = self.message.operands().map(|(position, _)| 1 + position).collect();
+        Range::of_expr(&self.message.expr, |operand| match positions[operand] {
+            position if position == self.matrix => Range::ONE,
+            position => legality.ranges.of(self.node.inputs[position]),
         })
     }
 
@@ -148,7 +159,12 @@ fn aggregate_first(
     )
     .unless(pass.uses.only_reader(matrix).is_none(), Obstacle::SharedValue)
     .unless(linear.has_unrelated_sizes(graph, x), Obstacle::UnrelatedSizes);
-    if !sparse.planner.decide(opportunity) {
+    let check = || {
+        pass.legality.rounds(w, 1)?;
+        pass.legality.distributes(w)?;
+        is_moderate(linear.entry_range(&pass.legality))
+    };
+    if !sparse.planner.decide_if_legal(opportunity, check) {
         return Ok(None);
     }
     let (x, w) = (pass.moved(x)?, pass.moved(w)?);
@@ -196,7 +212,20 @@ fn multiply_first(
     .unless(between.iter().any(|&value| pass.uses.only_reader(value).is_none()), Obstacle::SharedValue)
     .unless(is_ahead && !graph.shape(w)[1].is_at_most(&graph.shape(w)[0]), Obstacle::LargeWeights)
     .unless(!is_ahead && linear.has_unrelated_sizes(graph, x), Obstacle::UnrelatedSizes);
-    if !sparse.planner.decide(opportunity) {
+    let check = || {
+        let (legality, entries) = (&pass.legality, linear.entry_range(&pass.legality));
+        require(!entries.negative, Obstacle::NegativeEntries)?;
+        let scaled = between.windows(2).try_rfold(entries, |range, pair| {
+            let scaling = graph.producer(pair[0]);
+            let Op::Map(expr) = &scaling.op else { return Err(Obstacle::OutOfRange) };
+            let operand =
+                |at: usize| if scaling.inputs[at] == pair[1] { range } else { legality.ranges.of(scaling.inputs[at]) };
+            is_moderate(range).map(|()| Range::of_expr(expr, operand))
+        });
+        is_moderate(scaled?)?;
+        legality.distributes(w)
+    };
+    if !sparse.planner.decide_if_legal(opportunity, check) {
         return Ok(None);
     }
     let inputs = [pass.moved(x)?, pass.moved(w)?];
@@ -257,7 +286,14 @@ fn pair_one(pass: &mut Pass<'_>, sum: &Node, terms: [Value; 2], sparse: Sparse<'
     let opportunity = Opportunity::new(fusion_kind(*kind, message), action, nodes, Work::storing(ty))
         .unless(!sparse.target.has_kernel(&joined, ty.dtype), Obstacle::NoKernel)
         .unless(!fits_cache(&depth, &ty.shape[1]), Obstacle::LargeWeights);
-    if !sparse.planner.decide(opportunity) {
+    let check = || {
+        let (legality, of) = (&pass.legality, |value| pass.legality.ranges.of(value));
+        pair.iter().zip(weights).try_for_each(|((_, bias), w)| {
+            legality.rounds(w, 1)?;
+            bias.map_or(Ok(()), |bias| is_ordinary_shift(of(bias), of(w)))
+        })
+    };
+    if !sparse.planner.decide_if_legal(opportunity, check) {
         return Ok(None);
     }
     pass.credit([pair[0].0, pair[1].0]);

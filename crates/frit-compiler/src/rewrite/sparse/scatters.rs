@@ -29,8 +29,8 @@ impl<'a> RowScatter<'a> {
         let (Op::Scatter { axis, combine } | Op::ScatterElements { axis, combine }) = node.op else { return None };
         let &[base, indices, updates] = &node.inputs[..] else { return None };
         let same = unbroadcast(graph, updates);
-        let uniform =
-            (graph.rank(same) == graph.rank(base) && same != updates && graph.shape(same)[axis] == 1).then_some(same);
+        let repeats = graph.rank(same) == graph.rank(base) && same != updates && graph.shape(same)[axis] == 1;
+        let uniform = (repeats && combine != Some(Reduction::Product)).then_some(same);
         (!graph.is_constant(node.output()) && graph.dtype(base).is_float() && (combine.is_some() || uniform.is_some()))
             .then_some(())?;
 

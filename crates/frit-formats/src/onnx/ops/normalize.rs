@@ -154,8 +154,9 @@ fn batch_normalization(cx: &mut Context) -> Result<Vec<Value>> {
     let over: Vec<_> = (0..g.rank(x)).filter(|&axis| axis == 0 || by_channel && axis != 1).collect();
     let [mean, variance] = if training { moments(g, x, &over, true)? } else { running };
     let factor = inverse_deviation(g, variance, epsilon).and_then(|inverse| g.binary(Binary::Mul, scale, inverse))?;
-    let offset = g.map(&[bias, mean, factor], |e, args| e.mul(args[1], args[2]).and_then(|off| e.sub(args[0], off)))?;
-    let y = affine(g, x, factor, Some(offset)).and_then(|y| g.cast(y, g.dtype(x)))?;
+    // The mean is subtracted first, since that difference may be exact.
+    let centered = g.cast(x, dtype).and_then(|wide| g.binary(Binary::Sub, wide, mean))?;
+    let y = affine(g, centered, factor, Some(bias)).and_then(|y| g.cast(y, g.dtype(x)))?;
     let mut outputs = vec![g.reshape(y, g.shape(input).to_vec().as_slice())?];
     for at in (0..2).filter(|_| training) {
         let updated = g.map(&[running[at], [mean, variance][at]], |e, args| {
