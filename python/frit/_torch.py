@@ -58,7 +58,7 @@ class CompiledModule:
         def outline(leaf: Any) -> tuple[Any, ...]:
             if not isinstance(leaf, torch.Tensor):
                 return type(leaf), leaf
-            return leaf.dtype, leaf.device.type, tuple(leaf.shape) if self._dynamic_shapes is None else leaf.ndim
+            return leaf.dtype, leaf.device, tuple(leaf.shape) if self._dynamic_shapes is None else leaf.ndim
 
         kwargs = dict(sorted(kwargs.items()))
         paths, _ = pytree.tree_flatten_with_path((args, kwargs))

@@ -1,5 +1,7 @@
 """Tensors on any device, and what else a run accepts in their place."""
 
+import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
@@ -35,8 +37,15 @@ def borrow(tensor: Any) -> Array:
         return _native.from_dlpack(tensor.__dlpack__())
     if hasattr(tensor, "contiguous"):
         tensor = tensor.contiguous()
-    # The producer has this stream wait for whatever is still writing the tensor.
-    return _native.from_dlpack(tensor.__dlpack__(stream=_native.cuda_stream(device_name("cuda", number))))
+    with _own_device(tensor, number):
+        # The producer has this stream wait for whatever is still writing the tensor.
+        return _native.from_dlpack(tensor.__dlpack__(stream=_native.cuda_stream(device_name("cuda", number))))
+
+
+def _own_device(tensor: Any, number: int) -> contextlib.AbstractContextManager[Any]:
+    """Makes a tensor's GPU the current one, as PyTorch lends tensors on no other."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.device(number) if torch and isinstance(tensor, torch.Tensor) else contextlib.nullcontext()
 
 
 def convert(value: Any, port: Port) -> Value:

@@ -1,6 +1,8 @@
 """PyTorch's modules and tensors, on the CPU and on CUDA where there is one."""
 
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -133,6 +135,25 @@ def test_binding_cuda_addresses() -> None:
     assert frit.get_available_providers() == ["CUDAExecutionProvider", "CPUExecutionProvider"]
     with pytest.raises(frit.InvalidArgument, match="on cuda:0, but the session is on cpu"):
         frit.InferenceSession(LAYER).run(None, {"x": x})
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_tensor_may_be_on_a_gpu_that_is_not_the_current_one() -> None:
+    (y,) = frit.InferenceSession(LAYER, device="cuda:1").run(["y"], {"x": torch.from_numpy(X).to("cuda:1")})
+    check_layer(torch.from_dlpack(y).cpu().numpy(), X)
+    assert torch.cuda.current_device() == 0
+
+
+@needs_cuda
+def test_asking_for_the_providers_leaves_cuda_to_forked_children() -> None:
+    script = """
+import os, frit
+assert "CUDAExecutionProvider" in frit.get_available_providers()
+if os.fork() == 0:
+    os._exit("cuda:0" not in frit.devices())
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_one_tensor_may_be_the_example_of_two_arguments() -> None:

@@ -48,6 +48,11 @@ pub trait Target {
 
 /// A device, set up for one model. The programs that it loads share their weights.
 pub trait Backend: Target + Send + Sync {
+    /// The size of its memory, unless that is the host's.
+    fn memory_bytes(&self) -> Option<usize> {
+        None
+    }
+
     /// Prepares the weights and the kernels of `program`.
     fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>>;
 }

@@ -26,8 +26,8 @@ pub fn explain(error: DriverError, action: &str) -> Error {
     }
 }
 
-/// Loads the driver, and gives the CUDA version that it supports, such as 13000.
-pub fn start() -> Result<i32> {
+/// Loads the driver, and gives the CUDA version that it supports, such as 13000. This does not start it.
+pub fn driver_version() -> Result<i32> {
     // SAFETY: loading runs the initialisers of NVIDIA's driver. Every other call would panic without it.
     let is_present = unsafe { sys::is_culib_present() };
     ensure!(is_present, Device, "the NVIDIA driver (libcuda) was not found: install it, or use the wgpu or cpu device");
@@ -35,12 +35,13 @@ pub fn start() -> Result<i32> {
     // SAFETY: it writes one integer, and may be called before the driver starts.
     check(unsafe { sys::cuDriverGetVersion(&mut version) }, "give its version")?;
     ensure!(version >= 12000, Device, "the NVIDIA driver is for CUDA {}, and 12 is needed: update it", version / 1000);
-    result::init().map(|()| version).map_err(|error| explain(error, "start"))
+    Ok(version)
 }
 
 /// The devices, in the order of their numbers.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let version = start()?;
+    let version = driver_version()?;
+    result::init().map_err(|error| explain(error, "start"))?;
     let devices = result::device::get_count().and_then(|count| (0..count).map(|at| describe(at, version)).collect());
     devices.map_err(|error| explain(error, "list its devices"))
 }

@@ -17,6 +17,7 @@ use crate::blas::{Blas, Product};
 use crate::context::{self, Context, check};
 use crate::graph::Graph;
 use crate::launch::{Code, Function, Launcher, Module};
+use crate::libraries::newest_toolkit;
 use crate::memory::{self, Memory, Staging};
 use crate::overlap::Processors;
 
@@ -44,9 +45,9 @@ impl Cuda {
         let mut info = devices.get(ordinal).cloned().ok_or_else(|| {
             error!(Device, "there is no cuda:{ordinal}, as the driver sees {} GPUs: run `frit devices`", devices.len())
         })?;
-        let major = context::start()? / 1000;
-        let (nvrtc, blas) = (Nvrtc::find(major)?, Blas::locate(major)?);
-        let options = nvrtc.options(info.capabilities.architecture as i32)?.join(" ");
+        let (major, architecture) = (context::driver_version()? / 1000, info.capabilities.architecture as i32);
+        let (nvrtc, blas) = (Nvrtc::find(major, architecture)?, Blas::locate(newest_toolkit(major, architecture))?);
+        let options = nvrtc.options(architecture)?.join(" ");
         // A choice of cuBLASLt only holds for the file that was timed: another may not even load.
         let library =
             blas.as_ref().map(|path| (path, path.metadata().ok().map(|file| (file.len(), file.modified().ok()))));

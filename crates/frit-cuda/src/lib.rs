@@ -15,14 +15,10 @@ mod memory;
 mod nvrtc;
 mod order;
 mod overlap;
+mod probe;
 
 pub use context::devices;
 pub use driver::Cuda;
 pub use libraries::set_python_path;
 pub use nvrtc::Nvrtc;
-
-/// Whether there is a GPU, and an NVRTC that suits its driver. This makes no context.
-pub fn is_usable() -> bool {
-    devices().is_ok_and(|found| !found.is_empty())
-        && context::start().is_ok_and(|version| Nvrtc::find(version / 1000).is_ok())
-}
+pub use probe::is_usable;

@@ -10,6 +10,11 @@ pub fn set_python_path(folders: Vec<PathBuf>) {
     PYTHON_PATH.get_or_init(|| folders);
 }
 
+/// The newest major version of CUDA that suits both a driver and a compute capability. CUDA 13 starts at Turing.
+pub fn newest_toolkit(driver_major: i32, architecture: i32) -> i32 {
+    if architecture < 75 { 12 } else { driver_major }
+}
+
 /// The path that an environment variable holds, unless it is empty.
 pub fn chosen(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)

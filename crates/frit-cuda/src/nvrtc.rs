@@ -9,7 +9,7 @@ use std::ptr;
 use frit_ir::{Result, bail, ensure, error};
 use libloading::Library;
 
-use crate::libraries;
+use crate::libraries::{self, newest_toolkit};
 
 type Program = *mut c_void;
 type Status = c_int;
@@ -40,23 +40,24 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// Finds one whose code a driver for CUDA `newest_major` can load.
+    /// Finds one that compiles for a compute capability, such as 90, to code that a driver for CUDA `newest_major` loads.
     ///
     /// It looks in `FRIT_NVRTC` alone if that is set, to the library or its folder. Otherwise it tries the library path,
     /// the CUDA toolkit, and the packages of the active Python environment.
-    pub fn find(newest_major: i32) -> Result<Self> {
+    pub fn find(newest_major: i32, architecture: i32) -> Result<Self> {
         let chosen = libraries::chosen("FRIT_NVRTC");
         // The empty path stands for the library path.
         let paths =
             libraries::paths(chosen.as_deref(), NAMES, || [vec![PathBuf::new()], libraries::usual_folders()].concat());
         let fits = |nvrtc: &Self| (12..=newest_major).contains(&nvrtc.version.0);
-        paths.iter().filter_map(|path| Self::open(path).ok()).find(fits).ok_or_else(|| {
-            let package = if newest_major >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
+        let installed = paths.iter().filter_map(|path| Self::open(path).ok()).filter(fits);
+        best(installed, architecture, |nvrtc| nvrtc.target(architecture)).ok_or_else(|| {
+            let package = if newest_toolkit(newest_major, architecture) >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
             let place = chosen.map_or(String::new(), |path| format!(" in FRIT_NVRTC ({})", path.display()));
             error!(
                 Device,
-                "no NVRTC library that suits the driver was found{place}: run `pip install {package}` in the active \
-                 Python environment, install the CUDA toolkit, or set FRIT_NVRTC to the library's path"
+                "no NVRTC library that suits the driver and the GPU (sm_{architecture}) was found{place}: run `pip install \
+                 {package}` in the active Python environment, install the CUDA toolkit, or set FRIT_NVRTC to the library's path"
             )
         })
     }
@@ -160,5 +161,37 @@ impl Nvrtc {
             ensure!(status == 0 && size > 0, Device, "{getter} failed (error {status})");
             Ok(bytes)
         }
+    }
+}
+
+/// The first compiler that knows the GPU, or else the first whose `target` is an older one, which the driver translates.
+fn best<T>(compilers: impl Iterator<Item = T>, architecture: i32, target: impl Fn(&T) -> Option<i32>) -> Option<T> {
+    let mut older = None;
+    for compiler in compilers {
+        match target(&compiler) {
+            Some(known) if known == architecture => return Some(compiler),
+            Some(_) => older = older.or(Some(compiler)),
+            None => {}
+        }
+    }
+    older
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_compiler_that_knows_the_gpu_is_taken() {
+        let (twelve, thirteen) = ((12, &[60, 70, 75, 90][..]), (13, &[75, 90, 120][..]));
+        let version = |installed: &[(i32, &[i32])], gpu| {
+            let target = |(_, known): &&(i32, &[i32])| known.iter().copied().rfind(|&known| known <= gpu);
+            best(installed.iter(), gpu, target).map(|&(version, _)| version)
+        };
+        assert_eq!(version(&[thirteen, twelve], 70), Some(12));
+        assert_eq!(version(&[thirteen, twelve], 90), Some(13));
+        assert_eq!(version(&[twelve, thirteen], 120), Some(13));
+        assert_eq!(version(&[twelve], 120), Some(12));
+        assert_eq!(version(&[thirteen], 70), None);
     }
 }

@@ -4,6 +4,8 @@ use frit_gpu::{Capabilities, DeviceInfo, Language};
 use frit_ir::{Result, ensure};
 use wgpu::{Adapter, Backends, DeviceType, Features};
 
+use crate::memory::dedicated_bytes;
+
 /// The optional features that kernels use, and those that benchmarks do: hand-written MSL, and the device's clock.
 pub const FEATURES: Features = Features::SHADER_INT64
     .union(Features::SUBGROUP)
@@ -62,5 +64,5 @@ pub fn describe(adapter: &Adapter) -> DeviceInfo {
     let kind = if info.device_type == DeviceType::Cpu { ", in software on the CPU" } else { "" };
     let api = format!("{:?} ({}){kind}", info.backend, format!("{} {}", info.driver, info.driver_info).trim());
     // The platforms keep their own caches of compiled pipelines.
-    DeviceInfo { name: info.name, api, memory_bytes: None, identity: None, capabilities }
+    DeviceInfo { name: info.name, api, memory_bytes: dedicated_bytes(adapter), identity: None, capabilities }
 }

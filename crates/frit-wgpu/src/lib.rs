@@ -4,6 +4,7 @@
 
 mod adapters;
 mod driver;
+mod memory;
 mod msl;
 
 pub use adapters::devices;

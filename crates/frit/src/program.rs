@@ -84,7 +84,8 @@ impl Program {
         deadline: Option<Instant>,
     ) -> Result<Self> {
         profile.threads = Some(profile.thread_count()?);
-        profile.memory_limit = profile.memory_limit.or_else(machine_memory);
+        profile.memory_limit =
+            profile.memory_limit.or_else(|| backend.as_ref()?.memory_bytes()).or_else(machine_memory);
         let limits = Limits { memory: profile.memory_limit, deadline, ..Limits::default() };
         let is_onnx = matches!(model.source, Source::Onnx(_));
         let mut compiled = Compiled { model, device, profile, backend, general: None, variants: Mutex::default() };

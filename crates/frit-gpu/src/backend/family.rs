@@ -57,7 +57,7 @@ pub type Membership = Result<usize, String>;
 pub fn generate(
     program: &Program,
     device: (&Capabilities, Precision),
-    wants_candidates: bool,
+    options: kernels::Options,
 ) -> Result<(Vec<Family>, Vec<Membership>)> {
     let mut alike = FxHashMap::<_, Vec<usize>>::default();
     for (position, step) in program.steps.iter().enumerate() {
@@ -67,7 +67,7 @@ pub fn generate(
     groups.sort_unstable();
     let lowered = parallel::map(&groups, usize::MAX, |steps| {
         let step = &program.steps[steps[0]];
-        match kernels::lower(program, step, device, wants_candidates) {
+        match kernels::lower(program, step, device, options) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(Err(error.to_string())),
             outcome => outcome.map(|kernels| Ok(Family::new(steps.clone(), kernels))).context(|| step.label()),
         }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::{family, layout, precision};
 use crate::Capabilities;
-use crate::kernels::Code;
+use crate::kernels::{Code, Options};
 use crate::lang::Kernel;
 
 /// Inspecting one of its programs gives a step for each distinct kernel, with the source code as the kernel's text.
@@ -25,7 +25,8 @@ impl Listing {
     fn list(&self, mut program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
         let precision = precision::narrow(&mut program, self.precision);
         layout::turn_weights(&mut program, &self.capabilities, precision)?;
-        for family in family::generate(&program, (&self.capabilities, precision), true)?.0 {
+        let options = Options { wants_candidates: true, has_finite_filters: true };
+        for family in family::generate(&program, (&self.capabilities, precision), options)?.0 {
             for launch in family.kernels.launches {
                 let Code::Kernel(kernel) = launch.code else { continue };
                 let source = kernel.print(self.capabilities.language);

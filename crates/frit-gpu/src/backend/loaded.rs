@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use frit_compiler::plan::Planner;
 use frit_compiler::{Executable, Program};
-use frit_ir::Result;
+use frit_ir::{Op, Result};
 
 use super::family::{self, Family};
-use super::weights::Loader;
+use super::weights::{Loader, Uploaded};
 use super::{GpuBackend, Runner, Selection, layout, parallel, precision};
-use crate::{Buffer, Capabilities, Function, Gpu};
+use crate::kernels::Options;
+use crate::{Capabilities, Function, Gpu};
 
 /// How a step runs.
 pub enum Method {
@@ -34,7 +35,7 @@ pub struct Loaded {
     /// One for each step.
     pub methods: Vec<Method>,
     /// For each buffer, its elements if it is a weight.
-    pub weights: Vec<Option<Arc<Buffer>>>,
+    pub weights: Vec<Option<Arc<Uploaded>>>,
     /// The size of the weights, those of subprograms included.
     pub weight_bytes: usize,
     /// Whether any of its kernels can record a fault.
@@ -48,9 +49,9 @@ impl Loaded {
         let precision = precision::narrow(&mut program, backend.precision);
         layout::turn_weights(&mut program, &capabilities, precision)?;
 
-        let make_kernels = || -> Result<_> {
-            let (mut families, members) =
-                family::generate(&program, (&capabilities, precision), selection != Selection::First)?;
+        let make_kernels = |has_finite_filters| -> Result<_> {
+            let options = Options { wants_candidates: selection != Selection::First, has_finite_filters };
+            let (mut families, members) = family::generate(&program, (&capabilities, precision), options)?;
             if selection == Selection::Fastest {
                 families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
             }
@@ -61,8 +62,11 @@ impl Loaded {
         };
         let upload =
             || loader.upload(&program).inspect(|_| tracing::debug!("weights were sent after {:?}", start.elapsed()));
-        let (kernels, weights) = parallel::join(make_kernels, upload);
-        let (weights, (families, members)) = (weights?, kernels?);
+        let (kernels, weights) = parallel::join(|| make_kernels(true), upload);
+        let weights = weights?;
+        let filters = program.steps.iter().filter(|step| matches!(step.op, Op::Conv { .. } | Op::ConvTranspose { .. }));
+        let are_finite = filters.flat_map(|step| &weights[step.inputs[1].buffer.0]).all(|weight| weight.is_finite);
+        let (families, members) = if are_finite { kernels } else { make_kernels(false) }?;
         let can_fault = families.iter().flat_map(|family| &family.functions).any(Function::can_fault);
 
         let mut methods = Vec::new();

@@ -64,6 +64,10 @@ impl GpuBackend {
 }
 
 impl Backend for GpuBackend {
+    fn memory_bytes(&self) -> Option<usize> {
+        self.gpu.info().memory_bytes
+    }
+
     fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
         Ok(loaded::Loaded::new(program, self, &mut self.weights.loader(&self.gpu, limits))?)
     }

@@ -318,7 +318,7 @@ impl Runner {
         let found = match buffer.home {
             Home::Input(position) => self.terminals[position].clone(),
             Home::Output(position) => self.terminals[program.inputs.len() + position].clone(),
-            Home::Weight(_) => self.loaded.weights[id].as_deref().cloned(),
+            Home::Weight(_) => self.loaded.weights[id].as_ref().map(|weight| weight.buffer.clone()),
             Home::Arena => {
                 let bytes = byte_size(buffer.dtype, &[self.sizes.length(&buffer.count)?])?;
                 let place = self.bindings[buffer.segment].first().and_then(|binding| binding.places.get(&id));

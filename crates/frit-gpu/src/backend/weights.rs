@@ -1,5 +1,6 @@
 //! Computes weights on the host and uploads them, a few at a time, and shares them between the programs of one model.
 
+use std::ops::BitAnd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use frit_compiler::{Backend, Home, Options, Program, Weight, compile};
@@ -15,10 +16,17 @@ const IN_FLIGHT: usize = 8;
 /// A weight, and the type that it is stored in.
 type Key = (Weight, DType);
 
+/// A weight on the device.
+pub struct Uploaded {
+    pub buffer: Buffer,
+    /// Whether it holds no infinity and no NaN.
+    pub is_finite: bool,
+}
+
 /// What has been uploaded, for as long as some program holds it.
 pub struct Store {
     host: Box<dyn Backend>,
-    uploaded: Mutex<FxHashMap<Key, Weak<Buffer>>>,
+    uploaded: Mutex<FxHashMap<Key, Weak<Uploaded>>>,
 }
 
 /// The loading of one program and its subprograms.
@@ -36,7 +44,7 @@ impl Store {
         Self { host, uploaded: Mutex::default() }
     }
 
-    fn uploaded(&self) -> MutexGuard<'_, FxHashMap<Key, Weak<Buffer>>> {
+    fn uploaded(&self) -> MutexGuard<'_, FxHashMap<Key, Weak<Uploaded>>> {
         self.uploaded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -49,7 +57,7 @@ impl Store {
 impl Loader<'_> {
     /// For each buffer of `program`, its elements on the device if it is a weight.
     #[expect(clippy::mutable_key_type, reason = "an operator hashes its subgraphs by their addresses")]
-    pub fn upload(&mut self, program: &Program) -> Result<Vec<Option<Arc<Buffer>>>> {
+    pub fn upload(&mut self, program: &Program) -> Result<Vec<Option<Arc<Uploaded>>>> {
         let key = |buffer: &frit_compiler::Buffer| match &buffer.home {
             Home::Weight(weight) => Some((weight.clone(), buffer.dtype)),
             _ => None,
@@ -73,13 +81,14 @@ impl Loader<'_> {
         Ok(keys.iter().map(|key| key.as_ref().map(|key| Arc::clone(&uploaded[key]))).collect())
     }
 
-    fn upload_one(&self, key: &Key) -> Result<Arc<Buffer>> {
+    fn upload_one(&self, key: &Key) -> Result<Arc<Uploaded>> {
         self.limits.check_time()?;
         if let Some(known) = self.store.uploaded().get(key).and_then(Weak::upgrade) {
             return Ok(known);
         }
         let (weight, dtype) = key;
-        let buffer = Arc::new(self.gpu.upload(self.compute(weight, *dtype).context(|| "a constant")?.bytes())?);
+        let tensor = self.compute(weight, *dtype).context(|| "a constant")?;
+        let buffer = Arc::new(Uploaded { buffer: self.gpu.upload(tensor.bytes())?, is_finite: is_finite(&tensor) });
         weight.sources().for_each(Tensor::release);
         self.store.uploaded().insert(key.clone(), Arc::downgrade(&buffer));
         Ok(buffer)
@@ -104,5 +113,24 @@ impl Loader<'_> {
         runner.run(&|position| (&inputs[position]).into(), &mut outputs, self.limits)?;
         let [tensor] = outputs;
         Ok(tensor)
+    }
+}
+
+/// Whether no element of a type that kernels compute with has all the bits of its exponent set.
+fn is_finite(tensor: &Tensor) -> bool {
+    fn lacks<const N: usize, T: Copy + Eq + BitAnd<Output = T>>(
+        bytes: &[u8],
+        bits: T,
+        read: impl Fn([u8; N]) -> T,
+    ) -> bool {
+        // With no early exit, the loop is vectorized.
+        bytes.as_chunks().0.iter().fold(true, |all, &element| all & (read(element) & bits != bits))
+    }
+    match tensor.dtype() {
+        DType::F16 => lacks(tensor.bytes(), 0x7c00, u16::from_ne_bytes),
+        DType::BF16 => lacks(tensor.bytes(), 0x7f80, u16::from_ne_bytes),
+        DType::F32 => lacks(tensor.bytes(), f32::INFINITY.to_bits(), u32::from_ne_bytes),
+        DType::F64 => lacks(tensor.bytes(), f64::INFINITY.to_bits(), u64::from_ne_bytes),
+        _ => true,
     }
 }

@@ -16,6 +16,7 @@ mod map;
 mod operand;
 mod product;
 mod ranking;
+mod reducer;
 mod ring;
 mod rows;
 mod scan;
@@ -78,6 +79,15 @@ pub struct Kernels {
     pub scratch: Vec<TensorType>,
 }
 
+/// What may be assumed of a program, and what is wanted of its kernels.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether any candidate but the first could be taken.
+    pub wants_candidates: bool,
+    /// Whether no constant filter of a convolution holds an infinity or NaN.
+    pub has_finite_filters: bool,
+}
+
 /// The making of one step's [`Kernels`].
 pub struct Lowering<'a> {
     pub capabilities: &'a Capabilities,
@@ -88,8 +98,7 @@ pub struct Lowering<'a> {
     candidates: Vec<Candidate>,
     /// The calls of [`Lowering::candidates`] so far.
     offers: usize,
-    /// Whether any candidate but the first could be taken.
-    wants_candidates: bool,
+    options: Options,
     made: Kernels,
 }
 
@@ -98,11 +107,11 @@ pub fn lower(
     program: &Program,
     step: &Step,
     (capabilities, precision): (&Capabilities, Precision),
-    wants_candidates: bool,
+    options: Options,
 ) -> Result<Kernels> {
     let (conditions, candidates, made) = Default::default();
     let mut lowering =
-        Lowering { capabilities, precision, program, step, conditions, candidates, offers: 0, wants_candidates, made };
+        Lowering { capabilities, precision, program, step, conditions, candidates, offers: 0, options, made };
     let l = &mut lowering;
     match &step.op {
         Op::Map(expr) => map::map(l, expr, &step.inputs, &step.outputs[0]),
@@ -206,7 +215,7 @@ impl Lowering<'_> {
         self.offers += 1;
         for index in 0..count {
             let (launches, conditions) = (self.made.launches.len(), self.conditions.len());
-            if launches > start && !self.wants_candidates {
+            if launches > start && !self.options.wants_candidates {
                 break;
             }
             self.candidates.push(Candidate { offer, index });
@@ -228,7 +237,8 @@ impl Lowering<'_> {
     fn part(&mut self, step: &Step, write: impl FnOnce(&mut Lowering<'_>) -> Result<()>) -> Result<()> {
         let (conditions, candidates) = (self.conditions.clone(), self.candidates.clone());
         let made = std::mem::take(&mut self.made);
-        let mut part = Lowering { step, conditions, candidates, wants_candidates: false, made, ..*self };
+        let options = Options { wants_candidates: false, ..self.options };
+        let mut part = Lowering { step, conditions, candidates, options, made, ..*self };
         let outcome = write(&mut part);
         (self.offers, self.made) = (part.offers, part.made);
         outcome

@@ -10,6 +10,7 @@ use frit_ir::{DType, Dim, Reduction, Result, Scalar, Unary};
 
 use super::context::Context;
 use super::operand::{Ahead, Operand, Output};
+use super::reducer::Reducer;
 use super::team::{Team, Teams};
 use super::{Lowering, THREADS, wide};
 use crate::lang::Value;
@@ -30,8 +31,8 @@ struct Phase<'a> {
     parts: &'a Dim,
     /// The elements of each part but the last.
     length: &'a Dim,
-    /// For each fold, `[rows, parts]` of its values and of their positions.
-    partial: &'a [[View; 2]],
+    /// For each fold, `[rows, parts]` of each of its totals.
+    partial: &'a [Vec<View>],
 }
 
 /// The step's input, as rows.
@@ -75,11 +76,11 @@ struct Row<'a, 'k> {
     kept: Vec<(&'a Kept<'k>, Vec<Value<'k>>)>,
 }
 
-/// Adds the launches of `write`, which does this many `folds` of a row and then writes its result.
+/// Adds the launches of `write`, which does `folds` of a row, with totals of these types, and then writes its result.
 fn launch(
     l: &mut Lowering<'_>,
     name: &str,
-    (axes, folds): (&[usize], usize),
+    (axes, folds): (&[usize], &[&[DType]]),
     write: impl for<'a, 'k> Fn(&Row<'a, 'k>),
 ) -> Result<()> {
     let (x, processors) = (&l.step.inputs[0], l.capabilities.processors);
@@ -102,10 +103,10 @@ fn launch(
         }
         let length = rows.length.div_ceil(stride).div_ceil(wanted.maximum(1)).maximum(1) * stride;
         let parts = rows.length.div_ceil(&length);
-        let mut scratch = |dtype| l.scratch(dtype, &[rows.count.clone(), parts.clone()]);
-        let partial: Vec<_> = (0..folds).map(|_| [wide(rows.x.dtype), DType::U32].map(&mut scratch)).collect();
-        (0..=folds).try_for_each(|fold| {
-            let parts = if fold == folds && is_reduced { &Dim::ONE } else { &parts };
+        let mut scratch = |&dtype: &DType| l.scratch(dtype, &[rows.count.clone(), parts.clone()]);
+        let partial: Vec<_> = folds.iter().map(|totals| totals.iter().map(&mut scratch).collect()).collect();
+        (0..=folds.len()).try_for_each(|fold| {
+            let parts = if fold == folds.len() && is_reduced { &Dim::ONE } else { &parts };
             rows.launch(l, teams, Some(&Phase { fold, parts, length: &length, partial: &partial }), &write)
         })
     })
@@ -178,7 +179,7 @@ impl<'k> Row<'_, 'k> {
         self.kept.iter().for_each(|(kept, values)| k.when(kept.is_inside, || visit(kept.column, values, &kept.ahead)));
     }
 
-    /// `initial` joined with the `term` of each element and its column. Those have a value, and may have a position.
+    /// `initial` joined with the `term` of each element and its column. Those have a value for each total.
     fn join(
         &self,
         initial: Vec<Value<'k>>,
@@ -192,7 +193,7 @@ impl<'k> Row<'_, 'k> {
         let totals: Vec<_> = initial.iter().map(|&value| cx.k.variable(value)).collect();
         let current = || totals.iter().map(|total| total.get()).collect::<Vec<_>>();
         let add = |term: Vec<_>| totals.iter().zip(combine(&current(), &term)).for_each(|(total, new)| total.set(new));
-        match self.phase.filter(|phase| phase.fold > fold).map(|phase| &phase.partial[fold][..totals.len()]) {
+        match self.phase.filter(|phase| phase.fold > fold).map(|phase| &phase.partial[fold]) {
             Some(partial) => {
                 cx.k.repeat(self.team.member, cx.size(&partial[0].shape[1]), self.size, |part| {
                     add(partial
@@ -218,19 +219,19 @@ impl<'k> Row<'_, 'k> {
 
     /// The whole row's terms, combined.
     fn fold(&self, kind: Reduction, term: impl Fn(Value<'k>) -> Value<'k>) -> Value<'k> {
-        let identity = self.cx.k.constant(kind.identity(self.x.view.dtype).cast(self.dtype()));
-        let total =
-            self.join(vec![identity], |value, _| vec![term(value)], |a, b| vec![a[0].binary(kind.binary(), b[0])])[0];
-        if kind != Reduction::Mean {
-            return total;
-        }
-        total
-            / if total.dtype().is_float() {
-                self.cx.size(&self.rows.length)
-            } else {
-                self.cx.divisor(&self.rows.length)
-            }
-            .cast(total.dtype())
+        let reducer = Reducer::new(kind, self.x.view.dtype);
+        let total = self.join(
+            vec![reducer.identity(self.cx.k)],
+            |value, _| vec![reducer.total_of(term(value))],
+            |a, b| vec![reducer.combine(a[0], b[0])],
+        )[0];
+        if kind == Reduction::Mean { self.mean(total) } else { reducer.result(total) }
+    }
+
+    /// A sum over the row's length.
+    fn mean(&self, sum: Value<'k>) -> Value<'k> {
+        let length = &self.rows.length;
+        sum / if sum.dtype().is_float() { self.cx.size(length) } else { self.cx.divisor(length) }.cast(sum.dtype())
     }
 
     /// Runs `write` where `condition` holds, if this is the launch that writes the results.
@@ -257,21 +258,41 @@ impl<'k> Row<'_, 'k> {
 }
 
 pub fn reduce(l: &mut Lowering<'_>, kind: Reduction, axes: &[usize]) -> Result<()> {
-    launch(l, "reduction", (axes, 1), |row| row.write_one(row.fold(kind, |x| x).cast(row.x.view.dtype)))
+    let total = Reducer::new(kind, l.step.inputs[0].dtype).dtype();
+    launch(l, "reduction", (axes, &[&[total]]), |row| row.write_one(row.fold(kind, |x| x).cast(row.x.view.dtype)))
 }
 
+/// Centering takes the corrected two-pass algorithm of Chan, Golub and LeVeque. The first pass sums differences from the
+/// row's first element, so a constant row gives exactly 0. The second also measures the error of that mean.
 pub fn normalize(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar, center: bool) -> Result<()> {
-    launch(l, "normalisation", (axes, 1 + usize::from(center)), |row| {
-        let mean = center.then(|| row.fold(Reduction::Mean, |x| x));
-        let centered = |x| mean.map_or(x, |mean| x - mean);
-        let variance = row.fold(Reduction::Mean, |x| centered(x) * centered(x));
-        let scale = variance.like(1.0) / (variance + epsilon.to_f64()).unary(Unary::Sqrt);
-        row.write_each(|x| centered(x) * scale);
+    fn scale(variance: Value<'_>, epsilon: Scalar) -> Value<'_> {
+        variance.like(1.0) / (variance + epsilon.to_f64()).unary(Unary::Sqrt)
+    }
+    let dtype = wide(l.step.inputs[0].dtype);
+    if !center {
+        return launch(l, "normalization", (axes, &[&[dtype]]), |row| {
+            let scale = scale(row.fold(Reduction::Mean, |x| x * x), epsilon);
+            row.write_each(|x| x * scale);
+        });
+    }
+    launch(l, "normalization", (axes, &[&[dtype], &[dtype; 2]]), |row| {
+        let first = row.read(row.cx.k.index(0))[0];
+        let rough = first + row.fold(Reduction::Mean, |x| x - first);
+        let sums = row.join(
+            vec![first.like(0.0); 2],
+            |x, _| vec![x - rough, (x - rough) * (x - rough)],
+            |a, b| vec![a[0] + b[0], a[1] + b[1]],
+        );
+        let share = row.mean(first.like(1.0));
+        let error = sums[0] * share;
+        let scale = scale((sums[1] * share - error * error).max(0.0), epsilon);
+        row.write_each(|x| (x - rough - error) * scale);
     })
 }
 
 pub fn softmax(l: &mut Lowering<'_>, axis: usize, log: bool) -> Result<()> {
-    launch(l, "softmax", (&[axis], 2), |row| {
+    let totals = [Reduction::Max, Reduction::Sum].map(|kind| Reducer::new(kind, l.step.inputs[0].dtype).dtype());
+    launch(l, "softmax", (&[axis], &[&totals[..1], &totals[1..]]), |row| {
         let largest = row.fold(Reduction::Max, |x| x);
         let sum = row.fold(Reduction::Sum, |x| (x - largest).unary(Unary::Exp));
         let (shift, scale) = (sum.unary(Unary::Log), sum.like(1.0) / sum);
@@ -293,7 +314,8 @@ pub fn arg_reduce(l: &mut Lowering<'_>, axis: usize, largest: bool, last: bool) 
         let wins = is_beyond | is_level & if last { new[1].gt(old[1]) } else { new[1].lt(old[1]) };
         vec![wins.select(new[0], old[0]), wins.select(new[1], old[1])]
     }
-    launch(l, "search", (&[axis], 1), |row| {
+    let totals = [wide(l.step.inputs[0].dtype), DType::U32];
+    launch(l, "search", (&[axis], &[&totals]), |row| {
         let first = row.cx.k.index(0);
         let best =
             row.join(vec![row.read(first)[0], first], |value, at| vec![value, at], |a, b| better(a, b, largest, last));

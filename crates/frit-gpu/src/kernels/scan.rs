@@ -3,8 +3,9 @@
 use frit_compiler::View;
 use frit_ir::{Dim, Reduction, Result};
 
+use super::reducer::Reducer;
 use super::team::Exchange;
-use super::{Lowering, THREADS, wide};
+use super::{Lowering, THREADS};
 
 /// The elements that a thread takes in a long line.
 const RUN: usize = 8;
@@ -23,12 +24,12 @@ pub fn scan(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View, axis
             return in_blocks(l, kind, &x, &output);
         }
         l.for_each("scan, a thread for each line", (&Dim::product(&x.shape[..last]), 1), |cx, line| {
-            let (source, target, dtype) = (cx.operand(&x, 1), cx.operand(&output, 1), wide(x.dtype));
-            let total = cx.k.variable(cx.k.constant(kind.identity(x.dtype).cast(dtype)));
+            let (source, target, reducer) = (cx.operand(&x, 1), cx.operand(&output, 1), Reducer::new(kind, x.dtype));
+            let total = cx.k.variable(reducer.identity(cx.k));
             cx.k.repeat(0, cx.size(&x.shape[last]), 1, |at| {
                 let position = [(0..last, line), (last..last + 1, at)];
-                total.set(total.get().binary(kind.binary(), source.read(&position)[0].cast(dtype)));
-                target.write(&position, &[total.get()]);
+                total.set(reducer.combine(total.get(), reducer.total_of(source.read(&position)[0])));
+                target.write(&position, &[reducer.result(total.get())]);
             });
         })
     })
@@ -36,7 +37,8 @@ pub fn scan(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View, axis
 
 /// A group takes each block of a line. One pass finds the blocks' totals, and the next starts each from those before it.
 fn in_blocks(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View) -> Result<()> {
-    let (last, dtype, function) = (x.rank() - 1, wide(x.dtype), kind.binary());
+    let reducer = Reducer::new(kind, x.dtype);
+    let (last, dtype, function) = (x.rank() - 1, reducer.dtype(), kind.binary());
     let (lines, length) = (Dim::product(&x.shape[..last]), &x.shape[last]);
     let blocks = length.div_ceil(THREADS * RUN);
     let totals = l.scratch(dtype, &[&lines * &blocks]);
@@ -44,14 +46,14 @@ fn in_blocks(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View) -> 
         l.launch("scan in blocks", THREADS, |cx| {
             let (k, [line, block]) = (cx.k, cx.split(cx.k.group(), [&lines, &blocks]));
             let (source, totals, team) = (cx.operand(x, 1), cx.operand(&totals, 1), Exchange::new(cx, THREADS, 1));
-            let identity = k.constant(kind.identity(x.dtype).cast(dtype));
+            let identity = reducer.identity(k);
             let place = |step: usize| {
                 let at = (block * THREADS + k.thread()) * RUN + step;
                 (at.lt(cx.size(length)), [(0..last, line), (last..last + 1, at)])
             };
             let mut running = vec![identity];
             for (is_inside, position) in (0..RUN).map(place) {
-                let value = k.guarded(is_inside, &[identity], || vec![source.read(&position)[0].cast(dtype)])[0];
+                let value = k.guarded(is_inside, &[identity], || vec![reducer.total_of(source.read(&position)[0])])[0];
                 running.push(running[running.len() - 1].binary(function, value));
             }
             if !is_final {
@@ -78,7 +80,9 @@ fn in_blocks(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View) -> 
             }
             let (before, target) = (earlier.binary(function, from_below(inclusive, 1)), cx.operand(output, 1));
             for (step, (is_inside, position)) in (0..RUN).map(place).enumerate() {
-                k.when(is_inside, || target.write(&position, &[before.binary(function, running[step + 1])]));
+                k.when(is_inside, || {
+                    target.write(&position, &[reducer.result(before.binary(function, running[step + 1]))])
+                });
             }
             &lines * &blocks
         })

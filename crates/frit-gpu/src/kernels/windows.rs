@@ -1,19 +1,27 @@
-//! Convolutions and pools, with channels last. A convolution is a product whose left side is gathered as it is read.
+//! Convolutions and pools, with channels last. A convolution is an implicit GEMM, which gathers its A as it reads it.
 
 use std::ops::Range;
 
 use frit_compiler::View;
-use frit_ir::{Dim, Reduction, Result, Window};
+use frit_ir::{DType, Dim, Reduction, Result, Window, ensure};
 
 use super::context::Context;
 use super::product::Product;
+use super::reducer::Reducer;
+use super::team::Exchange;
 use super::tile::Factor;
 use super::unfold::Unfolding;
-use super::{Lowering, wide};
+use super::{Lowering, THREADS, wide};
 use crate::lang::Value;
 
 /// A window of up to this many taps is unrolled.
 const UNROLLED_TAPS: usize = 9;
+
+/// A GEMM is not worth it where all but one in this many taps miss the input.
+const SPARSE_TAPS: usize = 32;
+
+/// With strides, dilations and pads up to this, no position wraps around 32 bits and back into the input.
+const MOST_REACH: usize = 1 << 28;
 
 /// Finds the pixels of the input that each pixel of the result is made from.
 #[derive(Clone)]
@@ -28,15 +36,14 @@ pub struct Sliding {
 }
 
 impl Sliding {
-    fn new(l: &Lowering<'_>, window: &Window, taps: Vec<Dim>, is_transposed: bool) -> Self {
+    fn new(l: &Lowering<'_>, window: &Window, taps: Vec<Dim>, is_transposed: bool) -> Result<Self> {
+        let pads = window.pads.iter().flat_map(|(before, after)| [before, after]).filter_map(Dim::as_const);
+        let steps = window.strides.iter().chain(&window.dilations).copied();
+        let fits = pads.map(|pad| pad.unsigned_abs() as usize).chain(steps).all(|reach| reach <= MOST_REACH);
+        ensure!(fits, Unsupported, "a window reaches further than a kernel can address");
         let (x, output, last) = (&l.step.inputs[0], &l.step.outputs[0], taps.len() + 1);
-        Self {
-            window: window.clone(),
-            is_transposed,
-            taps,
-            input: x.shape[1..last].to_vec(),
-            output: output.shape[..last].to_vec(),
-        }
+        let (input, output) = (x.shape[1..last].to_vec(), output.shape[..last].to_vec());
+        Ok(Self { window: window.clone(), is_transposed, taps, input, output })
     }
 
     pub fn pixels(&self) -> Dim {
@@ -78,49 +85,148 @@ impl Sliding {
         (position, is_inside)
     }
 
+    /// Whether some taps may miss the input.
+    fn has_gaps(&self) -> bool {
+        self.is_transposed || self.window.pads.iter().any(|(before, after)| *before != 0 || *after != 0)
+    }
+
+    /// Along one axis, the most positions of the input under a window, if they are fewer than its taps.
+    fn few_sources(&self, axis: usize) -> Option<usize> {
+        let (taps, length) = (self.taps[axis].as_usize()?, self.input[axis].as_usize());
+        let spanned =
+            taps.saturating_sub(1).saturating_mul(self.window.dilations[axis]) / self.window.strides[axis] + 1;
+        length.into_iter().chain(self.is_transposed.then_some(spanned)).min().filter(|&sources| sources < taps)
+    }
+
+    /// Along each axis, how many taps [`Sliding::for_each_tap`] tries.
+    fn tries(&self) -> Vec<Dim> {
+        (0..self.taps.len()).map(|axis| self.few_sources(axis).map_or(self.taps[axis].clone(), Dim::from)).collect()
+    }
+
+    /// Calls `visit` with some taps of a pixel, among them all that meet the input, and with the [`Sliding::source`] of
+    /// each. Where a window has more taps than sources, it goes by those.
+    fn for_each_tap<'k>(
+        &self,
+        cx: &Context<'k>,
+        pixel: Value<'k>,
+        visit: impl Fn(Value<'k>, Vec<(Range<usize>, Value<'k>)>, Value<'k>),
+    ) {
+        let (k, tries) = (cx.k, self.tries());
+        let attempt = |number| {
+            let (mut tap, mut is_tap, coordinates) = (k.index(0), k.constant(true), cx.unravel(pixel, &self.output));
+            for (axis, mut own) in cx.unravel(number, &tries).into_iter().enumerate() {
+                let taps = cx.size(&self.taps[axis]);
+                if self.few_sources(axis).is_some() {
+                    let (at, before) = (coordinates[axis + 1], cx.size(&self.window.pads[axis].0));
+                    let (stride, dilation) = (self.window.strides[axis], self.window.dilations[axis]);
+                    // A negative reach wraps to one far beyond the last tap.
+                    let reach = if self.is_transposed {
+                        let last = ((at + before) / stride).min(cx.size(&(&self.input[axis] - 1)));
+                        at + before - (last - own) * stride
+                    } else {
+                        own + before - at * stride
+                    };
+                    own = reach / dilation;
+                    is_tap = is_tap & (reach % dilation).eq(0) & own.lt(taps);
+                }
+                tap = tap * taps + own;
+            }
+            let tap = is_tap.select(tap, 0);
+            let (position, is_inside) = self.source(cx, pixel, tap);
+            visit(tap, position, is_tap & is_inside);
+        };
+        match Dim::product(&tries).as_usize().filter(|&count| count <= UNROLLED_TAPS) {
+            Some(count) => (0..count).for_each(|number| attempt(k.index(number))),
+            None => k.repeat(0, cx.size(&Dim::product(&tries)), 1, attempt),
+        }
+    }
+
     /// Gives each thread a few channels of one pixel, which it combines over the taps that meet the input.
     fn per_channel(&self, l: &mut Lowering<'_>, name: &str, kind: Reduction, filters: Option<&View>) -> Result<()> {
         let (x, output, last) = (&l.step.inputs[0], &l.step.outputs[0], self.output.len());
-        let (lanes, taps, dtype) = (l.row_lanes(output), Dim::product(&self.taps), wide(x.dtype));
+        let (lanes, dtype, reducer) = (l.row_lanes(output), wide(x.dtype), Reducer::new(kind, x.dtype));
         l.for_each(name, (&Dim::product(&output.shape), lanes), |cx, at| {
             let (k, [pixel, channel]) = (cx.k, cx.split(at, [&self.pixels(), &output.shape[last]]));
             let (source, filters) = (cx.operand(x, lanes), filters.map(|view| cx.operand_along(view, 0, lanes)));
-            let totals: Vec<_> =
-                (0..lanes).map(|_| k.variable(k.constant(kind.identity(x.dtype).cast(dtype)))).collect();
-            let visit = |tap| {
-                let (mut position, is_inside) = self.source(cx, pixel, tap);
+            let totals: Vec<_> = (0..lanes).map(|_| k.variable(reducer.identity(k))).collect();
+            self.for_each_tap(cx, pixel, |tap, mut position, is_inside| {
                 position.push((last..last + 1, channel));
                 let values = source.load_or_first(source.locate(&position), is_inside);
                 let weights = filters.as_ref().map(|filters| filters.read(&[(0..1, channel), (1..last, tap)]));
                 for (lane, (total, value)) in totals.iter().zip(values).enumerate() {
                     let combined = match &weights {
                         Some(weights) => value.cast(dtype).fma(weights[lane].cast(dtype), total.get()),
-                        None => total.get().binary(kind.binary(), value.cast(dtype)),
+                        None => reducer.combine(total.get(), reducer.total_of(value)),
                     };
                     total.set(is_inside.select(combined, total.get()));
                 }
-            };
-            match taps.as_usize().filter(|&taps| taps <= UNROLLED_TAPS) {
-                Some(taps) => (0..taps).for_each(|tap| visit(k.index(tap))),
-                None => k.repeat(0, cx.size(&taps), 1, visit),
-            }
-            cx.output(lanes).write_flat(at, &totals.iter().map(|total| total.get().cast(x.dtype)).collect::<Vec<_>>());
+            });
+            let results: Vec<_> = totals.iter().map(|total| reducer.result(total.get()).cast(x.dtype)).collect();
+            cx.output(lanes).write_flat(at, &results);
+        })
+    }
+
+    /// Writes one element of a convolution's result, summed over the taps that meet the input. `filters` are
+    /// [`grouped_filters`].
+    fn convolve_one<'k>(&self, cx: &Context<'k>, filters: &View, pixel: Value<'k>, channel: Value<'k>) {
+        let (k, x, last) = (cx.k, &cx.lowering.step.inputs[0], self.output.len());
+        let (source, weights, dtype) = (cx.operand(x, 1), cx.operand(filters, 1), wide(x.dtype));
+        let (inputs, sum) = (cx.size(&filters.shape[last + 1]), k.variable(k.index(0).cast(dtype)));
+        let first = channel / cx.divisor(&filters.shape[1]) * inputs;
+        self.for_each_tap(cx, pixel, |tap, position, is_inside| {
+            k.repeat(0, is_inside.select(inputs, 0), 1, |input| {
+                let value = source.read(&[&position[..], &[(last..last + 1, first + input)]].concat())[0];
+                let weight = weights.read(&[(0..2, channel), (2..last + 1, tap), (last + 1..last + 2, input)])[0];
+                sum.set(value.cast(dtype).fma(weight.cast(dtype), sum.get()));
+            });
+        });
+        cx.output(1).write(&[(0..last, pixel), (last..last + 1, channel)], &[sum.get().cast(x.dtype)]);
+    }
+
+    /// A GEMM reads zeros for the taps that miss the input, which gives NaN with a weight that is not finite. Each group
+    /// looks for such a weight in one filter, and if there is one, computes that channel again.
+    fn redo_infinite_filters(&self, l: &mut Lowering<'_>, filters: &View) -> Result<()> {
+        l.launch("check of the filters", THREADS, |cx| {
+            let (k, weights, found) = (cx.k, cx.operand(filters, 1), cx.k.variable(cx.k.index(0)));
+            k.repeat(k.thread(), cx.size(&Dim::product(&filters.shape[2..])), THREADS, |at| {
+                let weight = weights.read(&[(0..2, k.group()), (2..filters.rank(), at)])[0];
+                found.set(found.get() | (!weight.is_finite()).cast(DType::U32));
+            });
+            k.return_if(Exchange::new(cx, THREADS, 1).reduce(vec![found.get()], |a, b| a | b)[0].eq(0));
+            k.repeat(k.thread(), cx.size(&self.pixels()), THREADS, |pixel| {
+                self.convolve_one(cx, filters, pixel, k.group());
+            });
+            Dim::product(&filters.shape[..2])
         })
     }
 }
 
 pub fn pool(l: &mut Lowering<'_>, kind: Reduction, taps: &[usize], window: &Window) -> Result<()> {
-    Sliding::new(l, window, taps.iter().map(|&taps| taps.into()).collect(), false).per_channel(l, "pool", kind, None)
+    Sliding::new(l, window, taps.iter().map(|&taps| taps.into()).collect(), false)?.per_channel(l, "pool", kind, None)
 }
 
 pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_transposed: bool) -> Result<()> {
-    let (x, w, last) = (&l.step.inputs[0], &l.step.inputs[1], l.step.inputs[0].rank() - 1);
-    let sliding = Sliding::new(l, window, w.shape[1..last].to_vec(), is_transposed);
+    let (w, output, last) = (&l.step.inputs[1], &l.step.outputs[0], l.step.inputs[0].rank() - 1);
+    let sliding = Sliding::new(l, window, w.shape[1..last].to_vec(), is_transposed)?;
     if w.shape[last] == 1 && w.shape[0] == groups as i64 && groups > 1 {
         return sliding.per_channel(l, "depthwise", Reduction::Sum, Some(w));
     }
-    let Some(unfolding) = Unfolding::of(l, window).filter(|_| groups == 1 && !is_transposed) else {
-        return as_product(l, [x, w], sliding, groups);
+    let filters = grouped_filters(w, groups, is_transposed);
+    if (Dim::product(&sliding.tries()) * SPARSE_TAPS).is_at_most(&Dim::product(&sliding.taps)) {
+        return l.for_each("only the taps that meet the input", (&Dim::product(&output.shape), 1), |cx, at| {
+            let [pixel, channel] = cx.split(at, [&sliding.pixels(), &output.shape[last]]);
+            sliding.convolve_one(cx, &filters, pixel, channel);
+        });
+    }
+    implicit_gemm(l, &sliding, groups)?;
+    let is_known_finite = !w.dtype.is_float() || l.options.has_finite_filters && l.program.weight(w).is_some();
+    if is_known_finite || !sliding.has_gaps() { Ok(()) } else { sliding.redo_infinite_filters(l, &filters) }
+}
+
+fn implicit_gemm(l: &mut Lowering<'_>, sliding: &Sliding, groups: usize) -> Result<()> {
+    let (x, w, last) = (&l.step.inputs[0], &l.step.inputs[1], l.step.inputs[0].rank() - 1);
+    let Some(unfolding) = Unfolding::of(l, &sliding.window).filter(|_| groups == 1 && !sliding.is_transposed) else {
+        return as_product(l, [x, w], sliding.clone(), groups);
     };
     l.candidates(2, |l, index| {
         if index == 1 {
@@ -134,12 +240,7 @@ pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_tran
 
 fn as_product(l: &mut Lowering<'_>, [x, w]: [&View; 2], sliding: Sliding, groups: usize) -> Result<()> {
     let last = x.rank() - 1;
-    // The filters become `[groups, outputs, taps.., inputs]`.
-    let mut order: Vec<_> = (0..last + 2).collect();
-    if sliding.is_transposed {
-        order.swap(1, last + 1);
-    }
-    let right = Factor { view: in_groups(w, 0, groups).transpose(&order), line_axes: 1..2, window: None };
+    let right = Factor { view: grouped_filters(w, groups, sliding.is_transposed), line_axes: 1..2, window: None };
     let (x, depth) = (in_groups(x, last, groups), Dim::product(&right.view.shape[2..]));
     let left = if sliding.is_pointwise() {
         let order: Vec<_> = [last].into_iter().chain(0..last).chain([last + 1]).collect();
@@ -148,6 +249,15 @@ fn as_product(l: &mut Lowering<'_>, [x, w]: [&View; 2], sliding: Sliding, groups
         Factor { view: x, line_axes: 0..last, window: Some(sliding) }
     };
     Product { left, right, batch: groups.into(), depth, is_grouped: true }.lower(l)
+}
+
+/// The filters as `[groups, outputs, taps.., inputs]`.
+fn grouped_filters(w: &View, groups: usize, is_transposed: bool) -> View {
+    let mut order: Vec<_> = (0..=w.rank()).collect();
+    if is_transposed {
+        order.swap(1, w.rank());
+    }
+    in_groups(w, 0, groups).transpose(&order)
 }
 
 /// `view` with one axis split in two: the groups, and the members of each.

@@ -144,8 +144,8 @@ pub(crate) enum Function {
     Read,
     /// `2^x` within a few units in the last place.
     FastExp2,
-    /// A quotient within a few units in the last place.
-    FastDiv,
+    /// `a / (1 + e^b)` within a few units in the last place.
+    OverOnePlusExp,
     /// `log(1 + x)`.
     Log1p,
     /// Two `f32`s, rounded to nearest, as the low and the high `f16` of a word.

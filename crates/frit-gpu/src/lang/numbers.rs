@@ -80,9 +80,8 @@ impl<'k> Value<'k> {
             return self;
         }
         let x = self.widened();
-        let over_one_plus_exp = |top: Self, exponent: Self| {
-            self.k.apply(Function::FastDiv, x.dtype, &[top, exponent.unary(Unary::Exp) + 1.0])
-        };
+        let over_one_plus_exp =
+            |top: Self, exponent: Self| self.k.apply(Function::OverOnePlusExp, x.dtype, &[top, exponent]);
         let result = match function {
             Unary::IsNan => return x.call(Function::Unary(function), DType::Bool),
             Unary::Neg if x.dtype.is_integer() => x.like(0) - x,
@@ -98,6 +97,13 @@ impl<'k> Value<'k> {
             _ => x.call(Function::Unary(function), x.dtype),
         };
         result.narrowed(self.dtype)
+    }
+
+    /// Whether this float is neither infinite nor NaN, by its bits.
+    #[must_use]
+    pub fn is_finite(self) -> Self {
+        let (x, infinity) = (self.widened(), self.widened().like(f64::INFINITY));
+        (x.encode(x.dtype) << 1).lt(infinity.encode(x.dtype) << 1)
     }
 
     /// The share of a standard normal distribution that lies below this `f32`, in half the work of an error function.

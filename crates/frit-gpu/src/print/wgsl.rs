@@ -70,7 +70,7 @@ impl Dialect for Wgsl<'_> {
             DType::U64 => format!("{value}lu"),
             DType::I64 if value == Scalar::lowest(DType::I64) => "i64(-9223372036854775807 - 1)".to_owned(),
             DType::F32 if value.to_f64().is_finite() => format!("({value}f)"),
-            // A constant expression may not be infinite or NaN.
+            // A constant may not be infinite or NaN, and a compiler that could see one would take its use for dead code.
             DType::F32 => format!("frit_float({:#x}u)", value.bits()),
             dtype => format!("{dtype}({value})"),
         }
@@ -85,11 +85,14 @@ impl Dialect for Wgsl<'_> {
         match function {
             Function::Unary(Unary::Neg) => format!("-{a}"),
             Function::Unary(Unary::Not) => format!("{}{a}", if to == DType::Bool { '!' } else { '~' }),
-            Function::Unary(
-                function @ (Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Sqrt | Unary::Exp),
-            ) => format!("{}({a})", function.name()),
+            Function::Unary(function @ (Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round)) => {
+                format!("{}({a})", function.name())
+            }
             Function::Unary(function) => format!("frit_{}({a})", function.name()),
             Function::Binary(Binary::Div) if to.is_float() => format!("frit_div({list})"),
+            Function::Binary(function @ (Binary::Eq | Binary::Lt | Binary::Le)) if from.is_float() => {
+                format!("frit_{}({list})", function.name())
+            }
             Function::Binary(function @ (Binary::Min | Binary::Max)) => format!("{}({list})", function.name()),
             Function::Binary(function) => match operator(function, from) {
                 Some(sign) => format!("{a} {sign} {}", args[1]),
@@ -104,8 +107,8 @@ impl Dialect for Wgsl<'_> {
             Function::Bitcast => format!("bitcast<{to}>({a})"),
             // A kernel that takes an address needs tensor cores, and is never given to a device that reads WGSL.
             Function::Read | Function::Address(_) => a.clone(),
-            Function::FastExp2 => format!("exp2({a})"),
-            Function::FastDiv => format!("{a} / {}", args[1]),
+            Function::FastExp2 => format!("frit_exp2({a})"),
+            Function::OverOnePlusExp => format!("frit_over_one_plus_exp({list})"),
             Function::Log1p => format!("frit_log1p({a})"),
             Function::PackHalves => format!("frit_half({a}) | (frit_half({}) << 16u)", args[1]),
             Function::PackBrainFloats => format!("frit_brain_float({a}) | (frit_brain_float({}) << 16u)", args[1]),

@@ -11,6 +11,8 @@ pub struct Group<'a> {
     kernel: &'a Kernel,
     pub command: &'a Command,
     position: u32,
+    /// Whether a float that is infinite or NaN is an error.
+    is_fast_math: bool,
     /// For each local, its bits in each thread.
     registers: Vec<u64>,
     has_returned: Vec<bool>,
@@ -18,12 +20,13 @@ pub struct Group<'a> {
     pub pending: Pending,
 }
 
-pub fn run(kernel: &Kernel, command: &Command, position: u32) -> Result<()> {
+pub fn run(kernel: &Kernel, command: &Command, position: u32, is_fast_math: bool) -> Result<()> {
     let threads = kernel.threads();
     let mut group = Group {
         kernel,
         command,
         position,
+        is_fast_math,
         registers: vec![0; kernel.locals.len() * threads],
         has_returned: vec![false; threads],
         shared: Shared::new(kernel.interface.shared_words),
@@ -150,6 +153,9 @@ impl Group<'_> {
         let arg = |position: usize| Scalar::from_bits(self.kernel.dtype(args[position]), bits(position));
         let (float, rounded) = (|position| arg(position).to_f64(), |value| Scalar::from_f64(to, value).bits());
         let packed = |dtype| arg(0).cast(dtype).bits() | arg(1).cast(dtype).bits() << 16;
+        let is_finite = |position| !arg(position).dtype().is_float() || float(position).is_finite();
+        let is_allowed = !self.is_fast_math || (0..args.len()).all(is_finite);
+        ensure!(is_allowed, Device, "{function:?} is given a float that is not finite");
         Ok(match function {
             Function::Unary(function) => eval::unary(function, arg(0))?.bits(),
             Function::Binary(Binary::Min) if to.is_float() => rounded(float(0).min(float(1))),
@@ -163,7 +169,7 @@ impl Group<'_> {
             Function::Convert => arg(0).cast(to).bits(),
             Function::Bitcast | Function::Read => bits(0),
             Function::FastExp2 => rounded(float(0).exp2()),
-            Function::FastDiv => rounded(float(0) / float(1)),
+            Function::OverOnePlusExp => rounded(float(0) / (1.0 + float(1).exp())),
             Function::Log1p => rounded(float(0).ln_1p()),
             Function::PackHalves => packed(DType::F16),
             Function::PackBrainFloats => packed(DType::BF16),

@@ -18,7 +18,10 @@ use crate::library::LibraryProduct;
 use crate::{Capabilities, DeviceInfo, Driver, Language};
 
 /// A simulated GPU with the capabilities of an H100.
-pub struct Simulator(DeviceInfo);
+pub struct Simulator {
+    info: DeviceInfo,
+    is_fast_math: bool,
+}
 
 struct Allocation(Mutex<Vec<u8>>);
 
@@ -32,18 +35,28 @@ impl Default for Simulator {
     fn default() -> Self {
         let (name, api) = ("simulated GPU".to_owned(), "simulator".to_owned());
         let capabilities = Capabilities { library_products: Some(1 << 30), ..Capabilities::typical(Language::Cuda) };
-        Self(DeviceInfo { identity: Some(name.clone()), name, api, memory_bytes: None, capabilities })
+        let info = DeviceInfo { identity: Some(name.clone()), name, api, memory_bytes: None, capabilities };
+        Self { info, is_fast_math: false }
     }
 }
 
-fn run(commands: &[Command]) -> Result<()> {
+impl Simulator {
+    /// One with the capabilities of a GPU under wgpu. A kernel fails if it computes with a float that is infinite or NaN,
+    /// which a compiler with fast math may assume that none does.
+    pub fn fast_math() -> Self {
+        let info = DeviceInfo { capabilities: Capabilities::typical(Language::Wgsl), ..Self::default().info };
+        Self { info, is_fast_math: true }
+    }
+}
+
+fn run(commands: &[Command], is_fast_math: bool) -> Result<()> {
     for command in commands {
         if let Some(product) = command.function.downcast_ref() {
             library::multiply(product, command)?;
             continue;
         }
         let kernel = downcast(&command.function)?;
-        (0..command.groups).try_for_each(|group| group::run(kernel, command, group))?;
+        (0..command.groups).try_for_each(|group| group::run(kernel, command, group, is_fast_math))?;
     }
     Ok(())
 }
@@ -54,7 +67,7 @@ fn span(bytes: &mut [u8], offset: usize, length: usize) -> Result<&mut [u8]> {
 
 impl Driver for Simulator {
     fn info(&self) -> &DeviceInfo {
-        &self.0
+        &self.info
     }
 
     fn allocate(&self, bytes: usize) -> Result<Handle> {
@@ -82,7 +95,7 @@ impl Driver for Simulator {
     }
 
     unsafe fn launch(&self, commands: &[Command]) -> Result<()> {
-        run(commands)
+        run(commands, self.is_fast_math)
     }
 
     fn record(&self, commands: &[Command]) -> Result<Handle> {
@@ -90,7 +103,7 @@ impl Driver for Simulator {
     }
 
     unsafe fn replay(&self, recording: &Handle) -> Result<()> {
-        run(downcast::<Vec<Command>>(recording)?)
+        run(downcast::<Vec<Command>>(recording)?, self.is_fast_math)
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -54,8 +54,7 @@ fn functions_of_two_values() {
     case.is_relative = true;
     for dtype in [DType::F32, DType::I8, DType::I64, DType::U32, DType::Bool] {
         let values = awkward(dtype);
-        // A remainder by a tiny float magnifies the quotient's last bit.
-        let divisors: Vec<_> = values.iter().copied().filter(|value| value.to_f64().abs() >= 0.5).collect();
+        let divisors: Vec<_> = values.iter().copied().filter(|value| value.to_f64() != 0.0).collect();
         let a = case.given(tensor(&[values.len(), 1], &values), &[]);
         let [b, divisor] = [&values, &divisors].map(|values| case.given(tensor(&[1, values.len()], values), &[]));
         for &function in Binary::ALL.iter().filter(|function| function.result(dtype, dtype).is_ok()) {
@@ -64,6 +63,25 @@ fn functions_of_two_values() {
             let y = case.graph.binary(function, a, if divides { divisor } else { b }).unwrap();
             case.output(y);
         }
+    }
+    case.check();
+}
+
+#[test]
+fn functions_at_the_ends_of_the_range() {
+    let mut case = Case::new();
+    case.is_relative = true;
+    let sizes = [0.0f32, 1e-30, 0.3, 1.0, 3.0, 7.0, 65.0, 89.0, 16_777_215.0, 1e13, 1e20, 2e38, f32::MAX];
+    let values: Vec<_> = sizes.iter().flat_map(|&size| [size, -size]).map(Scalar::from).collect();
+    let (a, b) = (case.given(tensor(&[26, 1], &values), &[]), case.given(tensor(&[1, 26], &values), &[]));
+    for &function in Unary::ALL.iter().filter(|function| function.result(DType::F32).is_ok()) {
+        // The last bit of a large angle is worth many turns.
+        if !matches!(function, Unary::Sin | Unary::Cos | Unary::Tan) {
+            case.graph.unary(function, a).map(|y| case.output(y)).unwrap();
+        }
+    }
+    for function in [Binary::Pow, Binary::Rem, Binary::Div, Binary::Lt, Binary::Le, Binary::Eq] {
+        case.graph.binary(function, a, b).map(|y| case.output(y)).unwrap();
     }
     case.check();
 }

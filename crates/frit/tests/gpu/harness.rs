@@ -1,6 +1,6 @@
 use std::any::Any;
 use std::collections::HashSet;
-use std::io::Write;
+use std::ops::Deref;
 use std::sync::{LazyLock, Mutex};
 
 use frit_compiler::{Backend, Engine, Options, Precision, Report, Runner, compile};
@@ -19,13 +19,28 @@ pub fn unless_missing<T>(name: &str, found: Result<T>) -> Option<T> {
     let is_required = std::env::var("FRIT_TEST_REQUIRE").is_ok_and(|names| names.split(',').any(|other| other == name));
     let note = |error: &_| {
         assert!(!is_required, "{name} is required: {error}");
-        // The test runner would hide what `eprintln!` prints.
-        _ = writeln!(std::io::stderr(), "skipping the tests on {name}: {error}");
+        eprintln!("skipping the tests on {name}: {error}");
     };
     found.inspect_err(note).ok()
 }
 
-pub static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
+/// The GPUs that this machine has. A test that looks at them and finds none is skipped.
+pub static GPUS: Gpus = Gpus;
+
+pub struct Gpus;
+
+impl Deref for Gpus {
+    type Target = [Gpu];
+
+    fn deref(&self) -> &[Gpu] {
+        if OPEN.is_empty() {
+            crate::skip("there is no GPU");
+        }
+        &OPEN
+    }
+}
+
+static OPEN: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
     let cuda = unless_missing("cuda", Cuda::open(0)).map(|driver| Box::new(driver) as Box<dyn Driver>);
     let wgpu = unless_missing("wgpu", Wgpu::open(0)).map(|driver| Box::new(driver) as Box<dyn Driver>);
     cuda.into_iter()
@@ -37,10 +52,10 @@ pub static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
 /// What runs the kernels for tensor cores: a GPU that has them all, or else the simulator.
 static HOPPER: LazyLock<Gpu> = LazyLock::new(|| {
     let simulated = || Gpu::new(Box::new(Simulator::default()), CacheOptions { disk: None, ..CacheOptions::default() });
-    GPUS.iter().find(|gpu| gpu.capabilities().has_warpgroups()).cloned().unwrap_or_else(simulated)
+    OPEN.iter().find(|gpu| gpu.capabilities().has_warpgroups()).cloned().unwrap_or_else(simulated)
 });
 
-pub static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| unless_missing("nvrtc", Nvrtc::find(i32::MAX)));
+pub static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| unless_missing("nvrtc", Nvrtc::find(i32::MAX, 90)));
 
 pub fn backend(gpu: &Gpu, precision: Precision) -> GpuBackend {
     GpuBackend::new(gpu.clone(), Box::new(Cpu::new(Isa::from_env().unwrap(), 1)), precision)
@@ -169,6 +184,13 @@ impl Case {
         self.check_on(std::slice::from_ref(&HOPPER), &[Language::Cuda], adjust)
     }
 
+    /// Checks it on a simulated GPU whose kernels fail if they compute with an infinity or NaN.
+    #[track_caller]
+    pub fn check_with_fast_math(&self) -> Vec<Report> {
+        let gpu = Gpu::new(Box::new(Simulator::fast_math()), CacheOptions { disk: None, ..CacheOptions::default() });
+        self.check_on(&[gpu], &[], |_| ())
+    }
+
     /// Asserts that it agrees with the evaluator, with every candidate kernel and with the fastest, and that launching,
     /// recording and replaying give the same bits.
     #[track_caller]
@@ -215,7 +237,7 @@ impl Case {
     fn compile_sources(&self, capabilities: Capabilities) {
         static SEEN: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
         // A device that runs CUDA compiles the same kernels itself.
-        let has_cuda = GPUS.iter().any(|gpu| gpu.capabilities().language == Language::Cuda);
+        let has_cuda = OPEN.iter().any(|gpu| gpu.capabilities().language == Language::Cuda);
         let language = capabilities.language;
         for step in self.inspect(&mut *load(&Listing { capabilities, precision: self.precision }, &self.graph)).steps {
             let outcome = match (language, &*NVRTC) {

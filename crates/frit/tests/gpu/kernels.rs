@@ -18,6 +18,9 @@ pub fn gpus() -> (Vec<Gpu>, MutexGuard<'static, ()>) {
         let open = |(name, device)| unless_missing(name, Gpu::open(device));
         [("cuda", Device::Cuda(0)), ("wgpu", Device::Wgpu(0))].into_iter().filter_map(open).collect()
     });
+    if OPEN.is_empty() {
+        crate::skip("there is no GPU");
+    }
     (OPEN.clone(), TURN.lock().unwrap_or_else(PoisonError::into_inner))
 }
 

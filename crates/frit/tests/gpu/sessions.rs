@@ -97,6 +97,16 @@ fn a_missing_device_is_an_error_that_says_what_to_do() {
 }
 
 #[test]
+fn the_default_memory_limit_is_the_devices_memory() {
+    let model = frit::__private::model_from_ir(layers(1).graph).unwrap();
+    let limit = |device| model.compile(device, Profile::default()).unwrap().profile().memory_limit;
+    let (gpus, _turn) = crate::kernels::gpus();
+    for (gpu, opened) in gpus.iter().zip(&*GPUS) {
+        assert_eq!(limit(gpu.device()), opened.info().memory_bytes.or(limit(Device::Cpu)));
+    }
+}
+
+#[test]
 fn a_large_copy_comes_back_whole() {
     let bytes: Vec<u8> = (0..=250).collect::<Vec<_>>().repeat(70_001);
     for gpu in &*GPUS {
@@ -110,7 +120,9 @@ fn a_large_copy_comes_back_whole() {
 fn foreign_cuda_memory_is_read_where_it_is_or_copied_if_misaligned() {
     use frit::__private::{cuda_address, cuda_borrow};
     let (gpus, _turn) = crate::kernels::gpus();
-    let Some(gpu) = gpus.into_iter().find(|gpu| gpu.device() == Device::Cuda(0)) else { return };
+    let Some(gpu) = gpus.into_iter().find(|gpu| gpu.device() == Device::Cuda(0)) else {
+        return crate::skip("there is no CUDA device");
+    };
     let mut case = layers(5);
     let model = frit::__private::model_from_ir(std::mem::take(&mut case.graph)).unwrap();
     let (mut session, mut outputs) = (model.compile(gpu.device(), Profile::default()).unwrap().session(), Vec::new());

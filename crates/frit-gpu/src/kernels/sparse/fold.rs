@@ -6,10 +6,11 @@
 use frit_compiler::View;
 use frit_ir::{DType, Dim, Expr, Reduction, Result};
 
+use crate::kernels::Lowering;
 use crate::kernels::context::Context;
 use crate::kernels::operand::Operand;
 use crate::kernels::ranking::partition_point;
-use crate::kernels::{Lowering, wide};
+use crate::kernels::reducer::Reducer;
 use crate::lang::{Fault, Value, Variable};
 
 /// The entries of a piece, which starts at a multiple of this.
@@ -44,7 +45,7 @@ pub struct Fold<'a> {
 
 /// The totals of one thread's columns.
 struct Totals<'k> {
-    kind: Reduction,
+    reducer: Reducer,
     lanes: Vec<Variable<'k>>,
 }
 
@@ -53,14 +54,18 @@ impl<'k> Totals<'k> {
         self.lanes.iter().map(|total| total.get()).collect()
     }
 
-    /// Adds what `terms` gives for the positions from `start` to `end`, which it gets several at a time.
+    fn results(&self) -> Vec<Value<'k>> {
+        self.lanes.iter().map(|total| self.reducer.result(total.get())).collect()
+    }
+
+    /// Adds the totals that `terms` gives for the positions from `start` to `end`, which it gets several at a time.
     fn add(&self, (start, end): (Value<'k>, Value<'k>), terms: impl FnOnce(&[Value<'k>]) -> Vec<Vec<Value<'k>>>) {
         start.builder().repeat(start, end, BATCH, |first| {
             let positions: Vec<_> = (0..BATCH).map(|step| (first + step).min(end - 1)).collect();
             for (step, terms) in terms(&positions).into_iter().enumerate() {
                 for (total, term) in self.lanes.iter().zip(terms) {
                     let old = total.get();
-                    let new = old.binary(self.kind.binary(), term.cast(old.dtype()));
+                    let new = self.reducer.combine(old, term);
                     total.set(if step == 0 { new } else { (first + step).lt(end).select(new, old) });
                 }
             }
@@ -69,13 +74,17 @@ impl<'k> Totals<'k> {
 }
 
 impl Fold<'_> {
-    fn totals<'k>(&self, cx: &Context<'k>, initial: Option<Vec<Value<'k>>>) -> Totals<'k> {
-        let dtype = self.expr.dtype();
-        let initial = initial.unwrap_or_else(|| vec![cx.k.constant(self.kind.identity(dtype)); self.lanes]);
-        Totals { kind: self.kind, lanes: initial.iter().map(|value| cx.k.variable(value.cast(wide(dtype)))).collect() }
+    fn reducer(&self) -> Reducer {
+        Reducer::new(self.kind, self.expr.dtype())
     }
 
-    /// The terms of some entries. No branch parts their loads: bad indices are reported after all of them.
+    fn totals<'k>(&self, cx: &Context<'k>, initial: Option<Vec<Value<'k>>>) -> Totals<'k> {
+        let reducer = self.reducer();
+        let start = |lane: usize| initial.as_ref().map_or(reducer.identity(cx.k), |all| reducer.total_of(all[lane]));
+        Totals { reducer, lanes: (0..self.lanes).map(|lane| cx.k.variable(start(lane))).collect() }
+    }
+
+    /// The terms of some entries, as totals. No branch parts their loads: bad indices are reported after all of them.
     fn terms<'k>(&self, cx: &Context<'k>, entries: &[Value<'k>], column: Value<'k>) -> Vec<Vec<Value<'k>>> {
         let (mut args, mut checks) = (vec![Vec::new(); entries.len()], Vec::new());
         for Table { view, axes, indices } in &self.tables {
@@ -96,7 +105,8 @@ impl Fold<'_> {
         cx.k.when(!are_valid, || {
             checks.into_iter().for_each(|(is_valid, index, bound)| cx.require(is_valid, Fault::Index, index, bound));
         });
-        args.iter().map(|args| cx.evaluate(self.expr, args, self.lanes)).collect()
+        let total_of = |term| self.reducer().total_of(term);
+        args.iter().map(|args| cx.evaluate(self.expr, args, self.lanes).into_iter().map(total_of).collect()).collect()
     }
 
     /// Adds the launch that combines the pieces of long rows, and gives their totals. There may be too few entries for any.
@@ -105,7 +115,7 @@ impl Fold<'_> {
             return Ok(None);
         }
         let shape = [self.entries.div_floor(PIECE).maximum(1), self.width.clone()];
-        let pieces = l.scratch(wide(self.expr.dtype()), &shape);
+        let pieces = l.scratch(self.reducer().dtype(), &shape);
         l.choose(&self.entries, LONG, |l, are_few| {
             let count = if are_few { return Ok(()) } else { Dim::product(&shape) };
             l.for_each("pieces of long rows", (&count, self.lanes), |cx, at| {
@@ -136,7 +146,7 @@ impl Fold<'_> {
         let walk = |span| totals.add(span, |entries| self.terms(cx, entries, column));
         let Some(pieces) = pieces else {
             walk((start, end));
-            return totals.get();
+            return totals.results();
         };
         let (is_long, first, last) = ((end - start).gt(LONG), (start + (PIECE - 1)) / PIECE, end / PIECE);
         // A long row goes round twice: for the entries before its pieces, and for those after them.
@@ -150,6 +160,6 @@ impl Fold<'_> {
                 });
             });
         });
-        totals.get()
+        totals.results()
     }
 }

@@ -88,7 +88,7 @@ fn update(
 pub fn segment_reduce(l: &mut Lowering<'_>, kind: Reduction) -> Result<()> {
     let (x, offsets) = (&l.step.inputs[0], &l.step.inputs[1]);
     let tables = vec![Table { view: x.clone(), axes: 1, indices: None }];
-    segments(l, kind, (offsets, x.shape[0].clone()), &Expr::identity(x.dtype), tables)
+    segments(l, kind, (offsets, x.shape[0].clone()), &Expr::identity(x.dtype), (tables, None))
 }
 
 pub fn aggregate(l: &mut Lowering<'_>, kind: Reduction, message: &Message) -> Result<()> {
@@ -105,17 +105,17 @@ pub fn aggregate(l: &mut Lowering<'_>, kind: Reduction, message: &Message) -> Re
     let is_plain =
         message.gathered == [true] && message.expr == Expr::identity(DType::F32) && kind != Reduction::Product;
     if !is_plain || narrow.size() >= l.storage(x).size() {
-        return segments(l, kind, (offsets, entries), &message.expr, tables());
+        return segments(l, kind, (offsets, entries), &message.expr, (tables(), None));
     }
     // The result is stored in 16 bits, but the table is not. A copy that is pays if each row is gathered often.
     l.choose(&entries, &x.shape[0] * OFTEN, |l, is_rare| {
-        let mut tables = tables();
+        let (mut tables, originals) = (tables(), (!is_rare).then(tables));
         if !is_rare {
             let copy = View { dtype: DType::F32, ..l.scratch(narrow, &x.shape) };
             map::map(l, &message.expr, std::slice::from_ref(x), &copy)?;
             tables[0].view = copy;
         }
-        segments(l, kind, (offsets, entries.clone()), &message.expr, tables)
+        segments(l, kind, (offsets, entries.clone()), &message.expr, (tables, originals))
     })
 }
 
@@ -134,23 +134,32 @@ pub fn entry_rows(l: &mut Lowering<'_>, entries: &Dim) -> Result<()> {
 }
 
 /// Combines `expr` of the tables over the entries of each row.
+///
+/// Tables that are 16-bit copies come with their originals. An element may have overflowed in its copy, so a total that
+/// is not finite is found again from those.
 fn segments(
     l: &mut Lowering<'_>,
     kind: Reduction,
     (offsets, entries): (&View, Dim),
     expr: &Expr,
-    tables: Vec<Table>,
+    (tables, originals): (Vec<Table>, Option<Vec<Table>>),
 ) -> Result<()> {
     let (output, dtype) = (&l.step.outputs[0], expr.dtype());
     let (lanes, width) = inner_lanes(l, output, 0);
     let fold = Fold { kind, expr, tables, offsets, entries, width, lanes };
     let pieces = fold.pieces(l)?;
+    let exact =
+        originals.map(|tables| Fold { tables, entries: fold.entries.clone(), width: fold.width.clone(), ..fold });
     l.for_each("segment reduction", (&Dim::product(&output.shape), lanes), |cx, at| {
         let [row, column] = cx.split(at, [&output.shape[0], &fold.width]);
         let (start, end) = span(cx, offsets, row, &fold.entries);
         let (target, position) = (cx.output(lanes), [(0..1, row), (1..output.rank(), column)]);
         let ahead = target.read_ahead(&position, |view| view.strides.last().is_some_and(|stride| *stride == 0));
-        let totals = fold.row(cx, pieces.as_ref(), ((start, end), column), None);
+        let mut totals = fold.row(cx, pieces.as_ref(), ((start, end), column), None);
+        if let Some(exact) = &exact {
+            let are_finite = totals.iter().fold(cx.k.constant(true), |all, total| all & total.is_finite());
+            totals = cx.k.guarded(!are_finite, &totals, || exact.row(cx, None, ((start, end), column), None));
+        }
         let count = (end - start).max(1).cast(wide(dtype));
         let totals = totals.into_iter().map(|total| if kind == Reduction::Mean { total / count } else { total });
         target.write_with(&position, &totals.map(|total| total.cast(dtype)).collect::<Vec<_>>(), &ahead);
