@@ -13,7 +13,7 @@ pub trait Target {
     /// Whether arithmetic on this 16-bit float type should be done in `f32`.
     fn widens(&self, dtype: DType) -> bool;
 
-    /// Whether it has kernels for [`Op::ByteMatMul`] and [`Op::CodedMatMul`].
+    /// Whether it has a kernel for [`Op::ByteMatMul`].
     fn multiplies_bytes(&self) -> bool {
         false
     }

@@ -25,7 +25,7 @@ impl Step {
         let from_end = |view: &View, axis: usize| volume([&view.shape[view.rank() - 1 - axis]], sizes);
         let written = self.outputs.first().map_or(0.0, count);
         match (&self.op, &self.inputs[..]) {
-            (Op::MatMul | Op::ByteMatMul | Op::CodedMatMul, [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::MatMul | Op::ByteMatMul | Op::QuantizedMatMul(_), [a, ..]) => 2.0 * written * from_end(a, 0),
             (Op::Layers(layers), [x, rest @ ..]) => {
                 2.0 * from_end(x, 1) * Layer::with_inputs(layers, rest).map(|(_, w, _)| count(w)).sum::<f64>()
             }

@@ -28,7 +28,7 @@ impl Target for Cpu {
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
         match op {
             Op::MatMul => dtype == DType::F32,
-            Op::ByteMatMul | Op::CodedMatMul => true,
+            Op::ByteMatMul | Op::QuantizedMatMul(_) => true,
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
@@ -42,6 +42,8 @@ impl Target for Cpu {
 
     fn reads(&self, op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         match op {
+            Op::QuantizedMatMul(_) => position == 0 || view.is_dense(),
+            Op::Dequantize(_) => view.is_dense(),
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
             Op::Attention { .. } => position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
@@ -62,7 +64,7 @@ impl Target for Cpu {
 
     fn writes(&self, op: &Op, view: &View) -> bool {
         match op {
-            Op::MatMul | Op::ByteMatMul | Op::CodedMatMul => {
+            Op::MatMul | Op::ByteMatMul | Op::QuantizedMatMul(_) => {
                 view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
             }
             Op::Attention { .. } => view.has_dense_rows(),

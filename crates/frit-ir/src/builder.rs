@@ -202,8 +202,11 @@ impl Graph {
         if axes.is_empty() { Ok(x) } else { self.apply(Op::Reduce { kind, axes }, &[x]) }
     }
 
-    /// [`Op::Gather`].
+    /// [`Op::Gather`]. Of a quantized table, only the gathered rows are decoded.
     pub fn gather(&mut self, x: Value, indices: Value, axis: usize) -> Result<Value> {
+        if let Some((blocks, format)) = self.as_quantized(x).filter(|_| axis + 1 < self.rank(x)) {
+            return self.apply(Op::Gather(axis), &[blocks, indices]).and_then(|rows| self.dequantize(rows, format));
+        }
         self.apply(Op::Gather(axis), &[x, indices])
     }
 
@@ -213,7 +216,12 @@ impl Graph {
     }
 
     /// NumPy's `matmul`: leading axes broadcast, and a vector counts as a row on the left or a column on the right.
+    ///
+    /// The transpose of a quantized matrix on the right stays quantized.
     pub fn matmul(&mut self, a: Value, b: Value) -> Result<Value> {
+        if let Some((blocks, format)) = self.as_quantized_columns(b).filter(|_| self.dtype(a) == DType::F32) {
+            return self.quantized_matmul(a, blocks, format, None);
+        }
         let (row, column) = (self.rank(a) == 1, self.rank(b) == 1);
         ensure!(self.rank(a) > 0 && self.rank(b) > 0, Invalid, "cannot multiply {} by {}", self.ty(a), self.ty(b));
         let b = if column { self.unsqueeze(b, 1)? } else { b };

@@ -182,18 +182,12 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             }
             if scale.is_empty() { product } else { product.with_dtype(DType::F32) }
         }
-        (Op::CodedMatMul, [a, codes, zero, scale]) => {
-            let ([blocks, block, columns], DType::U8 | DType::I8) = (&codes.shape[..], codes.dtype) else {
-                bail!(Invalid, "{codes} is not blocks of bytes");
-            };
-            for grid in [zero, scale] {
-                let fits = |rows: &Dim| grid.shape == [rows.clone(), Dim::ONE, columns.clone()];
-                let fits = grid.dtype == DType::F32 && (fits(blocks) || fits(&Dim::ONE));
-                ensure!(fits, Invalid, "{grid} is no zero point or scale for {codes}");
-            }
+        (Op::QuantizedMatMul(format), [a, blocks, grid @ ..]) => {
+            let [n, k] = floats(&[*a]).and_then(|()| format.matrix_shape(blocks, grid))?;
             let batch = std::iter::repeat_n(Dim::ONE, a.rank().saturating_sub(2));
-            single(&Op::MatMul, &[a, &scale.with_shape(batch.chain([blocks * block, columns.clone()]))], assume)?
+            single(&Op::MatMul, &[a, &a.with_shape(batch.chain([k, n]))], assume)?
         }
+        (Op::Dequantize(format), [blocks]) => format.decoded_type(blocks)?,
         (Op::Attention { .. }, [q, k, v, bias @ ..]) if bias.len() <= 1 => {
             let mut shape = floats(inputs).and_then(|()| batch_axes(inputs, assume))?;
             let row = shape.len();

@@ -21,6 +21,7 @@ mod limits;
 mod message;
 mod minifloat;
 mod op;
+pub mod quant;
 mod scalar;
 mod signature;
 mod tensor;

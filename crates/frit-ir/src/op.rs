@@ -6,6 +6,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
+use crate::quant::QuantFormat;
 use crate::{
     Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType,
 };
@@ -129,11 +130,14 @@ pub enum Op {
     /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. The
     /// compiler makes it, for a device that asks.
     ByteMatMul,
-    /// `(a [.., m, k], codes [blocks, block, n], zero [blocks, 1, n], scale [blocks, 1, n])`: `a × ((codes - zero) scale)`.
+    /// `(a [.., m, k], blocks [n, bytes])`: `a × bᵀ`, where `blocks` holds the rows of `b [n, k]` in this format.
     ///
-    /// The blocks make up `k`, and the zero points and the scales may have one for all. The codes are `u8` or `i8`, and
-    /// the rest `f32`. The compiler makes it of constant codes, for a device that asks.
-    CodedMatMul,
+    /// A [bare](QuantFormat::is_bare) format may have two more `f32` inputs, `zero [n, groups]` and `scale [n, groups]`,
+    /// each of which cuts `k` into its own equal groups. Then `b` is `(level - zero) * scale`. `b` is `f32`, `a` is any
+    /// float, and `k` and each group are multiples of [`GROUP_UNIT`](crate::quant::GROUP_UNIT).
+    QuantizedMatMul(&'static QuantFormat),
+    /// `(blocks [.., bytes])`: the `f32` weights that each row of `u8` holds in this format.
+    Dequantize(&'static QuantFormat),
     /// `(x [rows, k], each layer's inputs...)`: `x` taken through the layers in turn. The compiler makes it, for a device
     /// that asks.
     Layers(Vec<Layer>),

@@ -67,7 +67,8 @@ impl Op {
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
             Self::ByteMatMul => "byte_matmul",
-            Self::CodedMatMul => "coded_matmul",
+            Self::QuantizedMatMul(_) => "quantized_matmul",
+            Self::Dequantize(_) => "dequantize",
             Self::Conv { .. } => "conv",
             Self::ConvTranspose { .. } => "conv_transpose",
             Self::Pool { .. } => "pool",
@@ -110,6 +111,7 @@ impl Op {
                 format!(" axes={} epsilon={epsilon}{}", List(axes), flag(!center, "rms"))
             }
             Self::Softmax { axis, log } => format!(" axis={axis}{}", flag(*log, "log")),
+            Self::QuantizedMatMul(format) | Self::Dequantize(format) => format!(" {format}"),
             Self::CheckIndices(bound) => format!(" bound={bound}"),
             Self::Scatter { axis, combine } | Self::ScatterElements { axis, combine } => {
                 format!(" axis={axis}{}", flag(combine.is_some(), &combine.map(lower).unwrap_or_default()))

@@ -131,6 +131,11 @@ fn sides<'a>(graph: &'a Graph, node: &Node, dtype: DType) -> Option<[Side<'a>; 2
     Some([Side::find(graph, left, last)?, Side::find(graph, right, last - 1)?])
 }
 
+/// Whether `node` is an `f32` matmul whose activations are quantized as well as its weights.
+pub fn has_quantized_sides(graph: &Graph, node: &Node) -> bool {
+    sides(graph, node, DType::F32).is_some()
+}
+
 /// Adds the product of `sides`, in the place of `product`.
 fn multiply(pass: &mut Pass<'_>, product: &Node, sides: &[Side<'_>; 2], scale: Option<Value>) -> Result<Value> {
     let (rank, mut inputs) = (pass.old.rank(product.output()), Vec::new());
@@ -192,7 +197,9 @@ pub fn multiply_bytes(graph: &Graph, options: &Options, planner: &Planner) -> Re
             let product = multiply(pass, node, &sides, Some(right))?;
             return pass.binary(Binary::Mul, product, left).map(Some);
         }
-        let Some((product, factor)) = scaled_product(pass, node) else { return super::codes::keep_codes(pass, node) };
+        let Some((product, factor)) = scaled_product(pass, node) else {
+            return super::qdq_weights::keep_quantized(pass, node);
+        };
         let Some(sides) = sides(graph, product, DType::I32) else { return Ok(None) };
         let scale = operand(pass, factor, DType::F32, graph.rank(product.output()))?;
         multiply(pass, product, &sides, Some(scale)).map(Some)

@@ -7,7 +7,6 @@ mod anchors;
 mod attention;
 mod bytes;
 mod chains;
-mod codes;
 mod concat;
 mod elementwise;
 mod fuse;
@@ -18,6 +17,7 @@ mod legality;
 mod narrow;
 mod pools;
 mod products;
+mod qdq_weights;
 mod range;
 mod rewriter;
 mod sizes;
@@ -58,11 +58,15 @@ pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: 
         let has_bytes = |node: &frit_ir::Node| {
             node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
         };
-        if target.multiplies_bytes() && graph.nodes().any(has_bytes) {
-            if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
-                graph = rules_only(&graph, &[layout::flatten_convolutions])?;
+        if graph.nodes().any(has_bytes) {
+            if target.multiplies_bytes() {
+                if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
+                    graph = rules_only(&graph, &[layout::flatten_convolutions])?;
+                }
+                graph = bytes::multiply_bytes(&graph, options, planner)?;
+            } else {
+                graph = qdq_weights::keep_weight_only_quantized(&graph, options)?;
             }
-            graph = bytes::multiply_bytes(&graph, options, planner)?;
         }
         graph = narrow::narrow_to_slices(graph, options)?;
     }

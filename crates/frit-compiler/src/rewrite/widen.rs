@@ -42,7 +42,7 @@ pub fn widen(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Gr
 pub fn factor_type(graph: &Graph) -> Option<DType> {
     let products = graph.nodes().filter(|node| match node.op {
         Op::MatMul => graph.shape(node.inputs[0]).last() != Some(&Dim::ONE),
-        Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. } => true,
+        Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. } => true,
         _ => false,
     });
     let mut types = products.map(|node| graph.dtype(node.inputs[0])).filter(|dtype| dtype.is_float());
@@ -63,7 +63,7 @@ fn computes(op: &Op) -> bool {
         Op::Scatter { combine, .. } | Op::ScatterElements { combine, .. } => combine.is_some(),
         Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Attention { .. } => true,
         Op::Reduce { .. } | Op::ArgReduce { .. } | Op::Scan { .. } | Op::Normalize { .. } | Op::Softmax { .. } => true,
-        Op::Resample(_) | Op::TopK { .. } | Op::SegmentReduce(_) => true,
+        Op::QuantizedMatMul(_) | Op::Resample(_) | Op::TopK { .. } | Op::SegmentReduce(_) => true,
         _ => false,
     }
 }

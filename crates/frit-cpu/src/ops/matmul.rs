@@ -6,7 +6,7 @@ use frit_compiler::{Program, Step};
 use frit_ir::{DType, Result};
 use frit_simd::integer::{ByteDot, ByteRight, IntegerMatMul, IntegerSpec, PackedBytes};
 use frit_simd::matmul::{MatMul, Right};
-use frit_simd::pack::{CodedMatrix, MatrixSource, PackedCodes, PackedMatrix};
+use frit_simd::pack::{MatrixSource, PackedMatrix};
 use frit_simd::tile::Storage;
 use frit_simd::{Kernel, Layout};
 
@@ -54,29 +54,6 @@ pub fn prepare_bytes(program: &Program, step: &Step, loader: &mut Loader<'_>) ->
     Ok(Box::new(Product(weights)))
 }
 
-/// A product of floats with quantised weights.
-pub fn prepare_codes(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
-    let Machine { isa, team, .. } = loader.machine;
-    if step.inputs[1].shape[1].as_usize().is_none_or(|block| !block.is_multiple_of(PackedCodes::BLOCK_UNIT)) {
-        return Ok(None);
-    }
-    let codes = loader.pack(program, &step.inputs[1], "", |Elements { dtype, bytes, offset, layout }| {
-        let codes = PackedCodes::new(isa, bytes, offset, &layout, dtype == DType::I8, team).map_err(out_of_memory)?;
-        let size = codes.bytes();
-        Ok((codes, size))
-    })?;
-    let mut grid = |position: usize| {
-        loader.pack(program, &step.inputs[position], "grid", |Elements { bytes, offset, layout, .. }| {
-            let source = MatrixSource { bytes, storage: Storage::F32, offset, layout: &layout, batch_axes: 0 };
-            let grid = PackedMatrix::new(isa, &source, team).map_err(out_of_memory)?;
-            let size = grid.bytes();
-            Ok((grid, size))
-        })
-    };
-    let (Some(codes), Some(zeros), Some(scales)) = (codes, grid(2)?, grid(3)?) else { return Ok(None) };
-    Ok(Some(Box::new(CodedMatrix::new(codes, zeros, scales))))
-}
-
 /// The view without its repeated matrices, and the matrices from one position to the next along each batch axis.
 fn distinct_matrices(mut layout: Layout) -> (Layout, Vec<isize>) {
     let axes = layout.rank() - 2;
@@ -115,24 +92,6 @@ impl Prepared for Product<PackedMatrix> {
 
     fn holds(&self, position: usize) -> bool {
         position == 1 && self.0.is_some()
-    }
-}
-
-impl Prepared for CodedMatrix {
-    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
-        let (machine, left, out) = (bound.machine, &bound.inputs[0], &bound.outputs[0]);
-        Ok(Box::new(MatMul::new(
-            machine.isa,
-            left,
-            Right::Coded(self.clone()),
-            out,
-            bound.epilogue()?,
-            machine.threads(),
-        )))
-    }
-
-    fn holds(&self, position: usize) -> bool {
-        position > 0
     }
 }
 
@@ -256,11 +215,11 @@ mod tests {
     }
 
     #[test]
-    fn quantised_weights_stay_codes_if_their_blocks_suit() {
+    fn qdq_weights_stay_quantized_if_their_blocks_suit() {
         let cases: [(DType, &[usize], &[usize], &str); 4] = [
-            (DType::U4, &[70, 3, 16], &[70, 3, 1], "coded_matmul"),
-            (DType::I4, &[70, 3, 16], &[1, 3, 1], "coded_matmul"),
-            (DType::I8, &[70, 48], &[], "coded_matmul"),
+            (DType::U4, &[70, 3, 16], &[70, 3, 1], "quantized_matmul"),
+            (DType::I4, &[70, 3, 16], &[1, 3, 1], "quantized_matmul"),
+            (DType::I8, &[70, 48], &[], "quantized_matmul"),
             (DType::U8, &[70, 12, 4], &[70, 12, 1], "matmul"),
         ];
         for (narrow, shape, grid, expected) in cases {
@@ -271,7 +230,7 @@ mod tests {
             let b = model.graph.reshape(b, &[70.into(), 48.into()]).unwrap();
             let b = model.graph.transpose(b, &[1, 0]).unwrap();
             let product = model.graph.matmul(a, b).unwrap();
-            assert_eq!(model.check(product), expected);
+            assert_eq!(model.check(product).split(' ').next(), Some(expected));
         }
     }
 

@@ -5,6 +5,7 @@ mod conv;
 mod map;
 mod matmul;
 mod moves;
+mod quantized;
 mod rows;
 mod sizes;
 pub mod sparse;
@@ -76,7 +77,8 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::Sizes(_) => Some(Box::new(sizes::bind)),
 
         Op::MatMul => matmul::prepare(program, step, loader)?,
-        Op::CodedMatMul => matmul::prepare_codes(program, step, loader)?,
+        Op::QuantizedMatMul(format) => quantized::prepare_matmul(program, step, format, loader)?,
+        Op::Dequantize(_) => Some(Box::new(quantized::bind_dequantize)),
         Op::ByteMatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention { scale, zero_masked_rows } => attention::prepare(step, scale, zero_masked_rows),
 

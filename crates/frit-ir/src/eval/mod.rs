@@ -10,6 +10,7 @@ mod indexing;
 mod layers;
 mod movement;
 mod products;
+mod quantized;
 mod reductions;
 mod sparse;
 #[cfg(test)]
@@ -246,7 +247,11 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         (Op::ByteMatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
             products::byte_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
         }
-        (Op::CodedMatMul, [a, codes, zero, scale]) => products::coded_matmul(a, [codes, zero, scale], out, clock),
+        (Op::QuantizedMatMul(format), [a, blocks, grid @ ..]) => {
+            let grid = if let [zero, scale] = grid { Some([zero, scale]) } else { None };
+            quantized::quantized_matmul(format, [a, blocks], grid, out, clock)
+        }
+        (Op::Dequantize(format), [blocks]) => quantized::dequantize(format, blocks, out, clock),
         (&Op::Attention { scale, zero_masked_rows }, [q, k, v, bias @ ..]) => {
             products::attention([q, k, v], bias.first(), scale.to_f64(), zero_masked_rows, out, clock)
         }

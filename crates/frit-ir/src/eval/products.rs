@@ -91,18 +91,6 @@ pub(super) fn byte_matmul(
     Ok(())
 }
 
-pub(super) fn coded_matmul(a: &Tensor, weights: [&Tensor; 3], out: &mut Tensor, clock: &mut Clock) -> Result<()> {
-    let (shape, weights) = (weights[0].shape(), weights.map(Matrices::new));
-    let mut decoded = Tensor::from_fn(a.dtype(), shape, clock.limits, |position| {
-        let (row, column) = (position / shape[2], position % shape[2]);
-        let at =
-            |weight: &Matrices<'_>| weight.matrix::<f64>(row / shape[1], &shape[..1])(row % shape[1], column) as f32;
-        Ok(((at(&weights[0]) - at(&weights[1])) * at(&weights[2])).into())
-    })?;
-    decoded = decoded.reshaped(&[vec![1; a.rank() - 2], vec![shape[0] * shape[1], shape[2]]].concat())?;
-    matmul::<f64>(a, &decoded, out, clock)
-}
-
 pub(super) fn attention(
     operands: [&Tensor; 3],
     bias: Option<&Tensor>,

@@ -211,9 +211,10 @@ fn matmul_broadcasts_and_crosses_panels() {
     check(Op::ByteMatMul, &bytes[..4], &[1, 2], &[250 * -128 - 2 * 127, -2]);
     check(Op::ByteMatMul, &bytes, &[1, 2], &[-16127f32, -1.0]);
 
-    let (a, codes) = (tensor(&[1, 4], &[1f32, 2.0, 3.0, 4.0]), tensor(&[2, 2, 1], &[-1i8, 2, 3, 5]));
-    let (zero, scale) = (tensor(&[1, 1, 1], &[1f32]), tensor(&[2, 1, 1], &[0.5f32, 10.0]));
-    check(Op::CodedMatMul, &[a, codes, zero, scale], &[1, 1], &[220f32]);
+    let (a, blocks) = (tensor(&[1, 16], &[[1f32; 8], [2.0; 8]].concat()), tensor(&[1, 8], &[0x31u8; 8]));
+    let (zero, scale) = (tensor(&[1, 1], &[1f32]), tensor(&[1, 2], &[0.5f32, 10.0]));
+    let op = Op::QuantizedMatMul(crate::quant::QuantFormat::named("u4").unwrap());
+    check(op, &[a, blocks, zero, scale], &[1, 1], &[164f32]);
 }
 
 #[test]

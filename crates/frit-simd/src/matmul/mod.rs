@@ -1,6 +1,7 @@
 //! Batched matrix products in `f32`.
 
 pub(crate) mod plan;
+mod quantized;
 #[cfg(test)]
 mod tests;
 mod work;
@@ -10,10 +11,11 @@ use std::sync::Arc;
 
 use crate::axes::Axes;
 use crate::cache::l2_bytes;
-use crate::pack::{CodedMatrix, PackedMatrix};
+use crate::pack::PackedMatrix;
 use crate::tile::{Finish, PairDot, Region, Storage, TILE_ROWS};
 use crate::{Epilogue, Fault, Isa, Kernel, Layout, Task};
 use plan::{Grid, Overheads, Sizes};
+pub use quantized::{InterleavedWords, QuantizedMatrix};
 use work::Work;
 
 /// Up to this many rows, a panel is used too few times to pay for copying it.
@@ -32,7 +34,7 @@ pub enum Right {
         batch_strides: Vec<isize>,
     },
     /// One matrix of quantised weights.
-    Coded(CodedMatrix),
+    Quantized(QuantizedMatrix),
     /// An operand, as a view of `[batch.., depth, columns]`.
     Operand(Layout),
 }
@@ -41,7 +43,7 @@ pub enum Right {
 #[derive(Debug)]
 enum Panels {
     Packed(Arc<PackedMatrix>),
-    Coded(CodedMatrix),
+    Quantized(QuantizedMatrix),
     /// The operand's strides along the depth and the columns.
     Operand([isize; 2]),
 }
@@ -92,9 +94,9 @@ impl MatMul {
                 assert_eq!((matrix.isa(), matrix.depth(), matrix.columns()), (isa, depth, columns));
                 (Panels::Packed(matrix), batch_strides, 1)
             }
-            Right::Coded(matrix) => {
+            Right::Quantized(matrix) => {
                 assert_eq!(matrix.geometry(), (isa, depth, columns));
-                (Panels::Coded(matrix), vec![0; rank - 2], 1)
+                (Panels::Quantized(matrix), vec![0; rank - 2], 1)
             }
             Right::Operand(Layout { shape, mut strides }) => {
                 assert!(shape[..rank - 2] == out.shape[..rank - 2] && shape[rank - 2..] == [depth, columns]);
@@ -129,7 +131,7 @@ impl MatMul {
                 matrix.storage() != Storage::F32 && pairs.is_none() && rows > FEW_ROWS && !isa.widens_for_free()
             }
             Panels::Operand([stride, 1]) => rows > FEW_ROWS && stride.unsigned_abs() > width,
-            Panels::Coded(_) | Panels::Operand(_) => true,
+            Panels::Quantized(_) | Panels::Operand(_) => true,
         };
         let block_depth = match &panels {
             // A few long rows at a time are streams that the processor prefetches. A whole column is not.
@@ -173,7 +175,7 @@ impl MatMul {
         let end = self.sizes.depth.min(start + self.block_depth);
         match &self.panels {
             Panels::Packed(packed) => Some(packed.panel(matrix, panel).skip(start).region(end - start)),
-            Panels::Coded(coded) => Some(coded.region(panel, start..end)),
+            Panels::Quantized(matrix) => Some(matrix.region(panel, start..end)),
             Panels::Operand(_) => None,
         }
     }
@@ -224,7 +226,7 @@ impl Kernel for MatMul {
         let right = match &self.panels {
             Panels::Packed(_) if self.pairs.is_some() => "packed bf16, multiplied in bf16".to_owned(),
             Panels::Packed(matrix) => format!("packed {}", matrix.storage().name()),
-            Panels::Coded(matrix) => format!("{}-bit codes", matrix.bits()),
+            Panels::Quantized(matrix) => format!("{} blocks", matrix.format()),
             Panels::Operand(_) if self.copies_panels => "packed on the fly".to_owned(),
             Panels::Operand(_) => "read in place".to_owned(),
         };

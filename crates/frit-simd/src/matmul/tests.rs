@@ -1,8 +1,11 @@
+use frit_ir::quant::FORMATS;
 use frit_ir::{Binary, DType, Expr, Unary};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::Team;
-use crate::pack::{MatrixSource, PackedCodes};
+use crate::pack::MatrixSource;
 use crate::views::{View, assert_close};
 
 /// The right side as an operand, and packed with its broadcast axes left out.
@@ -164,45 +167,52 @@ fn rounded_weights_meet_a_rounded_left_side_only_in_pairs() {
 }
 
 #[test]
-fn coded_weights_give_the_bits_of_decoded_ones() {
-    // The lowest code and their number; the blocks, their length and the columns; whether each block has a zero point.
-    let cases = [
-        (0, 16, [33, 32, 140], true),
-        (-8, 16, [1, 1048, 130], false),
-        (0, 256, [3, 8, 67], true),
-        (-128, 256, [2, 24, 256], false),
-    ];
-    for (lowest, count, shape @ [blocks, block, columns], zero_per_block) in cases {
-        let (depth, team) = (blocks * block, Team::shared(2));
-        let mut codes = View::random(1, &shape, if zero_per_block { &[2, 0, 1] } else { &[0, 1, 2] }, 0);
-        let mut zeros = View::dense(2, &[if zero_per_block { blocks } else { 1 }, columns]);
-        for value in codes.values.iter_mut().chain(&mut zeros.values) {
-            *value = lowest as f32 + (value.abs() * count as f32).floor().min(count as f32 - 1.0);
+fn quantized_weights_give_the_bits_of_decoded_ones() {
+    let (mut rng, team, columns) = (SmallRng::seed_from_u64(1), Team::shared(2), 140);
+    let grids = [Some([1, 33]), Some([11, 11]), Some([44, 1]), Some([1, 1])];
+    let cases = FORMATS.iter().map(|format| (format, None));
+    let with_grids =
+        FORMATS.iter().filter(|format| format.is_bare()).flat_map(|format| grids.map(|grid| (format, grid)));
+    for (format, grid) in cases.chain(with_grids) {
+        // Deeper than one block of the GEMM, which then starts inside a block of the format.
+        let depth = if grid.is_some() { 1056 } else { 1280 };
+        let (mut bytes, mut weights, mut block_weights) = (Vec::new(), Vec::<f32>::new(), vec![0.0f32; format.block()]);
+        while weights.len() < columns * depth {
+            let block: Vec<u8> = (0..format.bytes()).map(|_| rng.random()).collect();
+            format.decode(&block, &mut block_weights);
+            // One column may have any scales.
+            if weights.len() < depth || block_weights.iter().all(|weight| weight.abs() < 256.0) {
+                bytes.extend(block);
+                weights.extend(&block_weights);
+            }
         }
-        let (scales, mut decoded) = (View::dense(3, &[blocks, columns]), View::dense(4, &[depth, columns]));
-        for (_, k, column) in decoded.cells() {
-            let steps =
-                codes.get(k / block, k % block, column) - zeros.get(0, k / block % zeros.layout.shape[0], column);
-            decoded.values[k * columns + column] = (steps * scales.get(0, k / block, column)) as f32;
+        let grid = grid.map(|groups| groups.map(|groups| View::dense(groups as u64, &[columns, groups]).values));
+        if let Some([zeros, scales]) = &grid {
+            let count = weights.len();
+            for (at, weight) in weights.iter_mut().enumerate() {
+                *weight = (*weight - zeros[at * zeros.len() / count]) * scales[at * scales.len() / count];
+            }
         }
-        let bytes: Vec<u8> = codes.values.iter().map(|&code| code as i32 as u8).collect();
         for (isa, rows) in Isa::for_tests().into_iter().flat_map(|isa| [(isa, 1), (isa, 7)]) {
-            let grid = |view: &View| {
-                let (bytes, layout) = (bytemuck::cast_slice(&view.values), &view.layout);
-                let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout, batch_axes: 0 };
-                Arc::new(PackedMatrix::new(isa, &source, team).unwrap())
-            };
-            let packed = Arc::new(PackedCodes::new(isa, &bytes, 0, &codes.layout, lowest < 0, team).unwrap());
-            let matrix = CodedMatrix::new(packed, grid(&zeros), grid(&scales));
-            assert_eq!(1 << matrix.bits(), count);
+            let blocks = Arc::new(InterleavedWords::of_blocks(isa, &bytes, columns, format, team).unwrap());
+            let pack =
+                |values: &Vec<f32>| InterleavedWords::of_floats(isa, bytemuck::cast_slice(values), columns, team);
+            let grid = grid.as_ref().map(|grid| grid.each_ref().map(|values| Arc::new(pack(values).unwrap())));
+            let quantized = Right::Quantized(QuantizedMatrix::new(isa, format, blocks, grid));
+
+            let layout = &Layout { shape: vec![depth, columns], strides: vec![1, depth as isize] };
+            let bytes = bytemuck::cast_slice(&weights);
+            let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout, batch_axes: 0 };
+            let matrix = Arc::new(PackedMatrix::new(isa, &source, team).unwrap());
             let (left, out) = (View::random(5, &[rows, depth], &[1, 0], 1), View::dense(6, &[rows, columns]));
             let product = |side: Right| {
                 let kernel =
                     |threads| MatMul::new(isa, &left.layout, side.clone(), &out.layout, Epilogue::none(isa), threads);
                 out.written_by(&[&left], kernel)
             };
-            let plain = Right::Packed { matrix: grid(&decoded), batch_strides: Vec::new() };
-            assert_close(&product(Right::Coded(matrix)), &product(plain), 0.0, &format!("{isa} {rows} {shape:?}"));
+            let plain = Right::Packed { matrix, batch_strides: Vec::new() };
+            let is_same = |(a, b): (&f32, f32)| *a == b || a.is_nan() && b.is_nan();
+            assert!(product(quantized).iter().zip(product(plain)).all(is_same), "{isa} {rows} {format}");
         }
     }
 }

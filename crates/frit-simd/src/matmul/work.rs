@@ -74,7 +74,7 @@ impl<'a> Work<'a> {
         let MatMul { isa, width, sizes, block_depth, pairs, .. } = *self.kernel;
         let (rows, panels) = (self.cell.rows.len(), self.cell.panels.clone());
         let head = Finish::of_head(&self.kernel.epilogue, self.epilogue_operands);
-        let reads_directly = !self.kernel.copies_panels || matches!(self.kernel.panels, Panels::Coded(_));
+        let reads_directly = !self.kernel.copies_panels || matches!(self.kernel.panels, Panels::Quantized(_));
         let row_panels = if rows == 1 && reads_directly && pairs.is_none() { isa.row_panels() } else { 1 };
         let whole_panels = panels.end.min(sizes.columns / width);
 
@@ -127,7 +127,7 @@ impl<'a> Work<'a> {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            if let (Panels::Coded(matrix), 2..) = (&self.kernel.panels, panels.len()) {
+            if let (Panels::Quantized(matrix), 2..) = (&self.kernel.panels, panels.len()) {
                 if depths.start == 0 {
                     sums.write_bytes(0, panels.len() * width);
                 }
@@ -185,7 +185,7 @@ impl<'a> Work<'a> {
                 MatrixBlock { storage: panel.storage, ..shape }
             }
             // SAFETY: the caller's promise. Blocks of the depth are whole words of codes.
-            Panels::Coded(matrix) => return unsafe { matrix.decode_panel(index, depths, self.panel_copy) },
+            Panels::Quantized(matrix) => return unsafe { matrix.decode_panel(index, depths, self.panel_copy) },
             &Panels::Operand(strides) => {
                 let offset = depths.start as isize * strides[0] + (index * width) as isize * strides[1];
                 let start = self.right.wrapping_offset(offset);

@@ -1,7 +1,6 @@
 //! Weights, rearranged once into the panels that the register tile reads.
 
 mod block;
-mod codes;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +10,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use half::{bf16, f16};
 
 pub use block::MatrixBlock;
-pub use codes::{CodedMatrix, PackedCodes};
 
 use crate::tile::{PairDot, Panel, Storage};
 use crate::{Buffer, Isa, Layout, OutOfMemory, Team};

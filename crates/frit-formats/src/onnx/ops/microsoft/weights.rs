@@ -1,6 +1,7 @@
 //! Weights that are quantised in blocks. The activations stay floats, whatever `accuracy_level` would allow.
 
-use frit_ir::{Binary, DType, Dim, Op, Result, Tensor, Value, bail, ensure};
+use frit_ir::quant::QuantFormat;
+use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, bail, ensure};
 
 use super::{accept, one, refuse_flags};
 use crate::onnx::attributes::resolve_axis;
@@ -16,29 +17,6 @@ pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("MatMulNBits", matmul_nbits).note("2, 4 or 8 bits, not prepacked"),
 ];
 
-/// The levels of bitsandbytes' four-bit float, in twelfths. The second eight codes are the negatives of these.
-const FP4_TWELFTHS: [f32; 8] = [0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0];
-
-/// The levels of the NormalFloat type (Dettmers et al. 2023, "QLoRA").
-const NF4: [f32; 16] = [
-    -1.0,
-    -0.696_192_8,
-    -0.525_073_05,
-    -0.394_917_5,
-    -0.284_441_38,
-    -0.184_773_43,
-    -0.091_050_036,
-    0.0,
-    0.079_580_3,
-    0.160_930_2,
-    0.246_112_3,
-    0.337_915_24,
-    0.440_709_83,
-    0.562_617,
-    0.722_956_84,
-    1.0,
-];
-
 /// The zero point of packed codes that have none of their own.
 pub(super) fn middle_code(cx: &mut Context, bits: usize) -> Result<Value> {
     cx.graph.scalar(1u8 << (bits - 1))
@@ -51,13 +29,29 @@ fn matrix_sizes(cx: &Context) -> Result<[Dim; 3]> {
     Ok([cx.required("K")?, cx.required("N")?, size].map(Dim::from))
 }
 
+/// `x [.., depth]` times the transpose of `blocks`, whose rows are filled up to whole groups.
+fn multiply_padded(
+    g: &mut Graph,
+    x: Value,
+    depth: &Dim,
+    (blocks, format): (Value, &'static QuantFormat),
+    grid: [Value; 2],
+) -> Result<Value> {
+    g.require_equal(&g.width(x)?, depth, "the input's last axis must have length K")?;
+    let padded = g.width(blocks)?.div_floor(format.bytes()) * format.block();
+    let x = if padded == *depth { x } else { g.fit_axis(x, g.rank(x) - 1, &padded, 0.0)? };
+    let grid = [g.cast(grid[0], DType::F32)?, g.cast(grid[1], DType::F32)?];
+    g.quantized_matmul(x, blocks, format, Some(grid))
+}
+
 fn matmul_nbits(cx: &mut Context) -> Result<Value> {
     accept(cx, 6, &["K", "N", "accuracy_level", "bits", "block_size", "weight_prepacked"])?;
     refuse_flags(cx, &["weight_prepacked"])?;
     let ([depth, columns, size], bits) = (matrix_sizes(cx)?, cx.attribute_or("bits", 4usize)?);
+    ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "codes of {bits} bits are not supported");
     let (x, packed, scales, groups, bias) =
         (cx.input(0)?, cx.input(1)?, cx.input(2)?, cx.optional(4)?, cx.optional(5)?);
-    let (codes, blocks) = (unpack_bytes(cx, packed, bits, false)?, depth.div_ceil(&size));
+    let (format, blocks) = (QuantFormat::named(&format!("u{bits}"))?, depth.div_ceil(&size));
     let per_block = [columns.clone(), blocks.clone()];
     let zeros = match cx.optional(3)? {
         Some(packed) if cx.graph.dtype(packed) == DType::U8 => {
@@ -65,45 +59,59 @@ fn matmul_nbits(cx: &mut Context) -> Result<Value> {
             unpack_bytes(cx, rows, bits, false).and_then(|zeros| cx.graph.slice(zeros, 1, 0, &blocks))?
         }
         Some(zeros) => cx.graph.reshape(zeros, &per_block)?,
-        None => middle_code(cx, bits).and_then(|zero| cx.graph.broadcast(zero, &per_block))?,
+        None => {
+            let shape = if groups.is_some() { &per_block } else { &[columns.clone(), Dim::ONE] };
+            middle_code(cx, bits).and_then(|zero| cx.graph.broadcast(zero, shape))?
+        }
     };
     let g = &mut cx.graph;
-    let (scales, codes) = (g.reshape(scales, &per_block)?, g.reshape(codes, &[columns, blocks, size])?);
-    let rows = match groups {
-        None => {
-            let grid = Grid { scale: g.unsqueeze(scales, 2)?, zero: Some(g.unsqueeze(zeros, 2)?) };
-            let rows = grid.dequantize(g, codes, g.dtype(x)).and_then(|blocks| g.merge_axes(blocks, 1..3))?;
-            g.slice(rows, 1, 0, depth)?
-        }
+    let scales = g.reshape(scales, &per_block)?;
+    let packed = g.reshape(packed, &[columns.clone(), (blocks * size * bits).div_floor(8)])?;
+    let y = match groups {
+        _ if depth == 0 => g.zeros(g.dtype(x), &[depth, columns]).and_then(|nothing| g.matmul(x, nothing))?,
+        None => multiply_padded(g, x, &depth, (packed, format), [zeros, scales])?,
+        // Each row of the matrix names its own block, so blocks are not runs of neighbors.
         Some(groups) => {
             let groups = g.slice(groups, 0, 0, &depth)?;
             let grid = Grid { scale: g.gather(scales, groups, 1)?, zero: Some(g.gather(zeros, groups, 1)?) };
-            let codes = g.merge_axes(codes, 1..3).and_then(|codes| g.slice(codes, 1, 0, depth))?;
-            grid.dequantize(g, codes, g.dtype(x))?
+            let codes = g.dequantize(packed, format).and_then(|codes| g.slice(codes, 1, 0, depth))?;
+            let rows = grid.dequantize(g, codes, g.dtype(x))?;
+            g.flip_matrices(rows).and_then(|weights| g.matmul(x, weights))?
         }
     };
-    let y = g.flip_matrices(rows).and_then(|weights| g.matmul(x, weights))?;
     g.plus_bias(y, bias)
 }
 
 fn matmul_bnb4(cx: &mut Context) -> Result<Value> {
     accept(cx, 3, &["K", "N", "block_size", "quant_type", "training_mode", "transB"])?;
     let ([depth, columns, size], is_flipped) = (matrix_sizes(cx)?, cx.attribute_or("transB", true)?);
-    let levels = match cx.required::<i64>("quant_type")? {
-        0 => [12.0, -12.0].iter().flat_map(|whole| FP4_TWELFTHS.map(|level| level / whole)).collect(),
-        1 => NF4.to_vec(),
+    let format = QuantFormat::named(match cx.required::<i64>("quant_type")? {
+        0 => "fp4",
+        1 => "nf4",
         other => bail!(Unsupported, "attribute \"quant_type\" is {other}, but must be 0 or 1"),
-    };
-    let (x, scales) = (cx.input(0)?, cx.input(2)?);
-    let (codes, g) = (unpack_bytes(cx, cx.input(1)?, 4, true)?, &mut cx.graph);
-    let (count, levels) = (&depth * &columns, g.constant(Tensor::vector(levels))?);
+    })?;
+    let (x, packed, scales, g) = (cx.input(0)?, cx.input(1)?, cx.input(2)?, &mut cx.graph);
+    ensure!(g.dtype(packed) == DType::U8, Invalid, "packed codes must be u8, not {}", g.dtype(packed));
+    let count = &depth * &columns;
+    let packed = g.along(packed, 0, 1).and_then(|packed| g.slice(packed, 0, 0, count.div_ceil(2)))?;
+    // The first code of each byte is its upper half.
+    let packed = g.map(&[packed], |e, args| {
+        let (first, second) = (e.binary(Binary::Shr, args[0], 4.0)?, e.binary(Binary::Shl, args[0], 4.0)?);
+        e.binary(Binary::Or, first, second)
+    })?;
+    let groups = depth.div_floor(&size);
+    if is_flipped && depth != 0 && &groups * &size == depth {
+        let packed = g.reshape(packed, &[columns.clone(), depth.div_floor(2)])?;
+        let grid = [g.zeros(DType::F32, &[columns.clone(), Dim::ONE])?, g.reshape(scales, &[columns, groups])?];
+        return multiply_padded(g, x, &depth, (packed, format), grid);
+    }
+
+    // Blocks run on from one row into the next.
     let blocks = count.div_ceil(&size);
-    let codes = g.along(codes, 0, 1).and_then(|codes| g.slice(codes, 0, 0, &count))?;
-    let codes =
-        g.fit_axis(codes, 0, &(&blocks * &size), 0.0).and_then(|codes| g.reshape(codes, &[blocks.clone(), size]))?;
-    let levels = g.cast(codes, DType::I32).and_then(|codes| g.gather(levels, codes, 0))?;
-    let grid = Grid { scale: g.reshape(scales, &[blocks, Dim::ONE])?, zero: None };
-    let all = grid.dequantize(g, levels, g.dtype(x)).and_then(|blocks| g.along(blocks, 0, 1))?;
+    let packed = g.fit_axis(packed, 0, &(&blocks * size.div_floor(2)), 0.0)?;
+    let packed = g.reshape(packed, &[blocks.clone(), size.div_floor(2)])?;
+    let (levels, scale) = (g.dequantize(packed, format)?, g.reshape(scales, &[blocks, Dim::ONE])?);
+    let all = Grid { scale, zero: None }.dequantize(g, levels, g.dtype(x)).and_then(|blocks| g.along(blocks, 0, 1))?;
     let rows = g.slice(all, 0, 0, count).and_then(|all| g.reshape(all, &[columns, depth]))?;
     let weights = if is_flipped { g.flip_matrices(rows)? } else { rows };
     g.matmul(x, weights)
