@@ -10,6 +10,7 @@ use frit_ir::{DType, Expr, Instr, Layer, Op};
 fn factors(step: &Step) -> Vec<&View> {
     match &step.op {
         Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => step.inputs.iter().take(2).collect(),
+        Op::QuantizedMatMul(_) => step.inputs.iter().take(1).collect(),
         Op::Attention { .. } => step.inputs.iter().take(3).collect(),
         Op::Layers(layers) => {
             let weights = Layer::with_inputs(layers, &step.inputs[1..]).map(|(_, weights, _)| weights);

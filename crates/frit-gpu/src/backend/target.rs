@@ -26,7 +26,7 @@ macro_rules! target {
             }
 
             fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
-                let is_product = matches!(op, Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. });
+                let is_product = matches!(op, Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
                 is_product || dtype == DType::F32 && takes_epilogue(op)
             }
 
@@ -77,6 +77,8 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         Op::MatMul | Op::Attention { .. } => {
             position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
         }
+        Op::QuantizedMatMul(_) if position == 0 => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
+        Op::QuantizedMatMul(_) | Op::Dequantize(_) => view.is_dense() && view.offset == 0,
         Op::Layers(_) => !is_weight || view.is_dense() && view.offset == 0,
         Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => !is_weight || view.is_dense(),
         // An image of a few planes, as a network's first layer gets it, has no runs of channels to gain.

@@ -15,6 +15,7 @@ mod library;
 mod map;
 mod operand;
 mod product;
+mod quantized;
 mod ranking;
 mod reducer;
 mod ring;
@@ -135,6 +136,8 @@ pub fn lower(
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
         Op::MatMul => library::or_generated(l, product::matmul),
+        Op::QuantizedMatMul(format) => quantized::matmul(l, format),
+        Op::Dequantize(format) => quantized::dequantize(l, format),
         Op::Layers(stacks) => layers::layers(l, stacks),
         Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),
         Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),
@@ -242,6 +245,15 @@ impl Lowering<'_> {
         let outcome = write(&mut part);
         (self.offers, self.made) = (part.offers, part.made);
         outcome
+    }
+
+    /// Adds what `write` adds for `step`, which does the rest of this one's work. Its candidates are timed as this one's.
+    fn finish_as(&mut self, step: &Step, write: impl FnOnce(&mut Lowering<'_>) -> Result<()>) -> Result<()> {
+        let wants_candidates = self.wants_candidates;
+        self.part(step, |rest| {
+            rest.wants_candidates = wants_candidates;
+            write(rest)
+        })
     }
 
     /// A dense buffer for this step alone.

@@ -18,6 +18,7 @@ mod layers;
 mod library;
 mod non_finite;
 mod products;
+mod quantized;
 mod rows;
 mod sessions;
 mod tensor_cores;
