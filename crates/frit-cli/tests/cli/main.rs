@@ -7,6 +7,8 @@ mod commands;
 mod flags;
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(target_os = "linux")]
+mod memory;
 mod mock_hub;
 mod models;
 mod shell;

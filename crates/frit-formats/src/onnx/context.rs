@@ -12,6 +12,8 @@ use rustc_hash::FxHashMap;
 use super::item::Item;
 use super::known::Known;
 use super::ops::{self, Importer};
+use super::pins::guards::OpenAxis;
+use super::pins::guesses::{Guesses, Site};
 use super::syntax::{Attribute, Body, Function, Node, Opsets, Weight};
 use super::{CustomOperators, MAX_NESTING, Needs, OnnxModel, Pins, custom};
 
@@ -26,8 +28,8 @@ pub(super) struct Job<'m> {
     pub limits: &'m Limits,
     /// What would have let a failed node be imported.
     pub needs: RefCell<Needs>,
-    /// The labels of the nodes that have guessed a rank, in order.
-    pub guesses: RefCell<Vec<Option<Arc<str>>>>,
+    pub open_axes: RefCell<Vec<OpenAxis>>,
+    pub guesses: Guesses,
     /// How many more nodes may be imported.
     pub budget: Cell<usize>,
 }
@@ -47,7 +49,12 @@ pub(super) struct Scope<'m> {
     /// The attributes of the call to the function that they are in.
     arguments: Attributes<'m>,
     opsets: &'m Opsets,
+    pub site: Site,
     depth: usize,
+    /// Whether they run repeatedly, so that a guess about data could be right only some of the time.
+    pub in_loop: bool,
+    /// How often they have been [copied for different ranks](Context::fork).
+    pub forks: usize,
 }
 
 impl Scope<'_> {
@@ -62,7 +69,10 @@ impl Scope<'_> {
 pub(super) struct Call<'m> {
     pub inputs: Vec<Option<Item>>,
     pub attributes: Attributes<'m>,
+    /// The positions of those that its operator has looked at.
+    pub read: RefCell<Vec<usize>>,
     pub label: Option<Arc<str>>,
+    pub site: Site,
     outputs: &'m [String],
     opset: i64,
 }
@@ -70,7 +80,8 @@ pub(super) struct Call<'m> {
 impl Call<'_> {
     /// The same node, for a graph in which its inputs mean nothing.
     pub fn without_inputs(&self) -> Self {
-        Self { inputs: Vec::new(), attributes: self.attributes.clone(), label: self.label.clone(), ..*self }
+        let (attributes, label) = (self.attributes.clone(), self.label.clone());
+        Self { inputs: Vec::new(), attributes, read: RefCell::default(), label, ..*self }
     }
 }
 
@@ -162,7 +173,8 @@ impl<'m> Context<'m> {
     pub(super) fn new(job: &'m Job<'m>) -> Self {
         let mut graph = Graph::new();
         graph.set_flexible_broadcast(job.pins.is_cautious);
-        let scope = Scope { names: FxHashMap::default(), arguments: Vec::new(), opsets: &job.model.opsets, depth: 0 };
+        let (names, arguments, site) = Default::default();
+        let scope = Scope { names, arguments, site, opsets: &job.model.opsets, depth: 0, in_loop: false, forks: 0 };
         Self { graph, known: Known::new(job.pins.is_cautious), job, scope, call: Call::default() }
     }
 
@@ -173,12 +185,12 @@ impl<'m> Context<'m> {
             Unsupported,
             "graphs and function calls are nested deeper than the limit of {MAX_NESTING}, or a function calls itself"
         );
-        Ok(Scope { depth: self.scope.depth + 1, ..Scope::beside(&self.scope) })
+        Ok(Scope { depth: self.scope.depth + 1, site: self.call.site, ..Scope::beside(&self.scope) })
     }
 
-    /// What `body` reads from the current scope.
-    pub(super) fn visible(&self, body: &'m Body) -> impl Iterator<Item = (&'m str, Binding<'m>)> {
-        body.captures.iter().filter_map(|name| Some((name.as_str(), self.scope.names.get(name.as_str())?.clone())))
+    /// What the current scope has of these names.
+    pub(super) fn visible(&self, names: &[&'m str]) -> Vec<(&'m str, Binding<'m>)> {
+        names.iter().filter_map(|&name| Some((name, self.scope.names.get(name)?.clone()))).collect()
     }
 
     fn binding(&self, name: &str) -> Result<&Binding<'m>> {
@@ -199,7 +211,7 @@ impl<'m> Context<'m> {
     /// Adds the nodes of a graph attribute to this graph, and gives its outputs.
     pub fn inline(&mut self, body: &'m Body, inputs: Vec<Item>) -> Result<Vec<Item>> {
         let mut scope = self.inner_scope()?;
-        scope.names.extend(self.visible(body));
+        scope.names.extend(self.visible(&body.captured_names()));
         self.within(scope, |cx| cx.bind_inputs(body, inputs).and_then(|()| cx.run(body)))
     }
 
@@ -228,8 +240,17 @@ impl<'m> Context<'m> {
             self.scope.names.entry(name).or_insert(Binding::Weight(weight));
         }
         self.spend()?;
-        for node in body.nodes.iter().filter(|node| node.is_needed) {
+        self.run_from(body, 0)
+    }
+
+    /// As [`Context::run`], once the nodes before `first` have been added.
+    pub(super) fn run_from(&mut self, body: &'m Body, first: usize) -> Result<Vec<Item>> {
+        for (position, node) in body.nodes.iter().enumerate().skip(first).filter(|(_, node)| node.is_needed) {
             self.spend()?;
+            if let Some((name, varying)) = self.read_of_any_rank(node) {
+                self.begin(node)?;
+                return self.fork(body, position, name, &varying);
+            }
             self.node(node).map_err(|error| match self.scope.depth {
                 // Naming every enclosing node would bury the cause.
                 4.. if node.bodies().next().is_some() || self.job.model.functions.contains_key(&node.operator) => error,
@@ -251,6 +272,7 @@ impl<'m> Context<'m> {
     fn describe(&self, node: &Node) -> String {
         let describe = |input: &Option<Item>| match input {
             Some(Item::Tensor(value)) => self.graph.ty(*value).to_string(),
+            Some(Item::AnyRank(_)) => "a tensor of several ranks".into(),
             Some(Item::Optional { .. }) => "optional".into(),
             Some(_) => "sequence".into(),
             None => "_".into(),
@@ -269,15 +291,21 @@ impl<'m> Context<'m> {
             self.call_function(function)?
         } else {
             let operator = ops::find(&node.operator);
-            match operator.ok_or_else(|| error!(Unsupported, "unsupported operator: {}", node.operator))?.importer {
+            let outputs = match operator
+                .ok_or_else(|| error!(Unsupported, "unsupported operator: {}", node.operator))?
+                .importer
+            {
                 Importer::One(import) => vec![Item::Tensor(import(self)?)],
                 Importer::Many(import) => tensors(import(self)?),
                 Importer::Items(import) => import(self)?,
-            }
+            };
+            self.refuse_unread_attributes(&node.operator)?;
+            outputs
         };
         for (index, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             let item = match outputs.get(index) {
                 Some(Item::Tensor(value)) => Item::Tensor(self.folded(*value)?),
+                Some(item @ Item::AnyRank(_)) if !self.scope.in_loop => Item::Tensor(self.one_rank(index, item)?),
                 Some(item) => item.clone(),
                 None => bail!(Unsupported, "output {index} is asked for, but there are only {}", outputs.len()),
             };
@@ -290,7 +318,8 @@ impl<'m> Context<'m> {
     fn begin(&mut self, node: &'m Node) -> Result<()> {
         let label = Some(node.label.clone());
         self.graph.set_origin(label.clone());
-        self.call = Call { label, outputs: &node.outputs, ..Call::default() };
+        let site = self.scope.site.inside(std::ptr::from_ref(node));
+        self.call = Call { label, site, outputs: &node.outputs, ..Call::default() };
         self.call.opset = match self.scope.opsets.get(&node.operator.domain) {
             Some(&version) => version,
             None if node.operator.domain.is_empty() => bail!(Invalid, "the model names no opset for this operator"),

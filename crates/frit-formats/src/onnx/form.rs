@@ -1,11 +1,12 @@
 //! How an [`Item`] is laid out as a list of tensors, where it crosses the edge of a graph.
 
-use frit_ir::{DType, Dim, Graph, Result, Scalar, Tensor, Value, bail, error};
+use frit_ir::{DType, Dim, Graph, Result, Scalar, Tensor, Value, bail, ensure, error};
 
 use super::OnnxValue;
 use super::context::Context;
-use super::item::{CommonShape, Item, Ragged};
+use super::item::{AnyRank, CommonShape, Item, Ragged};
 use super::ops::ragged;
+use super::subgraph::ranks::MAX_RANKS;
 
 /// An element type and a shape, with `None` for the lengths that vary.
 pub(super) type Outline = (DType, Vec<Option<Dim>>);
@@ -14,6 +15,8 @@ pub(super) type Outline = (DType, Vec<Option<Dim>>);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Form {
     Tensor(Outline),
+    /// Two or more, the highest rank first.
+    AnyRank(Vec<Outline>),
     List(DType, Vec<Outline>),
     Ragged(DType, CommonShape),
     /// Nothing inside means that it is always absent.
@@ -27,6 +30,7 @@ impl Form {
         let outline = |&value: &Value| (graph.dtype(value), graph.shape(value).iter().map(keep).collect());
         match item {
             Item::Tensor(value) => Self::Tensor(outline(value)),
+            Item::AnyRank(varying) => Self::AnyRank(varying.tensors.iter().map(outline).collect()),
             Item::List(dtype, values) => Self::List(*dtype, values.iter().map(outline).collect()),
             Item::Ragged(Ragged { data, common, .. }) => Self::Ragged(
                 graph.dtype(*data),
@@ -49,20 +53,36 @@ impl Form {
             _ => None,
         };
         Ok(match (self, other) {
-            (Self::Tensor(a), Self::Tensor(b)) => match join(a, b) {
-                Some(outline) => Self::Tensor(outline),
-                None if a.0 == b.0 => {
-                    bail!(Unsupported, "a tensor has rank {} or {}, depending on data", a.1.len(), b.1.len())
+            (Self::Tensor(_) | Self::AnyRank(_), Self::Tensor(_) | Self::AnyRank(_)) => {
+                let mut all = self.alternatives().to_vec();
+                for new in other.alternatives() {
+                    ensure!(
+                        all[0].0 == new.0,
+                        Invalid,
+                        "a tensor is {} in one place and {} in another",
+                        all[0].0,
+                        new.0
+                    );
+                    match all.iter().enumerate().find_map(|(at, old)| Some((at, join(old, new)?))) {
+                        Some((at, joint)) => all[at] = joint,
+                        None => all.push(new.clone()),
+                    }
                 }
-                None => bail!(Invalid, "a tensor is {} in one place and {} in another", a.0, b.0),
-            },
+                ensure!(
+                    all.len() <= MAX_RANKS,
+                    Unsupported,
+                    "a tensor has more than {MAX_RANKS} ranks, depending on data"
+                );
+                all.sort_unstable_by_key(|outline| std::cmp::Reverse(outline.1.len()));
+                if all.len() == 1 { Self::Tensor(all.swap_remove(0)) } else { Self::AnyRank(all) }
+            }
             (Self::Optional(None), Self::Optional(None)) => self.clone(),
             (Self::Optional(None), known) | (known, Self::Optional(None)) => match known {
                 Self::Optional(_) => known.clone(),
-                _ => Self::Optional(Some(Box::new(known.clone()))),
+                _ => known.clone().optional()?,
             },
-            (Self::Optional(Some(a)), Self::Optional(Some(b))) => Self::Optional(Some(Box::new(a.join(b)?))),
-            (Self::Optional(Some(a)), b) | (b, Self::Optional(Some(a))) => Self::Optional(Some(Box::new(a.join(b)?))),
+            (Self::Optional(Some(a)), Self::Optional(Some(b))) => a.join(b)?.optional()?,
+            (Self::Optional(Some(a)), b) | (b, Self::Optional(Some(a))) => a.join(b)?.optional()?,
             (Self::List(dtype, a), Self::List(_, b))
                 if a.len() == b.len() && a.iter().zip(b).all(|(a, b)| join(a, b).is_some()) =>
             {
@@ -74,6 +94,20 @@ impl Form {
                 _ => bail!(Invalid, "a value is a tensor in one place and a sequence in another"),
             },
         })
+    }
+
+    fn optional(self) -> Result<Self> {
+        ensure!(!matches!(self, Self::AnyRank(_)), Unsupported, "the rank of an optional tensor depends on data");
+        Ok(Self::Optional(Some(Box::new(self))))
+    }
+
+    /// The outline for each rank that a tensor may have.
+    fn alternatives(&self) -> &[Outline] {
+        match self {
+            Self::Tensor(outline) => std::slice::from_ref(outline),
+            Self::AnyRank(outlines) => outlines,
+            _ => &[],
+        }
     }
 
     fn as_sequence(&self) -> Option<(DType, CommonShape)> {
@@ -91,6 +125,7 @@ impl Form {
     pub fn outlines(&self) -> Vec<Outline> {
         match self {
             Self::Tensor(outline) => vec![outline.clone()],
+            Self::AnyRank(outlines) => [&[(DType::I64, Vec::new())], &outlines[..]].concat(),
             Self::List(_, outlines) => outlines.clone(),
             Self::Ragged(dtype, _) => ragged::outlines(*dtype),
             Self::Optional(None) => Vec::new(),
@@ -102,6 +137,18 @@ impl Form {
     pub fn flatten(&self, cx: &mut Context, item: &Item) -> Result<Vec<Value>> {
         Ok(match (self, item) {
             (Self::Tensor(_), Item::Tensor(value)) => vec![*value],
+            (Self::AnyRank(_), &Item::Tensor(value)) => {
+                let rank = cx.graph.scalar(cx.graph.rank(value) as i64)?;
+                self.flatten(cx, &Item::AnyRank(AnyRank { rank, tensors: vec![value] }))?
+            }
+            (Self::AnyRank(outlines), Item::AnyRank(AnyRank { rank, tensors })) => {
+                let mut values = vec![*rank];
+                for outline in outlines {
+                    let given = tensors.iter().copied().find(|&tensor| cx.graph.rank(tensor) == outline.1.len());
+                    values.push(given.map_or_else(|| zeros(cx, outline), Ok)?);
+                }
+                values
+            }
             (Self::List(..), Item::List(_, values)) => values.clone(),
             (Self::Ragged(..), Item::List(..) | Item::Ragged(_)) => {
                 let Ragged { data, shapes, .. } = ragged::pack(cx, item)?;
@@ -113,11 +160,7 @@ impl Form {
             }
             // Zeros stand in for what is absent, and the first of them says so.
             (Self::Optional(_), Item::Optional { .. }) => {
-                let zeros = |(dtype, shape): Outline| {
-                    let shape: Vec<_> = shape.into_iter().map(|dim| dim.unwrap_or(Dim::ZERO)).collect();
-                    cx.graph.fill(Scalar::from_bits(dtype, 0), &shape)
-                };
-                self.outlines().into_iter().map(zeros).collect::<Result<_>>()?
+                self.outlines().iter().map(|outline| zeros(cx, outline)).collect::<Result<_>>()?
             }
             (Self::Optional(Some(form)), _) => [vec![cx.graph.scalar(true)?], form.flatten(cx, item)?].concat(),
             _ => bail!(Internal, "a value does not fit its form"),
@@ -129,6 +172,10 @@ impl Form {
         let mut next = || values.next().ok_or_else(|| error!(Internal, "a form lacks a tensor"));
         Ok(match self {
             Self::Tensor(_) => Item::Tensor(next()?),
+            Self::AnyRank(outlines) => Item::AnyRank(AnyRank {
+                rank: next()?,
+                tensors: outlines.iter().map(|_| next()).collect::<Result<_>>()?,
+            }),
             Self::List(dtype, outlines) => Item::List(*dtype, outlines.iter().map(|_| next()).collect::<Result<_>>()?),
             Self::Ragged(_, common) => Item::Ragged(Ragged { data: next()?, shapes: next()?, common: common.clone() }),
             Self::Optional(None) => Item::Optional { present: cx.graph.scalar(false)?, content: None },
@@ -143,6 +190,7 @@ impl Form {
         let mut next = || tensors.next().ok_or_else(|| error!(Internal, "an output is missing"));
         Ok(match self {
             Self::Tensor(_) => OnnxValue::Tensor(next()?),
+            Self::AnyRank(_) => bail!(Internal, "an output has several ranks"),
             Self::List(_, outlines) => OnnxValue::Sequence(outlines.iter().map(|_| next()).collect::<Result<_>>()?),
             Self::Ragged(..) => OnnxValue::Sequence(ragged::unpack(&next()?, &next()?)?),
             Self::Optional(None) => OnnxValue::Optional(None),
@@ -152,4 +200,10 @@ impl Form {
             }
         })
     }
+}
+
+/// A stand-in for a tensor that is not there.
+fn zeros(cx: &mut Context, (dtype, shape): &Outline) -> Result<Value> {
+    let shape: Vec<_> = shape.iter().map(|dim| dim.clone().unwrap_or(Dim::ZERO)).collect();
+    cx.graph.fill(Scalar::from_bits(*dtype, 0), &shape)
 }

@@ -1,7 +1,6 @@
 //! Imports a model's main graph, and maps its inputs and outputs to tensors.
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::Ordering;
 
 use frit_ir::{
     Context as _, DType, Dim, ErrorKind, Graph, Limits, List, Result, Tensor, TensorType, Value, bail, ensure, error,
@@ -12,6 +11,8 @@ use super::context::{Binding, Context, Job, MAX_EXPANSION};
 use super::form::Form;
 use super::item::Item;
 use super::known::Sources;
+use super::pins::guards::{Guards, OpenAxis};
+use super::pins::guesses::{Guesses, backtracking};
 use super::syntax::Body;
 use super::{Axis, CustomOperators, Needs, OnnxModel, OnnxValue, Pin, PinAxes, Pins, Port, ValueType};
 
@@ -21,7 +22,7 @@ use super::{Axis, CustomOperators, Needs, OnnxModel, OnnxValue, Pin, PinAxes, Pi
 pub enum Import {
     /// The graph.
     Ready(Imported),
-    /// The graph's structure depends on the inputs. Import again with the [pins](OnnxModel::pins) that meet these needs.
+    /// The graph's structure depends on the inputs. Import again once a [search](OnnxModel::search) has met these needs.
     Needs(Needs),
 }
 
@@ -34,6 +35,7 @@ pub struct Imported {
     inputs: Vec<(String, usize)>,
     outputs: Vec<Form>,
     is_plain: bool,
+    pub(super) guards: Guards,
 }
 
 impl Imported {
@@ -70,14 +72,11 @@ impl OnnxModel {
         }
         // Finding what a loop's values have in common takes a few passes over its body.
         let budget = Cell::new(MAX_EXPANSION + 4 * node_count(&self.body));
-        let job =
-            Job { model: self, pins, custom, limits, needs: RefCell::default(), guesses: RefCell::default(), budget };
-        let outcome = import(&job);
-        self.guesses.fetch_max(job.guesses.borrow().len(), Ordering::Relaxed);
-        let error = match outcome {
+        let (needs, open_axes, guesses) = (RefCell::default(), RefCell::default(), Guesses::default());
+        let job = Job { model: self, pins, custom, limits, needs, open_axes, guesses, budget };
+        let error = match backtracking(&job, &mut || import(&job)) {
             Ok(imported) => return Ok(Import::Ready(imported)),
-            // The rest of the model need not fit a rank that its data never gives.
-            Err(error) if pins.reversed_guesses > 0 && error.kind() != ErrorKind::Cancelled => error!(Shape, "{error}"),
+            Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
             Err(error) => error,
         };
         let mut needs = job.needs.take();
@@ -85,7 +84,11 @@ impl OnnxModel {
         let overflows = error.kind() == ErrorKind::Shape && error.to_string().contains("overflow");
         let asked = overflows || needs != Needs::default();
         needs.values.retain(|name| !pins.inputs.get(name).is_some_and(pins_values));
-        if needs.values.is_empty() {
+        // The error may lie in a branch that the real lengths never take.
+        for guess in job.guesses.made.borrow().iter() {
+            needs.add_lengths(&job.open_axes.borrow(), &guess.guard.left, &|_| true);
+        }
+        if needs.values.is_empty() && needs.lengths.is_empty() {
             if !asked || self.all_lengths_are_known(pins) {
                 return Err(error);
             }
@@ -128,6 +131,7 @@ fn pins_values(pin: &Pin) -> bool {
 
 fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
     let (model, mut cx) = (job.model, Context::new(job));
+    job.open_axes.take();
     let mut is_plain = true;
     let mut inputs = Vec::new();
     for (index, port) in model.given_inputs(job.pins) {
@@ -163,7 +167,8 @@ fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
         is_plain &= matches!(item, Item::Tensor(_));
         outputs.push(form);
     }
-    Ok(Imported { graph: cx.graph, inputs, outputs, is_plain })
+    let guards = Guards::new(&cx.graph, job.open_axes.take(), job.guesses.made.borrow().clone());
+    Ok(Imported { graph: cx.graph, inputs, outputs, is_plain, guards })
 }
 
 /// Adds the graph inputs that make up one of the model's.
@@ -212,7 +217,15 @@ fn tensor_input(
         (Axis::Named(symbol), None) if !cx.job.pins.separate_axes => Ok(symbol.as_str().into()),
         (_, None) => Ok(format!("{name}.{index}").as_str().into()),
     };
-    let shape = axes.iter().zip(pinned).enumerate().map(length).collect::<Result<_>>()?;
+    let shape: Vec<Dim> = axes.iter().zip(pinned).enumerate().map(length).collect::<Result<_>>()?;
+    let open = |(axis, length): (usize, &Dim)| {
+        Some(OpenAxis {
+            symbol: length.as_symbol()?.clone(),
+            input: cx.graph.inputs().len(),
+            place: (name.into(), axis),
+        })
+    };
+    cx.job.open_axes.borrow_mut().extend(shape.iter().enumerate().filter_map(open));
     let value = cx.graph.input(name, TensorType { dtype, shape })?;
     cx.catch_up();
     cx.known.set_sources(value, sources);

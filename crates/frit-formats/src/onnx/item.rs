@@ -5,6 +5,8 @@ use frit_ir::{DType, Dim, Result, Value, error};
 #[derive(Clone, Debug)]
 pub(crate) enum Item {
     Tensor(Value),
+    /// A tensor whose rank differs between the iterations of a loop, or depends on how often one ran.
+    AnyRank(AnyRank),
     /// A sequence whose length is known.
     List(DType, Vec<Value>),
     /// A sequence whose length is found at run time.
@@ -14,6 +16,15 @@ pub(crate) enum Item {
         present: Value,
         content: Option<Box<Item>>,
     },
+}
+
+/// A tensor of one of several ranks. No operator sees one: see [`ranks`](super::subgraph::ranks).
+#[derive(Clone, Debug)]
+pub(crate) struct AnyRank {
+    /// An `i64` of rank zero.
+    pub rank: Value,
+    /// One for each rank, the highest first. All but the real one hold zeros.
+    pub tensors: Vec<Value>,
 }
 
 /// Any number of tensors, packed into two.
@@ -41,6 +52,7 @@ impl Item {
     pub fn tensor(&self) -> Result<Value> {
         match self {
             Self::Tensor(value) => Ok(*value),
+            Self::AnyRank(_) => Err(error!(Unsupported, "its rank depends on data")),
             Self::List(..) | Self::Ragged(_) => Err(error!(Invalid, "it is a sequence, but must be a tensor")),
             Self::Optional { .. } => Err(error!(Invalid, "it is an optional, but must be a tensor")),
         }
@@ -50,6 +62,10 @@ impl Item {
     pub fn map_values(&self, map: &mut dyn FnMut(Value) -> Result<Value>) -> Result<Self> {
         Ok(match self {
             Self::Tensor(value) => Self::Tensor(map(*value)?),
+            Self::AnyRank(AnyRank { rank, tensors }) => Self::AnyRank(AnyRank {
+                rank: map(*rank)?,
+                tensors: tensors.iter().copied().map(map).collect::<Result<_>>()?,
+            }),
             Self::List(dtype, values) => Self::List(*dtype, values.iter().copied().map(map).collect::<Result<_>>()?),
             Self::Ragged(Ragged { data, shapes, common }) => {
                 Self::Ragged(Ragged { data: map(*data)?, shapes: map(*shapes)?, common: common.clone() })

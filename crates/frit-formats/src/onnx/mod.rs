@@ -28,7 +28,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use frit_ir::{Context as _, Result, Storage};
 
@@ -36,6 +35,7 @@ pub use self::custom::{AttributeValue, CustomKernel, CustomNode, CustomOperators
 pub use self::import::{Import, Imported};
 use self::load::ExternalData;
 pub use self::page::operator_page;
+pub use self::pins::guards::Search;
 pub use self::pins::{Needs, Pin, PinAxes, Pins};
 use self::syntax::{Body, Function, OperatorName, Opsets};
 pub use self::tensor::{read_tensor, read_value, write_tensor, write_value};
@@ -93,8 +93,6 @@ pub struct OnnxModel {
     opsets: Opsets,
     metadata: Metadata,
     files: Files,
-    /// The most guesses that an import of it has made.
-    guesses: AtomicUsize,
 }
 
 impl OnnxModel {

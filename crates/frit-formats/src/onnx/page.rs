@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use frit_ir::MAX_RANK;
 
 use super::context::MAX_EXPANSION;
-use super::pins::{MAX_GUESSES, MAX_PINNED_ELEMENTS};
+use super::pins::MAX_PINNED_ELEMENTS;
 use super::subgraph::MAX_UNROLLED;
+use super::subgraph::ranks::{MAX_FORKS, MAX_RANKS};
 use super::{MAX_NESTING, NEWEST_OPSET, ops};
 
 /// The documentation of the operators and limits, as Markdown.
@@ -30,6 +31,7 @@ pub fn operator_page() -> String {
 Frit imports opsets 7 to {NEWEST_OPSET}, each by its own rules, and older models whose operators have not changed since.
 It has the {count} operators below, a model's local functions, and custom operators that are registered from Rust.
 A model that uses any other is refused when it is loaded, with one list of all that are missing.
+A node with an attribute that Frit does not read is refused too, by that attribute's name.
 
 ## Types
 
@@ -47,13 +49,13 @@ A model that uses any other is refused when it is loaded, with one list of all t
 | A tensor's rank | {MAX_RANK} |
 | Graphs and function calls inside each other | {MAX_NESTING} deep |
 | Nodes that functions and written-out loops add to a model | {MAX_EXPANSION}, beyond four times the nodes in its graph |
-| Iterations of a loop whose carried values change rank | {MAX_UNROLLED} |
+| Ranks that one tensor takes in a loop | {MAX_RANKS}. With more, the loop is written out, for up to {MAX_UNROLLED} iterations |
 | Elements of an input whose value decides the graph's structure | {MAX_PINNED_ELEMENTS} |
-| Nodes at which data decides a rank | {MAX_GUESSES}. Any more must take their usual way, or the run fails |
-| A file's size | None: files are mapped, and may be larger than 2 GB |
+| Tensors in a loop's body whose rank differs between iterations | {MAX_FORKS} |
+| A file's size | None: a file may be larger than 2 GB |
 
 External data must be in the model's folder or below it. A symbolic link may lead out of that folder only to where the
-model's own file is kept, as in the Hugging Face cache. The files must not change while the model is in use.
+model's own file is kept, as in the Hugging Face cache.
 
 ## Sizes
 
@@ -64,12 +66,12 @@ ignored. Frit compiles a variant, which shares the weights, only where the graph
 |---|---|
 | An input has no declared rank, or is a sequence or an optional | Rank, length or presence |
 | Axes or steps come from an input | Value of that input |
-| Data decides a rank, by a branch or by Squeeze with no axes | Outcome |
-| A named length is a 1 that broadcasts, or selects a branch | Set of axes whose length is 0 or 1 |
-| Axes of one name differ in length | The same |
-| Another assumption about sizes fails | Set of input shapes |
+| Data or a length decides a rank, as in a branch or a Squeeze with no axes | Outcome |
+| A named length is a 1 that broadcasts | Set of lengths that broadcast |
+| Axes of one name differ in length | Model: one serves all such runs |
+| Another assumption about sizes fails | Value of the lengths that it is about |
 
-Axes that are computed from a large input's data are refused, and so is a rank that varies inside a long loop.
+Axes that are computed from a large input's data are refused.
 {sections}",
         count = ops::all().count()
     )

@@ -4,15 +4,22 @@ use frit_ir::{DType, Dim, Error, MAX_RANK, Op, Result, Symbol, Tensor, Value, en
 
 use super::context::Context;
 use super::known::{Element, Fact, Sources};
-use super::pins::{MAX_GUESSES, MAX_PINNED_ELEMENTS};
+use super::pins::MAX_PINNED_ELEMENTS;
 use super::{Axis, PinAxes, ValueType};
 
 /// A length that is spelled with more symbols and operations than this gets a symbol of its own.
 const MAX_SPELLING: u32 = 40;
 
+/// What to guess for a rank about which nothing is known.
+pub(super) const COMMON_RANKS: [i64; 6] = [2, 1, 3, 4, 5, 0];
+
 /// The value of `dim` if every symbol were `length`.
 pub(super) fn sample(dim: &Dim, length: i64) -> Option<i64> {
     dim.substitute(&|part| part.as_symbol().map(|_| length.into())).as_const()
+}
+
+fn unknown(role: &str) -> Error {
+    error!(Unsupported, "{role} must be known before the model runs, not computed from its data")
 }
 
 impl Context<'_> {
@@ -30,7 +37,10 @@ impl Context<'_> {
     ///
     /// `role` names it in the message, as in "the axes".
     pub fn require_constant(&mut self, value: Value, role: &str) -> Result<Tensor> {
-        self.constant(value).ok_or_else(|| self.need(self.known.sources(value), role))
+        self.constant(value).ok_or_else(|| match self.known_dims(value) {
+            Some(dims) => self.need_lengths(&dims, role),
+            None => self.need(self.known.sources(value), role),
+        })
     }
 
     /// As [`Context::require_constant`], for integers.
@@ -46,8 +56,20 @@ impl Context<'_> {
         self.catch_up();
         match length.as_const() {
             Some(number) => usize::try_from(number).map_err(|_| error!(Invalid, "{role} is {number}")),
-            None => Err(self.need(self.known.dim_sources(length), role)),
+            None => Err(self.need_lengths(std::slice::from_ref(length), role)),
         }
+    }
+
+    /// Asks for the pins that make numbers of `dims`.
+    fn need_lengths(&self, dims: &[Dim], role: &str) -> Error {
+        if dims.iter().any(Dim::depends_on_data) {
+            return self
+                .need(dims.iter().fold(Sources::default(), |all, dim| all.with(self.known.dim_sources(dim))), role);
+        }
+        for dim in dims {
+            self.job.needs.borrow_mut().add_lengths(&self.job.open_axes.borrow(), dim, &|_| true);
+        }
+        unknown(role)
     }
 
     /// Asks for the pins that make known whatever is computed from `sources`, if there are any.
@@ -68,19 +90,7 @@ impl Context<'_> {
                 needs.axes = PinAxes::All;
             }
         }
-        error!(Unsupported, "{role} must be known before the model runs, not computed from its data")
-    }
-
-    /// Whether the current node, whose result's rank depends on data, should take the less usual of its two ways.
-    ///
-    /// The caller guards its choice with a check. A run that fails it is repeated with the guess reversed.
-    pub fn guess_is_reversed(&self) -> bool {
-        let mut guesses = self.job.guesses.borrow_mut();
-        let number = guesses.iter().position(|label| *label == self.call.label).unwrap_or(guesses.len());
-        if number == guesses.len() && number < MAX_GUESSES {
-            guesses.push(self.call.label.clone());
-        }
-        number < MAX_GUESSES && self.job.pins.reversed_guesses >> number & 1 != 0
+        unknown(role)
     }
 
     /// The integers in `value` as sizes, if they follow from constants and shapes.
@@ -155,7 +165,13 @@ impl Context<'_> {
         if let Some(dims) = self.known.read.get(&value) {
             return Ok(dims.clone());
         }
-        let count = self.require_length(&self.graph.ty(value).count(), "the number of sizes")?;
+        let mut count = self.graph.ty(value).count();
+        if count.depends_on_data() && !self.scope.in_loop {
+            // Any part that no other guess of this node has.
+            let part = usize::MAX - self.known.read.len();
+            count = self.guess(part, &count, &COMMON_RANKS, "the number of sizes depends on data").into();
+        }
+        let count = self.require_length(&count, "the number of sizes")?;
         ensure!(count <= 1024, Unsupported, "{count} sizes are too many to be computed at run time");
         let symbols: Vec<_> = (0..count).map(|_| self.graph.fresh_integer()).collect();
         let vector = self.graph.reshape(value, &[count.into()])?;

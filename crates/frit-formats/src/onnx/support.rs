@@ -4,8 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use frit_ir::{Context, Result, bail, ensure};
 
-use super::syntax::Attribute;
+use super::syntax::{Attribute, OperatorName};
 use super::{CustomOperators, NEWEST_OPSET, OnnxModel, ops};
+
+/// Whether only ONNX Runtime's layout passes write this operator, which run above its extended level.
+fn is_for_one_processor(operator: &OperatorName) -> bool {
+    match operator.domain.as_str() {
+        "com.microsoft" => operator.name.starts_with("Nhwc"),
+        domain => matches!(domain, "com.microsoft.nchwc" | "com.ms.internal.nhwc"),
+    }
+}
 
 impl OnnxModel {
     /// Fails with one list of all the unsupported operators, including those in subgraphs and functions.
@@ -38,6 +46,13 @@ impl OnnxModel {
                     *missing.entry(&node.operator).or_insert(0usize) += 1;
                 }
             }
+        }
+        if let Some(operator) = missing.keys().find(|operator| is_for_one_processor(operator)) {
+            bail!(
+                Unsupported,
+                "ONNX Runtime saved this model for one kind of processor, with operators such as {operator}: use the \
+                 original, or save it at the extended level (GraphOptimizationLevel.ORT_ENABLE_EXTENDED)"
+            );
         }
         if !missing.is_empty() {
             let entry = |(name, &count)| if count == 1 { format!("{name}") } else { format!("{name} ({count} nodes)") };

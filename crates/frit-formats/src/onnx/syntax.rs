@@ -143,6 +143,12 @@ pub(crate) struct Body {
     pub captures: Vec<String>,
 }
 
+impl Body {
+    pub fn captured_names(&self) -> Vec<&str> {
+        self.captures.iter().map(String::as_str).collect()
+    }
+}
+
 /// A function that the model defines.
 #[derive(Debug)]
 pub(crate) struct Function {

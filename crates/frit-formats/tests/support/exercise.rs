@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use frit_formats::file::InMemory;
-use frit_formats::onnx::{Axis, CustomOperators, Import, Needs, OnnxModel, OnnxValue, ValueType};
+use frit_formats::onnx::{Axis, CustomOperators, Import, OnnxModel, OnnxValue, ValueType};
 use frit_ir::eval::evaluate;
 use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
 
@@ -24,15 +24,15 @@ fn run(file: &[u8], limits: &Limits) -> Result<Vec<OnnxValue>> {
     let model = OnnxModel::from_memory(InMemory::share(file.to_vec()), &BTreeMap::new())?;
     let values: Vec<_> = model.inputs().iter().map(|port| make_up(&port.declared, limits)).collect::<Result<_>>()?;
     let inputs: Vec<_> = model.inputs().iter().map(|port| port.name.as_str()).zip(&values).collect();
-    let mut needs = Needs::default();
+    let mut search = model.search(&inputs)?;
     loop {
-        match model.import(&model.pins(&needs, &inputs)?, &CustomOperators::default(), limits)? {
-            Import::Needs(more) => assert!(needs.merge(&more), "{more:?} is asked for again"),
+        match model.import(search.pins(), &CustomOperators::default(), limits)? {
+            Import::Needs(more) => search.meet(&more)?,
             Import::Ready(imported) => {
                 imported.graph.verify().expect("an imported graph is well formed");
                 match evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, limits) {
-                    Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => {}
-                    outputs => return imported.assemble_outputs(outputs?),
+                    Ok(outputs) => return imported.assemble_outputs(outputs),
+                    Err(error) => search.recover(Some(&imported), error)?,
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use frit_compiler::{Inputs, Runner, TensorRef};
-use frit_formats::onnx::{Needs, OnnxModel, Pins};
+use frit_formats::onnx::OnnxModel;
 use frit_ir::{Limits, bail, ensure, error};
 
 use super::state::State;
@@ -12,7 +12,7 @@ use crate::data::sealed::Input;
 use crate::model::Source;
 use crate::port::names;
 use crate::program::{Outcome, Request, Variant};
-use crate::{ErrorKind, Program, Result};
+use crate::{Error, ErrorKind, Program, Result};
 
 /// How many variants a session keeps memory for.
 const RUNNERS: usize = 4;
@@ -90,19 +90,19 @@ impl Dispatcher {
     ) -> Result<T> {
         limits.check_time()?;
         let is_ordinary = self.match_inputs(given)?;
-        let mut needs = Needs::default();
+        let mut failure = None;
         if let Some(variant) = self.program.general().filter(|_| is_ordinary).cloned() {
             match self.dispatch_to(&variant, given, &mut action) {
                 Err(error)
                     if error.kind() == ErrorKind::Shape && matches!(self.program.model().source, Source::Onnx(_)) =>
                 {
-                    needs.escalate();
+                    failure = Some((variant, error));
                 }
                 outcome => return outcome,
             }
         }
         match self.program.model().source.clone() {
-            Source::Onnx(onnx) => self.specialise(&onnx, needs, given, limits, action),
+            Source::Onnx(onnx) => self.specialize(&onnx, failure, given, limits, &mut action),
             Source::Graph(_) => bail!(Input, "a graph's inputs must all be tensors"),
         }
     }
@@ -147,37 +147,34 @@ impl Dispatcher {
         Ok(is_ordinary)
     }
 
-    /// Pins more and more about the inputs, until a variant runs or nothing is left to assume.
-    fn specialise<T>(
+    /// Gives up one assumption after another, until a variant runs or none is left. `failure` is the general variant's.
+    fn specialize<T>(
         &mut self,
         onnx: &OnnxModel,
-        mut needs: Needs,
+        failure: Option<(Arc<Variant>, Error)>,
         given: &Given<'_, '_>,
         limits: &Limits,
-        mut action: impl FnMut(&Variant, &mut dyn Runner, Inputs<'_, '_>) -> Result<T>,
+        action: &mut impl FnMut(&Variant, &mut dyn Runner, Inputs<'_, '_>) -> Result<T>,
     ) -> Result<T> {
         let values: Vec<_> = (0..given.len()).map(|source| given.get(source).1.to_onnx()).collect::<Result<_>>()?;
         let named: Vec<_> = values.iter().enumerate().map(|(source, value)| (given.get(source).0, value)).collect();
-        let mut failed: Option<(Pins, crate::Error)> = None;
+        let mut search = onnx.search(&named)?;
+        if let Some((general, error)) = failure {
+            search.recover(general.imported.as_ref(), error)?;
+        }
         loop {
-            let pins = onnx.pins(&needs, &named)?;
-            let outcome = match failed.take() {
-                Some((tried, error)) if tried == pins => Err(error),
-                _ => match self.program.variant(&Request { pins: pins.clone(), fed_back: Vec::new() }, limits) {
-                    Ok(Outcome::Needs(more)) if needs.merge(&more) => continue,
-                    Ok(Outcome::Needs(_)) => bail!(Internal, "the importer needs nothing new, but gives no graph"),
-                    Ok(Outcome::Ready(variant)) => {
-                        let imported =
-                            variant.imported.as_ref().ok_or_else(|| error!(Internal, "a variant was not imported"))?;
-                        let flat = imported.flatten_inputs(&named)?;
-                        action(&variant, runner(&mut self.runners, &variant), &|position| (&flat[position]).into())
+            match self.program.variant(&Request { pins: search.pins().clone(), fed_back: Vec::new() }, limits) {
+                Ok(Outcome::Needs(more)) => search.meet(&more)?,
+                Ok(Outcome::Ready(variant)) => {
+                    let imported =
+                        variant.imported.as_ref().ok_or_else(|| error!(Internal, "a variant was not imported"))?;
+                    let flat = imported.flatten_inputs(&named)?;
+                    match action(&variant, runner(&mut self.runners, &variant), &|position| (&flat[position]).into()) {
+                        Err(error) => search.recover(Some(imported), error)?,
+                        done => return done,
                     }
-                    Err(error) => Err(error),
-                },
-            };
-            match outcome {
-                Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => failed = Some((pins, error)),
-                outcome => return outcome,
+                }
+                Err(error) => search.recover(None, error)?,
             }
         }
     }

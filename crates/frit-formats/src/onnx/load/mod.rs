@@ -54,7 +54,7 @@ pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>) -> Res
         custom: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
     };
     let files = Files { model: loader.storage, external: loader.external.files };
-    Ok(OnnxModel { body, overridable, functions, opsets, metadata, files, guesses: 0.into() })
+    Ok(OnnxModel { body, overridable, functions, opsets, metadata, files })
 }
 
 fn domain(name: &[u8]) -> String {

@@ -35,9 +35,14 @@ fn constant_of_shape(cx: &mut Context) -> Result<Value> {
     cx.graph.fill(value.get(0), &shape)
 }
 
-fn range(cx: &mut Context) -> Result<Value> {
-    let (start, limit, delta) = (cx.single(cx.input(0)?)?, cx.single(cx.input(1)?)?, cx.single(cx.input(2)?)?);
+pub(super) fn range(cx: &mut Context) -> Result<Value> {
+    let (start, limit) = (cx.single(cx.input(0)?)?, cx.single(cx.input(1)?)?);
     let dtype = cx.graph.dtype(start);
+    // Only ONNX Runtime's own Range may leave it out.
+    let delta = match cx.optional(2)? {
+        Some(delta) => cx.single(delta)?,
+        None => cx.graph.scalar(Scalar::from_i128(dtype, 1))?,
+    };
     let [first, step] = [start, delta].map(|value| cx.constant(value).map(|tensor| tensor.get(0).to_f64()));
     ensure!(step != Some(0.0), Invalid, "the step is zero");
     let count = if dtype.is_integer() {
@@ -85,7 +90,7 @@ fn eye_like(cx: &mut Context) -> Result<Value> {
     })
 }
 
-fn trilu(cx: &mut Context) -> Result<Value> {
+pub(super) fn trilu(cx: &mut Context) -> Result<Value> {
     let (x, upper) = (cx.input(0)?, cx.attribute_or("upper", true)?);
     let edge = match cx.optional(1)? {
         Some(edge) => cx.single(edge)?,

@@ -75,7 +75,7 @@ fn linearise(cx: &mut Context, x: Value, indices: Value, batch_axes: usize) -> R
     Ok((cx.graph.reshape(x, &merged)?, cx.graph.broadcast(positions, outer)?))
 }
 
-fn gather_nd(cx: &mut Context) -> Result<Value> {
+pub(super) fn gather_nd(cx: &mut Context) -> Result<Value> {
     let (rows, positions) = linearise(cx, cx.input(0)?, cx.input(1)?, cx.attribute_or("batch_dims", 0)?)?;
     cx.graph.gather(rows, positions, 0)
 }

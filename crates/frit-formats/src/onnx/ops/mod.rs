@@ -8,6 +8,7 @@ mod classical;
 mod compose;
 mod control;
 mod determinant;
+mod experimental;
 mod generate;
 mod grouped;
 mod image;
@@ -48,6 +49,7 @@ const FAMILIES: &[&[Operator]] = &[
     classical::ngrams::OPERATORS,
     control::OPERATORS,
     determinant::OPERATORS,
+    experimental::OPERATORS,
     generate::OPERATORS,
     grouped::OPERATORS,
     image::blocks::OPERATORS,
@@ -66,6 +68,7 @@ const FAMILIES: &[&[Operator]] = &[
     microsoft::normalize::OPERATORS,
     microsoft::previews::OPERATORS,
     microsoft::qlinear::OPERATORS,
+    microsoft::tensors::OPERATORS,
     microsoft::weights::OPERATORS,
     normalize::OPERATORS,
     quantized::gguf::OPERATORS,

@@ -194,12 +194,18 @@ pub(super) fn divide_unless_zero(graph: &mut Graph, x: Value, norms: Value) -> R
 
 fn mean_variance_normalization(cx: &mut Context) -> Result<Value> {
     let (x, epsilon) = (cx.input(0)?, cx.attribute_or("epsilon", 1e-9)?);
-    let axes = match cx.attribute_or::<&[i64]>("axes", &[0, 2, 3])? {
+    // These two are from before opset 9.
+    let across_channels = cx.attribute_or("across_channels", false)?;
+    let is_scaled = cx.attribute_or("normalize_variance", true)?;
+    let axes = match cx.attribute_or::<&[i64]>("axes", if across_channels { &[] } else { &[0, 2, 3] })? {
         [] => (0..cx.graph.rank(x)).collect(),
         axes => resolve_axes(axes, cx.graph.rank(x))?,
     };
     let g = &mut cx.graph;
     let ([mean, variance], wide) = (moments(g, x, &axes, true)?, g.widen(x)?);
+    if !is_scaled {
+        return g.binary(Binary::Sub, wide, mean).and_then(|y| g.cast(y, g.dtype(x)));
+    }
     let y = g.map(&[wide, mean, variance], |e, args| {
         let deviation = e.unary(Unary::Sqrt, args[2]).and_then(|deviation| e.add(deviation, epsilon))?;
         e.sub(args[0], args[1]).and_then(|centred| e.div(centred, deviation))

@@ -36,7 +36,7 @@ fn reduce(cx: &mut Context, function: fn(&mut Context, Value, &[usize]) -> Resul
     let (dtype, rank) = (cx.graph.dtype(x), cx.graph.rank(x));
     let given = fixed_ints(cx, "axes", 1)?.unwrap_or_default();
     let mut axes = given.iter().map(|&axis| resolve_axis(axis, rank)).collect::<Result<Vec<_>>>()?;
-    if axes.is_empty() && !cx.attribute_or("noop_with_empty_axes", false)? {
+    if !cx.attribute_or("noop_with_empty_axes", false)? && axes.is_empty() {
         axes.extend(0..rank);
     }
     axes.sort_unstable();

@@ -8,6 +8,7 @@ use super::ragged::{self, Host, resolve_position};
 use super::slicing::split_by;
 use crate::onnx::context::Context;
 use crate::onnx::item::{CommonShape, Item, Ragged};
+use crate::onnx::sizes::COMMON_RANKS;
 use crate::onnx::subgraph::{Repetition, Step};
 use crate::onnx::syntax::Body;
 
@@ -16,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::items("Optional", optional),
     Operator::items("OptionalGetElement", |cx| Ok(vec![content(cx, 0)?])),
     Operator::one("OptionalHasElement", has_element),
-    Operator::one("SequenceAt", element).note("A position that is computed needs tensors of one rank"),
+    Operator::one("SequenceAt", element),
     Operator::items("SequenceConstruct", construct),
     Operator::items("SequenceEmpty", |cx| Ok(vec![Item::List(cx.attribute_or("dtype", DType::F32)?, Vec::new())])),
     Operator::items("SequenceErase", erase),
@@ -117,14 +118,32 @@ fn at(cx: &mut Context, sequence: &Item, position: Value) -> Result<Value> {
         return Ok(values[resolve_position(position, values.len(), 0)?]);
     }
     let ragged = ragged::pack(cx, sequence)?;
+    let (dtype, operands) = (cx.graph.dtype(ragged.data), [ragged.data, ragged.shapes, position]);
+    if ragged.common == CommonShape::Mixed && !cx.scope.in_loop {
+        let rank = rank_at(cx, sequence, &ragged, position)?;
+        return Ok(Host::At.apply(cx, &operands, vec![(dtype, vec![None; rank])])?[0]);
+    }
     if ragged.common == CommonShape::Mixed && matches!(sequence, Item::List(..)) {
         cx.require_constant(position, "the position in a sequence of different ranks")?;
     }
     if let Some(stack) = stacked(cx, &ragged)? {
         return cx.graph.gather(stack, position, 0);
     }
-    let outline = (cx.graph.dtype(ragged.data), common_axes(&ragged.common)?);
-    Ok(Host::At.apply(cx, &[ragged.data, ragged.shapes, position], vec![outline])?[0])
+    Ok(Host::At.apply(cx, &operands, vec![(dtype, common_axes(&ragged.common)?)])?[0])
+}
+
+/// A guess at the rank of the tensor at `position`.
+fn rank_at(cx: &mut Context, sequence: &Item, ragged: &Ragged, position: Value) -> Result<usize> {
+    let mut candidates = COMMON_RANKS.to_vec();
+    if let Item::List(_, values) = sequence {
+        candidates = values.iter().map(|&value| cx.graph.rank(value) as i64).collect();
+        candidates.sort_unstable();
+        candidates.dedup();
+    }
+    let ranks = cx.graph.slice(ragged.shapes, 1, 0, 1)?;
+    let rank = cx.graph.gather(ranks, position, 0)?;
+    let rank = cx.dim(rank)?;
+    Ok(cx.guess(0, &rank, &candidates, "the sequence's tensors differ in rank") as usize)
 }
 
 fn element(cx: &mut Context) -> Result<Value> {
@@ -255,7 +274,9 @@ fn map<'m>(cx: &mut Context<'m>) -> Result<Vec<Item>> {
         };
         let arguments = inputs.iter().map(argument).collect::<Result<_>>()?;
         let outputs = cx.inline(body, arguments)?;
-        let longer = results.iter().zip(outputs).map(|(result, output)| inserted(cx, result, output.tensor()?, None));
+        let longer = results.iter().zip(outputs).enumerate().map(|(part, (result, output))| {
+            cx.one_rank(part + 1, &output).and_then(|tensor| inserted(cx, result, tensor, None))
+        });
         Ok(Step { proceed: None, carried: longer.collect::<Result<_>>()?, rows: Vec::new() })
     };
     let empty = body.outputs.iter().map(|port| Ok(Item::List(port.declared.dtype()?, Vec::new())));

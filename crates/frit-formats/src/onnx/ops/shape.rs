@@ -1,10 +1,13 @@
 //! Operators that read a shape, or give the same elements another one.
 
-use frit_ir::{Dim, List, MAX_RANK, Op, Result, Symbol, Value, ensure, error};
+use frit_ir::{DType, Dim, List, MAX_RANK, Op, Result, Symbol, Value, ensure, error};
 
 use super::Operator;
 use crate::onnx::attributes::{resolve_axes, resolve_axis};
 use crate::onnx::context::Context;
+use crate::onnx::item::Item;
+use crate::onnx::subgraph::branch::Branch;
+use crate::onnx::subgraph::ranks::MAX_RANKS;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("Expand", expand),
@@ -13,7 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("Reshape", reshape),
     Operator::one("Shape", shape),
     Operator::one("Size", |cx| cx.graph.size(&cx.graph.ty(cx.input(0)?).count())),
-    Operator::one("Squeeze", squeeze),
+    Operator::items("Squeeze", squeeze),
     Operator::one("Tile", tile),
     Operator::one("Transpose", transpose),
     Operator::one("Unsqueeze", unsqueeze),
@@ -116,23 +119,33 @@ fn flatten(cx: &mut Context) -> Result<Value> {
     flatten_at(cx, x, if axis == rank as i64 { rank } else { resolve_axis(axis, rank)? })
 }
 
-fn squeeze(cx: &mut Context) -> Result<Value> {
+fn squeeze(cx: &mut Context) -> Result<Vec<Item>> {
     let x = cx.input(0)?;
-    let shape = cx.graph.shape(x).to_vec();
-    if let Some(axes) = fixed_ints(cx, "axes", 1)?.filter(|axes| !axes.is_empty() || cx.opset() >= 13) {
-        let axes: Vec<_> = axes.iter().map(|&axis| resolve_axis(axis, shape.len())).collect::<Result<_>>()?;
-        return cx.graph.squeeze(x, &axes);
+    let rank = cx.graph.rank(x);
+    let Some(axes) = fixed_ints(cx, "axes", 1)?.filter(|axes| !axes.is_empty() || cx.opset() >= 13) else {
+        return squeeze_ones(cx, x, rank);
+    };
+    let axes: Vec<_> = axes.iter().map(|&axis| resolve_axis(axis, rank)).collect::<Result<_>>()?;
+    Ok(vec![Item::Tensor(cx.graph.squeeze(x, &axes)?)])
+}
+
+/// Without those of the first `count` axes whose length is 1.
+fn squeeze_ones<'m>(cx: &mut Context<'m>, x: Value, count: usize) -> Result<Vec<Item>> {
+    let Some(axis) = count.checked_sub(1) else { return Ok(vec![Item::Tensor(x)]) };
+    let length = cx.graph.shape(x)[axis].clone();
+    let is_kept = (&length - 1).maximum(Dim::ONE - &length).minimum(1);
+    let side = &|cx: &mut Context<'m>, is_kept: bool, operands: &[Item]| {
+        let x = cx.graph.squeeze(operands[0].tensor()?, if is_kept { &[] } else { std::slice::from_ref(&axis) })?;
+        squeeze_ones(cx, x, axis)
+    };
+    let operands = vec![Item::Tensor(x)];
+    let varying = cx.graph.shape(x)[..count].iter().filter(|length| length.depends_on_data()).count();
+    if cx.scope.in_loop && length.depends_on_data() && varying < MAX_RANKS {
+        let test = cx.tensor_of(&[is_kept], DType::Bool, &[])?;
+        return Branch { test, names: Vec::new(), operands, side }.add_to(cx);
     }
-    let mut kept: Vec<_> = shape.into_iter().filter(|length| *length != 1).collect();
-    if kept.iter().any(Dim::depends_on_data) && cx.guess_is_reversed() {
-        // The reshape checks that they are 1.
-        kept.retain(|length| !length.depends_on_data());
-    }
-    for length in &kept {
-        let distance = (length - 1).maximum(Dim::ONE - length);
-        cx.graph.require_at_most(&Dim::ONE, &distance, "the result's rank depends on whether an axis has length 1")?;
-    }
-    cx.graph.reshape(x, &kept)
+    let is_kept = cx.guess(axis, &is_kept, &[1, 0], "the result's rank depends on whether an axis has length 1");
+    side(cx, is_kept != 0, &operands)
 }
 
 fn unsqueeze(cx: &mut Context) -> Result<Value> {

@@ -67,7 +67,7 @@ pub(super) fn split_by(cx: &mut Context, x: Value, axis: usize, lengths: Vec<Dim
     lengths.into_iter().map(part).collect()
 }
 
-fn slice(cx: &mut Context) -> Result<Value> {
+pub(super) fn slice(cx: &mut Context) -> Result<Value> {
     let mut x = cx.input(0)?;
     let missing = || error!(Invalid, "the starts or the ends are missing");
     let (axes, steps) = (fixed_ints(cx, "axes", 3)?, fixed_ints(cx, "steps", 4)?);
@@ -132,7 +132,7 @@ fn position(cx: &mut Context, bound: &Dim, length: &Dim, first: i64, last: &Dim)
     }
 }
 
-fn pad(cx: &mut Context) -> Result<Value> {
+pub(super) fn pad(cx: &mut Context) -> Result<Value> {
     const MODES: [(&str, PadMode); 4] = [
         ("constant", PadMode::Constant),
         ("reflect", PadMode::Reflect),

@@ -11,7 +11,7 @@ fn a_branch_on_shapes_is_guessed_and_checked() {
                     y = If c then_branch= -> t { t = Squeeze x [0] ; } else_branch= -> x { } ; }";
     assert_eq!(run_unpinned(text, &[counting(&[2, 2])]), "i64[2, 2] {0, 1, 2, 3}");
     let (output, needs) = run(text, &[counting(&[1, 2])]);
-    assert_eq!((&*output, needs.axes), ("i64[2] {0, 1}", PinAxes::Ones));
+    assert_eq!((&*output, needs), ("i64[2] {0, 1}", lengths(&[("x", 0)])));
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn data_may_decide_ranks() {
     ] {
         let (output, needs) = run(text, &[Tensor::scalar(flag), counting(&[length])]);
         assert_eq!((&*output, needs.values.len()), (wanted, 0));
-        assert_ne!(needs.axes, PinAxes::All);
+        assert_eq!(needs.axes, PinAxes::None);
     }
 }
 

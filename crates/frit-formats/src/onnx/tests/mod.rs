@@ -6,7 +6,7 @@ mod loading;
 mod notation;
 mod sizes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use frit_ir::eval::evaluate;
 use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
@@ -36,20 +36,36 @@ fn refusal(text: &str) -> String {
 
 /// Runs a model as the `frit` crate does, and also gives what had to be pinned.
 fn run_values(model: &OnnxModel, values: &[OnnxValue]) -> Result<(Vec<OnnxValue>, Needs)> {
+    run_noting(model, values, &mut HashSet::new())
+}
+
+/// The same, and adds the pins of each graph that it runs to `compiled`.
+fn run_noting(
+    model: &OnnxModel,
+    values: &[OnnxValue],
+    compiled: &mut HashSet<Pins>,
+) -> Result<(Vec<OnnxValue>, Needs)> {
     let inputs: Vec<_> = model.inputs().iter().map(|port| port.name.as_str()).zip(values).collect();
-    let (mut needs, limits) = (Needs::default(), Limits::default());
+    let (mut search, limits) = (model.search(&inputs)?, Limits::default());
     loop {
-        match model.import(&model.pins(&needs, &inputs)?, &CustomOperators::default(), &limits)? {
-            Import::Needs(more) => assert!(needs.merge(&more), "{more:?} is asked for again"),
-            Import::Ready(imported) => {
+        match model.import(search.pins(), &CustomOperators::default(), &limits) {
+            Ok(Import::Needs(more)) => search.meet(&more)?,
+            Ok(Import::Ready(imported)) => {
                 imported.graph.verify().unwrap();
+                compiled.insert(search.pins().clone());
                 match evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, &limits) {
-                    Err(error) if error.kind() == ErrorKind::Shape && needs.escalate() => {}
-                    outputs => return Ok((imported.assemble_outputs(outputs?)?, needs)),
+                    Ok(outputs) => return Ok((imported.assemble_outputs(outputs)?, search.needs().clone())),
+                    Err(error) => search.recover(Some(&imported), error)?,
                 }
             }
+            Err(error) => search.recover(None, error)?,
         }
     }
+}
+
+/// Needs for just these lengths.
+fn lengths(places: &[(&str, usize)]) -> Needs {
+    Needs { lengths: places.iter().map(|&(name, axis)| (name.to_owned(), axis)).collect(), ..Needs::default() }
 }
 
 /// The tensors in a run's outputs as text, and what had to be pinned.

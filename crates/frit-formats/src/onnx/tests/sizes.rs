@@ -1,5 +1,8 @@
 //! Shape arithmetic, and what is pinned when it does not suffice.
 
+mod guards;
+mod operators;
+
 use frit_ir::Op;
 
 use super::*;
@@ -113,7 +116,7 @@ fn only_the_inputs_that_decide_the_structure_are_pinned() {
     assert_eq!(needs, Needs { values: ["k".to_owned()].into(), ..Needs::default() });
 
     let (output, needs) = run("s:i64[r] -> y { y = Expand 7 s ; }", &[Tensor::vector(vec![1i64, 2])]);
-    assert_eq!((&*output, needs.axes, needs.values.len()), ("i64[1, 2] {7, 7}", PinAxes::All, 0));
+    assert_eq!((&*output, needs), ("i64[1, 2] {7, 7}", lengths(&[("s", 0)])));
 }
 
 #[test]
@@ -129,7 +132,10 @@ fn an_unknown_rank_is_pinned_but_its_lengths_are_not() {
 fn a_length_of_one_broadcasts_whatever_it_is_called() {
     for text in ["a:i64[n] b:i64[m] -> y { y = Add a b ; }", "a:i64[n] b:i64[n] -> y { y = Add a b ; }"] {
         let (output, needs) = run(text, &[counting(&[3]), Tensor::vector(vec![10i64])]);
-        assert_eq!((&*output, needs.axes), ("i64[3] {10, 11, 12}", PinAxes::Ones));
+        assert_eq!(
+            (&*output, needs.axes, needs.lengths),
+            ("i64[3] {10, 11, 12}", PinAxes::None, lengths(&[("b", 0)]).lengths)
+        );
     }
     let text = "a:i64[n] -> y { at = NonZero a ; y = Add at [10,20] ; }";
     assert_eq!(run(text, &[counting(&[2])]).0, "i64[1, 2] {11, 21}");
@@ -138,7 +144,7 @@ fn a_length_of_one_broadcasts_whatever_it_is_called() {
 #[test]
 fn axes_of_one_name_may_differ_without_being_pinned() {
     let (output, needs) = run("a:i64[n] b:i64[n] -> y { y = Concat a b axis=0 ; }", &[counting(&[2]), counting(&[3])]);
-    assert_eq!((&*output, needs.axes), ("i64[5] {0, 1, 0, 1, 2}", PinAxes::Ones));
+    assert_eq!((&*output, needs), ("i64[5] {0, 1, 0, 1, 2}", Needs { separate_axes: true, ..Needs::default() }));
 }
 
 #[test]

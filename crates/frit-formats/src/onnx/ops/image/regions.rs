@@ -13,6 +13,8 @@ pub(in crate::onnx::ops) const OPERATORS: &[Operator] =
 
 /// Values for each region, bin and sample have the axes `[regions, rows, columns, samples]`.
 const RANK: usize = 4;
+/// A point whose taps all read zeros.
+const OUTSIDE: f64 = -2.0;
 
 /// The largest of some whole floats, and at least 1.
 fn most(cx: &mut Context, counts: Value) -> Result<Dim> {
@@ -32,7 +34,7 @@ fn coordinate(graph: &mut Graph, regions: Value, column: usize, scale: f64) -> R
 fn pool(graph: &mut Graph, x: Value, batch: Value, axes: &[Taps], kind: Reduction) -> Result<Value> {
     let [count, _, height, width] = graph.axes(x, "the input")?;
     let batch = graph.apply(Op::CheckIndices(count), &[batch]).and_then(|batch| graph.along(batch, 0, RANK - 1))?;
-    let stencil = Stencil::new(graph, batch, &[height, width], axes)?;
+    let stencil = Stencil::new(graph, batch, &[height, width], axes, true)?;
     let images = graph.channels_last(x).and_then(|images| graph.widen(images))?;
     let y = if kind == Reduction::Sum {
         stencil.sum(graph, images)?
@@ -85,7 +87,10 @@ fn roi_align(cx: &mut Context) -> Result<Value> {
             let counts = within(e, args[0], -1.0, args[1]).and_then(|near| e.binary(Binary::And, near, counts))?;
             e.select(counts, share, 0.0)
         })?;
-        let points = g.map(&[points, last], |e, args| clamp(e, args[0], 0.0, args[1]))?;
+        let points = g.map(&[points, last, shares], |e, args| {
+            let (point, counts) = (clamp(e, args[0], 0.0, args[1])?, e.lt(0.0, args[2])?);
+            e.select(counts, point, OUTSIDE)
+        })?;
         let (taps, shares) = (Taps::around(g, points, Filter::Linear)?, g.unsqueeze(shares, RANK)?);
         let weights = g.binary(Binary::Mul, taps.weights, shares)?;
         let merged = RANK - 1..RANK + 1;
@@ -123,7 +128,8 @@ fn max_roi_pool(cx: &mut Context) -> Result<Value> {
         let samples = g.ramp(&samples, RANK - 1, RANK, dtype)?;
         let cells = g.map(&[first, samples, end], |e, args| {
             let (cell, last) = (e.add(args[0], args[1])?, e.sub(args[2], 1.0)?);
-            e.min(cell, last)
+            let (cell, is_filled) = (e.min(cell, last)?, e.lt(args[0], args[2])?);
+            e.select(is_filled, cell, OUTSIDE)
         })?;
         // An empty bin gives zero.
         let weights = g.map(&[needed], |e, args| clamp(e, args[0], 0.0, 1.0))?;
@@ -131,4 +137,44 @@ fn max_roi_pool(cx: &mut Context) -> Result<Value> {
     }
     let batch = cx.graph.part(regions, 1, 0).and_then(|batch| cx.graph.cast(batch, DType::I64))?;
     pool(&mut cx.graph, x, batch, &axes, Reduction::Max)
+}
+
+/// TensorFlow's operator: each region's corners, as fractions of the image, become the corners of its result.
+pub(in crate::onnx::ops) fn crop_and_resize(cx: &mut Context) -> Result<Value> {
+    let (x, regions, batch, size) = (cx.input(0)?, cx.input(1)?, cx.input(2)?, cx.lengths(cx.input(3)?)?);
+    let is_nearest = cx.choice("mode", &[("bilinear", false), ("nearest", true)])?;
+    let (fill, g) = (cx.attribute_or("extrapolation_value", 0.0f64)?, &mut cx.graph);
+    let ([_, _, height, width], [count]) = (g.axes(x, "the input")?, g.axes(batch, "the batch indices")?);
+    ensure!(size.len() == 2, Invalid, "the crop's size must have 2 lengths, not {}", size.len());
+    g.require_shape(regions, &[count, 4.into()], "the regions")?;
+    let dtype = float_type(g.dtype(x));
+    let (regions, mut axes, mut insides) = (g.cast(regions, dtype)?, Vec::new(), Vec::new());
+    for (axis, (bins, length)) in size.iter().zip([height, width]).enumerate() {
+        let (last, last_bin) = (g.number(&(length - 1), dtype)?, g.number(&(bins - 1), dtype)?);
+        let [start, end] = [coordinate(g, regions, axis, 1.0)?, coordinate(g, regions, axis + 2, 1.0)?];
+        let operands = [start, end, g.ramp(bins, axis + 1, RANK, dtype)?, last_bin, last];
+        let points = g.map(&operands, |e, args| {
+            let (from, to) = (e.mul(args[0], args[4])?, e.mul(args[1], args[4])?);
+            let extent = e.sub(args[1], args[0]).and_then(|part| e.mul(part, args[4]))?;
+            let offset = e.div(extent, args[3]).and_then(|step| e.mul(step, args[2]))?;
+            let (point, is_last) = (e.add(from, offset)?, e.eq(args[2], args[3])?);
+            let middle = e.add(from, to).and_then(|sum| e.mul(sum, 0.5))?;
+            let (point, is_single) = (e.select(is_last, to, point)?, e.eq(args[3], 0.0)?);
+            e.select(is_single, middle, point)
+        })?;
+        let inside = g.map(&[points, last], |e, args| within(e, args[0], 0.0, args[1]))?;
+        insides.push(g.channels_first(inside)?);
+        axes.push(if is_nearest {
+            let cells =
+                g.map(&[points], |e, args| e.add(args[0], 0.5).and_then(|raised| e.unary(Unary::Floor, raised)))?;
+            Taps { cells, weights: g.cast(inside, dtype)? }
+        } else {
+            let points = g.squeeze(points, &[RANK - 1])?;
+            Taps::around(g, points, Filter::Linear)?
+        });
+    }
+    let y = pool(g, x, batch, &axes, Reduction::Sum)?;
+    g.map(&[y, insides[0], insides[1]], |e, args| {
+        e.binary(Binary::And, args[1], args[2]).and_then(|inside| e.select(inside, args[0], fill))
+    })
 }

@@ -121,7 +121,7 @@ pub(in crate::onnx::ops) fn grid_sample(cx: &mut Context) -> Result<Value> {
         axes.push(sampler.taps(g, coordinates, length)?);
     }
     let batch = g.iota(&batch, 0, rank + 1)?;
-    let stencil = Stencil::new(g, batch, &space, &axes)?;
+    let stencil = Stencil::new(g, batch, &space, &axes, sampler.filter.is_some() && sampler.outside == Outside::Zeros)?;
     let y = if sampler.filter.is_some() {
         let sums = g.widen(images).and_then(|images| stencil.sum(g, images))?;
         g.cast(sums, g.dtype(x))?
@@ -159,7 +159,7 @@ fn deform_conv(cx: &mut Context) -> Result<Value> {
         axes.push(Taps::around(g, points, Filter::Linear)?.inside(g, length)?);
     }
     let planes = g.iota(&(&batch * &sets), 0, 3)?;
-    let mut stencil = Stencil::new(g, planes, &sliding.space, &axes)?;
+    let mut stencil = Stencil::new(g, planes, &sliding.space, &axes, true)?;
     if let Some(mask) = mask {
         let mask = per_tap(g, mask, 1, "the mask")?;
         stencil.weights = g.binary(Binary::Mul, stencil.weights, mask)?;

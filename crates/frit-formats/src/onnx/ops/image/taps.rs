@@ -90,11 +90,16 @@ pub(super) struct Stencil {
     /// Positions in the batch and the space, taken as one axis. The last axis counts the taps of each sum.
     pub indices: Value,
     pub weights: Value,
+    /// Whether a pixel of zeros goes in front of the images, for the taps that lie outside them to read. A weight of zero
+    /// would not hide a NaN in a real pixel.
+    is_padded: bool,
 }
 
 impl Stencil {
     /// Every combination of one tap from each axis. The `i64` positions in the `batch` broadcast with the points.
-    pub fn new(graph: &mut Graph, batch: Value, space: &[Dim], axes: &[Taps]) -> Result<Self> {
+    ///
+    /// If `is_padded`, cells outside the image are zeros. Otherwise they move to its edge.
+    pub fn new(graph: &mut Graph, batch: Value, space: &[Dim], axes: &[Taps], is_padded: bool) -> Result<Self> {
         let points = graph.rank(batch);
         let spread = |graph: &mut Graph, x: Value, axis: usize| {
             let mut taps = vec![Dim::ONE; axes.len()];
@@ -104,23 +109,49 @@ impl Stencil {
         let batch = graph.reshape(batch, &[graph.shape(batch), &vec![Dim::ONE; axes.len()]].concat())?;
         let (mut positions, mut weights) =
             (vec![(batch, Dim::ONE)], graph.number(&Dim::ONE, graph.dtype(axes[0].weights))?);
+        let mut insides = Vec::new();
         for (axis, (taps, length)) in axes.iter().zip(space).enumerate() {
+            if is_padded {
+                let last = graph.number(&(length - 1), graph.dtype(taps.cells))?;
+                let inside = graph.map(&[taps.cells, last], |e, args| within(e, args[0], 0.0, args[1]))?;
+                insides.push(spread(graph, inside, axis)?);
+            }
             let indices = nearest_indices(graph, taps.cells, length)?;
             positions.push((spread(graph, indices, axis)?, length.clone()));
             let factor = spread(graph, taps.weights, axis)?;
             weights = if axis == 0 { factor } else { graph.binary(Binary::Mul, weights, factor)? };
         }
-        let indices = flat_index(graph, positions)?;
+        let mut indices = flat_index(graph, positions)?;
+        if is_padded {
+            indices = graph.map(&[&[indices], &insides[..]].concat(), |e, args| {
+                let shifted = e.add(args[0], 1.0)?;
+                args[1..].iter().try_fold(shifted, |index, &inside| e.select(inside, index, 0.0))
+            })?;
+        }
         let weights = graph.broadcast(weights, graph.shape(indices).to_vec().as_slice())?;
         let taps = points..points + axes.len();
-        Ok(Self { indices: graph.merge_axes(indices, taps.clone())?, weights: graph.merge_axes(weights, taps)? })
+        Ok(Self {
+            indices: graph.merge_axes(indices, taps.clone())?,
+            weights: graph.merge_axes(weights, taps)?,
+            is_padded,
+        })
+    }
+
+    /// What the indices count, as `[pixels, channels]`.
+    fn pixels(&self, graph: &mut Graph, images: Value) -> Result<Value> {
+        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
+        if !self.is_padded {
+            return Ok(pixels);
+        }
+        let zeros = graph.zeros(graph.dtype(pixels), &[Dim::ONE, graph.width(pixels)?])?;
+        graph.concat(&[zeros, pixels], 0)
     }
 
     /// The sums, of shape `[points.., channels]`.
     pub fn sum(&self, graph: &mut Graph, images: Value) -> Result<Value> {
         let points = graph.rank(self.indices) - 1;
         let shape = graph.shape(self.indices)[..points].to_vec();
-        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
+        let pixels = self.pixels(graph, images)?;
         let (indices, weights) =
             (graph.merge_axes(self.indices, 0..points)?, graph.merge_axes(self.weights, 0..points)?);
         let sums = graph.apply(Op::Resample(0), &[pixels, indices, weights])?;
@@ -129,7 +160,7 @@ impl Stencil {
 
     /// Each tap's pixel and its weight, of shapes `[points.., taps, channels]` and `[points.., taps, 1]`.
     pub fn terms(&self, graph: &mut Graph, images: Value) -> Result<[Value; 2]> {
-        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
+        let pixels = self.pixels(graph, images)?;
         Ok([graph.gather(pixels, self.indices, 0)?, graph.unsqueeze(self.weights, graph.rank(self.weights))?])
     }
 }

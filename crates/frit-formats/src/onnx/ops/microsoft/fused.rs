@@ -93,10 +93,17 @@ fn activate(graph: &mut Graph, x: Value, name: Option<&str>, mut alphas: &[f32],
 }
 
 fn fused_gemm(cx: &mut Context) -> Result<Value> {
-    accept(cx, 3, &["activation", "activation_alpha", "activation_beta", "alpha", "beta", "transA", "transB"])?;
-    let (y, addend) = (product(cx)?, cx.optional(2)?.map(|addend| scaled(cx, addend, "beta")).transpose()?);
-    let (name, alpha, beta) =
-        (cx.attribute("activation")?, cx.attribute("activation_alpha")?, cx.attribute("activation_beta")?);
+    accept(
+        cx,
+        3,
+        &["activation", "activation_alpha", "activation_beta", "activation_gamma", "alpha", "beta", "transA", "transB"],
+    )?;
+    // As in Gemm, a `beta` of 0 leaves the addend out, with any NaN in it.
+    let (y, is_added) = (product(cx)?, cx.attribute_or("beta", 1.0f64)? != 0.0);
+    let addend = cx.optional(2)?.filter(|_| is_added).map(|addend| scaled(cx, addend, "beta")).transpose()?;
+    // Only Selu has a gamma, and it has no beta.
+    let beta = cx.attribute("activation_beta")?.or(cx.attribute("activation_gamma")?);
+    let (name, alpha) = (cx.attribute("activation")?, cx.attribute("activation_alpha")?);
     cx.graph
         .plus(y, addend)
         .and_then(|y| activate(&mut cx.graph, y, name, Option::as_slice(&alpha), Option::as_slice(&beta)))

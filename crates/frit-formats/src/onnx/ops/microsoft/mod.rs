@@ -10,6 +10,7 @@ pub(super) mod grouped_query;
 pub(super) mod normalize;
 pub(super) mod previews;
 pub(super) mod qlinear;
+pub(super) mod tensors;
 pub(super) mod weights;
 
 use frit_ir::{Result, Value, bail, ensure};
@@ -35,6 +36,7 @@ fn accept(cx: &Context, inputs: usize, attributes: &[&str]) -> Result<()> {
     if let Some((name, _)) = cx.call.attributes.iter().find(|(name, _)| !attributes.contains(name)) {
         bail!(Unsupported, "attribute {name:?} is not supported");
     }
+    attributes.iter().for_each(|name| _ = cx.take_note_of(name));
     match cx.call.inputs.iter().rposition(Option::is_some) {
         Some(last) if last >= inputs => bail!(Unsupported, "input {last} is not supported"),
         _ => Ok(()),

@@ -11,9 +11,11 @@ pub(in crate::onnx::ops) enum Activation {
     Affine(f64, f64),
     HardSigmoid(f64, f64),
     ScaledTanh(f64, f64),
+    ParametricSoftplus(f64, f64),
     LeakyRelu(f64),
     ThresholdedRelu(f64),
     Elu(f64),
+    Selu(f64, f64),
     Softsign,
 }
 
@@ -31,9 +33,11 @@ impl Activation {
             "affine" => Self::Affine(alpha(1.0), beta(0.0)),
             "hardsigmoid" => Self::HardSigmoid(alpha(0.2), beta(0.5)),
             "scaledtanh" => Self::ScaledTanh(alpha(1.0), beta(1.0)),
+            "parametricsoftplus" => Self::ParametricSoftplus(alpha(1.0), beta(1.0)),
             "leakyrelu" => Self::LeakyRelu(alpha(0.01)),
             "thresholdedrelu" => Self::ThresholdedRelu(alpha(1.0)),
             "elu" => Self::Elu(alpha(1.0)),
+            "selu" => Self::Selu(alpha(1.673_263_2), beta(1.050_701)),
             "softsign" => Self::Softsign,
             _ => bail!(Unsupported, "the activation {name:?} is not supported"),
         })
@@ -46,8 +50,9 @@ impl Activation {
             Self::Clip(low, high) => clamp(e, x, low, high),
             Self::Affine(alpha, beta) => e.mul(x, alpha).and_then(|scaled| e.add(scaled, beta)),
             Self::HardSigmoid(alpha, beta) => Self::Affine(alpha, beta).apply(e, x).and_then(|y| clamp(e, y, 0.0, 1.0)),
-            Self::ScaledTanh(alpha, beta) => {
-                let y = e.mul(x, beta).and_then(|scaled| e.unary(Unary::Tanh, scaled))?;
+            Self::ScaledTanh(alpha, beta) | Self::ParametricSoftplus(alpha, beta) => {
+                let function = if matches!(self, Self::ScaledTanh(..)) { Unary::Tanh } else { Unary::Softplus };
+                let y = e.mul(x, beta).and_then(|scaled| e.unary(function, scaled))?;
                 e.mul(y, alpha)
             }
             Self::LeakyRelu(alpha) => {
@@ -59,6 +64,7 @@ impl Activation {
                 let (is_negative, power) = (e.lt(x, 0.0)?, e.unary(Unary::Exp, x)?);
                 Self::Affine(alpha, -alpha).apply(e, power).and_then(|below| e.select(is_negative, below, x))
             }
+            Self::Selu(alpha, gamma) => Self::Elu(alpha).apply(e, x).and_then(|unit| e.mul(unit, gamma)),
             Self::Softsign => {
                 let divisor = e.unary(Unary::Abs, x).and_then(|magnitude| e.add(magnitude, 1.0))?;
                 e.div(x, divisor)

@@ -1,5 +1,8 @@
 //! Builds the graphs inside branches and loops.
 
+pub(super) mod branch;
+pub(super) mod ranks;
+
 use frit_ir::{DType, Dim, ErrorKind, Op, Result, Symbol, TensorType, Value, bail, ensure};
 use rustc_hash::FxHashMap;
 
@@ -45,7 +48,7 @@ impl<'m> Inner<'m> {
     }
 
     /// An outer item, as it is seen inside. Constants and sizes are made again, so that they stay known.
-    fn capture(&mut self, outer: &mut Context, item: &Item) -> Result<Item> {
+    pub fn capture(&mut self, outer: &mut Context, item: &Item) -> Result<Item> {
         item.map_values(&mut |value| {
             if let Some(&copy) = self.copies.get(&value) {
                 return Ok(copy);
@@ -64,9 +67,9 @@ impl<'m> Inner<'m> {
         })
     }
 
-    /// Captures all that `body` reads from outside.
-    pub fn capture_for(&mut self, outer: &mut Context<'m>, body: &'m Body) -> Result<()> {
-        for (name, binding) in outer.visible(body).collect::<Vec<_>>() {
+    /// Captures what these names stand for outside.
+    pub fn capture_names(&mut self, outer: &mut Context<'m>, names: &[&'m str]) -> Result<()> {
+        for (name, binding) in outer.visible(names) {
             let binding = match binding {
                 Binding::Item(item) => Binding::Item(self.capture(outer, &item)?),
                 weight => weight,
@@ -127,13 +130,14 @@ impl<'m> Repetition<'_, 'm> {
     /// Imports the body for carried items of these forms.
     fn attempt(&self, cx: &mut Context<'m>, forms: &[Form]) -> Result<(Inner<'m>, Step)> {
         let mut inner = Inner::new(cx);
+        inner.cx.scope.in_loop = true;
         let iteration = inner.input(TensorType::scalar(DType::I64), Sources::RUN)?;
         let types = inner.cx.declare(forms.iter().flat_map(Form::outlines).collect()).types;
         let mut inputs =
             types.into_iter().map(|ty| inner.input(ty, Sources::RUN)).collect::<Result<Vec<_>>>()?.into_iter();
         let carried = forms.iter().map(|form| form.unflatten(&mut inner.cx, &mut inputs)).collect::<Result<_>>()?;
         let unchanging: Vec<_> = self.unchanging.iter().map(|item| inner.capture(cx, item)).collect::<Result<_>>()?;
-        inner.capture_for(cx, self.body)?;
+        inner.capture_names(cx, &self.body.captured_names())?;
         let step = (self.iterate)(&mut inner.cx, iteration, carried, &unchanging)?;
         Ok((inner, step))
     }
@@ -188,7 +192,9 @@ impl<'m> Repetition<'_, 'm> {
     pub fn unrolled(&self, cx: &mut Context<'m>) -> Result<Vec<Item>> {
         let trips = cx.require_ints(self.trips, "the trip count")?[0];
         let (mut proceed, mut carried, mut stacks) = (self.proceed, self.carried.clone(), Vec::new());
+        let site = cx.call.site;
         for iteration in 0..trips {
+            cx.call.site = site.inside(iteration);
             if let Some(flag) = proceed
                 && cx.require_constant(flag, "the condition")?.get(0).bits() == 0
             {

@@ -3,19 +3,19 @@
 //! Most models import with no pins, and one graph serves all their runs. The others are imported again for each
 //! different set of pins, which is what lets any file load.
 
+pub(super) mod guards;
+pub(super) mod guesses;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::Ordering;
 
 use frit_ir::{Context, List, MAX_RANK, Result, Tensor, bail, ensure, error};
 
+use self::guesses::Site;
 use super::{Axis, OnnxModel, OnnxValue, Port, ValueType};
 
 /// The most elements that an input may have for its value to be pinned.
 pub(super) const MAX_PINNED_ELEMENTS: usize = super::known::MAX_FOLDED;
-
-/// The most guesses about ranks that a run can find to be wrong.
-pub(super) const MAX_GUESSES: usize = 4;
 
 /// What is fixed about one input.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ pub struct Pins {
     pub(super) inputs: BTreeMap<String, Pin>,
     pub(super) separate_axes: bool,
     pub(super) is_cautious: bool,
-    pub(super) reversed_guesses: u8,
+    pub(super) outcomes: BTreeMap<Site, i64>,
 }
 
 impl Pins {
@@ -73,7 +73,9 @@ pub enum PinAxes {
 /// optional is there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Needs {
-    /// Which lengths.
+    /// Single lengths, each by the name of a tensor and the number of an axis.
+    pub lengths: BTreeSet<(String, usize)>,
+    /// Which other lengths.
     pub axes: PinAxes,
     /// The inputs whose values matter.
     pub values: BTreeSet<String>,
@@ -83,38 +85,32 @@ pub struct Needs {
     pub is_cautious: bool,
     /// Whether the values of all small inputs that are not floats matter.
     pub small_values: bool,
-    /// Where data decides a rank, the importer guesses it. This has a bit for each guess to make the other way.
-    pub reversed_guesses: u8,
+    /// What runs have shown in place of the importer's guesses.
+    pub(super) outcomes: BTreeMap<Site, i64>,
 }
 
 impl Needs {
     /// Adds `other`'s needs, and says whether any is new.
-    pub fn merge(&mut self, other: &Self) -> bool {
+    pub(super) fn merge(&mut self, other: &Self) -> bool {
         let before = self.clone();
+        self.lengths.extend(other.lengths.iter().cloned());
         self.axes = self.axes.max(other.axes);
         self.values.extend(other.values.iter().cloned());
         self.separate_axes |= other.separate_axes;
         self.is_cautious |= other.is_cautious;
         self.small_values |= other.small_values;
-        self.reversed_guesses |= other.reversed_guesses;
+        self.outcomes.extend(&other.outcomes);
         *self != before
     }
 
-    /// Gives up the next assumption about sizes, after a run failed a check. False if there is none left.
-    pub fn escalate(&mut self) -> bool {
-        if self.small_values {
-            return false;
-        }
-        // Each step but the first and the last is tried with every set of guesses.
-        self.reversed_guesses =
-            if self.axes == PinAxes::None { 0 } else { (self.reversed_guesses + 1) % (1 << MAX_GUESSES) };
+    /// Gives up the next kind of assumption as a whole, for a failure that no guard explains. False if none is left.
+    pub(super) fn escalate(&mut self) -> bool {
         match self.axes {
-            _ if self.reversed_guesses > 0 => {}
             PinAxes::None => self.axes = PinAxes::Ones,
-            PinAxes::Ones if !self.separate_axes => self.separate_axes = true,
             PinAxes::Ones => self.axes = PinAxes::All,
             PinAxes::All if !self.is_cautious => self.is_cautious = true,
-            PinAxes::All => self.small_values = true,
+            PinAxes::All if !self.small_values => self.small_values = true,
+            PinAxes::All => return false,
         }
         true
     }
@@ -122,12 +118,9 @@ impl Needs {
 
 impl OnnxModel {
     /// The pins that meet `needs` for a run on `inputs`, whose names, types and declared lengths are checked.
-    pub fn pins(&self, needs: &Needs, inputs: &[(&str, &OnnxValue)]) -> Result<Pins> {
-        let separate_axes = needs.separate_axes && self.has_shared_axes();
-        // Guesses that no import has made would only give the same graph under another key.
-        let guesses = self.guesses.load(Ordering::Relaxed).min(MAX_GUESSES);
-        let reversed_guesses = needs.reversed_guesses.min((1 << guesses) - 1);
-        let mut pins = Pins { separate_axes, reversed_guesses, is_cautious: needs.is_cautious, ..Pins::default() };
+    pub(super) fn pins(&self, needs: &Needs, inputs: &[(&str, &OnnxValue)]) -> Result<Pins> {
+        let Needs { separate_axes, is_cautious, .. } = *needs;
+        let mut pins = Pins { inputs: BTreeMap::new(), separate_axes, is_cautious, outcomes: needs.outcomes.clone() };
         let names = || self.inputs().iter().map(|port| format!("{:?}", port.name)).collect::<Vec<_>>().join(", ");
         for &(name, value) in inputs {
             let find = |ports: &[Port]| ports.iter().position(|port| port.name == name);
@@ -138,7 +131,7 @@ impl OnnxModel {
             };
             let is_small = |tensor: &Tensor| !tensor.dtype().is_float() && tensor.count() <= MAX_RANK;
             let by_value = needs.values.contains(name) || needs.small_values && value.tensors().iter().all(is_small);
-            let pin = pin(&port.declared, value, needs.axes, by_value).context(|| format!("input {name:?}"))?;
+            let pin = pin(name, &port.declared, value, needs, by_value).context(|| format!("input {name:?}"))?;
             let says_nothing = matches!(
                 (&port.declared, &pin),
                 (ValueType::Tensor { shape: Some(_), .. }, Pin::Axes(axes)) if axes.iter().all(Option::is_none)
@@ -153,17 +146,11 @@ impl OnnxModel {
         }
         Ok(pins)
     }
-
-    fn has_shared_axes(&self) -> bool {
-        let mut names = BTreeSet::new();
-        let mut axes = self.inputs().iter().chain(&self.overridable).flat_map(|port| port.declared.axes());
-        axes.any(|axis| matches!(axis, Axis::Named(name) if !names.insert(name)))
-    }
 }
 
-fn pin(declared: &ValueType, value: &OnnxValue, axes: PinAxes, by_value: bool) -> Result<Pin> {
+fn pin(name: &str, declared: &ValueType, value: &OnnxValue, needs: &Needs, by_value: bool) -> Result<Pin> {
     let dtype = declared.dtype()?;
-    let pin_tensor = |tensor: &Tensor, shape: Option<&Vec<Axis>>| {
+    let pin_tensor = |name: &str, tensor: &Tensor, shape: Option<&Vec<Axis>>| {
         let wrong = || format!("it is {}{}, but must be {declared}", tensor.dtype(), List(tensor.shape()));
         ensure!(tensor.dtype() == dtype, Input, "{}", wrong());
         let shape = shape.cloned().unwrap_or_else(|| vec![Axis::Unknown; tensor.rank()]);
@@ -177,22 +164,25 @@ fn pin(declared: &ValueType, value: &OnnxValue, axes: PinAxes, by_value: bool) -
             );
             return Ok(Pin::Value(Tensor::from_bytes(dtype, tensor.shape(), tensor.bytes())?));
         }
-        let is_pinned = |axis: &Axis, length| match axes {
-            _ if matches!(axis, Axis::Fixed(_)) => false,
-            PinAxes::None => false,
-            PinAxes::Ones => length <= 1,
-            PinAxes::All => true,
+        let pinned = |(axis, &length): (usize, &usize)| {
+            let is_wanted = match needs.axes {
+                PinAxes::All => true,
+                PinAxes::Ones if length <= 1 => true,
+                _ => needs.lengths.iter().any(|place| place.0 == name && place.1 == axis),
+            };
+            (is_wanted && !matches!(shape[axis], Axis::Fixed(_))).then_some(length)
         };
-        Ok(Pin::Axes(shape.iter().zip(tensor.shape()).map(|(axis, &n)| is_pinned(axis, n).then_some(n)).collect()))
+        Ok(Pin::Axes(tensor.shape().iter().enumerate().map(pinned).collect()))
     };
     match (declared, value) {
         (ValueType::Optional(_), OnnxValue::Optional(None)) => Ok(Pin::Absent),
-        (_, OnnxValue::Optional(Some(inner))) => pin(declared, inner, axes, by_value),
-        (ValueType::Optional(inner), _) => pin(inner, value, axes, by_value),
-        (ValueType::Tensor { shape, .. }, OnnxValue::Tensor(tensor)) => pin_tensor(tensor, shape.as_ref()),
+        (_, OnnxValue::Optional(Some(inner))) => pin(name, declared, inner, needs, by_value),
+        (ValueType::Optional(inner), _) => pin(name, inner, value, needs, by_value),
+        (ValueType::Tensor { shape, .. }, OnnxValue::Tensor(tensor)) => pin_tensor(name, tensor, shape.as_ref()),
         // The shape declared for a sequence's tensors is often that of only one of them.
         (ValueType::Sequence(_), OnnxValue::Sequence(tensors)) => {
-            tensors.iter().map(|tensor| pin_tensor(tensor, None)).collect::<Result<_>>().map(Pin::Sequence)
+            let element = |(index, tensor)| pin_tensor(&format!("{name}[{index}]"), tensor, None);
+            tensors.iter().enumerate().map(element).collect::<Result<_>>().map(Pin::Sequence)
         }
         (_, OnnxValue::Tensor(_)) => Err(error!(Input, "it is a tensor, but must be {declared}")),
         (_, OnnxValue::Sequence(_)) => Err(error!(Input, "it is a sequence, but must be {declared}")),

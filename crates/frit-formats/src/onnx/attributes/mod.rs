@@ -1,9 +1,11 @@
-//! Reads a node's attributes as Rust types.
+//! Reads a node's attributes as Rust types, and refuses those that nothing has read.
+
+mod ignored;
 
 use frit_ir::{Context as _, DType, List, Result, Tensor, bail, ensure, error};
 
 use super::context::Context;
-use super::syntax::{Attribute, Body, Weight};
+use super::syntax::{Attribute, Body, OperatorName, Weight};
 use super::types::dtype_from_code;
 
 /// A type that an attribute can be read as.
@@ -49,10 +51,26 @@ fn non_negative(value: i64) -> Result<usize> {
 }
 
 impl<'m> Context<'m> {
+    /// Looks up the current node's attribute, which from now on counts as read.
+    pub(super) fn take_note_of(&self, name: &str) -> Option<&'m Attribute> {
+        let position = self.call.attributes.iter().position(|(key, _)| *key == name)?;
+        self.call.read.borrow_mut().push(position);
+        Some(self.call.attributes[position].1)
+    }
+
+    /// Fails if the current node has an attribute that may change its result, but that its operator has not read.
+    pub(super) fn refuse_unread_attributes(&self, operator: &OperatorName) -> Result<()> {
+        let read = self.call.read.borrow();
+        let is_read = |name: &str| read.iter().any(|&position| self.call.attributes[position].0 == name);
+        match self.call.attributes.iter().find(|(name, _)| !is_read(name) && !ignored::has(operator, name)) {
+            Some((name, _)) => bail!(Unsupported, "attribute {name:?} is not supported in opset {}", self.opset()),
+            None => Ok(()),
+        }
+    }
+
     /// The current node's attribute, if it has one of this name.
     pub fn attribute<T: FromAttribute<'m>>(&self, name: &str) -> Result<Option<T>> {
-        let found = self.call.attributes.iter().find(|(key, _)| *key == name);
-        found.map(|(_, attribute)| T::read(attribute)).transpose().context(|| format!("attribute {name:?}"))
+        self.take_note_of(name).map(T::read).transpose().context(|| format!("attribute {name:?}"))
     }
 
     /// The attribute, or its default.
