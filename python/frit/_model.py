@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from . import _native
-from ._types import tensor_type
+from ._types import ONNX, tensor_type
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -42,9 +42,12 @@ class Port(NamedTuple):
     shape: list[int | str | None] | None
     is_sequence: bool
     is_optional: bool
+    key: str | None
+    """The type of a map's keys."""
 
     def describe(self, lengths: Mapping[str, int]) -> NodeArg:
         kind = tensor_type(self.element)
+        kind = f"map({ONNX[self.key][0]},{kind})" if self.key else kind
         kind = f"seq({kind})" if self.is_sequence else kind
         shape = [lengths.get(axis, axis) if isinstance(axis, str) else axis for axis in self.shape or []]
         return NodeArg(self.name, f"optional({kind})" if self.is_optional else kind, shape)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, final
 
 from numpy.typing import NDArray
 
-_Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None, bool, bool]
+_Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None, bool, bool, str | None]
 
 __version__: str
 

@@ -82,7 +82,7 @@ class InferenceSession:
         self._ports = {port.name: port for port in self._inputs + self._overridable}
         self._output_positions = {port.name: position for position, port in enumerate(self._outputs)}
         # Whether arrays need no look from Python before a run.
-        self._takes_arrays = not any(port.shape == [] or port.is_sequence for port in self._inputs)
+        self._takes_arrays = not any(port.shape == [] or port.is_sequence or port.key for port in self._inputs)
 
     def _compile(self, placement: Placement) -> _native.Program:
         return self._model.compile(
@@ -114,7 +114,7 @@ class InferenceSession:
         An input is an array of the declared type, a tensor with `__dlpack__`, an `OrtValue`, or numbers and lists of
         them. No thread may write it during the run. An output is a new NumPy array, a list of those for a sequence, or
         `None` for an empty optional. If an input is another framework's CUDA tensor, the outputs stay on the GPU as
-        `OrtValue`s.
+        `OrtValue`s. Strings are arrays of `str` objects, and a map is a dict.
         """
         positions = self._positions(output_names) if output_names else None
         outputs: list[Any] | None = None
@@ -200,7 +200,7 @@ class InferenceSession:
                 if value.device != self.device:
                     raise InvalidArgument(f"input {name!r} is on {value.device}, but the session is on {self.device}")
 
-        arrays = {name: value for name, value in values.items() if not isinstance(value, list)}
+        arrays = {name: value for name, value in values.items() if not isinstance(value, list | tuple)}
         only_tensors = len(arrays) == len(values)
         outputs: list[Value] | None = None
         if on_device and only_tensors and self._can_keep_outputs():
@@ -216,7 +216,8 @@ class InferenceSession:
 
     def _can_keep_outputs(self) -> bool:
         is_on_gpu = self.device not in ("cpu", "reference")
-        return is_on_gpu and not any(port.is_sequence or port.is_optional for port in self._outputs)
+        has_objects = any(port.key or port.element == "object" for port in self._inputs + self._outputs)
+        return is_on_gpu and not has_objects and not any(port.is_sequence or port.is_optional for port in self._outputs)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default."""

@@ -18,6 +18,7 @@ ONNX = {
     "int16": ("int16", 5),
     "int32": ("int32", 6),
     "int64": ("int64", 7),
+    "object": ("string", 8),
     "bool": ("bool", 9),
     "float16": ("float16", 10),
     "float64": ("double", 11),
@@ -53,9 +54,9 @@ def element_name(element_type: DTypeLike | int) -> str:
     if isinstance(element_type, int):
         name = next((name for name, (_, number) in ONNX.items() if number == element_type), str(element_type))
     else:
-        name = np.dtype(element_type).name
+        name = "object" if np.dtype(element_type).kind in "SU" else np.dtype(element_type).name
     if name not in ONNX:
-        raise InvalidArgument(f"Frit has no element type {name}: it takes real numbers and truth values")
+        raise InvalidArgument(f"Frit has no element type {name}: it takes real numbers, truth values and strings")
     return name
 
 

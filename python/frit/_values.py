@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from ._native import DeviceArray
 from ._types import ONNX, element_name, numpy_type, tensor_type
 
 Array: TypeAlias = NDArray[Any] | DeviceArray
-Value: TypeAlias = Array | list[NDArray[Any]] | None
+Value: TypeAlias = Array | list[NDArray[Any]] | tuple[NDArray[Any], NDArray[Any]] | None
 
 # From DLPack's `DLDeviceType`.
 DLPACK_CPU, DLPACK_CUDA = 1, 2
@@ -53,6 +53,8 @@ def convert(value: Any, port: Port) -> Value:
     try:
         if isinstance(value, OrtValue):
             value = value._value
+        if port.key and value is not None:
+            return _map(value, port)
         if not port.is_sequence or value is None:
             return None if value is None else _tensor(value, port)
         if not isinstance(value, list | tuple):
@@ -62,10 +64,24 @@ def convert(value: Any, port: Port) -> Value:
         raise InvalidArgument(f"input {port.name!r}: {error}") from error
 
 
+def _map(value: Any, port: Port) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The keys and the values of a dict, or of a list of dicts with the same keys."""
+    maps = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, Mapping) for each in maps) or len(maps) != 1 and not port.is_sequence:
+        raise InvalidArgument(f"{'a list of dicts' if port.is_sequence else 'one dict'} is needed")
+    keys = list(maps[0]) if maps else []
+    if not all(isinstance(key, str if port.key == "object" else int | np.integer) for key in keys):
+        raise InvalidArgument(f"the keys must be {'str' if port.key == 'object' else 'int'}")
+    if any(each.keys() != maps[0].keys() for each in maps):
+        raise InvalidArgument("the dicts of a sequence must have the same keys")
+    values = dense([[each[key] for key in keys] for each in maps], port.element).reshape(len(maps), len(keys))
+    return dense(keys, port.key), values if port.is_sequence else values[0]
+
+
 def _tensor(value: Any, port: Port) -> Array:
     if isinstance(value, np.generic) or not (hasattr(value, "__dlpack__") or hasattr(value, "__array__")):
-        if isinstance(value, str | bytes):
-            raise InvalidArgument("Frit has no strings")
+        if isinstance(value, str | bytes) and port.element != "object":
+            raise InvalidArgument("numbers are needed, not a string")
         # Numbers and lists have no type of their own, so they get the input's.
         value = value if isinstance(value, DeviceArray) else dense(value, port.element)
     elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
@@ -73,6 +89,8 @@ def _tensor(value: Any, port: Port) -> Array:
     if isinstance(value, DeviceArray):
         return value
     array = dense(value)
+    if array.dtype == object and port.element != "object":
+        raise InvalidArgument(f"an array of {port.element} is needed, not one of strings or other objects")
     # onnxruntime lets one element of any rank stand for a scalar.
     return array.reshape(()) if port.shape == [] and array.size == 1 else array
 
@@ -140,7 +158,7 @@ class OrtValue:
 
     @property
     def _array(self) -> Array:
-        if self._value is None or isinstance(self._value, list):
+        if self._value is None or isinstance(self._value, list | tuple):
             raise InvalidArgument("the value is not a tensor")
         return self._value
 

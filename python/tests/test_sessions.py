@@ -172,7 +172,7 @@ def test_bad_inputs_are_named(x: Any) -> None:
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        ("g (string[N] x) => (string[N] y) { y = Identity(x) }", "string"),
+        ("g (complex64[N] x) => (complex64[N] y) { y = Identity(x) }", "complex64"),
         ("g (float[N] x) => (float[N] y) { y = Unheard(x) }", "Unheard"),
     ],
 )

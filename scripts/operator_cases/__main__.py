@@ -16,7 +16,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 from recipe import RECIPES, Array, Case, Dice, Weight
 
-FAMILIES = ("images", "sequences", "quantized", "microsoft", "classical", "legacy")
+FAMILIES = ("images", "sequences", "quantized", "microsoft", "classical", "legacy", "text")
 DATA_SETS = 3
 DRAWS_PER_CASE = 8
 OTHER_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3}

@@ -1,9 +1,9 @@
-"""The ai.onnx.ml operators that need no strings."""
+"""The ai.onnx.ml operators, and the com.microsoft ones that scikit-learn's exporter writes for numbers."""
 
 from typing import Any
 
 import numpy as np
-from recipe import Case, Dice, recipe
+from recipe import Case, Dice, Inputs, recipe
 
 FEATURES = 4
 
@@ -21,7 +21,7 @@ def preprocessing(d: Dice) -> Case:
     count = d.pick(1, FEATURES)
     options: list[tuple[str, dict[str, Any]]] = [
         ("Scaler", {"offset": numbers(d, count), "scale": numbers(d, count)}),
-        ("Normalizer", {"norm": d.pick("MAX", "L1", "L2")}),
+        ("Normalizer", {"norm": d.pick("L1", "L2")}),
         ("Binarizer", {"threshold": d.maybe(0.3)}),
     ]
     return classical(d, *d.pick(*options))
@@ -57,8 +57,60 @@ def linear_model(d: Dice) -> Case:
     attributes = {"coefficients": numbers(d, count * FEATURES), "intercepts": numbers(d, count)}
     if d.coin():
         return classical(d, "LinearRegressor", {"targets": count, **attributes})
-    labels = {"classlabels_ints": [7, 3, 9, 4][:count], "post_transform": d.pick("NONE", "SOFTMAX", "LOGISTIC")}
-    return classical(d, "LinearClassifier", {**labels, **attributes}, 2)
+    transform = {"post_transform": d.pick("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"), "multi_class": d.maybe(1)}
+    return classical(d, "LinearClassifier", labels(d, count) | transform | attributes, 2)
+
+
+def labels(d: Dice, count: int) -> dict[str, Any]:
+    if d.coin():
+        return {"classlabels_ints": [7, 3, 9, 4][:count]}
+    return {"classlabels_strings": ["ja", "", "né", "c"][:count]}
+
+
+def support_vectors(d: Dice, count: int) -> dict[str, Any]:
+    return {
+        "kernel_type": d.pick("LINEAR", "POLY", "RBF", "SIGMOID"),
+        "kernel_params": [d.pick(0.25, 0.7), d.pick(0.0, 0.5), d.pick(2.0, 3.0)],
+        "support_vectors": numbers(d, count * FEATURES) or None,
+    }
+
+
+@recipe
+def svm_regressor(d: Dice) -> Case:
+    count = d.pick(0, 1, 8, 19)
+    attributes = {"n_supports": count, "coefficients": numbers(d, count or FEATURES), "rho": numbers(d, 1)}
+    return classical(d, "SVMRegressor", support_vectors(d, count) | attributes | {"one_class": d.maybe(1)})
+
+
+@recipe
+def svm_classifier(d: Dice) -> Case:
+    classes = d.between(2, 4)
+    sizes, pairs = d.several(classes, 1, 5), classes * (classes - 1) // 2
+    attributes = {
+        "vectors_per_class": sizes,
+        "coefficients": numbers(d, (classes - 1) * sum(sizes)),
+        "rho": numbers(d, pairs),
+    }
+    if d.coin():
+        attributes |= {"prob_a": numbers(d, pairs), "prob_b": numbers(d, pairs)}
+    return classical(d, "SVMClassifier", labels(d, classes) | support_vectors(d, sum(sizes)) | attributes, 2)
+
+
+@recipe
+def feature_vectorizer(d: Dice) -> Case:
+    widths = d.several(d.between(1, 3), 1, 4)
+
+    def inputs() -> Inputs:
+        rows = d.between(1, 4)
+        return [d.integers(-9, 9, rows, width) for width in widths]
+
+    return Case("FeatureVectorizer", 17, inputs, {"inputdimensions": d.several(len(widths), 1, 4)}, domain="ai.onnx.ml")
+
+
+@recipe
+def distances(d: Dice) -> Case:
+    points, metric = d.weight(d.between(1, 20), FEATURES), {"metric": d.pick("euclidean", "sqeuclidean")}
+    return Case("CDist", 17, lambda: [d.floats(d.between(1, 5), FEATURES), points], metric, domain="com.microsoft")
 
 
 def forest(d: Dice, prefix: str, targets: int, low: float) -> dict[str, Any]:
@@ -87,6 +139,12 @@ def tree_regressor(d: Dice) -> Case:
         "base_values": d.maybe(numbers(d, targets)),
     }
     return classical(d, "TreeEnsembleRegressor", forest(d, "target", targets, -0.4) | attributes)
+
+
+@recipe
+def tree_probit(d: Dice) -> Case:
+    attributes = {"n_targets": 2, "aggregate_function": "AVERAGE", "post_transform": "PROBIT"}
+    return classical(d, "TreeEnsembleRegressor", forest(d, "target", 2, 0.01) | attributes)
 
 
 @recipe

@@ -2,13 +2,15 @@
 
 use crate::text::List;
 use crate::{
-    Binary, DType, Dim, Expr, ExprBuilder, Graph, Literal, Op, Reduction, Reg, Result, Scalar, Tensor, Unary, Value,
-    ensure,
+    Binary, DType, Dim, Expr, ExprBuilder, Graph, Limits, Literal, Op, Reduction, Reg, Result, Scalar, StringPool,
+    Tensor, Unary, Value, ensure,
 };
 
 impl Graph {
-    /// A constant.
+    /// A constant. Any strings in it go into the current [`StringPool`].
     pub fn constant(&mut self, tensor: Tensor) -> Result<Value> {
+        let tensor =
+            if tensor.dtype() == DType::String { StringPool::intern(&tensor, &Limits::default())? } else { tensor };
         self.apply(Op::Constant(Literal(tensor)), &[])
     }
 

@@ -9,24 +9,28 @@ macro_rules! dtypes {
         /// The type of a tensor's elements. In memory, a type narrower than a byte takes the low bits of a whole one.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[non_exhaustive]
-        pub enum DType { $($(#[$doc])* $variant,)* }
+        pub enum DType {
+            $($(#[$doc])* $variant,)*
+            /// Text in UTF-8. A tensor keeps the text apart from its elements' bytes, which only refer to it.
+            String,
+        }
 
         impl DType {
-            /// Every type.
+            /// Every type of number, and `bool`.
             pub const ALL: &'static [DType] = &[$(Self::$variant),*];
 
             /// The short name that it prints as, such as `f32`.
             pub const fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
+                match self { $(Self::$variant => $name,)* Self::String => "string" }
             }
 
             /// The number of bits that hold a value.
             pub const fn bits(self) -> u32 {
-                match self { $(Self::$variant => $bits,)* }
+                match self { $(Self::$variant => $bits,)* Self::String => 32 }
             }
 
             const fn class(self) -> Class {
-                match self { $(Self::$variant => Class::$class,)* }
+                match self { $(Self::$variant => Class::$class,)* Self::String => Class::Text }
             }
         }
     };
@@ -37,6 +41,7 @@ enum Class {
     Signed,
     Unsigned,
     Float,
+    Text,
 }
 
 dtypes! {
@@ -109,10 +114,10 @@ impl DType {
         matches!(self.class(), Class::Signed)
     }
 
-    /// Whether it has arithmetic. Narrower integers and floats can only be moved and cast.
+    /// Whether it has arithmetic. Narrower integers and floats can only be moved and cast, and strings only moved.
     #[doc(hidden)]
     pub const fn has_arithmetic(self) -> bool {
-        if self.is_float() { self.bits() >= 16 } else { self.bits() >= 8 }
+        if self.is_float() { self.bits() >= 16 } else { self.is_integer() && self.bits() >= 8 }
     }
 }
 

@@ -122,10 +122,13 @@ impl Graph {
         let mut assume = Assumptions::default();
         let outputs = infer(&op, &types, &mut assume).context(|| format!("{} of {}", op.name(), List(&types)))?;
         self.record(assume);
+        let mut dtypes = inputs.iter().map(|&input| self.dtype(input)).chain(outputs.iter().map(|ty| ty.dtype));
+        // Only a run has a pool for the text to be in.
+        let needs_text = matches!(op, Op::Custom { .. }) && dtypes.any(|dtype| dtype == DType::String);
         let (position, first) = (self.nodes.len() as u32, self.values.len() as u32);
         self.values.extend(outputs.into_iter().map(|ty| (ty, position)));
         let outputs = first..self.values.len() as u32;
-        let constant = inputs.iter().all(|&input| self.is_constant(input)) && op.is_foldable();
+        let constant = inputs.iter().all(|&input| self.is_constant(input)) && op.is_foldable() && !needs_text;
         self.nodes.push(Node { op, inputs: inputs.to_vec(), origin: self.origin.clone(), outputs, constant });
         Ok(&self.nodes[position as usize])
     }
@@ -209,6 +212,12 @@ impl Graph {
     /// What must hold of the sizes. Each is tested as soon as its symbols have values.
     pub fn checks(&self) -> &[Check] {
         &self.checks
+    }
+
+    /// Whether any value, here or in a graph inside it, holds strings.
+    pub fn has_strings(&self) -> bool {
+        self.values.iter().any(|(ty, _)| ty.dtype == DType::String)
+            || self.nodes.iter().flat_map(|node| node.op.subgraphs()).any(Self::has_strings)
     }
 
     /// The number of values.

@@ -316,6 +316,10 @@ fn map(expr: &Expr, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<
         let fits = inputs.get(position).is_some_and(|input| input.dtype == dtype);
         ensure!(fits, Invalid, "operand {position} must be {dtype}");
     }
+    for &(instr, to) in expr.instrs() {
+        let from = if let crate::Instr::Cast(operand) = instr { expr.instrs()[operand.index()].1 } else { to };
+        ensure!((from == DType::String) == (to == DType::String), Invalid, "{from} can't be used as {to}");
+    }
     Ok(TensorType { dtype: expr.dtype(), shape: broadcast(inputs, inputs[0].rank(), assume)? })
 }
 

@@ -24,6 +24,7 @@ mod op;
 pub mod quant;
 mod scalar;
 mod signature;
+mod strings;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -44,6 +45,7 @@ pub use message::Message;
 pub use op::{CustomOp, Op, PadMode, Reduction, Results, Shared, Window};
 pub use scalar::Scalar;
 pub use signature::Signature;
+pub use strings::{StringList, StringPool, StringsBuilder};
 pub use tensor::{Literal, Storage, Tensor, byte_size};
 pub use text::List;
 pub use types::TensorType;

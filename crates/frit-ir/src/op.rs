@@ -340,6 +340,11 @@ pub trait CustomOp: Any + Send + Sync {
     /// Computes its outputs. It allocates them under `limits`, and checks the time if it may take long.
     fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>>;
 
+    /// Whether it takes and gives strings with their text. One that only moves elements works on their handles.
+    fn reads_strings(&self) -> bool {
+        true
+    }
+
     /// Whether equal inputs always give equal outputs, so that it may be folded or merged with its twin.
     fn is_pure(&self) -> bool {
         true

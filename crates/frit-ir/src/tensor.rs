@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::text::List;
-use crate::{Bytes, DType, Element, Limits, MAX_RANK, Result, Scalar, ensure, error};
+use crate::{Bytes, DType, Element, Limits, MAX_RANK, Result, Scalar, StringList, ensure, error};
 
 /// Memory that tensors can share, such as a vector or a mapped file.
 pub trait Storage: Send + Sync {
@@ -21,6 +21,11 @@ pub trait Storage: Send + Sync {
 
     /// Says that `range` won't be read soon, so that a mapped file can give back its pages.
     fn release(&self, _range: Range<usize>) {}
+
+    /// The text that its elements refer to, if they are strings.
+    fn strings(&self) -> Option<&StringList> {
+        None
+    }
 }
 
 /// A vector that is only read. It may hold `bool`s, for which not every byte is a value.
@@ -61,7 +66,7 @@ impl Storage for Words {
 
 /// A row-major array. Clones share their elements, which need not be aligned.
 ///
-/// Two tensors are equal when their types, shapes and bits are.
+/// Two tensors are equal when their types, shapes and bits are. Strings are compared by their text.
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
@@ -188,6 +193,10 @@ impl Tensor {
         &self.storage.bytes()[self.range.clone()]
     }
 
+    pub(crate) fn string_list(&self) -> Option<&StringList> {
+        self.storage.strings()
+    }
+
     /// Its elements' bytes for writing, after copying them if they are shared or read-only.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if self.writable_storage().is_none() {
@@ -249,6 +258,8 @@ impl Tensor {
 
     /// Its elements, each converted by [`Scalar::cast`].
     pub fn cast(&self, to: DType, limits: &Limits) -> Result<Self> {
+        let is_possible = (self.dtype == DType::String) == (to == DType::String);
+        ensure!(is_possible, Input, "a tensor of {} can't be cast to {to}", self.dtype);
         if to == self.dtype { Ok(self.clone()) } else { Self::from_fn(to, &self.shape, limits, |at| Ok(self.get(at))) }
     }
 
@@ -260,6 +271,10 @@ impl Tensor {
 
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
+        if self.string_list().or(other.string_list()).is_some() {
+            return self.shape == other.shape
+                && matches!((self.strings(), other.strings()), (Ok(a), Ok(b)) if a.clone().eq(b.clone()));
+        }
         let (mine, theirs) = (self.bytes(), other.bytes());
         self.dtype == other.dtype && self.shape == other.shape && (std::ptr::eq(mine, theirs) || mine == theirs)
     }
@@ -300,7 +315,10 @@ impl Hash for Literal {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
-        let first: Vec<_> = self.scalars().take(SHOWN).map(|value| value.to_string()).collect();
+        let first: Vec<_> = match self.strings() {
+            Ok(strings) => strings.take(SHOWN).map(|text| format!("{text:?}")).collect(),
+            Err(_) => self.scalars().take(SHOWN).map(|value| value.to_string()).collect(),
+        };
         let more = if self.count() > SHOWN { ", ..." } else { "" };
         write!(f, "{}{} {{{}{more}}}", self.dtype, List(&self.shape), first.join(", "))
     }

@@ -12,6 +12,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyList};
 
 use crate::errors::Raise;
+use crate::objects;
 
 /// Each type's name in NumPy. Those past the first [`BUILT_IN`] come from the `ml_dtypes` package.
 const NAMES: [(DType, &str); 23] = [
@@ -48,7 +49,7 @@ fn row(dtype: DType) -> PyResult<usize> {
 
 /// What NumPy calls `dtype`.
 pub fn name_of(dtype: DType) -> PyResult<&'static str> {
-    Ok(NAMES[row(dtype)?].1)
+    Ok(if dtype == DType::String { "object" } else { NAMES[row(dtype)?].1 })
 }
 
 /// The type that NumPy calls `name`.
@@ -146,6 +147,9 @@ pub unsafe fn over<'py>(
 
 /// An array that owns the tensor's elements. They are copied only if something else shares them, as a weight does.
 pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    if tensor.dtype() == DType::String {
+        return objects::from_strings(py, &tensor);
+    }
     let mut owned = frit::__private::to_ir(&tensor).clone();
     drop(tensor);
     let (start, dtype, shape) = (owned.bytes_mut().raise()?.as_mut_ptr(), owned.dtype(), owned.shape().to_vec());
@@ -154,7 +158,7 @@ pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>>
     unsafe { over(owner.into_any(), start.cast(), dtype, &shape, None) }
 }
 
-/// An array, a list of arrays, or `None`.
+/// An array, a dict, a list of either, or `None`.
 pub fn from_data(py: Python<'_>, data: Data) -> PyResult<Bound<'_, PyAny>> {
     match data {
         Data::Tensor(tensor) => from_tensor(py, tensor),
@@ -162,6 +166,7 @@ pub fn from_data(py: Python<'_>, data: Data) -> PyResult<Bound<'_, PyAny>> {
             let arrays = tensors.into_iter().map(|tensor| from_tensor(py, tensor)).collect::<PyResult<Vec<_>>>()?;
             Ok(PyList::new(py, arrays)?.into_any())
         }
+        Data::Map { keys, values } | Data::Maps { keys, values } => objects::from_maps(py, keys, values),
         _ => Ok(py.None().into_bound(py)),
     }
 }

@@ -10,6 +10,7 @@ mod fork;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
 mod gpu;
 mod model;
+mod objects;
 mod program;
 
 use std::ffi::OsString;

@@ -19,8 +19,9 @@ enum Length {
     Named(String),
 }
 
-/// A port's name, the name of its element type, its axes, and whether it is a sequence and whether it is optional.
-type Described = (String, Option<&'static str>, Option<Vec<Option<Length>>>, bool, bool);
+/// A port's name, the name of its element type, its axes, whether it is a sequence, whether it is optional, and
+/// the name of the type of a map's keys.
+type Described = (String, Option<&'static str>, Option<Vec<Option<Length>>>, bool, bool, Option<&'static str>);
 
 fn describe(ports: &[Port]) -> PyResult<Vec<Described>> {
     let length = |axis| match axis {
@@ -31,7 +32,8 @@ fn describe(ports: &[Port]) -> PyResult<Vec<Described>> {
     let describe = |port: &Port| {
         let dtype = port.dtype().map(arrays::name_of).transpose()?;
         let shape = port.shape().map(|axes| axes.into_iter().map(length).collect());
-        Ok((port.name().to_owned(), dtype, shape, port.is_sequence(), port.is_optional()))
+        let key = port.key_dtype().map(arrays::name_of).transpose()?;
+        Ok((port.name().to_owned(), dtype, shape, port.is_sequence(), port.is_optional(), key))
     };
     ports.iter().map(describe).collect()
 }

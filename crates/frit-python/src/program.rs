@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use frit::{Data, Device, ErrorKind, Outputs, Session};
+use frit::{Device, ErrorKind, Outputs, Session};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyDict;
@@ -114,17 +114,11 @@ impl Program {
         into_arrays(py, self.in_session(py, stop, |session| session.run(&inputs))?).map(Some)
     }
 
-    /// Every output, from copies of inputs that are row-major arrays or lists of them.
+    /// Every output, from copies of inputs that are row-major arrays, lists of them, or pairs of a map's keys and values.
     fn run<'py>(&self, feed: &Bound<'py, PyDict>, stop: Option<&Flag>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let tensor =
-            |value: &Bound<'py, PyAny>| Dense::require(value)?.view().and_then(|view| view.to_tensor()).raise();
         let mut inputs = Vec::with_capacity(feed.len());
         for (name, value) in feed {
-            let data = match value.cast::<pyo3::types::PyList>() {
-                Ok(list) => Data::Sequence(list.iter().map(|item| tensor(&item)).collect::<PyResult<_>>()?),
-                Err(_) => Data::Tensor(tensor(&value)?),
-            };
-            inputs.push((name.extract::<String>()?, data));
+            inputs.push((name.extract::<String>()?, crate::objects::to_data(&value)?));
         }
         into_arrays(feed.py(), self.in_session(feed.py(), stop, |session| session.run(&inputs))?)
     }

@@ -47,6 +47,15 @@ pub fn difference(got: &Value, expected: &Value, tolerance: Tolerance) -> Option
                 Some(format!("element {position}: {found}"))
             })
         }
+        // A sequence of no maps has no keys to compare.
+        (Value::Map([_, a]), Value::Map([_, b]))
+            if a.rank() == 2 && b.rank() == 2 && a.shape()[0] + b.shape()[0] == 0 =>
+        {
+            None
+        }
+        (Value::Map(a), Value::Map(b)) => ["keys", "values"].iter().zip(a.iter().zip(b)).find_map(|(part, (a, b))| {
+            Some(format!("its {part}: {}", difference(&a.clone().into(), &b.clone().into(), tolerance)?))
+        }),
         (Value::Optional(Some(a)), Value::Optional(Some(b))) => difference(a, b, tolerance),
         (Value::Optional(None), Value::Optional(None)) => None,
         _ => Some(format!("it is {}, not {}", type_of(got), type_of(expected))),
@@ -54,6 +63,12 @@ pub fn difference(got: &Value, expected: &Value, tolerance: Tolerance) -> Option
 }
 
 fn tensor_difference(got: &Tensor, expected: &Tensor, tolerance: Tolerance) -> Option<String> {
+    if let (Ok(strings), Ok(others)) = (got.strings(), expected.strings()) {
+        let mut wrong = strings.zip(others).enumerate().filter(|(_, (a, b))| a != b);
+        let (position, (a, b)) = wrong.next()?;
+        let (count, place) = (wrong.count() + 1, index_of(position, got.shape()));
+        return Some(format!("{count} of {} strings differ; at {} it is {a:?}, not {b:?}", got.count(), List(&place)));
+    }
     let pairs = || got.scalars().zip(expected.scalars());
     let error = relative_error(pairs());
     let mut wrong = pairs().enumerate().filter(|&(_, (a, b))| !is_close(a, b, tolerance));
@@ -123,6 +138,19 @@ mod tests {
             assert!(!differs(f32::NAN, f32::NAN, tolerance) && !differs(f32::INFINITY, f32::INFINITY, tolerance));
             assert!(differs(f32::NAN, 1f32, tolerance) && differs(1f32, f32::INFINITY, tolerance));
         }
+    }
+
+    #[test]
+    fn strings_and_keys_are_compared_by_their_text() {
+        let map = |keys| {
+            Value::Map([
+                Tensor::from_strings(&[2], keys, &Default::default()).unwrap(),
+                Tensor::vector(vec![1f32, 2.0]),
+            ])
+        };
+        assert_eq!(difference(&map(["a", "b"]), &map(["a", "b"]), USUAL), None);
+        let report = difference(&map(["a", "b"]), &map(["a", "c"]), USUAL).unwrap();
+        assert_eq!(report, r#"its keys: 1 of 2 strings differ; at [1] it is "b", not "c""#);
     }
 
     #[test]

@@ -62,7 +62,7 @@ pub(crate) fn axes(declared: &ValueType) -> Option<&[Axis]> {
     match declared {
         ValueType::Tensor { shape, .. } => shape.as_deref(),
         ValueType::Sequence(inner) | ValueType::Optional(inner) => axes(inner),
-        ValueType::Unsupported(_) => None,
+        ValueType::Map { .. } | ValueType::Unsupported(_) => None,
     }
 }
 
@@ -118,11 +118,14 @@ impl Lengths {
         if matches!(declared, ValueType::Optional(_)) {
             return Ok(Value::Optional(None));
         }
+        if let &ValueType::Map { key, .. } = declared {
+            return Ok(Value::Map([filled(key, &[1], limits)?, filled(dtype, &[1], limits)?]));
+        }
         let Some(axes) = axes(declared) else {
             bail!(Input, "the model does not declare its rank, so it must be given")
         };
         let shape: Vec<_> = axes.iter().enumerate().map(|(position, axis)| self.length(port, position, axis)).collect();
-        let tensor = Tensor::from_fn(dtype, &shape, limits, |at| Ok(element(dtype, at)))?;
+        let tensor = filled(dtype, &shape, limits)?;
         Ok(if matches!(declared, ValueType::Sequence(_)) { Value::Sequence(vec![tensor]) } else { tensor.into() })
     }
 
@@ -139,6 +142,14 @@ impl Lengths {
             self.known.push((name, length));
         }
         length
+    }
+}
+
+/// Strings are empty.
+fn filled(dtype: DType, shape: &[usize], limits: &Limits) -> Result<Tensor> {
+    match dtype {
+        DType::String => Tensor::zeros(dtype, shape, limits),
+        _ => Tensor::from_fn(dtype, shape, limits, |at| Ok(element(dtype, at))),
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use frit_formats::onnx::write_value;
 use frit_formats::tensors::{self, Format, write_whole};
-use frit_ir::{Context, List, Result, bail, ensure};
+use frit_ir::{Context, DType, List, Result, bail, ensure};
 
 use crate::{Port, Value};
 
@@ -49,6 +49,12 @@ impl Destination {
                     let Value::Tensor(tensor) = value else {
                         bail!(Unsupported, "output {name:?} is not a tensor, so only a folder of .pb files can hold it")
                     };
+                    let is_text = tensor.dtype() == DType::String;
+                    ensure!(
+                        !is_text,
+                        Unsupported,
+                        "output {name:?} holds strings, which only a folder of .pb files can"
+                    );
                     // A model may list one output twice.
                     if named.iter().all(|&(earlier, _)| earlier != name) {
                         named.push((name.as_str(), tensor));
@@ -73,6 +79,8 @@ pub fn type_of(value: &Value) -> String {
     match value {
         Value::Tensor(tensor) => format!("{}{}", tensor.dtype(), List(tensor.shape())),
         Value::Sequence(tensors) => format!("a sequence of {}", tensors.len()),
+        Value::Map([_, values]) if values.rank() == 2 => format!("a sequence of {} maps", values.shape()[0]),
+        Value::Map([keys, _]) => format!("a map of {} keys", keys.count()),
         Value::Optional(Some(inner)) => format!("an optional with {}", type_of(inner)),
         Value::Optional(None) => "an empty optional".into(),
     }

@@ -17,6 +17,20 @@ pub enum Data {
     Tensor(Tensor),
     /// Tensors of one element type and any shapes.
     Sequence(Vec<Tensor>),
+    /// A dictionary, as scikit-learn's `DictVectorizer` takes it.
+    Map {
+        /// A vector of `i64`s or strings.
+        keys: Tensor,
+        /// A vector with one for each key.
+        values: Tensor,
+    },
+    /// A sequence of dictionaries with the same keys, as a classifier gives for its classes' probabilities.
+    Maps {
+        /// A vector of `i64`s or strings.
+        keys: Tensor,
+        /// A matrix with a row for each dictionary, and a column for each key.
+        values: Tensor,
+    },
     /// An optional that holds nothing, or an output that the session keeps as state.
     Absent,
 }
@@ -34,6 +48,7 @@ pub(crate) mod sealed {
     pub enum Input<'a> {
         Tensor(TensorView<'a>),
         Sequence(&'a [Tensor]),
+        Map([&'a Tensor; 2]),
         Absent,
     }
 
@@ -66,6 +81,7 @@ impl Sealed for Data {
         match self {
             Self::Tensor(tensor) => tensor.as_input(),
             Self::Sequence(tensors) => Input::Sequence(tensors),
+            Self::Map { keys, values } | Self::Maps { keys, values } => Input::Map([keys, values]),
             Self::Absent => Input::Absent,
         }
     }
@@ -82,6 +98,7 @@ impl Input<'_> {
         Ok(match self {
             Self::Tensor(view) => OnnxValue::Tensor(view.to_tensor()?.0),
             Self::Sequence(tensors) => OnnxValue::Sequence(tensors.iter().map(|tensor| tensor.0.clone()).collect()),
+            Self::Map(parts) => OnnxValue::Map(parts.map(|tensor| tensor.0.clone())),
             Self::Absent => OnnxValue::Optional(None),
         })
     }
@@ -92,6 +109,10 @@ pub fn from_onnx(value: OnnxValue) -> Data {
     match value {
         OnnxValue::Tensor(tensor) => Data::Tensor(Tensor(tensor)),
         OnnxValue::Sequence(tensors) => Data::Sequence(tensors.into_iter().map(Tensor).collect()),
+        OnnxValue::Map([keys, values]) if values.rank() == 2 => {
+            Data::Maps { keys: Tensor(keys), values: Tensor(values) }
+        }
+        OnnxValue::Map([keys, values]) => Data::Map { keys: Tensor(keys), values: Tensor(values) },
         OnnxValue::Optional(inner) => inner.map_or(Data::Absent, |inner| from_onnx(*inner)),
     }
 }
@@ -101,6 +122,7 @@ pub fn to_onnx(data: &Data, port: &Port) -> OnnxValue {
     let inner = match data {
         Data::Tensor(tensor) => OnnxValue::Tensor(tensor.0.clone()),
         Data::Sequence(tensors) => OnnxValue::Sequence(tensors.iter().map(|tensor| tensor.0.clone()).collect()),
+        Data::Map { keys, values } | Data::Maps { keys, values } => OnnxValue::Map([keys.0.clone(), values.0.clone()]),
         Data::Absent => return OnnxValue::Optional(None),
     };
     if port.is_optional() { OnnxValue::Optional(Some(Box::new(inner))) } else { inner }
@@ -125,6 +147,7 @@ impl Outputs {
         match self.iter().find(|(known, _)| *known == name) {
             Some((_, Data::Tensor(tensor))) => Ok(tensor),
             Some((_, Data::Sequence(_))) => Err(error!(Input, "output {name:?} is a sequence")),
+            Some((_, Data::Map { .. } | Data::Maps { .. })) => Err(error!(Input, "output {name:?} holds maps")),
             Some((_, Data::Absent)) => Err(error!(Input, "output {name:?} is absent, or kept as state")),
             None => Err(error!(Input, "the model has no output {name:?}; its outputs are {}", names(&self.ports))),
         }

@@ -39,7 +39,7 @@ impl Port {
         &self.0.name
     }
 
-    /// The type of its elements, unless that is left open or is one that Frit does not have.
+    /// The type of its elements, or of a map's values, unless that is left open or is one that Frit does not have.
     pub fn dtype(&self) -> Option<DType> {
         self.0.declared.dtype().ok()
     }
@@ -55,7 +55,12 @@ impl Port {
         shape.as_ref().map(|shape| shape.iter().map(axis).collect())
     }
 
-    /// Whether it is a sequence of tensors.
+    /// The type of its keys, if it is a map or a sequence of maps.
+    pub fn key_dtype(&self) -> Option<DType> {
+        self.0.declared.key_dtype()
+    }
+
+    /// Whether it is a sequence of tensors or maps.
     pub fn is_sequence(&self) -> bool {
         matches!(self.content(), ValueType::Sequence(_))
     }

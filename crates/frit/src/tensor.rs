@@ -10,7 +10,7 @@ use crate::{DType, Element, Result};
 
 /// A row-major array. Cloning is cheap, as clones share their elements.
 ///
-/// Two tensors are equal when their types, shapes and bits are.
+/// Two tensors are equal when their types, shapes and bits are. Strings are compared by their text.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Tensor(pub(crate) frit_ir::Tensor);
 
@@ -39,9 +39,18 @@ impl Tensor {
     /// A copy of little-endian elements of any type.
     ///
     /// # Errors
-    /// When there are too few or too many bytes.
+    /// When there are too few or too many bytes, or the type is [`DType::String`].
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        refuse_strings(dtype)?;
         frit_ir::Tensor::from_bytes(dtype, shape, bytes).map(Self)
+    }
+
+    /// A copy of `strings`, in row-major order.
+    ///
+    /// # Errors
+    /// When their number is not the product of `shape`.
+    pub fn from_strings(shape: &[usize], strings: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
+        frit_ir::Tensor::from_strings(shape, strings, &Limits::default()).map(Self)
     }
 
     /// The type of its elements.
@@ -67,6 +76,14 @@ impl Tensor {
         self.0.values()
     }
 
+    /// Its strings, in row-major order.
+    ///
+    /// # Errors
+    /// When it holds numbers.
+    pub fn strings(&self) -> Result<impl ExactSizeIterator<Item = &str> + Clone> {
+        self.0.strings()
+    }
+
     /// The same elements in another shape.
     ///
     /// # Errors
@@ -78,14 +95,14 @@ impl Tensor {
     /// Its elements in another type. Floats round to nearest, or truncate and saturate to integers; integers wrap.
     ///
     /// # Errors
-    /// When there is no memory for the result.
+    /// When there is no memory for the result, or only one of the types is [`DType::String`].
     pub fn cast(&self, to: DType) -> Result<Self> {
         self.0.cast(to, &Limits::default()).map(Self)
     }
 
     /// Borrows it.
     pub fn view(&self) -> TensorView<'_> {
-        TensorView((&self.0).into())
+        TensorView((&self.0).into(), Some(self).filter(|_| self.dtype() == DType::String))
     }
 }
 
@@ -97,9 +114,22 @@ impl fmt::Debug for Tensor {
 
 /// A row-major array in the caller's memory, which a run reads in place.
 #[derive(Clone, Copy)]
-pub struct TensorView<'a>(pub(crate) TensorRef<'a>);
+pub struct TensorView<'a>(
+    pub(crate) TensorRef<'a>,
+    /// What has the text, if the elements are strings.
+    Option<&'a Tensor>,
+);
+
+fn refuse_strings(dtype: DType) -> Result<()> {
+    ensure!(dtype != DType::String, Input, "strings can't be made of bytes: use Tensor::from_strings");
+    Ok(())
+}
 
 impl<'a> TensorView<'a> {
+    pub(crate) fn of_numbers(tensor: TensorRef<'a>) -> Self {
+        Self(tensor, None)
+    }
+
     /// Borrows `values`.
     ///
     /// # Errors
@@ -107,19 +137,20 @@ impl<'a> TensorView<'a> {
     pub fn new<T: Element>(shape: &'a [usize], values: &'a [T]) -> Result<Self> {
         let wanted = byte_size(T::DTYPE, shape)? / size_of::<T>();
         ensure!(values.len() == wanted, Shape, "shape {} holds {wanted} values, not {}", List(shape), values.len());
-        Ok(Self(TensorRef { dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice(values) }))
+        Ok(Self::of_numbers(TensorRef { dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice(values) }))
     }
 
     /// Borrows little-endian elements of any type. One that is narrower than a byte takes the low bits of a whole one.
     ///
     /// # Errors
-    /// When there are too few or too many bytes, or one has bits beyond a narrow type's.
+    /// When there are too few or too many bytes, one has bits beyond a narrow type's, or the type is [`DType::String`].
     pub fn from_bytes(dtype: DType, shape: &'a [usize], bytes: &'a [u8]) -> Result<Self> {
+        refuse_strings(dtype)?;
         let (wanted, found) = (byte_size(dtype, shape)?, bytes.len());
         ensure!(found == wanted, Shape, "a tensor of {dtype}{} takes {wanted} bytes, not {found}", List(shape));
         let in_range = dtype.bits() >= 8 || bytes.iter().all(|byte| byte >> dtype.bits() == 0);
         ensure!(in_range, Input, "a byte is not a value of type {dtype}");
-        Ok(Self(TensorRef { dtype, shape, bytes }))
+        Ok(Self::of_numbers(TensorRef { dtype, shape, bytes }))
     }
 
     /// The type of its elements.
@@ -142,7 +173,7 @@ impl<'a> TensorView<'a> {
     /// # Errors
     /// When there is no memory for it.
     pub fn to_tensor(self) -> Result<Tensor> {
-        Tensor::from_bytes(self.0.dtype, self.0.shape, self.0.bytes)
+        self.1.cloned().map_or_else(|| Tensor::from_bytes(self.0.dtype, self.0.shape, self.0.bytes), Ok)
     }
 }
 

@@ -274,6 +274,7 @@ impl<'m> Context<'m> {
             Some(Item::Tensor(value)) => self.graph.ty(*value).to_string(),
             Some(Item::AnyRank(_)) => "a tensor of several ranks".into(),
             Some(Item::Optional { .. }) => "optional".into(),
+            Some(Item::Map { .. }) => "map".into(),
             Some(_) => "sequence".into(),
             None => "_".into(),
         };

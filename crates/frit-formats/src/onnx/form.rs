@@ -1,6 +1,7 @@
 //! How an [`Item`] is laid out as a list of tensors, where it crosses the edge of a graph.
 
-use frit_ir::{DType, Dim, Graph, Result, Scalar, Tensor, Value, bail, ensure, error};
+use frit_ir::{DType, Dim, Graph, Limits, Result, Scalar, StringPool, Tensor, Value, bail, ensure, error};
+use frit_ops::sequence::unpack;
 
 use super::OnnxValue;
 use super::context::Context;
@@ -19,6 +20,8 @@ pub(super) enum Form {
     AnyRank(Vec<Outline>),
     List(DType, Vec<Outline>),
     Ragged(DType, CommonShape),
+    /// The keys and the values.
+    Map([Outline; 2]),
     /// Nothing inside means that it is always absent.
     Optional(Option<Box<Form>>),
 }
@@ -39,6 +42,7 @@ impl Form {
                     other => other.clone(),
                 },
             ),
+            Item::Map { keys, values } => Self::Map([keys, values].map(outline)),
             Item::Optional { content, .. } => {
                 Self::Optional(content.as_ref().map(|content| Box::new(Self::of(graph, content, visible))))
             }
@@ -83,6 +87,10 @@ impl Form {
             },
             (Self::Optional(Some(a)), Self::Optional(Some(b))) => a.join(b)?.optional()?,
             (Self::Optional(Some(a)), b) | (b, Self::Optional(Some(a))) => a.join(b)?.optional()?,
+            (Self::Map(a), Self::Map(b)) => match (join(&a[0], &b[0]), join(&a[1], &b[1])) {
+                (Some(keys), Some(values)) => Self::Map([keys, values]),
+                _ => bail!(Invalid, "a map has one type in one place and another in another"),
+            },
             (Self::List(dtype, a), Self::List(_, b))
                 if a.len() == b.len() && a.iter().zip(b).all(|(a, b)| join(a, b).is_some()) =>
             {
@@ -91,7 +99,7 @@ impl Form {
             _ => match (self.as_sequence(), other.as_sequence()) {
                 (Some(a), Some(b)) if a.0 == b.0 => Self::Ragged(a.0, a.1.join(&b.1)),
                 (Some(a), Some(b)) => bail!(Invalid, "a sequence holds {} in one place and {} in another", a.0, b.0),
-                _ => bail!(Invalid, "a value is a tensor in one place and a sequence in another"),
+                _ => bail!(Invalid, "a value is a tensor, a sequence or a map in one place, but not in another"),
             },
         })
     }
@@ -128,6 +136,7 @@ impl Form {
             Self::AnyRank(outlines) => [&[(DType::I64, Vec::new())], &outlines[..]].concat(),
             Self::List(_, outlines) => outlines.clone(),
             Self::Ragged(dtype, _) => ragged::outlines(*dtype),
+            Self::Map(outlines) => outlines.to_vec(),
             Self::Optional(None) => Vec::new(),
             Self::Optional(Some(content)) => [vec![(DType::Bool, Vec::new())], content.outlines()].concat(),
         }
@@ -154,6 +163,7 @@ impl Form {
                 let Ragged { data, shapes, .. } = ragged::pack(cx, item)?;
                 vec![data, shapes]
             }
+            (Self::Map(_), &Item::Map { keys, values }) => vec![keys, values],
             (Self::Optional(None), _) => Vec::new(),
             (Self::Optional(Some(form)), Item::Optional { present, content: Some(content) }) => {
                 [vec![*present], form.flatten(cx, content)?].concat()
@@ -178,6 +188,7 @@ impl Form {
             }),
             Self::List(dtype, outlines) => Item::List(*dtype, outlines.iter().map(|_| next()).collect::<Result<_>>()?),
             Self::Ragged(_, common) => Item::Ragged(Ragged { data: next()?, shapes: next()?, common: common.clone() }),
+            Self::Map(_) => Item::Map { keys: next()?, values: next()? },
             Self::Optional(None) => Item::Optional { present: cx.graph.scalar(false)?, content: None },
             Self::Optional(Some(form)) => {
                 Item::Optional { present: next()?, content: Some(Box::new(form.unflatten(cx, values)?)) }
@@ -185,18 +196,24 @@ impl Form {
         })
     }
 
-    /// The value that the next of a run's `tensors` lay out.
-    pub fn assemble(&self, tensors: &mut dyn Iterator<Item = Tensor>) -> Result<OnnxValue> {
+    /// The value that the next of a run's `tensors` lay out, with the text of its strings.
+    pub fn assemble(&self, tensors: &mut dyn Iterator<Item = Tensor>, limits: &Limits) -> Result<OnnxValue> {
         let mut next = || tensors.next().ok_or_else(|| error!(Internal, "an output is missing"));
+        let resolve = |tensor: Tensor| StringPool::resolve(&tensor, limits);
         Ok(match self {
-            Self::Tensor(_) => OnnxValue::Tensor(next()?),
+            Self::Tensor(_) => OnnxValue::Tensor(resolve(next()?)?),
             Self::AnyRank(_) => bail!(Internal, "an output has several ranks"),
-            Self::List(_, outlines) => OnnxValue::Sequence(outlines.iter().map(|_| next()).collect::<Result<_>>()?),
-            Self::Ragged(..) => OnnxValue::Sequence(ragged::unpack(&next()?, &next()?)?),
+            Self::List(_, outlines) => {
+                OnnxValue::Sequence(outlines.iter().map(|_| resolve(next()?)).collect::<Result<_>>()?)
+            }
+            Self::Ragged(..) => {
+                OnnxValue::Sequence(unpack(&next()?, &next()?)?.into_iter().map(resolve).collect::<Result<_>>()?)
+            }
+            Self::Map(_) => OnnxValue::Map([resolve(next()?)?, resolve(next()?)?]),
             Self::Optional(None) => OnnxValue::Optional(None),
             Self::Optional(Some(form)) => {
                 let present = next()?.bytes() != [0];
-                OnnxValue::Optional(Some(Box::new(form.assemble(tensors)?)).filter(|_| present))
+                OnnxValue::Optional(Some(Box::new(form.assemble(tensors, limits)?)).filter(|_| present))
             }
         })
     }

@@ -1,9 +1,11 @@
 //! Imports a model's main graph, and maps its inputs and outputs to tensors.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use frit_ir::{
-    Context as _, DType, Dim, ErrorKind, Graph, Limits, List, Result, Tensor, TensorType, Value, bail, ensure, error,
+    Context as _, DType, Dim, ErrorKind, Graph, Limits, List, Result, StringPool, Tensor, TensorType, Value, bail,
+    ensure, error,
 };
 use rustc_hash::FxHashSet;
 
@@ -36,16 +38,32 @@ pub struct Imported {
     outputs: Vec<Form>,
     is_plain: bool,
     pub(super) guards: Guards,
+    /// The text of its constants.
+    strings: Arc<StringPool>,
 }
 
 impl Imported {
-    /// Whether the graph's inputs and outputs are the model's own: all tensors, with the same names, in the same order.
+    /// Whether the graph's inputs and outputs are the model's own: all tensors of numbers, with the same names, in the same order.
     pub fn is_plain(&self) -> bool {
         self.is_plain
     }
 
-    /// The graph's inputs, for a run that fits the pins that it was imported with.
-    pub fn flatten_inputs(&self, inputs: &[(&str, &OnnxValue)]) -> Result<Vec<Tensor>> {
+    /// Calls `run` with the graph's inputs, for a run that fits the pins that it was imported with.
+    ///
+    /// Their strings are interned in a pool that lasts for the call, so `run` is where to assemble the outputs.
+    pub fn with_inputs<T>(
+        &self,
+        inputs: &[(&str, &OnnxValue)],
+        limits: &Limits,
+        run: impl FnOnce(&[Tensor]) -> Result<T>,
+    ) -> Result<T> {
+        let interned = || -> Result<Vec<_>> {
+            self.flatten_inputs(inputs)?.iter().map(|tensor| StringPool::intern(tensor, limits)).collect()
+        };
+        self.strings.child().enter(|| run(&interned()?)).0
+    }
+
+    pub(super) fn flatten_inputs(&self, inputs: &[(&str, &OnnxValue)]) -> Result<Vec<Tensor>> {
         let mut tensors = Vec::new();
         for (name, count) in &self.inputs {
             let given = inputs.iter().find(|input| input.0 == name).map_or(&[][..], |input| input.1.tensors());
@@ -56,9 +74,9 @@ impl Imported {
     }
 
     /// The model's outputs, in order, from the graph's.
-    pub fn assemble_outputs(&self, tensors: Vec<Tensor>) -> Result<Vec<OnnxValue>> {
+    pub fn assemble_outputs(&self, tensors: Vec<Tensor>, limits: &Limits) -> Result<Vec<OnnxValue>> {
         let mut tensors = tensors.into_iter();
-        self.outputs.iter().map(|form| form.assemble(&mut tensors)).collect()
+        self.outputs.iter().map(|form| form.assemble(&mut tensors, limits)).collect()
     }
 }
 
@@ -74,8 +92,9 @@ impl OnnxModel {
         let budget = Cell::new(MAX_EXPANSION + 4 * node_count(&self.body));
         let (needs, open_axes, guesses) = (RefCell::default(), RefCell::default(), Guesses::default());
         let job = Job { model: self, pins, custom, limits, needs, open_axes, guesses, budget };
-        let error = match backtracking(&job, &mut || import(&job)) {
-            Ok(imported) => return Ok(Import::Ready(imported)),
+        let (outcome, strings) = StringPool::default().enter(|| backtracking(&job, &mut || import(&job)));
+        let error = match outcome {
+            Ok(imported) => return Ok(Import::Ready(Imported { strings: Arc::new(strings), ..imported })),
             Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
             Err(error) => error,
         };
@@ -168,7 +187,8 @@ fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
         outputs.push(form);
     }
     let guards = Guards::new(&cx.graph, job.open_axes.take(), job.guesses.made.borrow().clone());
-    Ok(Imported { graph: cx.graph, inputs, outputs, is_plain, guards })
+    is_plain &= !cx.graph.has_strings();
+    Ok(Imported { graph: cx.graph, inputs, outputs, is_plain, guards, strings: Arc::default() })
 }
 
 /// Adds the graph inputs that make up one of the model's.
@@ -182,6 +202,17 @@ fn input(cx: &mut Context, name: &str, declared: &ValueType, pin: Option<&Pin>, 
             let content = Some(Box::new(input(cx, name, inner, pin, sources)?));
             Item::Optional { present: cx.graph.scalar(true)?, content }
         }
+        (_, Some(Pin::Sequence(pins))) if pins.len() == 2 && declared.key_dtype().is_some() => Item::Map {
+            keys: tensor_input(
+                cx,
+                &format!("{name}[0]"),
+                declared.key_dtype().unwrap_or(dtype),
+                None,
+                pins.first(),
+                sources,
+            )?,
+            values: tensor_input(cx, &format!("{name}[1]"), dtype, None, pins.last(), sources)?,
+        },
         (ValueType::Sequence(_), Some(Pin::Sequence(pins))) => {
             let tensor = |(index, pin)| tensor_input(cx, &format!("{name}[{index}]"), dtype, None, Some(pin), sources);
             Item::List(dtype, pins.iter().enumerate().map(tensor).collect::<Result<_>>()?)

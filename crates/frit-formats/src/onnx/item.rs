@@ -11,6 +11,11 @@ pub(crate) enum Item {
     List(DType, Vec<Value>),
     /// A sequence whose length is found at run time.
     Ragged(Ragged),
+    /// A vector of keys, and a vector of their values. A matrix of values stands for a sequence of maps, one in each row.
+    Map {
+        keys: Value,
+        values: Value,
+    },
     /// `present` is a `bool` of rank zero. There is no content if it is known to be false.
     Optional {
         present: Value,
@@ -54,6 +59,7 @@ impl Item {
             Self::Tensor(value) => Ok(*value),
             Self::AnyRank(_) => Err(error!(Unsupported, "its rank depends on data")),
             Self::List(..) | Self::Ragged(_) => Err(error!(Invalid, "it is a sequence, but must be a tensor")),
+            Self::Map { .. } => Err(error!(Invalid, "it is a map, but must be a tensor")),
             Self::Optional { .. } => Err(error!(Invalid, "it is an optional, but must be a tensor")),
         }
     }
@@ -70,6 +76,7 @@ impl Item {
             Self::Ragged(Ragged { data, shapes, common }) => {
                 Self::Ragged(Ragged { data: map(*data)?, shapes: map(*shapes)?, common: common.clone() })
             }
+            Self::Map { keys, values } => Self::Map { keys: map(*keys)?, values: map(*values)? },
             Self::Optional { present, content } => Self::Optional {
                 present: map(*present)?,
                 content: content.as_ref().map(|content| content.map_values(map).map(Box::new)).transpose()?,

@@ -11,6 +11,7 @@ mod import;
 mod item;
 mod known;
 mod load;
+mod maps;
 mod ops;
 mod page;
 mod pins;

@@ -172,8 +172,8 @@ pub struct TypeProto {
     pub tensor: Option<TensorType>,
     #[prost(message, optional, boxed, tag = "4")]
     pub sequence: Option<Box<ElementType>>,
-    #[prost(bytes = "bytes", optional, tag = "5")]
-    pub map: Option<Encoded>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub map: Option<Box<MapType>>,
     #[prost(bytes = "bytes", optional, tag = "8")]
     pub sparse_tensor: Option<Encoded>,
     #[prost(message, optional, boxed, tag = "9")]
@@ -192,6 +192,14 @@ pub struct TensorType {
 pub struct ElementType {
     #[prost(message, optional, tag = "1")]
     pub elem_type: Option<TypeProto>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MapType {
+    #[prost(int32, tag = "1")]
+    pub key_type: i32,
+    #[prost(message, optional, tag = "2")]
+    pub value_type: Option<TypeProto>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -218,6 +226,8 @@ pub struct TensorProto {
     pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
+    #[prost(bytes = "bytes", repeated, tag = "6")]
+    pub string_data: Vec<Bytes>,
     #[prost(int64, repeated, tag = "7")]
     pub int64_data: Vec<i64>,
     #[prost(bytes = "bytes", tag = "8")]
@@ -252,6 +262,22 @@ pub struct SequenceProto {
     pub elem_type: i32,
     #[prost(bytes = "bytes", repeated, tag = "3")]
     pub tensor_values: Vec<Encoded>,
+    #[prost(bytes = "bytes", repeated, tag = "6")]
+    pub map_values: Vec<Encoded>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MapProto {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub name: Bytes,
+    #[prost(int32, tag = "2")]
+    pub key_type: i32,
+    #[prost(int64, repeated, tag = "3")]
+    pub keys: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "4")]
+    pub string_keys: Vec<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "5")]
+    pub values: Option<Encoded>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use frit_ir::{Context, DType, Limits, List, Result, Scalar, Storage, Tensor, bail, byte_size, ensure, error};
+use frit_ir::{
+    Context, DType, Limits, List, Result, Scalar, Storage, StringsBuilder, Tensor, bail, byte_size, ensure, error,
+};
 use prost::Message;
 
+use super::maps;
 use super::proto::{self, Encoded, OptionalProto, SequenceProto, TensorProto};
 use super::types::{OnnxValue, ValueType, code_of, dtype_from_code};
 
@@ -32,6 +35,7 @@ pub(super) fn stored_size(dtype: DType, shape: &[usize]) -> Result<usize> {
 
 /// The tensor in `bytes`. Where they are part of `storage` and hold whole elements, it shares them.
 pub(super) fn from_raw(dtype: DType, shape: &[usize], bytes: &[u8], storage: &Arc<dyn Storage>) -> Result<Tensor> {
+    ensure!(dtype != DType::String, Invalid, "strings can't be stored as raw or external data");
     let (wanted, found) = (stored_size(dtype, shape)?, bytes.len());
     ensure!(found == wanted, Invalid, "a tensor of {dtype}{} takes {wanted} bytes, but has {found}", List(shape));
     let per_byte = packed_per_byte(dtype);
@@ -73,14 +77,31 @@ pub(super) fn from_inline(message: TensorProto, storage: &Arc<dyn Storage>) -> R
         DType::F32 => check(message.float_data.len()).and_then(|()| Tensor::new(&shape, message.float_data)),
         DType::F64 => check(message.double_data.len()).and_then(|()| Tensor::new(&shape, message.double_data)),
         DType::I64 => check(message.int64_data.len()).and_then(|()| Tensor::new(&shape, message.int64_data)),
+        DType::String => check(message.string_data.len()).and_then(|()| strings_of(&shape, &message.string_data)),
         DType::U32 | DType::U64 => narrowed(&mut message.uint64_data.into_iter()),
         _ => narrowed(&mut message.int32_data.into_iter().map(|word| word as u64)),
     }
 }
 
+/// A tensor of strings, which must be UTF-8.
+pub(super) fn strings_of(shape: &[usize], strings: &[Encoded]) -> Result<Tensor> {
+    let limits = Limits::default();
+    let mut builder = StringsBuilder::new(shape, &limits)?;
+    for (position, bytes) in strings.iter().enumerate() {
+        builder.push(&[str::from_utf8(bytes).map_err(|_| error!(Unsupported, "string {position} is not UTF-8"))?])?;
+    }
+    builder.finish()
+}
+
+/// A tensor's strings, if it holds any.
+pub(super) fn encode_strings(tensor: &Tensor) -> Vec<Encoded> {
+    tensor.strings().into_iter().flatten().map(|text| text.to_owned().into()).collect()
+}
+
 /// The row-major position of each value of a sparse tensor.
 fn sparse_offsets(values: &Tensor, positions: &Tensor, shape: &[usize]) -> Result<Vec<usize>> {
-    frit_ir::byte_size(values.dtype(), shape)?;
+    byte_size(values.dtype(), shape)?;
+    ensure!(values.dtype() != DType::String, Unsupported, "sparse tensors of strings are not supported");
     // Positions are either row-major offsets, or one row of coordinates for each value.
     let bounds = if positions.rank() == 2 { shape.to_vec() } else { vec![shape.iter().product()] };
     ensure!(
@@ -130,7 +151,7 @@ fn decode_tensor(bytes: &Encoded, storage: &Arc<dyn Storage>) -> Result<(String,
     Ok((proto::text(&message.name), from_inline(message, storage)?))
 }
 
-fn decode_sequence(bytes: &Encoded, storage: &Arc<dyn Storage>) -> Result<(String, OnnxValue)> {
+pub(super) fn decode_sequence(bytes: &Encoded, storage: &Arc<dyn Storage>) -> Result<(String, OnnxValue)> {
     let message: SequenceProto = proto::decode(bytes, "a SequenceProto")?;
     ensure!(message.elem_type <= HOLDS_TENSOR, Unsupported, "sequences of anything but tensors are not supported");
     let tensors = message.tensor_values.iter().map(|bytes| Ok(decode_tensor(bytes, storage)?.1));
@@ -146,6 +167,9 @@ pub fn read_tensor(storage: Arc<dyn Storage>) -> Result<(String, Tensor)> {
 /// Reads the message that holds a value of type `declared`. The bytes alone do not say which message they are.
 pub fn read_value(storage: Arc<dyn Storage>, declared: &ValueType) -> Result<(String, OnnxValue)> {
     match declared {
+        ValueType::Map { .. } | ValueType::Sequence(_) if declared.key_dtype().is_some() => {
+            maps::read(&storage, declared)
+        }
         ValueType::Sequence(_) => decode_sequence(&proto::share(&storage), &storage),
         ValueType::Optional(_) => {
             let message: OptionalProto = proto::decode(&proto::share(&storage), "an OptionalProto")?;
@@ -173,20 +197,28 @@ pub fn write_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
         dims: tensor.shape().iter().map(|&length| length as i64).collect(),
         data_type: code_of(dtype),
         name: name.to_owned().into(),
-        raw_data: Some(raw.into()),
+        raw_data: (dtype != DType::String).then(|| raw.into()),
+        string_data: encode_strings(tensor),
         ..TensorProto::default()
     };
     message.encode_to_vec()
 }
 
-/// Encodes a value as a `TensorProto`, a `SequenceProto` or an `OptionalProto`.
+/// Encodes a value as a `TensorProto`, a `SequenceProto`, a `MapProto` or an `OptionalProto`.
 pub fn write_value(name: &str, value: &OnnxValue) -> Vec<u8> {
     match value {
         OnnxValue::Tensor(tensor) => write_tensor(name, tensor),
         OnnxValue::Sequence(tensors) => {
             let tensor_values = tensors.iter().map(|tensor| write_tensor("", tensor).into()).collect();
-            SequenceProto { name: name.to_owned().into(), elem_type: HOLDS_TENSOR, tensor_values }.encode_to_vec()
+            SequenceProto {
+                name: name.to_owned().into(),
+                elem_type: HOLDS_TENSOR,
+                tensor_values,
+                map_values: Vec::new(),
+            }
+            .encode_to_vec()
         }
+        OnnxValue::Map([keys, values]) => maps::write(name, keys, values),
         OnnxValue::Optional(inner) => {
             let mut message = OptionalProto { name: name.to_owned().into(), ..OptionalProto::default() };
             match inner.as_deref() {

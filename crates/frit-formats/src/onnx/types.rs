@@ -7,7 +7,7 @@ use frit_ir::{DType, Result, Tensor, error};
 use super::proto::{self, TypeProto};
 
 /// `TensorProto.DataType`'s number for each element type.
-const CODES: [(i64, DType); 23] = [
+const CODES: [(i64, DType); 24] = [
     (1, DType::F32),
     (2, DType::U8),
     (3, DType::I8),
@@ -15,6 +15,7 @@ const CODES: [(i64, DType); 23] = [
     (5, DType::I16),
     (6, DType::I32),
     (7, DType::I64),
+    (8, DType::String),
     (9, DType::Bool),
     (10, DType::F16),
     (11, DType::F64),
@@ -36,7 +37,6 @@ const CODES: [(i64, DType); 23] = [
 fn unsupported_type_name(code: i64) -> String {
     match code {
         0 => "untyped tensors".into(),
-        8 => "string tensors".into(),
         14 => "complex64 tensors".into(),
         15 => "complex128 tensors".into(),
         27 => "float6e2m3 tensors".into(),
@@ -81,7 +81,14 @@ pub enum ValueType {
     Sequence(Box<ValueType>),
     /// A value that may be absent.
     Optional(Box<ValueType>),
-    /// Something that Frit does not have, in the plural: `string tensors`, `maps`.
+    /// A dictionary of single values.
+    Map {
+        /// `i64` or `string`.
+        key: DType,
+        /// The type of its values.
+        value: DType,
+    },
+    /// Something that Frit does not have, in the plural: `sparse tensors`.
     Unsupported(String),
 }
 
@@ -103,7 +110,14 @@ impl ValueType {
             },
             Some(TypeProto { sequence: Some(element), .. }) => Self::Sequence(inner(element)),
             Some(TypeProto { optional: Some(element), .. }) => Self::Optional(inner(element)),
-            Some(TypeProto { map: Some(_), .. }) => Self::Unsupported("maps".into()),
+            Some(TypeProto { map: Some(map), .. }) => {
+                match (dtype_from_code(map.key_type.into()), Self::from_proto(map.value_type.as_ref())) {
+                    (Ok(key @ (DType::I64 | DType::String)), Self::Tensor { dtype, .. }) => {
+                        Self::Map { key, value: dtype }
+                    }
+                    _ => Self::Unsupported("maps other than from i64 or strings to single values".into()),
+                }
+            }
             Some(TypeProto { sparse_tensor: Some(_), .. }) => Self::Unsupported("sparse tensors".into()),
             _ => Self::Unsupported("values with no declared type".into()),
         }
@@ -118,12 +132,21 @@ impl ValueType {
         }
     }
 
-    /// The element type of the tensors in it, or an error that names what Frit does not have.
+    /// The type of the keys of a map, or of a sequence of maps.
+    pub fn key_dtype(&self) -> Option<DType> {
+        match self {
+            Self::Map { key, .. } => Some(*key),
+            Self::Sequence(inner) | Self::Optional(inner) => inner.key_dtype(),
+            _ => None,
+        }
+    }
+
+    /// The element type of the tensors or values in it, or an error that names what Frit does not have.
     pub fn dtype(&self) -> Result<DType> {
         match self {
-            Self::Tensor { dtype, .. } => Ok(*dtype),
+            Self::Tensor { dtype, .. } | Self::Map { value: dtype, .. } => Ok(*dtype),
             Self::Sequence(inner) if matches!(**inner, Self::Sequence(_) | Self::Optional(_)) => {
-                Err(error!(Unsupported, "sequences of anything but tensors are not supported"))
+                Err(error!(Unsupported, "sequences of anything but tensors or maps are not supported"))
             }
             Self::Sequence(inner) | Self::Optional(inner) => inner.dtype(),
             Self::Unsupported(what) => Err(error!(Unsupported, "{what} are not supported")),
@@ -148,6 +171,7 @@ impl fmt::Display for ValueType {
             Self::Tensor { dtype, shape: None } => write!(f, "{dtype}[...]"),
             Self::Sequence(inner) => write!(f, "sequence of {inner}"),
             Self::Optional(inner) => write!(f, "optional {inner}"),
+            Self::Map { key, value } => write!(f, "map from {key} to {value}"),
             Self::Unsupported(what) => f.write_str(what),
         }
     }
@@ -169,6 +193,8 @@ pub enum OnnxValue {
     Tensor(Tensor),
     /// Tensors of one element type and any shapes.
     Sequence(Vec<Tensor>),
+    /// A vector of keys, and a vector of their values. A matrix of values stands for a sequence of maps, one in each row.
+    Map([Tensor; 2]),
     /// A tensor, a sequence or nothing.
     Optional(Option<Box<OnnxValue>>),
 }
@@ -179,6 +205,7 @@ impl OnnxValue {
         match self {
             Self::Tensor(tensor) => std::slice::from_ref(tensor),
             Self::Sequence(tensors) => tensors,
+            Self::Map(parts) => parts,
             Self::Optional(inner) => inner.as_ref().map_or(&[], |inner| inner.tensors()),
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use frit_formats::file::InMemory;
 use frit_formats::onnx::{Axis, CustomOperators, Import, OnnxModel, OnnxValue, ValueType};
 use frit_ir::eval::evaluate;
-use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
+use frit_ir::{DType, ErrorKind, Limits, Result, Scalar, Tensor};
 
 /// Runs the model in `file` on made-up inputs, and says whether it got to the end.
 ///
@@ -30,8 +30,9 @@ fn run(file: &[u8], limits: &Limits) -> Result<Vec<OnnxValue>> {
             Import::Needs(more) => search.meet(&more)?,
             Import::Ready(imported) => {
                 imported.graph.verify().expect("an imported graph is well formed");
-                match evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, limits) {
-                    Ok(outputs) => return imported.assemble_outputs(outputs),
+                let run = |flat: &[Tensor]| imported.assemble_outputs(evaluate(&imported.graph, flat, limits)?, limits);
+                match imported.with_inputs(&inputs, limits, run) {
+                    Ok(outputs) => return Ok(outputs),
                     Err(error) => search.recover(Some(&imported), error)?,
                 }
             }
@@ -41,8 +42,16 @@ fn run(file: &[u8], limits: &Limits) -> Result<Vec<OnnxValue>> {
 
 fn make_up(declared: &ValueType, limits: &Limits) -> Result<OnnxValue> {
     let dtype = declared.dtype()?;
-    let tensor = |shape: &[usize]| Tensor::from_fn(dtype, shape, limits, |at| Ok(Scalar::from((at as i64 + 1) % 3)));
+    let of_type = |dtype, shape: &[usize]| match dtype {
+        DType::String => {
+            let count = Tensor::zeros(dtype, shape, limits)?.count();
+            Tensor::from_strings(shape, ["a b", "", "7"].iter().cycle().take(count), limits)
+        }
+        _ => Tensor::from_fn(dtype, shape, limits, |at| Ok(Scalar::from((at as i64 + 1) % 3))),
+    };
+    let tensor = |shape: &[usize]| of_type(dtype, shape);
     Ok(match declared {
+        &ValueType::Map { key, .. } => OnnxValue::Map([of_type(key, &[3])?, tensor(&[3])?]),
         ValueType::Tensor { shape: Some(axes), .. } => {
             let length = |axis: &Axis| if let Axis::Fixed(length) = axis { *length } else { 3 };
             tensor(&axes.iter().map(length).collect::<Vec<_>>())?.into()

@@ -176,7 +176,7 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
             evaluate_nested(body, inputs, sizes, limits)
         }),
         Op::Custom { operator, results } => {
-            let outputs = operator.run(inputs, limits)?;
+            let outputs = crate::strings::run_with_text(&**operator, inputs, results, limits)?;
             define_results(results, &outputs, sizes)?;
             Ok(outputs)
         }

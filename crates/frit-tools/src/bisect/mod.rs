@@ -39,7 +39,7 @@ pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> 
     };
     let got = model.run(feed)?;
     let expected = model.on_reference()?.run(feed).context(|| "on the plain evaluator")?;
-    let Lowered { graph, program, inputs, outputs } = lowered(&mut model.session, arguments(feed))?;
+    let Lowered { graph, program, inputs, outputs, strings } = lowered(&mut model.session, arguments(feed))?;
     let tolerance = tolerance.unwrap_or_else(|| usual_tolerance(&graph, precision));
     let wrong = model.outputs().iter().zip(got.iter().zip(&expected)).filter_map(|(port, (got, expected))| {
         Some(WrongOutput { name: port.name.clone(), difference: difference(got, expected, tolerance)? })
@@ -50,17 +50,22 @@ pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> 
     let mut judge = Judge::new(&program, &inputs, tolerance, has_f16)?;
     let budget = WINDOW_BYTES.min(model.limits().memory.unwrap_or(usize::MAX) / 8);
     let (mut repeatable, mut goes_on) = (true, true);
-    while goes_on && judge.steps < program.steps.len() {
-        let deadline = model.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let limits = Limits { deadline, ..model.limits() };
-        let window = taps::window(&program, judge.steps, &judge.sizes, budget);
-        let tapped = taps::run(backend, &program, window.clone(), &inputs, &limits)?;
-        let agrees = |(a, b): (&Tensor, &Tensor)| difference(&a.clone().into(), &b.clone().into(), tolerance).is_none();
-        repeatable &= tapped.outputs.iter().zip(&outputs).all(agrees);
-        for (step, results) in program.steps[window].iter().zip(tapped.results) {
-            goes_on = goes_on && judge.next(step, results, &limits).context(|| step.label())?;
+    let mut follow = || -> Result<()> {
+        while goes_on && judge.steps < program.steps.len() {
+            let deadline = model.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+            let limits = Limits { deadline, ..model.limits() };
+            let window = taps::window(&program, judge.steps, &judge.sizes, budget);
+            let tapped = taps::run(backend, &program, window.clone(), &inputs, &limits)?;
+            let agrees =
+                |(a, b): (&Tensor, &Tensor)| difference(&a.clone().into(), &b.clone().into(), tolerance).is_none();
+            repeatable &= tapped.outputs.iter().zip(&outputs).all(agrees);
+            for (step, results) in program.steps[window].iter().zip(tapped.results) {
+                goes_on = goes_on && judge.next(step, results, &limits).context(|| step.label())?;
+            }
         }
-    }
+        Ok(())
+    };
+    strings.enter(&mut follow).0?;
     Ok(Verdict {
         passed: wrong.is_empty(),
         device: device.to_string(),

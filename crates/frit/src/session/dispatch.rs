@@ -168,8 +168,10 @@ impl Dispatcher {
                 Ok(Outcome::Ready(variant)) => {
                     let imported =
                         variant.imported.as_ref().ok_or_else(|| error!(Internal, "a variant was not imported"))?;
-                    let flat = imported.flatten_inputs(&named)?;
-                    match action(&variant, runner(&mut self.runners, &variant), &|position| (&flat[position]).into()) {
+                    let runner = runner(&mut self.runners, &variant);
+                    match imported
+                        .with_inputs(&named, limits, |flat| action(&variant, runner, &|at| (&flat[at]).into()))
+                    {
                         Err(error) => search.recover(Some(imported), error)?,
                         done => return done,
                     }

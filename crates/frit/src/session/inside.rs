@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use frit_compiler::{Options, Report, TensorRef};
-use frit_ir::{Graph, Tensor, error};
+use frit_ir::{Graph, StringPool, Tensor, error};
 
 use super::dispatch::Given;
 use super::entry;
@@ -37,6 +37,8 @@ pub struct Lowered {
     pub inputs: Vec<Tensor>,
     /// The tensors that it gave.
     pub outputs: Vec<Tensor>,
+    /// The text that their strings' handles stand for.
+    pub strings: StringPool,
 }
 
 /// Runs once, and compiles the variant that ran a second time, since a back end keeps its program to itself.
@@ -53,6 +55,12 @@ pub fn lowered<N: AsRef<str>, I: AsInput>(session: &mut Session, inputs: impl As
         let inputs = (0..variant.inputs.len()).map(inputs).map(copy).collect::<Result<_>>()?;
         let graph = compiled.model().graph(&variant.pins, limits)?;
         let options = Options { fusion: compiled.profile().fusion, limits: limits.clone() };
-        Ok(Lowered { program: frit_compiler::compile(&graph, target, &options)?, graph, inputs, outputs })
+        Ok(Lowered {
+            program: frit_compiler::compile(&graph, target, &options)?,
+            graph,
+            inputs,
+            outputs,
+            strings: StringPool::snapshot(),
+        })
     })
 }

@@ -149,7 +149,7 @@ impl Session {
             };
             let mut flat = vec![frit_ir::Tensor::scalar(false); variant.outputs];
             runner.run(inputs, &mut flat, limits)?;
-            imported.assemble_outputs(flat).map(Some)
+            imported.assemble_outputs(flat, limits).map(Some)
         };
         let assembled = match direct {
             Some(variant) => self.dispatcher.dispatch_to(variant, &given, run),

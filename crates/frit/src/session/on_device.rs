@@ -45,7 +45,11 @@ impl Session {
             let (name, tensor) = &inputs[position];
             (
                 name.as_ref(),
-                Input::Tensor(TensorView(TensorRef { dtype: tensor.dtype(), shape: tensor.shape(), bytes: &[] })),
+                Input::Tensor(TensorView::of_numbers(TensorRef {
+                    dtype: tensor.dtype(),
+                    shape: tensor.shape(),
+                    bytes: &[],
+                })),
             )
         };
         let given = Given { count: inputs.len(), get: &outline, states: &[] };

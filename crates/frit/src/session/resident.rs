@@ -23,7 +23,7 @@ pub(super) struct Resident {
 impl Resident {
     /// Its type and shape, with no elements.
     pub fn outline(&self) -> TensorView<'_> {
-        TensorView(TensorRef { dtype: self.dtype, shape: &self.shape, bytes: &[] })
+        TensorView::of_numbers(TensorRef { dtype: self.dtype, shape: &self.shape, bytes: &[] })
     }
 
     pub fn download(&self) -> Result<Tensor> {

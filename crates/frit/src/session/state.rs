@@ -46,7 +46,7 @@ impl State {
     /// What the run gets as its input.
     pub fn view(&self) -> TensorView<'_> {
         match &self.room {
-            Some(Room { dtype, shape, .. }) => TensorView(TensorRef { dtype: *dtype, shape, bytes: &[] }),
+            Some(Room { dtype, shape, .. }) => TensorView::of_numbers(TensorRef { dtype: *dtype, shape, bytes: &[] }),
             None => self.stored(),
         }
     }

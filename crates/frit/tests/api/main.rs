@@ -6,6 +6,7 @@ mod errors;
 mod files;
 mod profiles;
 mod sessions;
+mod strings;
 
 use frit::{DType, Device, Graph, Profile, Program, Tensor};
 use rand::rngs::SmallRng;

@@ -36,6 +36,7 @@ pub(super) enum Element {
 impl Element {
     pub fn dim(&self) -> Option<Dim> {
         match self {
+            Self::Constant(value) if value.dtype() == DType::String => None,
             Self::Constant(value) if !value.dtype().is_float() => i64::try_from(value.to_i128()).ok().map(Dim::from),
             Self::Integer(dim) => Some(dim.clone()),
             _ => None,

@@ -3,6 +3,7 @@
 use frit_ir::{Binary, DType, Dim, ExprBuilder, Reg, Result, Unary, Value, ensure};
 
 use super::Operator;
+use super::classical::text::equal_strings;
 use crate::onnx::context::Context;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -24,7 +25,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("Cos", |cx| unary(cx, Unary::Cos)),
     Operator::one("Cosh", |cx| unary(cx, Unary::Cosh)),
     Operator::one("Div", |cx| binary(cx, Binary::Div)),
-    Operator::one("Equal", |cx| binary(cx, Binary::Eq)),
+    Operator::one("Equal", equal),
     Operator::one("Erf", |cx| unary(cx, Unary::Erf)),
     Operator::one("Exp", |cx| unary(cx, Unary::Exp)),
     Operator::one("Expm1", |cx| formula(cx, &[cx.input(0)?], |e, x| exp_minus_one(e, x[0]))),
@@ -104,6 +105,10 @@ fn operands(cx: &mut Context) -> Result<(Value, Value)> {
 fn binary(cx: &mut Context, function: Binary) -> Result<Value> {
     let (a, b) = operands(cx)?;
     cx.graph.binary(function, a, b)
+}
+
+fn equal(cx: &mut Context) -> Result<Value> {
+    if cx.graph.dtype(cx.input(0)?) == DType::String { equal_strings(cx) } else { binary(cx, Binary::Eq) }
 }
 
 fn swapped(cx: &mut Context, function: Binary) -> Result<Value> {

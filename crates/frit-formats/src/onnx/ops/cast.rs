@@ -1,18 +1,20 @@
 //! Conversions between element types.
 
-use frit_ir::{Binary, DType, ExprBuilder, Reg, Result, Scalar, Unary, Value};
+use frit_ir::{Binary, DType, ExprBuilder, Reg, Result, Scalar, Unary, Value, ensure};
 
 use super::Operator;
+use super::classical::text::cast_strings;
 use crate::onnx::context::Context;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("BitCast", bit_cast),
-    Operator::one("Cast", |cx| cast(cx, cx.required("to")?)).note("Not to or from strings or 6-bit floats"),
+    Operator::one("Cast", |cx| cast(cx, cx.required("to")?)).note("Not to or from 6-bit floats"),
     Operator::one("CastLike", |cx| cast(cx, cx.graph.dtype(cx.input(1)?))),
 ];
 
 fn bit_cast(cx: &mut Context) -> Result<Value> {
     let (x, to): (_, DType) = (cx.input(0)?, cx.required("to")?);
+    ensure!(to != DType::String && cx.graph.dtype(x) != DType::String, Invalid, "strings have no bits to cast");
     // A `bool` takes a byte in ONNX, and a bit here.
     let stored = |dtype| if dtype == DType::Bool { DType::U8 } else { dtype };
     cx.graph.map(&[x], |e, args| {
@@ -35,6 +37,9 @@ fn cast(cx: &mut Context, to: DType) -> Result<Value> {
         cx.choice("round_mode", &[("up", Rounding::Up), ("down", Rounding::Down), ("nearest", Rounding::Nearest)])?;
     if cx.graph.dtype(x) == to {
         return Ok(x);
+    }
+    if to == DType::String || cx.graph.dtype(x) == DType::String {
+        return cast_strings(cx, x, to);
     }
     cx.graph.map(&[x], |e, args| match to {
         DType::F8E8M0 => to_power_of_two(e, args[0], rounding, saturate),

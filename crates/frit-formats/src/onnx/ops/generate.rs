@@ -7,7 +7,7 @@ use super::arithmetic::{formula, working_type};
 use crate::onnx::context::Context;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::one("Constant", constant).note("Not strings"),
+    Operator::one("Constant", constant),
     Operator::one("ConstantOfShape", constant_of_shape),
     Operator::one("EyeLike", eye_like),
     Operator::one("OneHot", one_hot),
@@ -22,7 +22,11 @@ fn constant(cx: &mut Context) -> Result<Value> {
         Some(name @ "value_int") => cx.attribute::<i64>(name)?.map(Tensor::scalar),
         Some(name @ "value_floats") => cx.attribute::<&[f32]>(name)?.map(|values| Tensor::vector(values.to_vec())),
         Some(name @ "value_ints") => cx.attribute::<&[i64]>(name)?.map(|values| Tensor::vector(values.to_vec())),
-        Some("value_string" | "value_strings") => bail!(Unsupported, "string tensors are not supported"),
+        Some(name @ "value_string") => Some(Tensor::from_strings(&[], [cx.required::<&str>(name)?], cx.limits())?),
+        Some(name @ "value_strings") => {
+            let strings: &[String] = cx.required(name)?;
+            Some(Tensor::from_strings(&[strings.len()], strings, cx.limits())?)
+        }
         _ => cx.tensor_attribute("value")?,
     };
     cx.graph.constant(tensor.ok_or_else(|| error!(Invalid, "it has no value"))?)
@@ -32,7 +36,8 @@ fn constant_of_shape(cx: &mut Context) -> Result<Value> {
     let value = cx.tensor_attribute("value")?.unwrap_or_else(|| Tensor::scalar(0f32));
     ensure!(value.count() == 1, Invalid, "the value has {} elements, but must have one", value.count());
     let shape = cx.lengths(cx.input(0)?)?;
-    cx.graph.fill(value.get(0), &shape)
+    let value = cx.graph.constant(value.reshaped(&[])?)?;
+    cx.graph.broadcast(value, &shape)
 }
 
 pub(super) fn range(cx: &mut Context) -> Result<Value> {

@@ -1,12 +1,9 @@
 //! Random numbers. Each node has a stream of its own, which its `seed` starts and which every run continues.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use frit_ir::{Binary, CustomOp, DType, Dim, Limits, Op, Reduction, Result, Scalar, Tensor, Value, ensure};
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
-use rand_distr::StandardNormal;
+use frit_ir::{Binary, DType, Dim, Op, Reduction, Result, Scalar, Value, ensure};
+use frit_ops::random::{Distribution, Noise};
 
 use super::Operator;
 use super::compose::{Compose, float_type};
@@ -24,47 +21,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("RandomUniformLike", |cx| like_input(cx, Distribution::Uniform)).note(NOTE),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Distribution {
-    /// From 0 up to, but without, 1.
-    Uniform,
-    /// With mean 0 and variance 1.
-    Normal,
-}
-
-/// Takes a shape, and gives `f32`s.
-struct Noise {
-    distribution: Distribution,
-    stream: Mutex<SmallRng>,
-}
-
-impl CustomOp for Noise {
-    fn name(&self) -> &str {
-        "Random"
-    }
-
-    fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
-        let shape: Vec<_> = inputs[0].values::<i64>()?.iter().map(|&length| length as usize).collect();
-        let mut noise = Tensor::zeros(DType::F32, &shape, limits)?;
-        let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
-        for element in noise.bytes_mut()?.as_chunks_mut().0 {
-            *element = f32::to_le_bytes(match self.distribution {
-                Distribution::Uniform => stream.random(),
-                Distribution::Normal => stream.sample(StandardNormal),
-            });
-        }
-        Ok(vec![noise])
-    }
-
-    fn is_pure(&self) -> bool {
-        false
-    }
-}
-
 /// New numbers on every run, in the float type for `dtype`.
 fn noise(cx: &mut Context, distribution: Distribution, dtype: DType, shape: &[Dim]) -> Result<Value> {
-    let seed = cx.attribute::<f64>("seed")?.map_or_else(|| RandomState::new().hash_one(()), f64::to_bits);
-    let operator = Arc::new(Noise { distribution, stream: Mutex::new(SmallRng::seed_from_u64(seed)) });
+    let operator = Arc::new(Noise::new(distribution, cx.attribute("seed")?.map(f64::to_bits)));
     let lengths = cx.graph.sizes(shape)?;
     let noise = cx.host(operator, &[lengths], vec![(DType::F32, shape.iter().cloned().map(Some).collect())])?[0];
     cx.graph.cast(noise, float_type(dtype))

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use frit_ir::{
-    Binary, CustomOp, DType, Dim, Limits, Op, Reduction, Result, Scalar, Tensor, Unary, Value, bail, ensure,
-};
+use frit_ir::{Binary, DType, Dim, Op, Reduction, Result, Unary, Value, bail, ensure};
+use frit_ops::log_cum_sum_exp::LogCumSumExp;
 
 use super::Operator;
 use super::arithmetic::working_type;
@@ -119,31 +118,4 @@ fn log_cum_sum_exp(cx: &mut Context) -> Result<Value> {
     ensure!(ty.dtype.is_float(), Invalid, "floats are needed");
     let operator = Arc::new(LogCumSumExp { axis: cx.axis(0, ty.rank())? });
     Ok(cx.host(operator, &[x], vec![(ty.dtype, ty.shape.into_iter().map(Some).collect())])?[0])
-}
-
-/// No one shift keeps all prefixes in range, so this is no composition of a running sum.
-struct LogCumSumExp {
-    axis: usize,
-}
-
-impl CustomOp for LogCumSumExp {
-    fn name(&self) -> &str {
-        "log_cum_sum_exp"
-    }
-
-    fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
-        let x = &inputs[0];
-        let (length, inner) = (x.shape()[self.axis], x.shape()[self.axis + 1..].iter().product::<usize>());
-        let mut totals = limits.filled(0.0, inner.min(x.count()), "the running totals")?;
-        let next = |index: usize| {
-            let (value, total) = (x.get(index).to_f64(), &mut totals[index % inner]);
-            *total = match *total - value {
-                _ if (index / inner).is_multiple_of(length) || *total == value && value.is_infinite() => value,
-                gap if gap > 0.0 => *total + (-gap).exp().ln_1p(),
-                gap => value + gap.exp().ln_1p(),
-            };
-            Ok(Scalar::from(*total))
-        };
-        Ok(vec![Tensor::from_fn(x.dtype(), x.shape(), limits, next)?])
-    }
 }

@@ -1,10 +1,13 @@
 //! Sequences and optionals. Where a sequence's length and the positions in it are known, they cost nothing at run time.
 
+use std::sync::Arc;
+
 use frit_ir::{DType, Dim, Op, Result, Value, bail, ensure, error};
+use frit_ops::sequence::{SequenceOp, resolve_position};
 
 use super::Operator;
 use super::control::assume;
-use super::ragged::{self, Host, resolve_position};
+use super::ragged;
 use super::slicing::split_by;
 use crate::onnx::context::Context;
 use crate::onnx::item::{CommonShape, Item, Ragged};
@@ -121,7 +124,7 @@ fn at(cx: &mut Context, sequence: &Item, position: Value) -> Result<Value> {
     let (dtype, operands) = (cx.graph.dtype(ragged.data), [ragged.data, ragged.shapes, position]);
     if ragged.common == CommonShape::Mixed && !cx.scope.in_loop {
         let rank = rank_at(cx, sequence, &ragged, position)?;
-        return Ok(Host::At.apply(cx, &operands, vec![(dtype, vec![None; rank])])?[0]);
+        return Ok(cx.host(Arc::new(SequenceOp::At), &operands, vec![(dtype, vec![None; rank])])?[0]);
     }
     if ragged.common == CommonShape::Mixed && matches!(sequence, Item::List(..)) {
         cx.require_constant(position, "the position in a sequence of different ranks")?;
@@ -129,7 +132,7 @@ fn at(cx: &mut Context, sequence: &Item, position: Value) -> Result<Value> {
     if let Some(stack) = stacked(cx, &ragged)? {
         return cx.graph.gather(stack, position, 0);
     }
-    Ok(Host::At.apply(cx, &operands, vec![(dtype, common_axes(&ragged.common)?)])?[0])
+    Ok(cx.host(Arc::new(SequenceOp::At), &operands, vec![(dtype, common_axes(&ragged.common)?)])?[0])
 }
 
 /// A guess at the rank of the tensor at `position`.
@@ -171,7 +174,7 @@ fn inserted(cx: &mut Context, sequence: &Item, tensor: Value, position: Option<V
     let (old, new) = (ragged::pack(cx, sequence)?, ragged::pack(cx, &single)?);
     let common = old.common.join(&new.common);
     if let Some(position) = position {
-        return on_host(cx, Host::Insert, &[old.data, old.shapes, position, tensor], common);
+        return on_host(cx, SequenceOp::Insert, &[old.data, old.shapes, position, tensor], common);
     }
     let (data, shapes) = (cx.graph.concat(&[old.data, new.data], 0)?, cx.graph.concat(&[old.shapes, new.shapes], 0)?);
     Ok(Item::Ragged(Ragged { data, shapes, common }))
@@ -190,7 +193,7 @@ fn erase(cx: &mut Context) -> Result<Vec<Item>> {
         return Ok(vec![sequence]);
     }
     let Ragged { data, shapes, common } = ragged::pack(cx, &sequence)?;
-    Ok(vec![on_host(cx, Host::Erase, &[data, shapes, position], common)?])
+    Ok(vec![on_host(cx, SequenceOp::Erase, &[data, shapes, position], common)?])
 }
 
 fn concat(cx: &mut Context) -> Result<Value> {
@@ -215,7 +218,7 @@ fn concat(cx: &mut Context) -> Result<Value> {
         return cx.graph.reshape(ordered, &axes.into_iter().flatten().collect::<Vec<_>>());
     }
     let outline = (cx.graph.dtype(ragged.data), axes);
-    Ok(Host::Concat { axis, is_new }.apply(cx, &[ragged.data, ragged.shapes], vec![outline])?[0])
+    Ok(cx.host(Arc::new(SequenceOp::Concat { axis, is_new }), &[ragged.data, ragged.shapes], vec![outline])?[0])
 }
 
 fn split(cx: &mut Context) -> Result<Vec<Item>> {
@@ -242,7 +245,7 @@ fn split(cx: &mut Context) -> Result<Vec<Item>> {
         return Ok(vec![Item::List(ty.dtype, split_by(cx, x, axis, lengths)?)]);
     }
     let common = ty.shape.iter().enumerate().map(|(at, length)| (at != axis).then(|| length.clone())).collect();
-    Ok(vec![on_host(cx, Host::Split(axis), &[x, lengths], CommonShape::Axes(common))?])
+    Ok(vec![on_host(cx, SequenceOp::Split(axis), &[x, lengths], CommonShape::Axes(common))?])
 }
 
 /// One tensor for each position along `axis`.

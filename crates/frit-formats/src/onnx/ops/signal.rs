@@ -1,11 +1,10 @@
 //! Fourier transforms, and the windows and filter banks that go with them.
 
 use std::f64::consts::TAU;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use frit_ir::{Binary, CustomOp, DType, Dim, Limits, Result, Scalar, Tensor, Unary, Value, byte_size, ensure};
-use rustfft::num_complex::Complex64;
-use rustfft::{Fft, FftDirection, FftPlanner};
+use frit_ir::{Binary, DType, Dim, Result, Scalar, Unary, Value, ensure};
+use frit_ops::fft::Fourier;
 
 use super::Operator;
 use super::compose::{Compose, float_type};
@@ -13,7 +12,6 @@ use crate::onnx::attributes::resolve_axis;
 use crate::onnx::context::Context;
 
 const NOTE: &str = "runs on the host, in f64";
-const PURPOSE: &str = "a Fourier transform";
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("BlackmanWindow", |cx| cosine_window(cx, &[0.42, -0.5, 0.08])),
@@ -142,68 +140,7 @@ fn transform(cx: &mut Context, x: Value, length: &Dim, inverse: bool, onesided: 
         (_, false) => [length.clone(), 2.into()],
     });
     let inputs = [g.cast(x, DType::F64)?, g.size(length)?, g.sizes(&shape)?];
-    let direction = if inverse { FftDirection::Inverse } else { FftDirection::Forward };
-    let operator = Arc::new(Fourier { direction, mirrors: inverse && onesided, plan: Mutex::default() });
+    let operator = Arc::new(Fourier::new(inverse, onesided));
     let y = cx.host(operator, &inputs, vec![(DType::F64, shape.into_iter().map(Some).collect())])?[0];
     cx.graph.cast(y, dtype)
-}
-
-/// Takes signals, the transform's length, and the result's shape, which says how much of each transform is kept.
-struct Fourier {
-    direction: FftDirection,
-    /// Whether the input is the first half of a real signal's spectrum.
-    mirrors: bool,
-    /// That of the last run.
-    plan: Mutex<Option<Arc<dyn Fft<f64>>>>,
-}
-
-impl Fourier {
-    fn plan(&self, length: usize, limits: &Limits) -> Result<Arc<dyn Fft<f64>>> {
-        let mut plan = self.plan.lock().unwrap_or_else(PoisonError::into_inner);
-        // An awkward length runs as a convolution of up to four times as many points, with tables and scratch space.
-        let bytes = byte_size(DType::F64, &[length, 32])?;
-        plan.take_if(|plan| plan.len() != length);
-        if plan.is_some() {
-            limits.check_memory(bytes, PURPOSE)?
-        } else {
-            limits.probe_memory(bytes, PURPOSE)?
-        }
-        Ok(Arc::clone(plan.get_or_insert_with(|| FftPlanner::new().plan_fft(length, self.direction))))
-    }
-}
-
-impl CustomOp for Fourier {
-    fn name(&self) -> &str {
-        "DFT"
-    }
-
-    fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
-        let (values, length) = (inputs[0].values::<f64>()?, inputs[1].get(0).bits() as usize);
-        let shape: Vec<_> = inputs[2].scalars().map(|length| length.bits() as usize).collect();
-        let ([given, parts], [kept, kept_parts]) = (last_two(inputs[0].shape()), last_two(&shape));
-        let mut result = Tensor::zeros(DType::F64, &shape, limits)?;
-        let plan = self.plan(length, &limits.holding(result.bytes().len()))?;
-        let mut points = limits.filled(Complex64::ZERO, length, PURPOSE)?;
-        let mut scratch = limits.filled(Complex64::ZERO, plan.get_inplace_scratch_len(), PURPOSE)?;
-        let scale = if self.direction == FftDirection::Inverse { 1.0 / length as f64 } else { 1.0 };
-        let rows = result.bytes_mut()?.as_chunks_mut().0.chunks_exact_mut(kept * kept_parts);
-        for (signal, row) in values.chunks_exact((given * parts).max(1)).zip(rows) {
-            limits.check_time()?;
-            points.fill(Complex64::ZERO);
-            for (point, number) in points.iter_mut().zip(signal.chunks_exact(parts)) {
-                *point = Complex64::new(number[0], number.get(1).copied().unwrap_or(0.0));
-            }
-            for at in (length / 2 + 1..length).filter(|_| self.mirrors) {
-                points[at] = points[length - at].conj();
-            }
-            plan.process_with_scratch(&mut points, &mut scratch);
-            let numbers = points.iter().flat_map(|point| [point.re, point.im].into_iter().take(kept_parts));
-            row.iter_mut().zip(numbers).for_each(|(bytes, number)| *bytes = (number * scale).to_le_bytes());
-        }
-        Ok(vec![result])
-    }
-}
-
-fn last_two(shape: &[usize]) -> [usize; 2] {
-    [shape[shape.len() - 2], shape[shape.len() - 1]]
 }

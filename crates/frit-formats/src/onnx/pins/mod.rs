@@ -9,7 +9,7 @@ pub(super) mod guesses;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
 
-use frit_ir::{Context, List, MAX_RANK, Result, Tensor, bail, ensure, error};
+use frit_ir::{Context, DType, List, MAX_RANK, Result, Tensor, bail, ensure, error};
 
 use self::guesses::Site;
 use super::{Axis, OnnxModel, OnnxValue, Port, ValueType};
@@ -24,7 +24,7 @@ pub enum Pin {
     Axes(Vec<Option<usize>>),
     /// This very tensor.
     Value(Tensor),
-    /// A sequence with one tensor for each of these.
+    /// A sequence with one tensor for each of these, or a map's keys and values.
     Sequence(Vec<Pin>),
     /// An optional that holds nothing.
     Absent,
@@ -34,6 +34,8 @@ impl Hash for Pin {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match self {
             Self::Axes(axes) => axes.hash(state),
+            // Equal strings need not have equal bytes.
+            Self::Value(tensor) if tensor.dtype() == DType::String => tensor.shape().hash(state),
             Self::Value(tensor) => (tensor.shape(), tensor.bytes()).hash(state),
             Self::Sequence(pins) => pins.hash(state),
             Self::Absent => {}
@@ -83,7 +85,7 @@ pub struct Needs {
     pub separate_axes: bool,
     /// Whether to assume nothing about sizes that depend on data, such as that they are not a 1 that broadcasts.
     pub is_cautious: bool,
-    /// Whether the values of all small inputs that are not floats matter.
+    /// Whether the values of all small inputs of integers or truth values matter.
     pub small_values: bool,
     /// What runs have shown in place of the importer's guesses.
     pub(super) outcomes: BTreeMap<Site, i64>,
@@ -129,7 +131,9 @@ impl OnnxModel {
                 (None, Some(index)) => (&self.overridable[index], true),
                 (None, None) => bail!(Input, "the model has no input {name:?}; its inputs are {}", names()),
             };
-            let is_small = |tensor: &Tensor| !tensor.dtype().is_float() && tensor.count() <= MAX_RANK;
+            let is_small = |tensor: &Tensor| {
+                (tensor.dtype().is_integer() || tensor.dtype() == DType::Bool) && tensor.count() <= MAX_RANK
+            };
             let by_value = needs.values.contains(name) || needs.small_values && value.tensors().iter().all(is_small);
             let pin = pin(name, &port.declared, value, needs, by_value).context(|| format!("input {name:?}"))?;
             let says_nothing = matches!(
@@ -150,7 +154,7 @@ impl OnnxModel {
 
 fn pin(name: &str, declared: &ValueType, value: &OnnxValue, needs: &Needs, by_value: bool) -> Result<Pin> {
     let dtype = declared.dtype()?;
-    let pin_tensor = |name: &str, tensor: &Tensor, shape: Option<&Vec<Axis>>| {
+    let pin_tensor = |name: &str, tensor: &Tensor, dtype: DType, shape: Option<&Vec<Axis>>| {
         let wrong = || format!("it is {}{}, but must be {declared}", tensor.dtype(), List(tensor.shape()));
         ensure!(tensor.dtype() == dtype, Input, "{}", wrong());
         let shape = shape.cloned().unwrap_or_else(|| vec![Axis::Unknown; tensor.rank()]);
@@ -162,7 +166,10 @@ fn pin(name: &str, declared: &ValueType, value: &OnnxValue, needs: &Needs, by_va
                 Unsupported,
                 "the model's structure depends on its values, and it has more than {MAX_PINNED_ELEMENTS}"
             );
-            return Ok(Pin::Value(Tensor::from_bytes(dtype, tensor.shape(), tensor.bytes())?));
+            return Ok(Pin::Value(match dtype {
+                DType::String => tensor.clone(),
+                _ => Tensor::from_bytes(dtype, tensor.shape(), tensor.bytes())?,
+            }));
         }
         let pinned = |(axis, &length): (usize, &usize)| {
             let is_wanted = match needs.axes {
@@ -178,14 +185,24 @@ fn pin(name: &str, declared: &ValueType, value: &OnnxValue, needs: &Needs, by_va
         (ValueType::Optional(_), OnnxValue::Optional(None)) => Ok(Pin::Absent),
         (_, OnnxValue::Optional(Some(inner))) => pin(name, declared, inner, needs, by_value),
         (ValueType::Optional(inner), _) => pin(name, inner, value, needs, by_value),
-        (ValueType::Tensor { shape, .. }, OnnxValue::Tensor(tensor)) => pin_tensor(name, tensor, shape.as_ref()),
+        (ValueType::Tensor { shape, .. }, OnnxValue::Tensor(tensor)) => pin_tensor(name, tensor, dtype, shape.as_ref()),
+        (_, OnnxValue::Map([keys, values])) => {
+            let (key, value) = (keys.dtype(), values.dtype());
+            let rank = 1 + usize::from(matches!(declared, ValueType::Sequence(_)));
+            let fits = declared.key_dtype() == Some(key) && value == dtype;
+            ensure!(fits, Input, "it is a map from {key} to {value}, but must be {declared}");
+            let fits = values.rank() == rank && keys.shape() == &values.shape()[rank - 1..];
+            ensure!(fits, Input, "its keys have shape {}, but its values {}", List(keys.shape()), List(values.shape()));
+            let keys = pin_tensor(&format!("{name}[0]"), keys, key, None)?;
+            Ok(Pin::Sequence(vec![keys, pin_tensor(&format!("{name}[1]"), values, value, None)?]))
+        }
         // The shape declared for a sequence's tensors is often that of only one of them.
-        (ValueType::Sequence(_), OnnxValue::Sequence(tensors)) => {
-            let element = |(index, tensor)| pin_tensor(&format!("{name}[{index}]"), tensor, None);
+        (ValueType::Sequence(_), OnnxValue::Sequence(tensors)) if declared.key_dtype().is_none() => {
+            let element = |(index, tensor)| pin_tensor(&format!("{name}[{index}]"), tensor, dtype, None);
             tensors.iter().enumerate().map(element).collect::<Result<_>>().map(Pin::Sequence)
         }
         (_, OnnxValue::Tensor(_)) => Err(error!(Input, "it is a tensor, but must be {declared}")),
-        (_, OnnxValue::Sequence(_)) => Err(error!(Input, "it is a sequence, but must be {declared}")),
+        (_, OnnxValue::Sequence(_)) => Err(error!(Input, "it is a sequence of tensors, but must be {declared}")),
         (_, OnnxValue::Optional(None)) => Err(error!(Input, "it is absent, but must be {declared}")),
     }
 }

@@ -166,7 +166,7 @@ fn malformed_graphs_name_their_fault() {
         ("x:f32[] -> y { y = Neg y ; }", "the graph has a cycle through Neg \"y\""),
         ("-> y { y = Neg ghost ; }", "Neg \"y\" reads \"ghost\", which no node, input or initializer defines"),
         ("x:f32[] -> y { y = Neg x ; y = Abs x ; }", "the value \"y\" is defined twice, the second time by Abs \"y\""),
-        ("x:string[2] -> x { }", "input \"x\": string tensors are not supported"),
+        ("x:complex[2] -> x { }", "input \"x\": complex64 tensors are not supported"),
         ("x:f32[2] -> y { y = Softmax x axis=3 ; }", "Softmax \"y\" on f32[2]: axis 3 is out of range for rank 1"),
     ] {
         assert_eq!(refusal(text), message);

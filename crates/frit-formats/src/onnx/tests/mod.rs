@@ -5,6 +5,7 @@ mod layers;
 mod loading;
 mod notation;
 mod sizes;
+mod strings;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -53,8 +54,10 @@ fn run_noting(
             Ok(Import::Ready(imported)) => {
                 imported.graph.verify().unwrap();
                 compiled.insert(search.pins().clone());
-                match evaluate(&imported.graph, &imported.flatten_inputs(&inputs)?, &limits) {
-                    Ok(outputs) => return Ok((imported.assemble_outputs(outputs)?, search.needs().clone())),
+                let run =
+                    |flat: &[Tensor]| imported.assemble_outputs(evaluate(&imported.graph, flat, &limits)?, &limits);
+                match imported.with_inputs(&inputs, &limits, run) {
+                    Ok(outputs) => return Ok((outputs, search.needs().clone())),
                     Err(error) => search.recover(Some(&imported), error)?,
                 }
             }

@@ -110,6 +110,9 @@ fn value_type(text: &str) -> TypeProto {
     let axis = |text: &str| Dimension { dim_value: text.parse().ok(), dim_param: bytes(text) };
     let shape = list(shape).map(|axes| ShapeProto { dim: axes.map(axis).collect() });
     let code = DType::ALL.iter().find(|dtype| dtype.name() == name).map(|&dtype| code_of(dtype));
-    let tensor = code.or((name == "string").then_some(8)).map(|elem_type| TensorType { elem_type, shape });
+    let tensor = code
+        .or((name == "string").then_some(8))
+        .or((name == "complex").then_some(14))
+        .map(|elem_type| TensorType { elem_type, shape });
     TypeProto { tensor, sequence: inner("sequence:"), optional: inner("optional:"), ..Default::default() }
 }

@@ -1,20 +1,23 @@
-//! Prepares features.
+//! Prepares numeric features.
 
-use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Scalar, Tensor, Unary, Value, bail, ensure};
+use std::sync::Arc;
 
-use super::{DOMAIN, refuse_strings, vector};
+use frit_ir::{Binary, DType, Graph, Reduction, Result, Scalar, Unary, Value, ensure};
+
+use super::{DOMAIN, ON_HOST, one_list, vector};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
 use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::normalize::{divide_unless_zero, vector_norms};
+use frit_ops::distance::PairwiseDistances;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("ArrayFeatureExtractor", array_feature_extractor).domain(DOMAIN),
     Operator::one("Binarizer", binarizer).domain(DOMAIN),
+    Operator::one("CDist", distances).domain("com.microsoft").note(ON_HOST),
+    Operator::one("FeatureVectorizer", feature_vectorizer).domain(DOMAIN),
     Operator::one("Imputer", imputer).domain(DOMAIN),
-    Operator::one("LabelEncoder", label_encoder).domain(DOMAIN).note("numbers only"),
-    Operator::one("Normalizer", normalizer).domain(DOMAIN),
-    Operator::one("OneHotEncoder", one_hot_encoder).domain(DOMAIN).note("numbers only"),
+    Operator::one("Normalizer", normalizer).domain(DOMAIN).note("`MAX` is the largest magnitude, as in scikit-learn"),
     Operator::one("Scaler", scaler).domain(DOMAIN),
 ];
 
@@ -46,7 +49,7 @@ fn normalizer(cx: &mut Context) -> Result<Value> {
     let (x, last) = (g.cast(x, DType::F32)?, g.rank(x).saturating_sub(1));
     let norms = match euclidean {
         Some(euclidean) => vector_norms(g, x, last, euclidean)?,
-        None => g.reduce(Reduction::Max, x, &[last])?,
+        None => g.unary(Unary::Abs, x).and_then(|magnitudes| g.reduce(Reduction::Max, magnitudes, &[last]))?,
     };
     divide_unless_zero(g, x, norms)
 }
@@ -66,66 +69,34 @@ fn same(graph: &mut Graph, a: Value, b: Value) -> Result<Value> {
 fn imputer(cx: &mut Context) -> Result<Value> {
     let x = cx.input(0)?;
     let dtype = cx.graph.dtype(x);
-    let (stand_ins, missing): (_, Scalar) = match dtype.is_float() {
-        true => (
-            vector::<f32>(cx, cx.required("imputed_value_floats")?)?,
-            cx.attribute_or("replaced_value_float", 0f32)?.into(),
-        ),
-        false => (
-            vector::<i64>(cx, cx.required("imputed_value_int64s")?)?,
-            cx.attribute_or("replaced_value_int64", 0i64)?.into(),
-        ),
-    };
-    let g = &mut cx.graph;
-    let (stand_ins, missing) = (g.cast(stand_ins, dtype)?, g.scalar(missing.cast(dtype))?);
+    let stand_ins = one_list(cx, &["imputed_value_floats", "imputed_value_int64s"])?;
+    let (float, integer) =
+        (cx.attribute_or("replaced_value_float", 0f32)?, cx.attribute_or("replaced_value_int64", 0i64)?);
+    let (missing, g) = (if stand_ins.dtype().is_float() { Scalar::from(float) } else { integer.into() }, &mut cx.graph);
+    let stand_ins = g.constant(stand_ins).and_then(|stand_ins| g.cast(stand_ins, dtype))?;
+    let missing = g.scalar(missing.cast(dtype))?;
     same(g, x, missing).and_then(|is_missing| g.select(is_missing, stand_ins, x))
 }
 
-/// Whether each element is each of the `keys`, along a new last axis.
-fn matches(graph: &mut Graph, x: Value, keys: Value) -> Result<Value> {
-    let x = graph.unsqueeze(x, graph.rank(x)).and_then(|x| graph.cast(x, graph.dtype(keys)))?;
-    same(graph, x, keys)
-}
-
-fn one_hot_encoder(cx: &mut Context) -> Result<Value> {
-    refuse_strings(cx, "cats_strings")?;
-    let (x, keys) = (cx.input(0)?, vector::<i64>(cx, cx.required("cats_int64s")?)?);
-    ensure!(cx.attribute_or("zeros", true)?, Unsupported, "attribute \"zeros\" is not supported, unless it is 1");
-    matches(&mut cx.graph, x, keys).and_then(|ones| cx.graph.cast(ones, DType::F32))
-}
-
-/// The numbers in whichever attribute has a name that starts with `prefix`.
-fn numbers(cx: &mut Context, prefix: &str) -> Result<Value> {
-    refuse_strings(cx, &format!("{prefix}_strings"))?;
-    let tensor = match (
-        cx.attribute::<&[i64]>(&format!("{prefix}_int64s"))?,
-        cx.attribute::<&[f32]>(&format!("{prefix}_floats"))?,
-    ) {
-        (Some(integers), _) => Tensor::vector(integers.to_vec()),
-        (_, Some(floats)) => Tensor::vector(floats.to_vec()),
-        _ => match cx.tensor_attribute(&format!("{prefix}_tensor"))? {
-            Some(tensor) => tensor.reshaped(&[tensor.count()])?,
-            None => bail!(Unsupported, "it has no {prefix} that are numbers"),
-        },
+/// Each input's samples side by side, cut or filled up with zeros to the widths that the node gives.
+fn feature_vectorizer(cx: &mut Context) -> Result<Value> {
+    let (inputs, widths, g) = (cx.inputs()?, cx.required::<Vec<usize>>("inputdimensions")?, &mut cx.graph);
+    ensure!(widths.len() == inputs.len(), Invalid, "there are {} inputs, but {} widths", inputs.len(), widths.len());
+    let part = |(x, width): (Value, usize)| {
+        let x = g.cast(x, DType::F32).and_then(|x| g.raise_rank(x, 2))?;
+        g.merge_axes(x, 1..g.rank(x)).and_then(|x| g.fit_axis(x, 1, &width.into(), 0.0))
     };
-    cx.graph.constant(tensor)
+    let parts: Vec<_> = inputs.into_iter().zip(widths).map(part).collect::<Result<_>>()?;
+    g.concat(&parts, 1)
 }
 
-fn label_encoder(cx: &mut Context) -> Result<Value> {
-    let (x, keys, values) = (cx.input(0)?, numbers(cx, "keys")?, numbers(cx, "values")?);
-    let dtype = cx.graph.dtype(values);
-    let default = match cx.tensor_attribute("default_tensor")?.and_then(|tensor| tensor.scalars().next()) {
-        Some(default) => default,
-        None if dtype.is_float() => cx.attribute_or("default_float", -0.0f32)?.into(),
-        None => cx.attribute_or("default_int64", -1i64)?.into(),
-    };
-    let g = &mut cx.graph;
-    let (count, axis) = (g.width(keys)?, g.rank(x));
-    g.require_shape(values, &[count], "the values")?;
-    // The default goes in front, as the value of a key that always matches. The last match wins.
-    let (front, always, default) = ([(Dim::ONE, Dim::ZERO)], g.scalar(true)?, g.scalar(default.cast(dtype))?);
-    let (hits, values) =
-        (matches(g, x, keys).and_then(|hits| g.pad(hits, axis, &front, always))?, g.pad(values, 0, &front, default)?);
-    let found = g.apply(Op::ArgReduce { axis, largest: true, last: true }, &[hits])?;
-    g.squeeze(found, &[axis]).and_then(|found| g.gather(values, found, 0))
+fn distances(cx: &mut Context) -> Result<Value> {
+    let (a, b, squared) =
+        (cx.input(0)?, cx.input(1)?, cx.choice("metric", &[("sqeuclidean", true), ("euclidean", false)])?);
+    let (dtype, g) = (cx.graph.dtype(a), &mut cx.graph);
+    let fits = matches!(dtype, DType::F32 | DType::F64) && g.dtype(b) == dtype;
+    ensure!(fits, Invalid, "the inputs must both be f32 or both be f64");
+    let ([rows, width], [columns, other_width]) = (g.axes(a, "the first input")?, g.axes(b, "the second input")?);
+    g.require_equal(&width, &other_width, "the points of the two inputs differ in their number of coordinates")?;
+    Ok(cx.host(Arc::new(PairwiseDistances { squared }), &[a, b], vec![(dtype, vec![Some(rows), Some(columns)])])?[0])
 }

@@ -1,207 +1,172 @@
-//! Decision trees, read from either of ONNX's encodings.
+//! Tree ensembles, read from either of ONNX's encodings.
 
-use frit_ir::{CustomOp, DType, Limits, Reduction, Result, Tensor, bail, ensure, error};
+use std::sync::Arc;
+
+use frit_ir::{DType, Reduction, Result, Tensor, Value, bail, ensure, error};
 use rustc_hash::FxHashMap;
 
+use super::models::{Transform, classify, samples};
+use super::{DOMAIN, ON_HOST, one_list};
 use crate::onnx::context::Context;
+use crate::onnx::ops::Operator;
+use crate::onnx::ops::compose::{Compose, float_type};
+use frit_ops::forest::{Forest, Node, Test, Trees};
 
-/// The tests of a branch, in the order of their numbers. The last is only known by number.
-const TESTS: [&str; 6] = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"];
-const MEMBERSHIP: usize = TESTS.len();
+pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
+    Operator::one("TreeEnsemble", ensemble).domain(DOMAIN).note(ON_HOST),
+    Operator::many("TreeEnsembleClassifier", classifier).domain(DOMAIN).note(ON_HOST),
+    Operator::one("TreeEnsembleRegressor", regressor).domain(DOMAIN).note(ON_HOST),
+];
 
-enum Node {
-    Branch {
-        feature: usize,
-        /// A position in [`TESTS`], or [`MEMBERSHIP`].
-        test: usize,
-        /// One threshold, or the members of a set.
-        values: Vec<f64>,
-        nan_passes: bool,
-        /// Where to go if the test fails, and if it passes.
-        next: [usize; 2],
-    },
-    /// Targets, and their weights.
-    Leaf(Vec<(usize, f64)>),
-}
+type Comparison = fn(f64) -> Test;
 
-/// Takes `f64[samples, features]`, and gives `f64[samples, targets]`.
-pub(super) struct Forest {
-    pub targets: usize,
-    nodes: Vec<Node>,
-    roots: Vec<usize>,
-    aggregate: Reduction,
-}
-
-/// A list of floats, which may come as a tensor so that it can hold `f64`s.
-pub(super) fn floats(cx: &Context, name: &str) -> Result<Vec<f64>> {
-    Ok(match cx.tensor_attribute(&format!("{name}_as_tensor"))? {
-        Some(tensor) => tensor.scalars().map(|number| number.to_f64()).collect(),
-        None => cx.attribute_or::<&[f32]>(name, &[])?.iter().map(|&number| number.into()).collect(),
-    })
-}
+/// The modes of a branch, in the order of their numbers. The next number tests for membership of a set.
+const MODES: [(&str, Comparison); 6] = [
+    ("BRANCH_LEQ", Test::AtMost),
+    ("BRANCH_LT", Test::Below),
+    ("BRANCH_GTE", Test::AtLeast),
+    ("BRANCH_GT", Test::Above),
+    ("BRANCH_EQ", Test::Equal),
+    ("BRANCH_NEQ", Test::Unequal),
+];
 
 fn tensor_numbers(cx: &Context, name: &str) -> Result<Vec<f64>> {
     Ok(cx.tensor_attribute(name)?.iter().flat_map(Tensor::scalars).map(|number| number.to_f64()).collect())
 }
 
+/// A list of floats, which may come as a tensor so that it can hold `f64`s.
+fn floats(cx: &Context, name: &str) -> Result<Vec<f64>> {
+    let (narrow, wide) = (cx.attribute_or::<&[f32]>(name, &[])?, tensor_numbers(cx, &format!("{name}_as_tensor"))?);
+    Ok(if wide.is_empty() { narrow.iter().copied().map(f64::from).collect() } else { wide })
+}
+
 /// A list of `count` integers.
 fn column(cx: &Context, name: &str, count: usize) -> Result<Vec<usize>> {
-    let values = cx.required::<Vec<usize>>(name)?;
+    let values = cx.attribute_or::<Vec<usize>>(name, Vec::new())?;
     ensure!(values.len() == count, Invalid, "attribute {name:?} has {} values, but must have {count}", values.len());
     Ok(values)
 }
 
 fn nan_passes(cx: &Context) -> Result<impl Fn(usize) -> bool> {
-    let flags = cx.attribute_or::<Vec<usize>>("nodes_missing_value_tracks_true", Vec::new())?;
+    let flags = cx.attribute_or::<&[i64]>("nodes_missing_value_tracks_true", &[])?;
     Ok(move |at: usize| flags.get(at).is_some_and(|&flag| flag != 0))
 }
 
-impl Forest {
-    /// The encoding of `TreeEnsemble`, where branches and leaves have lists of their own.
-    pub fn from_arrays(cx: &Context) -> Result<Self> {
-        let (tests, splits) = (tensor_numbers(cx, "nodes_modes")?, tensor_numbers(cx, "nodes_splits")?);
-        let (count, weights, members) =
-            (tests.len(), tensor_numbers(cx, "leaf_weights")?, tensor_numbers(cx, "membership_values")?);
-        ensure!(splits.len() == count, Invalid, "there are {count} branches, but {} thresholds", splits.len());
-        let side = |side: &str| {
-            Result::<_>::Ok((
-                column(cx, &format!("nodes_{side}nodeids"), count)?,
-                column(cx, &format!("nodes_{side}leafs"), count)?,
-            ))
+/// The encoding of `TreeEnsemble`, where branches and leaves have lists of their own.
+fn from_arrays(cx: &Context) -> Result<Trees> {
+    // These are only a hint for laying out the nodes.
+    cx.tensor_attribute("nodes_hitrates")?;
+    let (modes, splits) = (tensor_numbers(cx, "nodes_modes")?, tensor_numbers(cx, "nodes_splits")?);
+    let (count, weights) = (modes.len(), tensor_numbers(cx, "leaf_weights")?);
+    ensure!(splits.len() == count, Invalid, "there are {count} branches, but {} thresholds", splits.len());
+    let side = |side: &str| {
+        let ids = column(cx, &format!("nodes_{side}nodeids"), count)?;
+        column(cx, &format!("nodes_{side}leafs"), count).map(|leaves| (ids, leaves))
+    };
+    let (sides, features) = ([side("false")?, side("true")?], column(cx, "nodes_featureids", count)?);
+    let (nan_passes, mut next_set) = (nan_passes(cx)?, 0..);
+    let branch = |at: usize| {
+        let test = match MODES.get(modes[at] as usize) {
+            Some((_, compare)) => compare(splits[at]),
+            None if modes[at] as usize == MODES.len() => Test::Among(next_set.next().unwrap_or_default()),
+            None => bail!(Invalid, "there is no node mode {}", modes[at]),
         };
-        let (sides, features, nan_passes) =
-            ([side("false")?, side("true")?], column(cx, "nodes_featureids", count)?, nan_passes(cx)?);
-        let mut sets = members.split(|member| member.is_nan());
-        let branch = |at: usize| {
-            let test = tests[at] as usize;
-            let values = if test == MEMBERSHIP { sets.next().unwrap_or_default().to_vec() } else { vec![splits[at]] };
-            let next =
-                sides.each_ref().map(|(ids, leaves)| ids[at].saturating_add(if leaves[at] != 0 { count } else { 0 }));
-            Node::Branch { feature: features[at], test, values, nan_passes: nan_passes(at), next }
-        };
-        let leaves =
-            column(cx, "leaf_targetids", weights.len())?.into_iter().zip(weights).map(|leaf| Node::Leaf(vec![leaf]));
-        let aggregates = [Reduction::Mean, Reduction::Sum, Reduction::Min, Reduction::Max];
-        let Some(&aggregate) = aggregates.get(cx.attribute_or("aggregate_function", 1usize)?) else {
-            bail!(Invalid, "attribute \"aggregate_function\" must be less than 4");
-        };
-        let nodes = (0..count).map(branch).chain(leaves).collect();
-        Self { targets: cx.required("n_targets")?, nodes, roots: cx.required("tree_roots")?, aggregate }.checked()
-    }
-
-    /// The older encoding, where a tree's and a node's number name each node. The weights' lists start with `prefix`.
-    pub fn from_node_list(cx: &Context, prefix: &str, targets: usize) -> Result<Self> {
-        let (modes, thresholds) = (cx.required::<&[String]>("nodes_modes")?, floats(cx, "nodes_values")?);
-        let of_nodes = |name: &str| column(cx, &format!("nodes_{name}"), modes.len());
-        let (trees, ids, features) = (of_nodes("treeids")?, of_nodes("nodeids")?, of_nodes("featureids")?);
-        let (sides, nan_passes) = ([of_nodes("falsenodeids")?, of_nodes("truenodeids")?], nan_passes(cx)?);
-        ensure!(
-            thresholds.len() == modes.len(),
-            Invalid,
-            "there are {} nodes, but {} thresholds",
-            modes.len(),
-            thresholds.len()
-        );
-        let positions: FxHashMap<_, _> = (0..modes.len()).map(|at| ((trees[at], ids[at]), at)).collect();
-        let find = |tree: usize, id: usize| {
-            positions.get(&(tree, id)).copied().ok_or_else(|| error!(Invalid, "tree {tree} has no node {id}"))
-        };
-        let node = |(at, mode): (usize, &String)| match TESTS.iter().position(|test| test == mode) {
-            Some(test) => {
-                let next = [find(trees[at], sides[0][at])?, find(trees[at], sides[1][at])?];
-                Ok(Node::Branch {
-                    feature: features[at],
-                    test,
-                    values: vec![thresholds[at]],
-                    nan_passes: nan_passes(at),
-                    next,
-                })
-            }
-            None if mode == "LEAF" => Ok(Node::Leaf(Vec::new())),
-            None => bail!(Invalid, "there is no node mode {mode:?}"),
-        };
-        let mut nodes: Vec<_> = modes.iter().enumerate().map(node).collect::<Result<_>>()?;
-        let weights = floats(cx, &format!("{prefix}_weights"))?;
-        let of_weights = |name: &str| column(cx, &format!("{prefix}_{name}"), weights.len());
-        let (weight_trees, weight_nodes, weight_targets) =
-            (of_weights("treeids")?, of_weights("nodeids")?, of_weights("ids")?);
-        for (at, &weight) in weights.iter().enumerate() {
-            if let Node::Leaf(leaf) = &mut nodes[find(weight_trees[at], weight_nodes[at])?] {
-                leaf.push((weight_targets[at], weight));
-            }
-        }
-        let roots = (0..modes.len()).filter(|&at| at == 0 || trees[at] != trees[at - 1]).collect();
-        let aggregates =
-            [("SUM", Reduction::Sum), ("AVERAGE", Reduction::Mean), ("MIN", Reduction::Min), ("MAX", Reduction::Max)];
-        Self { targets, nodes, roots, aggregate: cx.choice("aggregate_function", &aggregates)? }.checked()
-    }
-
-    fn checked(self) -> Result<Self> {
-        let exists = |at: &usize| *at < self.nodes.len();
-        let is_valid = |node: &Node| match node {
-            Node::Branch { test, next, .. } => *test <= MEMBERSHIP && next.iter().all(exists),
-            Node::Leaf(weights) => weights.iter().all(|&(target, _)| target < self.targets),
-        };
-        let fits = self.roots.iter().all(exists) && self.nodes.iter().all(is_valid);
-        ensure!(fits, Invalid, "a tree names a node, a test or a target that does not exist");
-        Ok(self)
-    }
-
-    /// The number of features that a sample must have.
-    pub fn features(&self) -> usize {
-        let needed = |node: &Node| if let Node::Branch { feature, .. } = node { feature + 1 } else { 0 };
-        self.nodes.iter().map(needed).max().unwrap_or(0)
-    }
-
-    fn leaf(&self, mut at: usize, sample: &[f64]) -> Result<&[(usize, f64)]> {
-        for _ in 0..self.nodes.len() {
-            match &self.nodes[at] {
-                Node::Leaf(weights) => return Ok(weights),
-                Node::Branch { feature, test, values, nan_passes, next } => {
-                    let x = sample[*feature];
-                    let passes = match test {
-                        0 => x <= values[0],
-                        1 => x < values[0],
-                        2 => x >= values[0],
-                        3 => x > values[0],
-                        5 => x != values[0],
-                        _ => values.contains(&x),
-                    };
-                    at = next[usize::from(passes || *nan_passes && x.is_nan())];
-                }
-            }
-        }
-        bail!(Invalid, "a tree has a cycle")
-    }
+        let next =
+            sides.each_ref().map(|(ids, leaves)| ids[at].saturating_add(if leaves[at] != 0 { count } else { 0 }));
+        Ok(Node::Branch { feature: features[at], test, nan_passes: nan_passes(at), next })
+    };
+    let leaves = column(cx, "leaf_targetids", weights.len())?.into_iter().zip(weights);
+    let nodes = (0..count).map(branch).chain(leaves.map(|leaf| Ok(Node::Leaf(vec![leaf])))).collect::<Result<_>>()?;
+    let sets = tensor_numbers(cx, "membership_values")?.split(|member| member.is_nan()).map(<[f64]>::to_vec).collect();
+    let aggregates = [Reduction::Mean, Reduction::Sum, Reduction::Min, Reduction::Max];
+    let Some(&aggregate) = aggregates.get(cx.attribute_or("aggregate_function", 1usize)?) else {
+        bail!(Invalid, "attribute \"aggregate_function\" must be less than 4");
+    };
+    let (roots, targets) = (cx.required("tree_roots")?, cx.required("n_targets")?);
+    Ok(Trees { nodes, roots, sets, targets, aggregate, base: Vec::new() })
 }
 
-impl CustomOp for Forest {
-    fn name(&self) -> &str {
-        "TreeEnsemble"
-    }
-
-    fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
-        let (values, rows, width) = (inputs[0].values::<f64>()?, inputs[0].shape()[0], inputs[0].shape()[1]);
-        let mut result = Tensor::zeros(DType::F64, &[rows, self.targets], limits)?;
-        let divisor = if self.aggregate == Reduction::Mean { self.roots.len() as f64 } else { 1.0 };
-        let mut scores = Vec::new();
-        for (row, out) in result.bytes_mut()?.as_chunks_mut().0.chunks_exact_mut(self.targets.max(1)).enumerate() {
-            limits.check_time()?;
-            scores.resize(self.targets, None);
-            for &root in &self.roots {
-                for &(target, weight) in self.leaf(root, &values[row * width..])? {
-                    scores[target] = Some(match (scores[target], self.aggregate) {
-                        (None, _) => weight,
-                        (Some(score), Reduction::Min) => weight.min(score),
-                        (Some(score), Reduction::Max) => weight.max(score),
-                        (Some(score), _) => score + weight,
-                    });
-                }
-            }
-            out.iter_mut()
-                .zip(scores.drain(..))
-                .for_each(|(bytes, score)| *bytes = (score.unwrap_or(0.0) / divisor).to_le_bytes());
+/// The older encoding, where a tree's and a node's number name each node. The weights' lists start with `prefix`.
+fn from_node_list(cx: &Context, prefix: &str, targets: usize) -> Result<Trees> {
+    // These are only a hint for laying out the nodes.
+    floats(cx, "nodes_hitrates")?;
+    let (modes, thresholds) = (cx.required::<&[String]>("nodes_modes")?, floats(cx, "nodes_values")?);
+    let (count, nan_passes) = (modes.len(), nan_passes(cx)?);
+    ensure!(thresholds.len() == count, Invalid, "there are {count} nodes, but {} thresholds", thresholds.len());
+    let of_nodes = |name: &str| column(cx, &format!("nodes_{name}"), count);
+    let (trees, ids, features) = (of_nodes("treeids")?, of_nodes("nodeids")?, of_nodes("featureids")?);
+    let sides = [of_nodes("falsenodeids")?, of_nodes("truenodeids")?];
+    let positions: FxHashMap<_, _> = (0..count).map(|at| ((trees[at], ids[at]), at)).collect();
+    let find = |tree: usize, id: usize| {
+        positions.get(&(tree, id)).copied().ok_or_else(|| error!(Invalid, "tree {tree} has no node {id}"))
+    };
+    let node = |(at, mode): (usize, &String)| match MODES.iter().find(|known| known.0 == mode) {
+        Some((_, compare)) => {
+            let next = [find(trees[at], sides[0][at])?, find(trees[at], sides[1][at])?];
+            Ok(Node::Branch { feature: features[at], test: compare(thresholds[at]), nan_passes: nan_passes(at), next })
         }
-        Ok(vec![result])
+        None if mode == "LEAF" => Ok(Node::Leaf(Vec::new())),
+        None => bail!(Invalid, "there is no node mode {mode:?}"),
+    };
+    let mut nodes: Vec<_> = modes.iter().enumerate().map(node).collect::<Result<_>>()?;
+
+    let weights = floats(cx, &format!("{prefix}_weights"))?;
+    let of_weights = |name: &str| column(cx, &format!("{prefix}_{name}"), weights.len());
+    let (weight_trees, weight_nodes, weight_targets) =
+        (of_weights("treeids")?, of_weights("nodeids")?, of_weights("ids")?);
+    for (at, &weight) in weights.iter().enumerate() {
+        // With one target a leaf has one weight. For `decision_leaf`, scikit-learn's exporter lists it for each class.
+        if let Node::Leaf(leaf) = &mut nodes[find(weight_trees[at], weight_nodes[at])?]
+            && (targets > 1 || leaf.is_empty())
+        {
+            leaf.push((weight_targets[at], weight));
+        }
     }
+    let roots = (0..count).filter(|&at| at == 0 || trees[at] != trees[at - 1]).collect();
+    let aggregates =
+        [("SUM", Reduction::Sum), ("AVERAGE", Reduction::Mean), ("MIN", Reduction::Min), ("MAX", Reduction::Max)];
+    let (aggregate, base) = (cx.choice("aggregate_function", &aggregates)?, floats(cx, "base_values")?);
+    let fits = base.len() <= 1 || base.len() == targets;
+    ensure!(fits, Invalid, "there are {} base values for {targets} scores", base.len());
+    Ok(Trees { nodes, roots, sets: Vec::new(), targets, aggregate, base })
+}
+
+/// The scores of the node's input.
+fn predict(cx: &mut Context, trees: Trees, dtype: DType) -> Result<Value> {
+    let (x, targets, forest) = (samples(cx)?, trees.targets, Forest::new(trees, dtype)?);
+    let [rows, features] = cx.graph.axes(x, "the input")?;
+    let needed = forest.features();
+    let lacking = format_args!("the trees read {needed} features, but the input has {features}");
+    cx.graph.require_at_most(&needed.into(), &features, lacking)?;
+    Ok(cx.host(Arc::new(forest), &[x], vec![(dtype, vec![Some(rows), Some(targets.into())])])?[0])
+}
+
+fn ensemble(cx: &mut Context) -> Result<Value> {
+    let (dtype, number) = (cx.graph.dtype(cx.input(0)?), cx.attribute_or("post_transform", 0usize)?);
+    let Some((_, transform)) = Transform::NAMED.get(number) else {
+        bail!(Invalid, "attribute \"post_transform\" is {number}")
+    };
+    let scores = predict(cx, from_arrays(cx)?, float_type(dtype))?;
+    transform.apply(&mut cx.graph, scores).and_then(|scores| cx.graph.cast(scores, dtype))
+}
+
+fn regressor(cx: &mut Context) -> Result<Value> {
+    let scores = predict(cx, from_node_list(cx, "target", cx.required("n_targets")?)?, DType::F32)?;
+    Transform::of(cx)?.apply(&mut cx.graph, scores)
+}
+
+fn classifier(cx: &mut Context) -> Result<Vec<Value>> {
+    let labels = one_list(cx, &["classlabels_int64s", "classlabels_strings"])?;
+    let mut trees = from_node_list(cx, "class", labels.count())?;
+    let leaves = trees.nodes.iter_mut().filter_map(|node| if let Node::Leaf(leaf) = node { Some(leaf) } else { None });
+    let weights: Vec<_> = leaves.flatten().collect();
+    let mut whole = 0.0;
+    // With two classes, exporters give the second one's score alone: a probability, or else a margin.
+    if labels.count() == 2 && weights.iter().all(|(class, _)| *class == weights[0].0 && *class < 2) {
+        let is_probability = Transform::of(cx)? == Transform::None && weights.iter().all(|(_, weight)| *weight >= 0.0);
+        weights.into_iter().for_each(|(class, _)| *class = 0);
+        (whole, trees.targets, trees.base) = (f64::from(is_probability), 1, trees.base.pop().into_iter().collect());
+    }
+    // Rounding the sums to `f32` also restores a tie of votes, such as five of ten, that rounded weights would break.
+    predict(cx, trees, DType::F32).and_then(|scores| classify(cx, scores, labels, whole))
 }

@@ -1,0 +1,1 @@
+BvariableJ³d×¾

@@ -1,0 +1,1 @@
+2low2mid2low2mid2mid2midBoutput_label

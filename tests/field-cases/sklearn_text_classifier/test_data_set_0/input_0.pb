@@ -1,0 +1,1 @@
+2A great PLOT2?2not good, not fun at allBtext

@@ -1,0 +1,1 @@
+2up2down2downBoutput_label

@@ -1,0 +1,1 @@
+2downBoutput_label
