@@ -15,7 +15,7 @@ def fused(
 
 
 def key_mask(d: Dice, kind: str | None, batch: int, queries: int, keys: int) -> Array | None:
-    """The first key always takes part, except where padding is on the left."""
+    """Some queries may be left with no key, as when padding is on the left."""
     if kind == "ends":
         return d.integers(1, keys, batch, dtype=np.int32)
     if kind == "ends_and_starts":
@@ -23,9 +23,7 @@ def key_mask(d: Dice, kind: str | None, batch: int, queries: int, keys: int) -> 
         return np.concatenate([ends, ends // 2])
     if kind is None:
         return None
-    mask = d.integers(0, 1, *([batch, keys] if kind == "keys" else [batch, queries, keys]), dtype=np.int32)
-    mask[..., 0] = 1
-    return mask
+    return d.integers(0, 1, *([batch, keys] if kind == "keys" else [batch, queries, keys]), dtype=np.int32)
 
 
 def attention_attributes(d: Dice, heads: int) -> dict[str, Any]:
@@ -90,7 +88,32 @@ def multi_head_attention(d: Dice) -> Case:
             *(d.floats(batch, heads, past, 4) for _ in range(2 * cached)),
         ]
 
-    return fused("MultiHeadAttention", inputs, attributes, (True, cached, cached))
+    return fused("MultiHeadAttention", inputs, attributes, (True, cached, cached, d.coin()))
+
+
+@recipe
+def decoder_attention(d: Dice) -> Case:
+    """One step of Whisper's decoder, over the encoder's keys or over a KV cache of 7 tokens."""
+    heads, cached, masked, shown = d.pick(1, 3), d.coin(), d.coin(), d.coin()
+    operator = d.pick("DecoderMaskedMultiHeadAttention", "MultiHeadAttention")
+    bias, beams = d.maybe(d.weight(12 * heads)), d.pick(1, 3) if cached else 1
+
+    def inputs() -> Inputs:
+        batch, past = d.between(1, 2) * beams, d.between(1, 6)
+        shape = [batch, 1, 4 * heads] if cached else [batch, heads, past + 1, 4]
+        qkv = [d.floats(batch, 1, 4 * heads), d.floats(*shape), d.floats(*shape)]
+        mask = key_mask(d, "keys" if masked and beams == 1 else None, batch, 1, past + 1)
+        cache = [d.floats(batch, heads, 7, 4) if cached else None for _ in range(2)]
+        length = np.array([past], np.int32) if cached else None
+        ancestors = d.integers(0, beams - 1, batch // beams, beams, 7, dtype=np.int32) if beams > 1 else None
+        if operator == "MultiHeadAttention":
+            return [*qkv, bias, mask, None, *cache, length, ancestors]
+        return [*qkv, mask, None, *cache, length, np.array([beams], np.int32) if cached else None, ancestors, bias]
+
+    attributes = {"num_heads": heads, "scale": d.maybe(0.3)}
+    if operator != "MultiHeadAttention":
+        attributes |= {"past_present_share_buffer": int(cached), "output_qk": int(shown)}
+    return fused(operator, inputs, attributes, (True, cached, cached, shown))
 
 
 @recipe
@@ -130,6 +153,28 @@ def group_query_attention(d: Dice) -> Case:
         ]
 
     return fused("GroupQueryAttention", inputs, attributes, (True, True, True))
+
+
+@recipe
+def borrowed_cache_attention(d: Dice) -> Case:
+    """A layer that reads another's KV cache, and brings no keys of its own."""
+    shared, group, rotary = d.pick(1, 2), d.pick(1, 3), d.coin()
+    tables = [d.weight(32, 8) if rotary else None for _ in range(2)]
+
+    def inputs() -> Inputs:
+        batch, length, past = d.pick((2, d.between(2, 6), 0), (3, 1, d.between(1, 6)), (1, 3, d.between(1, 6)))
+        total = past + length
+        return [
+            d.floats(batch, length, 16 * shared * group),
+            *(d.floats(batch, 0, 16 * shared) for _ in range(2)),
+            *(d.floats(batch, shared, total, 16) for _ in range(2)),
+            np.full(batch, total - 1, np.int32),
+            np.array(total, np.int32),
+            *tables,
+        ]
+
+    attributes = {"num_heads": shared * group, "kv_num_heads": shared, "local_window_size": d.pick(None, 3)}
+    return fused("GroupQueryAttention", inputs, attributes | {"do_rotary": int(rotary)}, (True, True, True))
 
 
 @recipe

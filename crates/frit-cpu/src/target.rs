@@ -45,7 +45,7 @@ impl Target for Cpu {
             Op::QuantizedMatMul(_) => position == 0 || view.is_dense(),
             Op::Dequantize(_) => view.is_dense(),
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
-            Op::Attention { .. } => position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
+            Op::Attention { .. } => position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
             // A convolution makes its own, padded copy of an image with few channels.
             Op::Conv { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(THIN - 1)) => true,

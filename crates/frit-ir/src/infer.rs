@@ -2,7 +2,7 @@
 
 use crate::text::List;
 use crate::{
-    Assumptions, DType, Dim, Expr, Graph, Layer, MAX_RANK, Message, Op, PadMode, Reduction, Result, Results,
+    Assumptions, Attention, AttentionOperands, DType, Dim, Expr, Graph, Layer, MAX_RANK, Message, Op, PadMode, Reduction, Result, Results,
     TensorType, Window, bail, ensure,
 };
 
@@ -188,18 +188,7 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             single(&Op::MatMul, &[a, &a.with_shape(batch.chain([k, n]))], assume)?
         }
         (Op::Dequantize(format), [blocks]) => format.decoded_type(blocks)?,
-        (Op::Attention { .. }, [q, k, v, bias @ ..]) if bias.len() <= 1 => {
-            let mut shape = floats(inputs).and_then(|()| batch_axes(inputs, assume))?;
-            let row = shape.len();
-            assume.equal(&q.shape[row + 1], &k.shape[row + 1], "the queries and the keys differ in width")?;
-            let keys = assume.equal(&k.shape[row], &v.shape[row], "the keys and the values differ in number")?;
-            let scores = bias.iter().flat_map(|bias| bias.shape[row..].iter().zip([&q.shape[row], &keys]));
-            for (dim, wanted) in scores.filter(|(dim, _)| **dim != 1) {
-                assume.equal(dim, wanted, "the bias does not fit the scores")?;
-            }
-            shape.extend([q.shape[row].clone(), v.shape[row + 1].clone()]);
-            q.with_shape(shape)
-        }
+        (Op::Attention(settings), _) => attention(settings, inputs, assume)?,
         (Op::Conv { window, groups }, [x, w]) => {
             let taps = filter_taps(x, w, window, *groups)?;
             let wrong = format_args!("filters {} in {groups} groups don't fit {}", List(&w.shape), List(&x.shape));
@@ -341,6 +330,32 @@ fn batch_axes(operands: &[&TensorType], assume: &mut Assumptions) -> Result<Vec<
     numbers(operands)?;
     ensure!(operands[0].rank() >= 2, Invalid, "{} is not a matrix", operands[0]);
     broadcast(operands, operands[0].rank() - 2, assume)
+}
+
+fn attention(settings: &Attention, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<TensorType> {
+    let AttentionOperands { q, k, v, bias, starts, ends } = settings.operands(inputs.iter().copied())?;
+    let is_compact = |x: &&TensorType| q.dtype == DType::F32 && matches!(x.dtype, DType::F16 | DType::BF16);
+    floats(&Vec::from_iter([q].into_iter().chain(bias).chain([k, v].into_iter().filter(|x| !is_compact(x)))))?;
+    ensure!(q.rank() >= 2, Invalid, "{q} is not a matrix");
+    let [outside, mask_level] = [settings.outside, settings.mask_level].map(|number| number.to_f64());
+    ensure!(outside <= mask_level && mask_level < 0.0, Invalid, "the bias outside the key ranges is no mask");
+
+    let row = q.rank() - 2;
+    let mut shape = broadcast(inputs, row, assume)?;
+    assume.equal(&q.shape[row + 1], &k.shape[row + 1], "the queries and the keys differ in width")?;
+    let keys = assume.equal(&k.shape[row], &v.shape[row], "the keys and the values differ in number")?;
+    let scores = bias.iter().flat_map(|bias| bias.shape[row..].iter().zip([&q.shape[row], &keys]));
+    for (dim, wanted) in scores.filter(|(dim, _)| **dim != 1) {
+        assume.equal(dim, wanted, "the bias does not fit the scores")?;
+    }
+    for bounds in starts.into_iter().chain(ends) {
+        ensure!(bounds.dtype == DType::I32 && bounds.shape[row + 1] == 1, Invalid, "{bounds} is no column of i32");
+        if bounds.shape[row] != 1 {
+            assume.equal(&bounds.shape[row], &q.shape[row], "the key ranges do not fit the queries")?;
+        }
+    }
+    shape.extend([q.shape[row].clone(), v.shape[row + 1].clone()]);
+    Ok(q.with_shape(shape))
 }
 
 fn gathered(x: &TensorType, at: &TensorType, axis: usize) -> Result<TensorType> {

@@ -7,6 +7,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("Frit reads weights in place, and they are little-endian");
 
+mod attention;
 mod builder;
 mod check;
 mod dim;
@@ -32,6 +33,7 @@ mod text;
 mod types;
 mod verify;
 
+pub use attention::{Attention, AttentionOperands, ZeroRows};
 pub use check::{Assumptions, Check, Relation};
 pub use dim::{Dim, Sizes, Symbol};
 pub use dtype::{DType, Element};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::quant::QuantFormat;
 use crate::{
-    Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType,
+    Attention, Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType,
 };
 
 /// What a node computes.
@@ -167,15 +167,9 @@ pub enum Op {
         /// How the taps lie on `x`.
         window: Window,
     },
-    /// `(q [.., m, d], k [.., n, d], v [.., n, e])` and optionally `bias [.., m, n]`: `softmax(scale q kᵀ + bias) v`.
-    ///
-    /// The leading axes broadcast, and so do the last two of `bias`.
-    Attention {
-        /// An `f32`.
-        scale: Scalar,
-        /// Whether a row whose softmax is NaN, as when all its scores are negative infinity, has weights of zero.
-        zero_masked_rows: bool,
-    },
+    /// `(q, k, v)` and the other [operands](crate::AttentionOperands) that its settings announce:
+    /// `softmax(scale q kᵀ + bias) v`.
+    Attention(Attention),
 
     /// `(x)`: the `i64` positions of the `k` extremes along an axis, best first. Ties go to the lower position, and NaN is
     /// larger than any number.

@@ -35,7 +35,7 @@ fn rule(op: Op, inputs: &[(DType, &str)]) -> String {
 fn type_rules_give_shapes_and_checks() {
     use DType::*;
     let strided = Window { strides: vec![2], dilations: vec![1], pads: vec![(Dim::ONE, Dim::ONE)] };
-    let attention = Op::Attention { scale: 1f32.into(), zero_masked_rows: false };
+    let attention = Op::Attention(crate::Attention { has_bias: true, ..crate::Attention::new(1.0) });
     let lines = [
         rule(Op::MatMul, &[(F32, "b m 8"), (F32, "1 k 4")]),
         rule(Op::Concat(1), &[(F32, "b past"), (F32, "b 1")]),

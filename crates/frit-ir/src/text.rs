@@ -72,7 +72,7 @@ impl Op {
             Self::Conv { .. } => "conv",
             Self::ConvTranspose { .. } => "conv_transpose",
             Self::Pool { .. } => "pool",
-            Self::Attention { .. } => "attention",
+            Self::Attention(_) => "attention",
             Self::TopK { .. } => "top_k",
             Self::NonZero(_) => "non_zero",
             Self::SortEdges(_) => "sort_edges",
@@ -120,9 +120,7 @@ impl Op {
                 format!("{window}{}", flag(*groups > 1, &format!("groups={groups}")))
             }
             Self::Pool { kind, taps, window } => format!(" {} taps={}{window}", lower(kind), List(taps)),
-            Self::Attention { scale, zero_masked_rows } => {
-                format!(" scale={scale}{}", flag(*zero_masked_rows, "zero_masked_rows"))
-            }
+            Self::Attention(settings) => format!(" {settings}"),
             Self::TopK { axis, largest, .. } => format!(" axis={axis}{}", flag(*largest, "largest")),
             Self::SegmentReduce(kind) => format!(" {}", lower(kind)),
             Self::Aggregate { kind, message } => format!(" {} {message}", lower(kind)),

@@ -1,15 +1,20 @@
-//! Recognises attention as a product, a softmax and a product, with scales and masks anywhere between them.
+//! Recognizes attention as a matmul, a softmax and a matmul, with scales and masks anywhere between them.
 
-use frit_ir::{Binary, DType, Dim, Expr, Graph, Node, Op, Result, Unary, Value};
+use std::ops::RangeInclusive;
+
+use frit_ir::{Attention, Binary, DType, Dim, Expr, Graph, Node, Op, Result, Unary, Value, ZeroRows};
 
 use super::elementwise::{Single, Term};
 use super::rewriter::{Pass, Rewriter, rebuild};
 use crate::Options;
-use crate::analysis::{FusionKind, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
 use crate::regroup::reshape_operand;
 
-/// A score that is filled with this or less can be added to instead: the sum rounds to the fill.
+/// A score that is added to this or less is lost in the rounding.
 const ABSORBING_FILL: f64 = -1e30;
+
+/// The factors that may be joined into one scale, which then neither overflows nor underflows.
+const SCALES: RangeInclusive<f64> = 1e-4..=1e4;
 
 /// The most nodes between two parts of the pattern.
 const MAX_LINKS: usize = 8;
@@ -28,7 +33,29 @@ struct Match<'a> {
     links: Vec<(Link, &'a Node)>,
     scores: &'a Node,
     softmax: &'a Node,
-    zero_masked_rows: bool,
+    zero_rows: ZeroRows,
+}
+
+impl Match<'_> {
+    /// Fills become a bias, and this tells them from the rest of it. Nothing if a number that is added may look like one.
+    fn mask_level(&self) -> Option<f32> {
+        let (mut highest, mut adds) = (None::<f64>, false);
+        for &(link, _) in &self.links {
+            match link {
+                Link::Scale(factor) => highest = highest.map(|fill| fill * factor),
+                Link::Fill { with, .. } => highest = Some(highest.map_or(with, |fill| fill.max(with))),
+                Link::Bias(_) => adds = true,
+                Link::Reshape => {}
+            }
+        }
+        match highest {
+            None => Some(f32::NEG_INFINITY),
+            Some(f64::NEG_INFINITY) if adds => Some(f32::NEG_INFINITY),
+            Some(fill) if adds && fill > ABSORBING_FILL => None,
+            // Halving leaves room for rounding, and for what is added afterwards.
+            Some(fill) => Some((fill as f32).max(f32::MIN) / 2.0).filter(|level| level.is_normal()),
+        }
+    }
 }
 
 pub fn fuse_attention(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
@@ -38,12 +65,8 @@ pub fn fuse_attention(graph: &Graph, options: &Options, planner: &Planner) -> Re
                 let between = found.links.iter().map(|&(_, node)| node).filter(|node| !node.op.is_view());
                 let nodes: Vec<_> = [found.scores].into_iter().chain(between).chain([found.softmax, node]).collect();
                 let saving = Work::storing(graph.ty(found.scores.output())) * 2.0;
-                planner.decide(Opportunity::new(
-                    FusionKind::DenseDense,
-                    "attend without storing the scores",
-                    nodes,
-                    saving,
-                ))
+                let opportunity = Opportunity::new(FusionKind::DenseDense, "attend without storing the scores", nodes, saving);
+                planner.decide(opportunity.unless(found.mask_level().is_none(), Obstacle::NoKernel))
             };
             find(pass, node).filter(pays).map(|found| replace(pass, node, &found)).transpose()
         }
@@ -65,17 +88,17 @@ fn find<'a>(pass: &Pass<'a>, last: &Node) -> Option<Match<'a>> {
     let unreshaped = |value| private(same_matrices(graph, private(value)?).unwrap_or(value));
 
     let mut weights = unreshaped(last.inputs[0]).filter(|_| last.inputs[0] != last.inputs[1])?;
-    let mut zero_masked_rows = false;
+    let mut zero_rows = ZeroRows::None;
     if let Some(Single::Select(is_nan, Term::Number(0.0), Term::Value(raw))) = Single::of(graph, weights) {
         let guarded =
             matches!(Single::of(graph, private(is_nan)?), Some(Single::Unary(Unary::IsNan, tested)) if tested == raw);
         (guarded && uses.readers(raw).len() == 2 && !uses.is_output(raw)).then_some(())?;
-        (weights, zero_masked_rows) = (same_matrices(graph, raw).map_or(Some(raw), private)?, true);
+        (weights, zero_rows) = (same_matrices(graph, raw).map_or(Some(raw), private)?, ZeroRows::Nan);
     }
     let softmax = graph.producer(weights);
     (softmax.op == Op::Softmax { axis: graph.rank(weights) - 1, log: false }).then_some(())?;
     let (scores, links) = trace_scores(pass, softmax.inputs[0], MAX_LINKS)?;
-    Some(Match { links, scores, softmax, zero_masked_rows })
+    Some(Match { links, scores, softmax, zero_rows })
 }
 
 /// The product that `value` comes from, and what was done to it since.
@@ -98,14 +121,14 @@ fn trace_scores<'a>(pass: &Pass<'a>, value: Value, budget: usize) -> Option<(&'a
     let single = Single::of(graph, value)?;
     match (single, single.as_scaling()) {
         // A scale that is not positive would turn a mask around.
-        (_, Some((source, factor))) if factor > 0.0 && factor.is_finite() => through(source, Link::Scale(factor)),
+        (_, Some((source, factor))) if SCALES.contains(&factor) => through(source, Link::Scale(factor)),
         (Single::Binary(Binary::Add, Term::Value(a), Term::Value(b)), _) if a != b => {
             through(a, Link::Bias(b)).or_else(|| through(b, Link::Bias(a)))
         }
-        (Single::Select(condition, Term::Number(with), Term::Value(source)), _) if with <= ABSORBING_FILL => {
+        (Single::Select(condition, Term::Number(with), Term::Value(source)), _) if with < 0.0 => {
             through(source, Link::Fill { condition, when: true, with })
         }
-        (Single::Select(condition, Term::Value(source), Term::Number(with)), _) if with <= ABSORBING_FILL => {
+        (Single::Select(condition, Term::Value(source), Term::Number(with)), _) if with < 0.0 => {
             through(source, Link::Fill { condition, when: false, with })
         }
         _ => None,
@@ -119,8 +142,11 @@ fn replace(pass: &mut Pass<'_>, last: &Node, found: &Match<'_>) -> Result<Value>
     let masked = found.links.iter().rfind(|(link, _)| matches!(link, Link::Bias(_) | Link::Fill { .. }));
     let batch = batch_of(masked.map_or(found.scores, |(_, node)| node));
 
-    let (q, q_scale) = unscaled(pass, found.scores.inputs[0], MAX_LINKS)?;
-    let (keys, k_scale) = unscaled(pass, found.scores.inputs[1], MAX_LINKS)?;
+    // The primitive scales either before its product or after it. Where the model does both, the first stays outside.
+    let scales_first = !found.links.iter().any(|(link, _)| matches!(link, Link::Scale(_)));
+    let budget = if scales_first { MAX_LINKS } else { 0 };
+    let (q, q_scale) = unscaled(pass, found.scores.inputs[0], budget)?;
+    let (keys, k_scale) = unscaled(pass, found.scores.inputs[1], budget)?;
     let mut order: Vec<_> = (0..pass.graph.rank(keys)).collect();
     order.swap(pass.graph.rank(keys) - 2, pass.graph.rank(keys) - 1);
     let (k, v) = (pass.transpose(keys, &order)?, pass.moved(last.inputs[1])?);
@@ -164,16 +190,23 @@ fn replace(pass: &mut Pass<'_>, last: &Node, found: &Match<'_>) -> Result<Value>
     }
     let between = found.links.iter().filter(|(link, _)| !matches!(link, Link::Reshape)).map(|&(_, node)| node);
     pass.credit([found.scores].into_iter().chain(between).chain([found.softmax, last]));
-    let op = Op::Attention { scale: (scale as f32).into(), zero_masked_rows: found.zero_masked_rows };
+    let op = Op::Attention(Attention {
+        scales_first,
+        mask_level: found.mask_level().unwrap_or(f32::NEG_INFINITY).into(),
+        zero_rows: found.zero_rows,
+        has_bias: bias.is_some(),
+        ..Attention::new(scale as f32)
+    });
     let result = pass.emit(op, &inputs)?;
     pass.reshape(result, old.shape(last.output()))
 }
 
-/// A value of the old graph without the numbers that it was multiplied by, and their product.
+/// A value of the old graph without the numbers that shrink it, and their product. One that grows it may overflow, and
+/// stays where it is.
 fn unscaled(pass: &mut Pass<'_>, value: Value, budget: usize) -> Result<(Value, f64)> {
     let node = pass.old.producer(value);
     let scaling = Single::of(pass.old, value).and_then(Single::as_scaling);
-    match (scaling.filter(|(_, factor)| *factor > 0.0 && factor.is_finite()), budget) {
+    match (scaling.filter(|(_, factor)| (*SCALES.start()..=1.0).contains(factor)), budget) {
         (Some((source, factor)), 1..) => unscaled(pass, source, budget - 1).map(|(x, scale)| (x, scale * factor)),
         (None, 1..) if node.op.is_view() => {
             let (source, scale) = unscaled(pass, node.inputs[0], budget - 1)?;

@@ -96,7 +96,7 @@ fn reads(graph: &Graph, node: &Node, part: &Part) -> Option<Vec<Option<Part>>> {
         Op::MatMul | Op::ByteMatMul | Op::Attention { .. } if is_batch => alike(&|_| true),
         Op::MatMul | Op::QuantizedMatMul(_) if is_rows || is_batch => alike(&|position| position == 0),
         Op::ByteMatMul if is_rows => alike(&|position| matches!(position, 0 | 2)),
-        Op::Attention { .. } if is_rows => alike(&|position| matches!(position, 0 | 3)),
+        Op::Attention { .. } if is_rows => alike(&|position| matches!(position, 0 | 3..)),
         Op::Transpose(order) => Some(vec![Some(part.along(order[axis], input(0))?)]),
         // Periods survive the splitting and merging of axes that are outside them.
         Op::Reshape(_) => {

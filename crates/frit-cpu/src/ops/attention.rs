@@ -1,22 +1,30 @@
-//! Attention.
+//! Flash attention.
 
 use frit_compiler::Step;
-use frit_ir::{DType, Result, Scalar};
-use frit_simd::Kernel;
+use frit_ir::{AttentionOperands, DType, Result};
 use frit_simd::attention::{Attention, AttentionSpec};
+use frit_simd::tile::Storage;
+use frit_simd::{Kernel, Layout};
 
 use super::matmul::{repeated, with_batch_of};
 use super::{Bound, Prepared};
 
-pub fn prepare(step: &Step, scale: Scalar, zero_masked_rows: bool) -> Option<Box<dyn Prepared>> {
+pub fn prepare(step: &Step, settings: frit_ir::Attention) -> Option<Box<dyn Prepared>> {
+    let storages = [1, 2].map(|position| match step.inputs[position].dtype {
+        DType::F16 => Storage::F16,
+        DType::BF16 => Storage::Bf16,
+        _ => Storage::F32,
+    });
     let bind = move |bound: &Bound<'_>| -> Result<Box<dyn Kernel>> {
-        let out = &bound.outputs[0];
-        let [query, key, value] = &[0, 1, 2].map(|position| with_batch_of(&bound.inputs[position], out));
-        let scores = [&out.shape[..out.rank() - 1], &[key.shape[out.rank() - 2]]].concat();
-        let bias = bound.inputs.get(3).map(|bias| repeated(bias, &scores));
-        let (bias, scale) = (bias.as_ref(), scale.to_f64() as f32);
-        let allows_bf16 = bound.machine.allows_bf16;
-        let spec = AttentionSpec { query, key, value, bias, out, scale, zero_masked_rows, allows_bf16 };
+        let (out, AttentionOperands { q, k, v, bias, starts, ends }) =
+            (&bound.outputs[0], settings.operands(bound.inputs)?);
+        let [q, k, v] = &[q, k, v].map(|input| with_batch_of(input, out));
+        let by_query = |input: Option<&Layout>, columns| {
+            input.map(|input| repeated(input, &[&out.shape[..out.rank() - 1], &[columns]].concat()))
+        };
+        let others = [by_query(bias, k.shape[out.rank() - 2]), by_query(starts, 1), by_query(ends, 1)];
+        let inputs = settings.operands([q, k, v].into_iter().chain(others.iter().flatten()))?;
+        let spec = AttentionSpec { settings, inputs, storages, out, allows_bf16: bound.machine.allows_bf16 };
         Ok(Box::new(Attention::new(bound.machine.isa, &spec, bound.machine.threads())))
     };
     (step.inputs[0].dtype == DType::F32).then(|| Box::new(bind) as _)
@@ -24,7 +32,7 @@ pub fn prepare(step: &Step, scale: Scalar, zero_masked_rows: bool) -> Option<Box
 
 #[cfg(test)]
 mod tests {
-    use frit_ir::{DType, Graph, Op, TensorType};
+    use frit_ir::{Attention, DType, Graph, Op, TensorType};
     use rand::SeedableRng;
     use rand::rngs::SmallRng;
 
@@ -39,7 +47,7 @@ mod tests {
             let mut graph = Graph::new();
             let declare = |(tensor, name)| graph.input(name, TensorType::of(tensor)).unwrap();
             let values: Vec<_> = inputs.iter().zip(["q", "k", "v", "bias"]).map(declare).collect();
-            let result = graph.apply(Op::Attention { scale: 0.3f32.into(), zero_masked_rows: false }, &values).unwrap();
+            let result = graph.apply(Op::Attention(Attention { has_bias: bias.is_some(), ..Attention::new(0.3) }), &values).unwrap();
             graph.output("y", result);
             assert_eq!(assert_matches_evaluator(&graph, &inputs).steps.len(), 1);
         }

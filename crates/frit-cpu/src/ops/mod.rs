@@ -80,7 +80,7 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::QuantizedMatMul(format) => quantized::prepare_matmul(program, step, format, loader)?,
         Op::Dequantize(_) => Some(Box::new(quantized::bind_dequantize)),
         Op::ByteMatMul => Some(matmul::prepare_bytes(program, step, loader)?),
-        &Op::Attention { scale, zero_masked_rows } => attention::prepare(step, scale, zero_masked_rows),
+        &Op::Attention(settings) => attention::prepare(step, settings),
 
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => conv::prepare(program, step, loader)?,
 

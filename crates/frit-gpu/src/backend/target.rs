@@ -75,7 +75,7 @@ fn takes_epilogue(op: &Op) -> bool {
 fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
     match op {
         Op::MatMul | Op::Attention { .. } => {
-            position == 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
+            position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
         }
         Op::QuantizedMatMul(_) if position == 0 => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
         Op::QuantizedMatMul(_) | Op::Dequantize(_) => view.is_dense() && view.offset == 0,

@@ -142,7 +142,7 @@ pub fn lower(
         Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),
         Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),
         Op::Pool { kind, taps, window } => windows::pool(l, *kind, taps, window),
-        Op::Attention { scale, zero_masked_rows } => attention::attention(l, *scale, *zero_masked_rows),
+        Op::Attention(settings) => attention::attention(l, *settings),
         op => match General::of(op) {
             Some(general) => user::general(l, general),
             None => bail!(Unsupported, "there is no GPU kernel for {}", op.name()),

@@ -3,6 +3,7 @@
 //! It is the oracle for every back end, folds constants, and runs rare operators on rare types. Floats are combined in
 //! `f64` and rounded once; integers are exact, and wrap to their type.
 
+mod attention;
 mod control;
 mod elementwise;
 mod functions;
@@ -252,9 +253,7 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
             quantized::quantized_matmul(format, [a, blocks], grid, out, clock)
         }
         (Op::Dequantize(format), [blocks]) => quantized::dequantize(format, blocks, out, clock),
-        (&Op::Attention { scale, zero_masked_rows }, [q, k, v, bias @ ..]) => {
-            products::attention([q, k, v], bias.first(), scale.to_f64(), zero_masked_rows, out, clock)
-        }
+        (Op::Attention(settings), _) => attention::attention(settings, inputs, out, clock),
         (Op::Conv { window, groups } | Op::ConvTranspose { window, groups }, [x, w]) => {
             let transposed = matches!(op, Op::ConvTranspose { .. });
             let taps = windows::Taps::new(x, &w.shape()[1..w.rank() - 1], window, transposed, sizes)?;

@@ -1,27 +1,26 @@
-//! Matrix products and attention.
+//! Matrix products.
 
-use super::reductions::softmax_in_place;
 use super::walk::{Clock, offset_of, repeating_strides};
 use super::wide::{Reader, Wide, Writer, add_scaled, scratch};
 use crate::{Result, Tensor};
 
 /// A stack of matrices whose axes of length 1 repeat.
-struct Matrices<'a> {
+pub(super) struct Matrices<'a> {
     reader: Reader<'a>,
     strides: Vec<isize>,
-    rows: usize,
-    columns: usize,
+    pub rows: usize,
+    pub columns: usize,
 }
 
 impl<'a> Matrices<'a> {
-    fn new(tensor: &'a Tensor) -> Self {
+    pub fn new(tensor: &'a Tensor) -> Self {
         let (shape, rank) = (tensor.shape(), tensor.rank());
         let (rows, columns) = (shape[rank - 2], shape[rank - 1]);
         Self { reader: Reader::new(tensor), strides: repeating_strides(shape), rows, columns }
     }
 
     /// The matrix at row-major `position` in `batch`, as a function of row and column.
-    fn matrix<W: Wide>(&self, position: usize, batch: &[usize]) -> impl Fn(usize, usize) -> W {
+    pub fn matrix<W: Wide>(&self, position: usize, batch: &[usize]) -> impl Fn(usize, usize) -> W {
         let (reader, start) = (self.reader, offset_of(position, batch, &self.strides));
         let (down, across) = (self.strides[batch.len()] as usize, self.strides[batch.len() + 1] as usize);
         move |row, column| reader.get(start + row * down + column * across)
@@ -29,14 +28,14 @@ impl<'a> Matrices<'a> {
 }
 
 /// Fills a row-major matrix that has `columns` columns.
-fn load<W: Wide>(matrix: &mut [W], columns: usize, element: impl Fn(usize, usize) -> W) {
+pub(super) fn load<W: Wide>(matrix: &mut [W], columns: usize, element: impl Fn(usize, usize) -> W) {
     for (row, values) in matrix.chunks_exact_mut(columns.max(1)).enumerate() {
         values.iter_mut().enumerate().for_each(|(column, value)| *value = element(row, column));
     }
 }
 
 /// `sums = factors × matrix`, where the matrix is row-major.
-fn row_product<W: Wide>(sums: &mut [W], factors: &[W], matrix: &[W]) {
+pub(super) fn row_product<W: Wide>(sums: &mut [W], factors: &[W], matrix: &[W]) {
     sums.fill(W::default());
     factors.iter().zip(matrix.chunks_exact(sums.len().max(1))).for_each(|(&factor, row)| add_scaled(sums, factor, row));
 }
@@ -86,42 +85,6 @@ pub(super) fn byte_matmul(
                 None => writer.set(at, i128::from(sum)),
             }
             clock.tick(depth + 1)?;
-        }
-    }
-    Ok(())
-}
-
-pub(super) fn attention(
-    operands: [&Tensor; 3],
-    bias: Option<&Tensor>,
-    scale: f64,
-    zero_masked_rows: bool,
-    out: &mut Tensor,
-    clock: &mut Clock,
-) -> Result<()> {
-    let batch = out.shape()[..out.rank() - 2].to_vec();
-    let ([q, k, v], bias, mut writer) = (operands.map(Matrices::new), bias.map(Matrices::new), Writer::new(out)?);
-    let buffer = |count| scratch::<f64>(count, clock.limits);
-    let (mut keys, mut values) = (buffer(k.rows * k.columns)?, buffer(v.rows * v.columns)?);
-    let (mut query, mut weights, mut sums) = (buffer(q.columns)?, buffer(k.rows)?, buffer(v.columns)?);
-    for position in 0..batch.iter().product() {
-        let (queries, key) = (q.matrix(position, &batch), k.matrix(position, &batch));
-        let bias = bias.as_ref().map(|bias| bias.matrix::<f64>(position, &batch));
-        load(&mut keys, k.rows, |row, column| key(column, row));
-        load(&mut values, v.columns, v.matrix(position, &batch));
-        for row in 0..q.rows {
-            load(&mut query, q.columns, |_, column| queries(row, column));
-            row_product(&mut weights, &query, &keys);
-            for (column, score) in weights.iter_mut().enumerate() {
-                *score = scale * *score + bias.as_ref().map_or(0.0, |bias| bias(row, column));
-            }
-            softmax_in_place(&mut weights, false);
-            if zero_masked_rows && weights.iter().any(|weight| weight.is_nan()) {
-                weights.fill(0.0);
-            }
-            row_product(&mut sums, &weights, &values);
-            writer.set_all((position * q.rows + row) * v.columns, &sums);
-            clock.tick(keys.len() + values.len())?;
         }
     }
     Ok(())

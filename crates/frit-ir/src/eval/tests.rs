@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use half::f16;
 
 use super::*;
-use crate::{Binary, Dim, Element, Error, ErrorKind, Expr, PadMode, Reduction, Results, Unary, Window};
+use crate::{Attention, Binary, Dim, Element, Error, ErrorKind, Expr, PadMode, Reduction, Results, Unary, Window, ZeroRows};
 
 const NAN: f32 = f32::NAN;
 const INF: f32 = f32::INFINITY;
@@ -221,8 +221,25 @@ fn matmul_broadcasts_and_crosses_panels() {
 fn attention_handles_masked_rows() {
     let (q, k, v) = (tensor(&[2, 1], &[2f32, 1.0]), tensor(&[2, 1], &[0.0, 3f32.ln()]), tensor(&[2, 1], &[4f32, 8.0]));
     let inputs = [q, k, v, tensor(&[2, 1], &[0.0, -INF])];
-    close(&run(Op::Attention { scale: 0.5f32.into(), zero_masked_rows: true }, &inputs), &[7.0, 0.0]);
-    close(&run(Op::Attention { scale: 0.5f32.into(), zero_masked_rows: false }, &inputs), &[7.0, NAN]);
+    let masked = |zero_rows| Op::Attention(Attention { zero_rows, has_bias: true, ..Attention::new(0.5) });
+    close(&run(masked(ZeroRows::Masked), &inputs), &[7.0, 0.0]);
+    close(&run(masked(ZeroRows::None), &inputs), &[7.0, NAN]);
+
+    let [_, k, v, bias] = inputs;
+    let inputs = [tensor(&[2, 1], &[NAN, NAN]), k, v, bias];
+    close(&run(masked(ZeroRows::Masked), &inputs), &[NAN, 0.0]);
+    close(&run(masked(ZeroRows::Nan), &inputs), &[0.0, 0.0]);
+}
+
+#[test]
+fn attention_sees_only_its_key_ranges() {
+    let (q, k) = (tensor(&[3, 1], &[2f32; 3]), tensor(&[3, 1], &[0.0, 3f32.ln(), NAN]));
+    let inputs = |last: f32| [q.clone(), k.clone(), tensor(&[3, 1], &[4.0, 8.0, last]), tensor(&[3, 1], &[-5, 1, 2])];
+    let causal = Attention { has_ends: true, ..Attention::new(0.5) };
+    close(&run(Op::Attention(causal), &inputs(NAN)), &[NAN, 4.0, 7.0]);
+    close(&run(Op::Attention(Attention { zero_rows: ZeroRows::Masked, ..causal }), &inputs(NAN)), &[0.0, 4.0, 7.0]);
+    let filled = Attention { outside: f32::MIN.into(), mask_level: f32::MIN.into(), ..causal };
+    close(&run(Op::Attention(filled), &inputs(3.0)), &[5.0, 4.0, 7.0]);
 }
 
 #[test]

@@ -1,9 +1,9 @@
-//! Attention with one key in each lane, for decoding.
+//! Flash attention with one key in each lane, for decoding. The method is known as flash decoding.
 //!
 //! There may be fewer heads than threads, so the keys are cut into chunks whose results a second phase merges. The
 //! chunks depend only on the number of keys.
 
-use super::{Head, LINE, Problem, weight};
+use super::{Head, LINE, Problem, Redo, biased, weight, within};
 use crate::axes::pieces;
 use crate::kernel::carve;
 use crate::tile::{self, Rows, Strip};
@@ -39,19 +39,20 @@ impl FewQueries {
 
     /// # Safety
     /// As for [`crate::Kernel::run`], and so for all methods here.
-    pub unsafe fn run(&self, problem: &Problem, task: Task<'_>) {
+    pub unsafe fn run(&self, problem: &Problem, task: Task<'_>, redo: Redo<'_>) {
         let shared = |chunk: usize| task.shared.cast::<f32>().wrapping_add(chunk * self.partial_len);
         let [panel, scores, bias, partial] = carve(task.scratch, self.scratch);
         let head = problem.head(task.operands, if task.phase == 0 { task.index / self.chunks } else { task.index });
-        // SAFETY: the caller's promise. Each task has its own part of the shared memory.
+        // SAFETY: the head is one of the operands', the scratch memory is cut as `new` sized it, and each task has its own
+        // part of the shared memory.
         unsafe {
             if self.chunks == 1 {
                 self.attend(problem, &head, 0, [panel, scores, bias], partial);
-                self.merge(problem, &head, partial);
+                self.merge(problem, &head, partial, redo);
             } else if task.phase == 0 {
                 self.attend(problem, &head, task.index % self.chunks, [panel, scores, bias], shared(task.index));
             } else {
-                self.merge(problem, &head, shared(task.index * self.chunks));
+                self.merge(problem, &head, shared(task.index * self.chunks), redo);
             }
         }
     }
@@ -60,10 +61,16 @@ impl FewQueries {
     unsafe fn attend(&self, problem: &Problem, head: &Head, chunk: usize, scratch: [*mut f32; 3], partial: *mut f32) {
         let Problem { isa, queries, depth, width, .. } = *problem;
         let ([copy, scores, bias], stride) = (scratch, self.chunk_keys);
-        let first_key = problem.keys.min(chunk * stride);
-        let keys = stride.min(problem.keys - first_key);
-        // SAFETY: the caller's promise.
+        let [start, end] = [chunk, chunk + 1].map(|chunk| problem.keys.min(chunk * stride));
+        let statistics_of = |query: usize| partial.wrapping_add((query + 1) * self.row_len - 2).cast::<[f32; 2]>();
+        // SAFETY: the keys are rows of the head and no more than a chunk's, for which the scratch memory was sized.
         unsafe {
+            let seen = within(&problem.span(head, 0..queries).any, &(start..end));
+            let (first_key, keys) = (start + seen.start, seen.len());
+            if keys == 0 {
+                partial.write_bytes(0, self.partial_len);
+                return (0..queries).for_each(|query| statistics_of(query).write([f32::MIN, 0.0]));
+            }
             let left = Rows::Strided { start: head.query.start, stride: head.query.strides[0] };
             for (key, count) in pieces(keys, isa.panel_columns()) {
                 let panel = head.key.transposed().block([0, first_key + key], [depth, count]).to_panel(isa, copy);
@@ -76,8 +83,9 @@ impl FewQueries {
             }
             for query in 0..queries {
                 let (scores, bias) = (scores.add(query * stride), bias.add(query * stride));
-                let statistics = dispatch!(isa, |s| weigh(s, scores, problem.scale, bias, keys));
-                partial.add((query + 1) * self.row_len - 2).cast::<[f32; 2]>().write(statistics);
+                let own = within(&problem.keys_of(head, query), &(first_key..first_key + keys));
+                (0..own.start).chain(own.end..keys).for_each(|key| bias.add(key).write(f32::NEG_INFINITY));
+                statistics_of(query).write(dispatch!(isa, |s| weigh(s, problem, scores, bias, keys)));
             }
             let weights = Rows::Strided { start: scores, stride: stride as isize };
             for (column, count) in pieces(width, isa.panel_columns()) {
@@ -89,13 +97,16 @@ impl FewQueries {
     }
 
     /// Combines the results of a head's chunks in the first one, and writes them out.
-    unsafe fn merge(&self, problem: &Problem, head: &Head, partials: *mut f32) {
-        // SAFETY: the caller's promise.
+    unsafe fn merge(&self, problem: &Problem, head: &Head, partials: *mut f32, redo: Redo<'_>) {
+        // SAFETY: the results of all the head's chunks are written, and only this task uses them now.
         let partials = unsafe { std::slice::from_raw_parts_mut(partials, self.chunks * self.partial_len) };
         let (first, others) = partials.split_at_mut(self.partial_len);
         let (largest_at, total_at) = (self.row_len - 2, self.row_len - 1);
         for (query, row) in first.chunks_exact_mut(self.row_len).enumerate() {
             for other in others.chunks_exact(self.row_len).skip(query).step_by(problem.queries) {
+                if other[total_at] == 0.0 {
+                    continue;
+                }
                 let largest = row[largest_at].max(other[largest_at]);
                 let (own, theirs) = ((row[largest_at] - largest).exp(), (other[largest_at] - largest).exp());
                 for (sum, addend) in row[..problem.width].iter_mut().zip(other) {
@@ -103,10 +114,14 @@ impl FewQueries {
                 }
                 (row[largest_at], row[total_at]) = (largest, row[total_at] * own + other[total_at] * theirs);
             }
-            let total = row[total_at];
+            let (total, mut is_sound) = (row[total_at], row[largest_at] > problem.least_score());
             for (column, sum) in row[..problem.width].iter().enumerate() {
-                // SAFETY: the caller's promise.
-                unsafe { *head.out.at(query, column) = if total > 0.0 { sum / total } else { problem.masked_result } };
+                is_sound &= (sum / total).is_finite();
+                // SAFETY: this is an element of the output that only this task writes.
+                unsafe { *head.out.at(query, column) = sum / total };
+            }
+            if !is_sound {
+                redo(head, query);
             }
         }
     }
@@ -117,12 +132,13 @@ impl FewQueries {
 /// # Safety
 /// Both rows must have `keys` elements, padded to whole vectors.
 #[inline(always)]
-unsafe fn weigh<S: Simd>(s: S, scores: *mut f32, scale: f32, bias: *const f32, keys: usize) -> [f32; 2] {
+unsafe fn weigh<S: Simd>(s: S, problem: &Problem, scores: *mut f32, bias: *const f32, keys: usize) -> [f32; 2] {
     let (mut largest, mut total) = (s.splat(f32::MIN), s.zero());
-    // SAFETY: the caller's promise.
+    // SAFETY: both rows have whole vectors up to the last key.
     unsafe {
         for key in (0..keys).step_by(S::LANES) {
-            let score = s.add(s.mul(s.load(scores.add(key)), s.splat(scale)), s.load(bias.add(key)));
+            let product = s.mul(s.load(scores.add(key)), s.splat(problem.scale));
+            let score = biased(s, product, s.load(bias.add(key)), problem.mask_level);
             let score = s.select(s.first_lanes(keys - key), score, s.splat(f32::NEG_INFINITY));
             s.store(scores.add(key), score);
             largest = s.max(largest, score);

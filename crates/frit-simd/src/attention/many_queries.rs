@@ -1,4 +1,4 @@
-//! Attention with one query in each lane.
+//! Flash attention with one query in each lane.
 //!
 //! Everything is transposed: scores are `key × queryᵀ` and results are `valueᵀ × weights`. So both products have a
 //! panel of queries on their right, and the softmax needs no sum or maximum across lanes.
@@ -8,13 +8,12 @@ use std::ops::Range;
 
 use super::products::{Mixture, Scores, padded_width};
 use super::upcoming::Upcoming;
-use super::{Head, LINE, Matrix, Problem, weight, weights};
-use crate::axes::pieces;
+use super::{Head, LINE, Matrix, Problem, Redo, Span, weight, weights, within};
 use crate::cache::l2_bytes;
 use crate::kernel::carve;
 use crate::pack::MatrixBlock;
 use crate::tile::steps::Product;
-use crate::tile::{self, TILE_ROWS};
+use crate::tile::{self, Storage, TILE_ROWS};
 use crate::{Simd, Task, dispatch};
 
 /// About how many scores exist at a time: half of a first-level cache.
@@ -58,6 +57,10 @@ struct State {
     totals: *mut f32,
     /// One row: what the latest block's largest scores make of the earlier weights.
     shrink: *mut f32,
+    /// Two rows of `i32`: the starts and the ends of the key ranges, if there are any.
+    bounds: [*mut f32; 2],
+    /// The keys that the panel sees.
+    span: *mut Span,
 }
 
 impl ManyQueries {
@@ -82,7 +85,7 @@ impl ManyQueries {
         let group_panels = panels.div_ceil(groups);
 
         let copy_strides = [depth, width].map(|row| row.next_multiple_of(LINE) | LINE);
-        let state_len = ((depth + padded_width(width) + 3) * columns).next_multiple_of(LINE);
+        let state_len = LINE + ((depth + padded_width(width) + 5) * columns).next_multiple_of(LINE);
         // The scores' memory has room for a last whole tile, and also stages the results on their way out.
         let scores = ((block_keys + TILE_ROWS).max(copy_strides[1]) * columns).next_multiple_of(LINE);
         let scratch = [group_panels * state_len, scores, block_keys * copy_strides[0], block_keys * copy_strides[1]];
@@ -95,8 +98,8 @@ impl ManyQueries {
         boundary(group)..boundary(group + 1)
     }
 
-    /// What a task touches once it has taken in the keys before `key`. Its thread most likely takes the next task too.
-    fn upcoming(&self, problem: &Problem, task: &Task<'_>, head: &Head, key: usize) -> [Option<MatrixBlock>; 4] {
+    /// What a task touches next, when it has the keys `left` to go. Its thread most likely takes the next task too.
+    fn upcoming(&self, problem: &Problem, task: &Task<'_>, head: &Head, left: Range<usize>) -> [Option<MatrixBlock>; 4] {
         let Problem { queries, keys, depth, width, .. } = *problem;
         let keys_of = |matrix: Matrix, first: usize, columns| {
             Some(matrix.block([first, 0], [self.block_keys.min(keys - first), columns]))
@@ -106,8 +109,8 @@ impl ManyQueries {
             let [first, end] = [panels.start, panels.end].map(|panel| queries.min(panel * problem.isa.panel_columns()));
             Some(matrix.block([first, 0], [end - first, columns]))
         };
-        if key < keys {
-            return [keys_of(head.key, key, depth), keys_of(head.value, key, width), None, None];
+        if !left.is_empty() {
+            return [keys_of(head.key, left.start, depth), keys_of(head.value, left.start, width), None, None];
         }
         let (out, index) = (queries_of(head.out, task.index, width), task.index + 1);
         if index == self.groups * problem.heads.count() {
@@ -119,15 +122,15 @@ impl ManyQueries {
 
     /// # Safety
     /// As for [`crate::Kernel::run`].
-    pub unsafe fn run(&self, problem: &Problem, task: Task<'_>) {
-        let Problem { isa, queries, keys, depth, width, .. } = *problem;
+    pub unsafe fn run(&self, problem: &Problem, task: Task<'_>, redo: Redo<'_>) {
+        let Problem { isa, queries, depth, width, .. } = *problem;
         let (head, group) = (problem.head(task.operands, task.index / self.groups), task.index % self.groups);
         let (stride, [states, scores, key_copy, value_copy]) = (isa.panel_columns(), carve(task.scratch, self.scratch));
         let panels = self.panels(problem, group);
         let states = panels.clone().enumerate().map(|(slot, panel)| {
-            let start = states.wrapping_add(slot * self.state_len).cast();
-            let [scaled, sums, largest, totals, shrink] =
-                carve(start, [depth, padded_width(width), 1, 1, 1].map(|rows| rows * stride));
+            let span = states.wrapping_add(slot * self.state_len);
+            let [scaled, sums, largest, totals, shrink, starts, ends] =
+                carve(span.wrapping_add(LINE).cast(), [depth, padded_width(width), 1, 1, 1, 1, 1].map(|rows| rows * stride));
             let first_query = panel * stride;
             State {
                 first_query,
@@ -138,15 +141,20 @@ impl ManyQueries {
                 largest,
                 totals,
                 shrink,
+                bounds: [starts, ends],
+                span: span.cast(),
             }
         });
-        let key_copy = Matrix { start: key_copy, strides: [self.copy_strides[0] as isize, 1] };
-        let value_copy = Matrix { start: value_copy, strides: [self.copy_strides[1] as isize, 1] };
+        let key_copy = Matrix { start: key_copy, storage: Storage::F32, strides: [self.copy_strides[0] as isize, 1] };
+        let value_copy = Matrix { start: value_copy, storage: Storage::F32, strides: [self.copy_strides[1] as isize, 1] };
 
         // SAFETY: every block lies within the operands, and the scratch memory was sized for its copy.
         unsafe {
             states.clone().for_each(|state| state.start(problem, &head));
-            for (first_key, count) in pieces(keys, self.block_keys) {
+            let seen = problem.span(&head, panels.start * stride..queries.min(panels.end * stride)).any;
+            // Blocks start at the same keys for any task, so that the order of a sum does not depend on the threads.
+            for first_key in (seen.start - seen.start % self.block_keys..seen.end).step_by(self.block_keys) {
+                let count = self.block_keys.min(seen.end - first_key);
                 // Rows of a merged projection are often a multiple of 1 kB apart, and would evict each other.
                 head.key.block([first_key, 0], [count, depth]).copy_to(isa, key_copy.start, self.copy_strides[0]);
                 head.value.block([first_key, 0], [count, width]).copy_to(isa, value_copy.start, self.copy_strides[1]);
@@ -159,14 +167,14 @@ impl ManyQueries {
                     );
                     dot.interleave(value_copy.start, self.copy_strides[1], count, width);
                 }
-                let blocks = self.upcoming(problem, &task, &head, first_key + count);
+                let blocks = self.upcoming(problem, &task, &head, first_key + count..seen.end);
                 let upcoming = &mut Upcoming::new(blocks, panels.len() * count.div_ceil(TILE_ROWS));
                 for state in states.clone() {
                     let bias = head.bias.map(|bias| Matrix { start: bias.at(state.first_query, first_key), ..bias });
-                    state.attend(problem, [key_copy, value_copy], bias, count, scores, upcoming);
+                    state.attend(problem, [key_copy, value_copy], bias, first_key..first_key + count, scores, upcoming);
                 }
             }
-            states.for_each(|state| state.finish(problem, &head, scores));
+            states.for_each(|state| state.finish(problem, &head, scores, redo));
         }
     }
 }
@@ -176,10 +184,16 @@ impl State {
     /// As for [`crate::Kernel::run`], and so for all methods here.
     unsafe fn start(self, problem: &Problem, head: &Head) {
         let queries = head.query.transposed().block([0, self.first_query], [problem.depth, self.queries]);
-        // A bias can't be brought to base two as well: the common mask `f32::MIN` would become minus infinity.
-        let scale = if problem.has_bias { problem.scale } else { problem.scale * LOG2_E };
-        // SAFETY: the caller's promise.
+        let scale = problem.scale * unit(problem);
+        // SAFETY: the queries are rows of the head, and the state has a lane in each row for each, and room for a span.
         unsafe {
+            self.span.write(problem.span(head, self.first_query..self.first_query + self.queries));
+            for lane in (0..self.stride).filter(|_| problem.has_ranges()) {
+                let keys = problem.keys_of(head, self.first_query + lane.min(self.queries - 1));
+                for (row, bound) in self.bounds.into_iter().zip([keys.start, keys.end]) {
+                    row.add(lane).cast::<i32>().write(bound as i32);
+                }
+            }
             queries.copy_to(problem.isa, self.scaled, self.stride);
             self.sums.write_bytes(0, padded_width(problem.width) * self.stride);
             dispatch!(problem.isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
@@ -196,37 +210,41 @@ impl State {
         }
     }
 
-    /// Takes in `count` more keys and their values.
+    /// Takes in a block of keys and their values.
     unsafe fn attend(
         self,
         problem: &Problem,
         [key, value]: [Matrix; 2],
         bias: Option<Matrix>,
-        count: usize,
+        block: Range<usize>,
         scores: *mut f32,
         upcoming: &mut Upcoming,
     ) {
         let Problem { isa, depth, width, pairs, .. } = *problem;
         let (vectors, per_word) = (self.queries.div_ceil(isa.lanes()), if pairs.is_some() { 2 } else { 1 });
-        // SAFETY: the caller's promise. The padding lanes of every row hold numbers, and are never written out.
+        // SAFETY: the copies and `scores` have a row for each key of the block, and the bias a column. The padding lanes of
+        // every row hold numbers, and are never written out.
         unsafe {
-            let live = match bias {
-                Some(bias) => {
-                    if bias.strides[0] != 0 {
-                        bias.transposed().block([0, 0], [count, self.queries]).copy_to(isa, scores, self.stride);
-                    }
-                    dispatch!(isa, |s| self.unmasked_keys(s, bias, count, scores))
+            let span = self.span.read();
+            let mut live = within(&span.any, &block);
+            if let Some(bias) = bias.filter(|_| !live.is_empty()) {
+                if bias.strides[0] != 0 {
+                    bias.transposed().block([0, 0], [live.end, self.queries]).copy_to(isa, scores, self.stride);
                 }
-                None => 0..count,
-            };
+                live = dispatch!(isa, |s| self.unmasked_keys(s, bias, live.clone(), scores));
+            }
             if live.is_empty() {
                 return;
             }
             let first = live.start - live.start % per_word;
             let (scores, count) = (scores.add(first * self.stride), live.end - first);
             let (keys, key_stride, depth) = (key.at(first, 0), key.strides[0] as usize, depth.div_ceil(per_word));
-            let (queries, has_bias) = (self.scaled, bias.is_some());
-            Scores { keys, key_stride, count, depth, queries, scores, has_bias, upcoming }.compute(isa, pairs, vectors);
+            let (queries, mask_level) = (self.scaled, bias.map(|_| problem.mask_level));
+            Scores { keys, key_stride, count, depth, queries, scores, mask_level, upcoming }.compute(isa, pairs, vectors);
+            let scored = block.start + first..block.start + live.end;
+            if scored.start < span.all.start || scored.end > span.all.end {
+                dispatch!(isa, |s| self.mask_ranges(s, scored.clone(), scores));
+            }
 
             match bias {
                 Some(_) => dispatch!(isa, |s| self.weigh_all::<_, false>(s, scores, count)),
@@ -242,21 +260,39 @@ impl State {
         }
     }
 
-    /// The keys from the first to the last that some query attends to. `rows` has a row of bias for each key, or
+    /// Makes a score negative infinity where its key is outside its query's range. `rows` has a row for each key.
+    #[inline(always)]
+    unsafe fn mask_ranges<S: Simd>(self, s: S, keys: Range<usize>, rows: *mut f32) {
+        for lane in (0..self.queries).step_by(S::LANES) {
+            // SAFETY: each row of bounds and of scores is a whole panel wide.
+            unsafe {
+                // Counted from the first key, a bound that matters is small enough to be exact as a float.
+                let first = s.splat_i32(keys.start as i32);
+                let start = s.to_f32(s.sub_i32(s.to_bits(s.load(self.bounds[0].add(lane))), first));
+                let end = s.to_f32(s.sub_i32(s.to_bits(s.load(self.bounds[1].add(lane))), first));
+                for row in 0..keys.len() {
+                    let (key, at) = (s.splat(row as f32), rows.add(row * self.stride + lane));
+                    let is_seen = s.mask_and(s.le(start, key), s.lt(key, end));
+                    s.store(at, s.select(is_seen, s.load(at), s.splat(f32::NEG_INFINITY)));
+                }
+            }
+        }
+    }
+
+    /// The keys of `live` from the first to the last that some query attends to. `rows` has a row of bias for each key, or
     /// is given one here if all queries have the same bias.
     #[inline(always)]
-    unsafe fn unmasked_keys<S: Simd>(self, s: S, bias: Matrix, count: usize, rows: *mut f32) -> Range<usize> {
-        // SAFETY: the caller's promise.
+    unsafe fn unmasked_keys<S: Simd>(self, s: S, bias: Matrix, mut live: Range<usize>, rows: *mut f32) -> Range<usize> {
+        // SAFETY: up to the end of `live`, the bias has a column and `rows` a panel-wide row for each key.
         unsafe {
             if bias.strides[0] == 0 {
-                for key in 0..count {
+                for key in 0..live.end {
                     let value = s.splat(bias.at(0, key).read_unaligned());
                     for lane in (0..self.stride).step_by(S::LANES) {
                         s.store(rows.add(key * self.stride + lane), value);
                     }
                 }
             }
-            let mut live = 0..count;
             while !live.is_empty() && self.is_masked(s, rows.add((live.end - 1) * self.stride)) {
                 live.end -= 1;
             }
@@ -270,7 +306,7 @@ impl State {
     #[inline(always)]
     unsafe fn is_masked<S: Simd>(self, s: S, bias: *const f32) -> bool {
         for lane in (0..self.queries).step_by(S::LANES) {
-            // SAFETY: the caller's promise.
+            // SAFETY: both rows are a whole panel wide.
             let (bias, largest) = unsafe { (s.load(bias.add(lane)), s.load(self.largest.add(lane))) };
             let counts = s.mask_not(s.lt(bias, s.sub(largest, s.splat(MASK_MARGIN))));
             if s.any(s.mask_and(counts, s.first_lanes(self.queries - lane))) {
@@ -284,7 +320,7 @@ impl State {
     #[inline(always)]
     unsafe fn weigh_all<S: Simd, const BINARY: bool>(self, s: S, scores: *mut f32, keys: usize) {
         let mut lane = 0;
-        // SAFETY: the caller's promise.
+        // SAFETY: each call's vectors start at lanes that have queries, and so lie within the panel.
         unsafe {
             while lane + S::LANES < self.queries {
                 self.weigh::<S, 2, BINARY>(s, lane, scores, keys);
@@ -308,7 +344,7 @@ impl State {
     ) {
         let stride = tile::tile_vectors::<S>() * S::LANES;
         let at = |rows: *mut f32, row: usize, v: usize| rows.wrapping_add(row * stride + lane + v * S::LANES);
-        // SAFETY: the caller's promise.
+        // SAFETY: `scores` has `keys` rows, at least one, and they and the state's rows have `N` vectors from `lane` on.
         unsafe {
             let mut before = [s.zero(); N];
             for v in 0..N {
@@ -352,32 +388,47 @@ impl State {
         }
     }
 
-    /// Divides the sums by the weights' totals, and writes them out.
-    unsafe fn finish(self, problem: &Problem, head: &Head, staging: *mut f32) {
-        let Problem { isa, width, masked_result, .. } = *problem;
+    /// Divides the sums by the weights' totals, and writes them out. A query whose result is in doubt is done again.
+    unsafe fn finish(self, problem: &Problem, head: &Head, staging: *mut f32, redo: Redo<'_>) {
+        let (Problem { isa, width, .. }, doubts) = (*problem, self.shrink);
         let results = MatrixBlock::of_f32(self.sums, [self.queries, width], [1, self.stride as isize]);
-        // SAFETY: the caller's promise.
+        let least = problem.least_score();
+        // The queries were scaled first here. If the model scales last, its products overflow at scores of about this.
+        let most = f32::MAX / 2.0 * (problem.settings.factors()[1].abs() * unit(problem)).min(1.0);
+        // SAFETY: the state's rows are a whole panel wide, `staging` has room for its results, and only this task
+        // writes these rows of the output.
         unsafe {
             dispatch!(isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
-                let total = s.load(self.totals.add(lane));
-                let (factor, attends) = (s.div(s.splat(1.0), total), s.lt(s.zero(), total));
+                let factor = s.div(s.splat(1.0), s.load(self.totals.add(lane)));
+                let largest = s.load(self.largest.add(lane));
+let mut is_sound = s.mask_and(s.lt(s.splat(least), largest), s.lt(largest, s.splat(most)));
                 for row in 0..width {
                     let at = self.sums.add(row * self.stride + lane);
-                    s.store(at, s.select(attends, s.mul(s.load(at), factor), s.splat(masked_result)));
+                    let result = s.mul(s.load(at), factor);
+                    is_sound = s.mask_and(is_sound, s.le(s.abs(result), s.splat(f32::MAX)));
+                    s.store(at, result);
                 }
+                s.store(doubts.add(lane), s.select(is_sound, s.zero(), s.splat(1.0)));
             });
             if let (Ok(stride), 1, 0) = (head.out.strides[0].try_into(), head.out.strides[1], width % isa.lanes()) {
-                return results.copy_to(isa, head.out.at(self.first_query, 0), stride);
-            }
-            let stride = width.next_multiple_of(LINE);
-            results.copy_to(isa, staging, stride);
-            for query in 0..self.queries {
-                for column in 0..width {
-                    *head.out.at(self.first_query + query, column) = *staging.add(query * stride + column);
+                results.copy_to(isa, head.out.at(self.first_query, 0), stride);
+            } else {
+                let stride = width.next_multiple_of(LINE);
+                results.copy_to(isa, staging, stride);
+                for query in 0..self.queries {
+                    for column in 0..width {
+                        *head.out.at(self.first_query + query, column) = *staging.add(query * stride + column);
+                    }
                 }
             }
+            (0..self.queries).filter(|&lane| *doubts.add(lane) != 0.0).for_each(|lane| redo(head, self.first_query + lane));
         }
     }
+}
+
+/// What scores are multiplied by. A bias can't be brought to base two: the mask `f32::MIN` would become minus infinity.
+fn unit(problem: &Problem) -> f32 {
+    if problem.settings.has_bias { 1.0 } else { LOG2_E }
 }
 
 #[inline(always)]

@@ -1,5 +1,8 @@
-//! Scaled dot-product attention in `f32`, without the matrix of scores.
+//! Flash attention: scaled dot-product attention in `f32`, with an online softmax in place of the matrix of scores.
+//!
+//! See Dao, "FlashAttention-2" (2023). Blocks of keys outside the queries' key ranges are skipped.
 
+mod exact;
 mod few_queries;
 mod many_queries;
 mod products;
@@ -8,11 +11,15 @@ mod tests;
 mod upcoming;
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use frit_ir::AttentionOperands;
 
 use crate::axes::Axes;
+use crate::kernel::carve;
 use crate::math::exp2_nonpositive_each;
 use crate::pack::MatrixBlock;
-use crate::tile::PairDot;
+use crate::tile::{PairDot, Storage};
 use crate::{Fault, Isa, Kernel, Layout, Simd, Task};
 use few_queries::FewQueries;
 use many_queries::ManyQueries;
@@ -20,31 +27,28 @@ use many_queries::ManyQueries;
 /// The elements of a cache line.
 const LINE: usize = 16;
 
-/// The operands of `softmax(scale * query × keyᵀ + bias) × value`.
+/// The operands that an attention may have, with its output.
+const ROLES: usize = 7;
+
+/// An attention at one set of sizes.
 ///
 /// All views have the same batch axes and any strides. A stride of zero broadcasts, which is how groups of heads
 /// share their keys and values.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionSpec<'a> {
-    /// `[batch.., queries, depth]`.
-    pub query: &'a Layout,
-    /// `[batch.., keys, depth]`.
-    pub key: &'a Layout,
-    /// `[batch.., keys, width]`.
-    pub value: &'a Layout,
-    /// `[batch.., queries, keys]`. A key that it masks out may be skipped, along with any NaN that it holds.
-    pub bias: Option<&'a Layout>,
+    /// What is computed.
+    pub settings: frit_ir::Attention,
+    /// The inputs that the settings announce, with no axis of length 1 left to broadcast.
+    pub inputs: AttentionOperands<&'a Layout>,
+    /// The types of the keys and of the values. The other floats are `f32`.
+    pub storages: [Storage; 2],
     /// `[batch.., queries, width]`.
     pub out: &'a Layout,
-    /// The factor on the products of queries and keys.
-    pub scale: f32,
-    /// Whether a query whose softmax is NaN, as when all its scores are minus infinity, gives zeros.
-    pub zero_masked_rows: bool,
     /// Whether the two products may round their operands to bf16, where that is faster. All else stays in `f32`.
     pub allows_bf16: bool,
 }
 
-/// Attention, a block of keys at a time.
+/// Flash attention, a block of keys at a time.
 #[derive(Debug)]
 pub struct Attention {
     problem: Problem,
@@ -61,18 +65,18 @@ enum Method {
 #[derive(Debug)]
 struct Problem {
     isa: Isa,
-    /// The batch axes of the query, the key, the value, the bias and the output.
+    /// The batch axes of the query, the key, the value, the bias, the starts, the ends and the output.
     heads: Axes,
     queries: usize,
     keys: usize,
     depth: usize,
     width: usize,
     /// The strides of the last two axes, in the same order.
-    strides: [[isize; 2]; 5],
-    has_bias: bool,
+    strides: [[isize; 2]; ROLES],
+    storages: [Storage; 2],
+    settings: frit_ir::Attention,
     scale: f32,
-    /// What a query whose softmax is NaN gives.
-    masked_result: f32,
+    mask_level: f32,
     /// What multiplies pairs of bf16 numbers, if they are allowed. Few queries wait for memory, and never use it.
     pairs: Option<PairDot>,
 }
@@ -81,20 +85,22 @@ struct Problem {
 #[derive(Clone, Copy)]
 struct Matrix {
     start: *mut f32,
+    storage: Storage,
     strides: [isize; 2],
 }
 
 impl Matrix {
     fn at(self, row: usize, column: usize) -> *mut f32 {
-        self.start.wrapping_offset(row as isize * self.strides[0] + column as isize * self.strides[1])
+        let elements = row as isize * self.strides[0] + column as isize * self.strides[1];
+        self.start.wrapping_byte_offset(elements * self.storage.size() as isize)
     }
 
     fn transposed(self) -> Self {
-        Self { start: self.start, strides: [self.strides[1], self.strides[0]] }
+        Self { strides: [self.strides[1], self.strides[0]], ..self }
     }
 
     fn block(self, [row, column]: [usize; 2], shape: [usize; 2]) -> MatrixBlock {
-        MatrixBlock::of_f32(self.at(row, column), shape, self.strides)
+        MatrixBlock { storage: self.storage, ..MatrixBlock::of_f32(self.at(row, column), shape, self.strides) }
     }
 }
 
@@ -103,19 +109,91 @@ struct Head {
     key: Matrix,
     value: Matrix,
     bias: Option<Matrix>,
+    /// The starts and the ends of the key ranges, which are `i32`.
+    bounds: [Option<Matrix>; 2],
     out: Matrix,
+}
+
+/// Computes a query of a head again, by [`exact::attend`].
+type Redo<'a> = &'a dyn Fn(&Head, usize);
+
+/// The keys that some queries see.
+#[derive(Clone)]
+struct Span {
+    /// From the first to the last that any of them sees.
+    any: Range<usize>,
+    /// Those that all of them see. It may end before it starts.
+    all: Range<usize>,
+}
+
+/// The part of `range` that lies in `block`, counted from the block's start.
+fn within(range: &Range<usize>, block: &Range<usize>) -> Range<usize> {
+    let [start, end] = [range.start, range.end].map(|key| key.clamp(block.start, block.end) - block.start);
+    start..end.max(start)
 }
 
 impl Problem {
     fn head(&self, operands: &[*mut u8], index: usize) -> Head {
-        let offsets: [isize; 5] = self.heads.offsets(index);
-        let matrix = |role: usize, operand: usize| Matrix {
-            start: operands[operand].wrapping_offset(offsets[role]).cast(),
-            strides: self.strides[role],
+        let offsets: [isize; ROLES] = self.heads.offsets(index);
+        let mut next = 0;
+        let mut matrix = |role: usize| {
+            let storage = if matches!(role, 1 | 2) { self.storages[role - 1] } else { Storage::F32 };
+            let start = operands[next].wrapping_offset(offsets[role]).cast();
+            next += 1;
+            Matrix { start, storage, strides: self.strides[role] }
         };
-        let (bias, out) = (self.has_bias.then(|| matrix(3, 3)), matrix(4, operands.len() - 1));
-        Head { query: matrix(0, 0), key: matrix(1, 1), value: matrix(2, 2), bias, out }
+        Head {
+            query: matrix(0),
+            key: matrix(1),
+            value: matrix(2),
+            bias: self.settings.has_bias.then(|| matrix(3)),
+            bounds: [self.settings.has_starts.then(|| matrix(4)), self.settings.has_ends.then(|| matrix(5))],
+            out: matrix(6),
+        }
     }
+
+    /// A query whose largest score is no more than this is done again.
+    fn least_score(&self) -> f32 {
+        self.settings.outside_counts_below().unwrap_or(f32::NEG_INFINITY)
+    }
+
+    fn has_ranges(&self) -> bool {
+        self.settings.has_starts || self.settings.has_ends
+    }
+
+    /// The keys that a query sees. Whatever its bounds hold, they are rows of the head.
+    ///
+    /// # Safety
+    /// `head` must be this problem's, with `query` among its rows.
+    #[inline]
+    unsafe fn keys_of(&self, head: &Head, query: usize) -> Range<usize> {
+        // SAFETY: the bounds have an `i32` for each query.
+        let read = |bounds: Matrix| unsafe { bounds.at(query, 0).cast::<i32>().read_unaligned() }.max(0) as usize;
+        let end = head.bounds[1].map_or(self.keys, read).min(self.keys);
+        head.bounds[0].map_or(0, read).min(end)..end
+    }
+
+    /// # Safety
+    /// `head` must be this problem's, with `queries` among its rows.
+    unsafe fn span(&self, head: &Head, queries: Range<usize>) -> Span {
+        let mut span = Span { any: 0..self.keys, all: 0..self.keys };
+        if self.has_ranges() {
+            span.any = self.keys..0;
+            for query in queries {
+                // SAFETY: it is a row of the head.
+                let Range { start, end } = unsafe { self.keys_of(head, query) };
+                span.any = span.any.start.min(start)..span.any.end.max(end);
+                span.all = span.all.start.max(start)..span.all.end.min(end);
+            }
+        }
+        span
+    }
+}
+
+/// `product` with its bias added, or replaced by it if that is a mask.
+#[inline(always)]
+fn biased<S: Simd>(s: S, product: S::F32, bias: S::F32, mask_level: f32) -> S::F32 {
+    s.select(s.le(bias, s.splat(mask_level)), bias, s.add(product, bias))
 }
 
 /// The weights of `N` vectors of scores, given by how far each lies below the largest score so far. `BINARY` scores
@@ -139,45 +217,61 @@ fn weight<S: Simd, const BINARY: bool>(s: S, score: S::F32, largest: S::F32) -> 
 }
 
 impl Attention {
-    /// The operands are the query, the key, the value, the bias if there is one, and the output.
+    /// The operands are the query, the key, the value, the other inputs that the settings announce, and the output.
     ///
     /// # Panics
-    /// If the shapes do not agree.
+    /// If the shapes do not agree, or the inputs are not those that the settings announce.
     pub fn new(isa: Isa, spec: &AttentionSpec<'_>, threads: usize) -> Self {
         let rank = spec.out.rank();
         let (batch, last) = (&spec.out.shape[..rank - 2], rank - 1);
         let (mut queries, width) = (spec.out.shape[last - 1], spec.out.shape[last]);
-        let (keys, depth) = (spec.key.shape[last - 1], spec.key.shape[last]);
-        let no_bias = Layout { shape: [batch, &[queries, keys]].concat(), strides: vec![0; rank] };
-        let layouts = [spec.query, spec.key, spec.value, spec.bias.unwrap_or(&no_bias), spec.out];
-        let shapes = [[queries, depth], [keys, depth], [keys, width], [queries, keys], [queries, width]];
-        for (layout, shape) in layouts.iter().zip(shapes) {
-            assert!(layout.shape[..rank - 2] == *batch && layout.shape[rank - 2..] == shape);
+        let (settings, AttentionOperands { q, k, v, bias, starts, ends }) = (spec.settings, spec.inputs);
+        let announced = [settings.has_bias, settings.has_starts, settings.has_ends];
+        assert_eq!([bias, starts, ends].map(|input| input.is_some()), announced);
+        let (keys, depth) = (k.shape[last - 1], k.shape[last]);
+        let absent = |columns| Layout { shape: [batch, &[queries, columns]].concat(), strides: vec![0; rank] };
+        let (no_bias, no_bounds) = (absent(keys), absent(1));
+        let [starts, ends] = [starts, ends].map(|bounds| bounds.unwrap_or(&no_bounds));
+        let layouts = [q, k, v, bias.unwrap_or(&no_bias), starts, ends, spec.out];
+        let rows = [queries, keys, keys, queries, queries, queries, queries];
+        let columns = [depth, depth, width, keys, 1, 1, width];
+        for (role, layout) in layouts.iter().enumerate() {
+            assert!(layout.shape[..rank - 2] == *batch && layout.shape[rank - 2..] == [rows[role], columns[role]]);
         }
 
-        let mut heads = Axes::new(batch, &layouts.map(|layout| (layout, size_of::<f32>())), |_| true);
+        let mut sized = layouts.map(|layout| (layout, size_of::<f32>()));
+        (sized[1].1, sized[2].1) = (spec.storages[0].size(), spec.storages[1].size());
+        let mut heads = Axes::new(batch, &sized, |_| true);
         let mut strides = layouts.map(|layout| [layout.strides[last - 1], layout.strides[last]]);
         // In decoding, the heads that share keys and values become the queries of one head, which reads them once.
         let group = heads.as_slice().iter().rposition(|axis| axis.strides[1..3] == [0, 0]);
         if queries == 1 && group.is_some() {
             let axis = heads.take(group);
             queries = axis.len;
-            for role in [0, 3, 4] {
+            for role in [0, 3, 4, 5, 6] {
                 strides[role][0] = axis.strides[role] / size_of::<f32>() as isize;
             }
         }
 
-        let masked_result = if spec.zero_masked_rows || keys == 0 { 0.0 } else { f32::NAN };
-        let (has_bias, scale) = (spec.bias.is_some(), spec.scale);
+        let ([scale, mask_level], storages) = ([settings.scale, settings.mask_level].map(|x| x.to_f64() as f32), spec.storages);
         let pairs = PairDot::detect(isa).filter(|_| spec.allows_bf16);
         let problem =
-            Problem { isa, heads, queries, keys, depth, width, strides, has_bias, scale, masked_result, pairs };
+            Problem { isa, heads, queries, keys, depth, width, strides, storages, settings, scale, mask_level, pairs };
         let method = if 2 * queries <= isa.lanes() {
             Method::Few(FewQueries::new(&problem))
         } else {
             Method::Many(ManyQueries::new(&problem, threads))
         };
         Self { problem, method }
+    }
+}
+
+impl Method {
+    fn scratch(&self) -> [usize; 4] {
+        match self {
+            Self::Few(method) => method.scratch,
+            Self::Many(method) => method.scratch,
+        }
     }
 }
 
@@ -200,11 +294,7 @@ impl Kernel for Attention {
     }
 
     fn scratch_bytes(&self) -> usize {
-        let elements: usize = match &self.method {
-            Method::Few(method) => method.scratch.iter().sum(),
-            Method::Many(method) => method.scratch.iter().sum(),
-        };
-        elements * size_of::<f32>()
+        (self.method.scratch().iter().chain(&exact::scratch(&self.problem))).sum::<usize>() * size_of::<f32>()
     }
 
     fn shared_bytes(&self) -> usize {
@@ -217,21 +307,26 @@ impl Kernel for Attention {
     fn describe(&self) -> String {
         let isa = self.problem.isa;
         match &self.method {
-            Method::Few(method) => format!("{isa} attention, keys across lanes, chunks of {} keys", method.chunk_keys),
+            Method::Few(method) => format!("{isa} flash attention, keys across lanes, chunks of {} keys", method.chunk_keys),
             Method::Many(method) => {
                 let queries = self.problem.queries.min(method.group_panels * isa.panel_columns());
                 let rounding = if self.problem.pairs.is_some() { ", multiplied in bf16" } else { "" };
-                format!("{isa} attention, queries across lanes, blocks of {queries}x{}{rounding}", method.block_keys)
+                format!("{isa} flash attention, queries across lanes, blocks of {queries}x{}{rounding}", method.block_keys)
             }
         }
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        let [_, rest] = carve(task.scratch, [self.method.scratch().iter().sum(), 0]);
+        // SAFETY: the operands have the layouts of the spec, and the scratch memory has room for the method and then
+        // for the exact path. A method names only queries of its own task.
         unsafe {
+            let redo = |head: &Head, query| {
+                exact::attend(&self.problem, head, query, carve(rest.cast(), exact::scratch(&self.problem)));
+            };
             match &self.method {
-                Method::Few(method) => method.run(&self.problem, task),
-                Method::Many(method) => method.run(&self.problem, task),
+                Method::Few(method) => method.run(&self.problem, task, &redo),
+                Method::Many(method) => method.run(&self.problem, task, &redo),
             }
         }
         Ok(())

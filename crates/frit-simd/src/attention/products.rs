@@ -2,6 +2,7 @@
 //!
 //! Both work on copies in scratch memory, whose rows of queries are a whole panel wide. Depths count words.
 
+use super::biased;
 use super::upcoming::Upcoming;
 use crate::Simd;
 use crate::tile::steps::{Product, Step};
@@ -15,7 +16,7 @@ pub(super) fn padded_width(width: usize) -> usize {
     width.next_multiple_of(2).max(LOW_ROWS)
 }
 
-/// `scores = keys × queries`, plus what `scores` holds if `has_bias`. It writes whole tiles of rows.
+/// `scores = keys × queries`, biased by what `scores` holds if there is a `mask_level`. It writes whole tiles of rows.
 pub(super) struct Scores<'a> {
     pub keys: *const f32,
     pub key_stride: usize,
@@ -23,7 +24,7 @@ pub(super) struct Scores<'a> {
     pub depth: usize,
     pub queries: *const f32,
     pub scores: *mut f32,
-    pub has_bias: bool,
+    pub mask_level: Option<f32>,
     pub upcoming: &'a mut Upcoming,
 }
 
@@ -55,7 +56,7 @@ unsafe fn advance<P: Step, const ROWS: usize, const VECTORS: usize>(
 ) {
     let s = step.token();
     let mut columns = [s.zero(); VECTORS];
-    // SAFETY: the caller's promise.
+    // SAFETY: each left row has a word, and `right` has `VECTORS` vectors.
     unsafe {
         for v in 0..VECTORS {
             columns[v] = s.load(right.add(v * P::Token::LANES));
@@ -80,22 +81,22 @@ impl Product for Scores<'_> {
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
     unsafe fn run<P: Step, const VECTORS: usize>(self, step: P) {
         let (s, at) = (step.token(), at::<P::Token>);
-        let Self { key_stride, count, depth, queries, has_bias, upcoming, .. } = self;
+        let Self { key_stride, count, depth, queries, mask_level, upcoming, .. } = self;
         for first in (0..count).step_by(TILE_ROWS) {
             upcoming.prefetch_some();
             // Beyond the last key, it is taken again.
             let keys: [_; TILE_ROWS] =
                 std::array::from_fn(|r| self.keys.wrapping_add((first + r).min(count - 1) * key_stride));
             let (mut sums, scores) = ([[s.zero(); VECTORS]; TILE_ROWS], self.scores.wrapping_add(at(first, 0)));
-            // SAFETY: the caller's promise.
+            // SAFETY: each key has `depth` words and the queries as many rows. The scores have room for a last whole tile.
             unsafe {
                 for k in 0..depth {
                     advance(step, &mut sums, |r| keys[r].add(k), queries.add(at(k, 0)));
                 }
-                if has_bias {
+                if let Some(mask_level) = mask_level {
                     for r in 0..TILE_ROWS {
                         for v in 0..VECTORS {
-                            sums[r][v] = s.add(sums[r][v], s.load(scores.add(at(r, v))));
+                            sums[r][v] = biased(s, sums[r][v], s.load(scores.add(at(r, v))), mask_level);
                         }
                     }
                 }
@@ -117,7 +118,7 @@ impl Mixture {
     unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(&self, step: P, first: usize) {
         let (s, at) = (step.token(), at::<P::Token>);
         let (mut sums, out) = ([[s.zero(); VECTORS]; ROWS], self.sums.wrapping_add(at(first, 0)));
-        // SAFETY: the caller's promise.
+        // SAFETY: the values and the weights have `depth` rows, and the values' are padded to the width of the sums.
         unsafe {
             for k in 0..self.depth {
                 let values = self.values.add(k * self.value_stride + first);
@@ -138,7 +139,7 @@ impl Product for Mixture {
     unsafe fn run<P: Step, const VECTORS: usize>(self, step: P) {
         let low_tiles = [0, 2, 1][self.width % TILE_ROWS / 2];
         let high_rows = self.width - low_tiles * LOW_ROWS;
-        // SAFETY: the caller's promise, and the tiles cover the rows exactly.
+        // SAFETY: the tiles cover the rows of the sums exactly.
         unsafe {
             for first in (0..high_rows).step_by(TILE_ROWS) {
                 self.tile::<P, TILE_ROWS, VECTORS>(step, first);

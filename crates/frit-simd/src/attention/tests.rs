@@ -1,3 +1,5 @@
+use frit_ir::{Graph, Limits, Op, Tensor, TensorType, ZeroRows, eval};
+
 use super::*;
 use crate::views::{View, assert_close};
 
@@ -6,17 +8,30 @@ struct Case {
     key: View,
     value: View,
     bias: Option<View>,
+    /// The starts and the ends of the key ranges, as the bits of `i32`s.
+    bounds: Vec<View>,
     out: View,
-    zero_masked_rows: bool,
+    settings: frit_ir::Attention,
+}
+
+fn tensor<T: frit_ir::Element>(view: &View, element: fn(f32) -> T) -> Tensor {
+    let elements = view.cells().map(|(head, row, column)| element(view.values[view.position(head, row, column)]));
+    Tensor::new(&view.layout.shape, elements.collect()).unwrap()
+}
+
+/// Sets the columns `columns` of a row of one head.
+fn plant(view: &mut View, row: usize, columns: Range<usize>, value: f32) {
+    for column in columns {
+        let position = view.position(0, row, column);
+        view.values[position] = value;
+    }
 }
 
 impl Case {
-    const SCALE: f32 = 0.7;
-
     fn dense(batch: &[usize], [queries, keys, depth, width]: [usize; 4]) -> Self {
         let view = |seed, rows, columns| View::dense(seed, &[batch, &[rows, columns]].concat());
         let (query, key, value) = (view(1, queries, depth), view(2, keys, depth), view(3, keys, width));
-        Self { query, key, value, bias: None, out: view(4, queries, width), zero_masked_rows: false }
+        Self { query, key, value, bias: None, bounds: Vec::new(), out: view(4, queries, width), settings: frit_ir::Attention::new(0.7) }
     }
 
     /// Gives one head a bias, with a row for each query or else one for all.
@@ -31,55 +46,55 @@ impl Case {
         self
     }
 
-    fn expected(&self) -> Vec<f32> {
-        let &[.., keys, depth] = &self.key.layout.shape[..] else { unreachable!() };
-        let (mut out, mut weights) = (self.out.values.clone(), Vec::new());
-        for (head, query, column) in self.out.cells() {
-            if column == 0 {
-                let score = |key| {
-                    let product: f64 =
-                        (0..depth).map(|i| self.query.get(head, query, i) * self.key.get(head, key, i)).sum();
-                    product * f64::from(Self::SCALE) + self.bias.as_ref().map_or(0.0, |bias| bias.get(head, query, key))
-                };
-                let scores: Vec<f64> = (0..keys).map(score).collect();
-                let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-                let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
-                let zeroed = self.zero_masked_rows && total.is_nan();
-                weights =
-                    scores.iter().map(|score| if zeroed { 0.0 } else { (score - largest).exp() / total }).collect();
-            }
-            let sum: f64 =
-                weights.iter().enumerate().map(|(key, weight)| weight * self.value.get(head, key, column)).sum();
-            out[self.out.position(head, query, column)] = sum as f32;
+    /// Gives each query of one head a range of keys.
+    fn with_ranges(mut self, range: impl Fn(i32) -> [i32; 2]) -> Self {
+        let queries = self.query.layout.shape[0];
+        let side = |side: usize| View {
+            values: (0..queries).map(|query| f32::from_bits(range(query as i32)[side] as u32)).collect(),
+            layout: Layout::dense(&[queries, 1]),
+        };
+        self.bounds = vec![side(0), side(1)];
+        self
+    }
+
+    fn expected(&self, settings: frit_ir::Attention) -> Vec<f32> {
+        let floats = [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).map(|view| tensor(view, |x| x));
+        let inputs: Vec<_> = floats.chain(self.bounds.iter().map(|view| tensor(view, |x| x.to_bits() as i32))).collect();
+        let mut graph = Graph::new();
+        let declare = |(position, input)| graph.input(format!("x{position}"), TensorType::of(input)).unwrap();
+        let operands: Vec<_> = inputs.iter().enumerate().map(declare).collect();
+        let result = graph.apply(Op::Attention(settings), &operands).unwrap();
+        graph.output("y", result);
+        let (results, mut out) = (eval::evaluate(&graph, &inputs, &Limits::default()).unwrap(), self.out.values.clone());
+        for ((head, query, column), result) in self.out.cells().zip(results[0].scalars()) {
+            out[self.out.position(head, query, column)] = result.to_f64() as f32;
         }
         out
     }
 
+    /// Checks it against the reference interpreter, and gives the number of NaNs in the result.
     #[track_caller]
-    fn check(&self) {
-        let spec = AttentionSpec {
-            query: &self.query.layout,
-            key: &self.key.layout,
-            value: &self.value.layout,
-            bias: self.bias.as_ref().map(|bias| &bias.layout),
-            out: &self.out.layout,
-            scale: Self::SCALE,
-            zero_masked_rows: self.zero_masked_rows,
-            allows_bf16: false,
-        };
-        let inputs: Vec<&View> = [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).collect();
-        let expected = self.expected();
+    fn check(&self) -> usize {
+        let (has_bias, has_ranges) = (self.bias.is_some(), !self.bounds.is_empty());
+        let settings = frit_ir::Attention { has_bias, has_starts: has_ranges, has_ends: has_ranges, ..self.settings };
+        let views: Vec<&View> = [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).chain(&self.bounds).collect();
+        let inputs = settings.operands(views.iter().map(|view| &view.layout)).unwrap();
+        let spec = AttentionSpec { settings, inputs, storages: [Storage::F32; 2], out: &self.out.layout, allows_bf16: false };
+        // Huge results are compared by their sign, and by whether they are finite.
+        let tamed = |values: Vec<f32>| Vec::from_iter(values.into_iter().map(|x| if x.is_finite() { x.clamp(-9.0, 9.0) } else { x.clamp(-99.0, 99.0) }));
+        let expected = tamed(self.expected(settings));
         for isa in Isa::for_tests() {
-            let found = self.out.written_by(&inputs, |threads| Attention::new(isa, &spec, threads));
-            assert_close(&found, &expected, 5e-6, &format!("{isa} {spec:?}"));
+            let found = self.out.written_by(&views, |threads| Attention::new(isa, &spec, threads));
+            assert_close(&tamed(found), &expected, 5e-6, &format!("{isa} {spec:?}"));
 
             let rounding = |threads| Attention::new(isa, &AttentionSpec { allows_bf16: true, ..spec }, threads);
             if rounding(1).describe().contains("bf16") {
                 // Each score has the rounding of `depth` products of two numbers of eight bits.
                 let tolerance = 6e-3 + 2e-3 * (*self.key.layout.shape.last().unwrap() as f32).sqrt();
-                assert_close(&self.out.written_by(&inputs, rounding), &expected, tolerance, &format!("bf16 {spec:?}"));
+                assert_close(&tamed(self.out.written_by(&views, rounding)), &expected, tolerance, &format!("bf16 {spec:?}"));
             }
         }
+        expected.iter().filter(|result| result.is_nan()).count()
     }
 }
 
@@ -96,10 +111,9 @@ fn awkward_sizes_match_a_plain_softmax() {
 #[test]
 fn bf16_is_used_only_when_allowed_and_for_many_queries() {
     for (queries, allows_bf16) in [(40, true), (40, false), (2, true)] {
-        let Case { query, key, out, .. } = &Case::dense(&[], [queries, 9, 8, 8]);
-        let (query, key, out) = (&query.layout, &key.layout, &out.layout);
-        let spec =
-            AttentionSpec { query, key, value: key, bias: None, out, scale: 1.0, zero_masked_rows: false, allows_bf16 };
+        let Case { query, key, out, settings, .. } = &Case::dense(&[], [queries, 9, 8, 8]);
+        let (inputs, out) = (settings.operands([&query.layout, &key.layout, &key.layout]).unwrap(), &out.layout);
+        let spec = AttentionSpec { settings: *settings, inputs, storages: [Storage::F32; 2], out, allows_bf16 };
         let description = Attention::new(Isa::Emulated(crate::simd::Emulated), &spec, 1).describe();
         assert_eq!(description.contains("bf16"), allows_bf16 && queries > 2);
     }
@@ -117,7 +131,7 @@ fn any_strides_and_shared_heads() {
             let view = |seed, rows, columns, order| View::random(seed, &[2, heads, rows, columns], order, 3);
             let (query, key, value) = (view(1, queries, 20, query), view(2, keys, 20, key), view(3, keys, 16, value));
             let (bias, out) = (Some(view(4, queries, keys, bias)), view(5, queries, 16, out));
-            Case { query, key, value, bias, out, zero_masked_rows: false }.check();
+            Case { query, key, value, bias, out, ..Case::dense(&[], [1; 4]) }.check();
         }
     }
 }
@@ -133,9 +147,11 @@ fn masks_behave_as_in_a_softmax() {
         (false, |_, _| false),
     ];
     for (per_query, allows) in masks {
-        for (masked, zero_masked_rows) in [(f32::NEG_INFINITY, false), (f32::NEG_INFINITY, true), (f32::MIN, true)] {
+        let hidden = f32::NEG_INFINITY;
+        for (masked, zero_rows) in [(hidden, ZeroRows::None), (hidden, ZeroRows::Masked), (f32::MIN, ZeroRows::Masked)] {
             for queries in [2, 70] {
-                let case = Case { zero_masked_rows, ..Case::dense(&[], [queries, 300, 8, 8]) };
+                let mut case = Case::dense(&[], [queries, 300, 8, 8]);
+                case.settings.zero_rows = zero_rows;
                 case.with_bias(per_query, |query, key| if allows(query, key) { 0.5 } else { masked }).check();
             }
         }
@@ -144,10 +160,77 @@ fn masks_behave_as_in_a_softmax() {
 
 #[test]
 fn nan_and_infinite_scores_spoil_only_their_query() {
-    for (odd, zero_masked_rows) in [(f32::NAN, false), (f32::NAN, true), (f32::INFINITY, false)] {
+    for (odd, zero_rows) in [(f32::NAN, ZeroRows::Masked), (f32::NAN, ZeroRows::Nan), (f32::INFINITY, ZeroRows::None)] {
         for (queries, at) in [(2, 0), (2, 299), (20, 0), (20, 150), (20, 299)] {
-            let case = Case { zero_masked_rows, ..Case::dense(&[], [queries, 300, 8, 8]) };
-            case.with_bias(true, |query, key| if (query, key) == (1, at) { odd } else { 0.0 }).check();
+            let mut case = Case::dense(&[], [queries, 300, 8, 8]);
+            case.settings.zero_rows = zero_rows;
+            let nans = case.with_bias(true, |query, key| if (query, key) == (1, at) { odd } else { 0.0 }).check();
+            assert_eq!(nans, if zero_rows == ZeroRows::Nan { 0 } else { 8 });
         }
+    }
+}
+
+#[test]
+fn queries_see_only_their_key_ranges() {
+    let ranges: [fn(i32) -> [i32; 2]; 5] = [
+        |query| [0, query + 1],
+        |query| [query * 4 - 30, query * 4 + 201],
+        |query| [query / 50 * 111, query / 50 * 111 + 111],
+        |query| [query * 37 % 600, query * 53 % 700],
+        |_| [i32::MIN, 263],
+    ];
+    for range in ranges {
+        for queries in [1, 3, 150] {
+            let mut case = Case::dense(&[], [queries, 531, 8, 8]).with_ranges(range);
+            let plain = case.settings;
+            case.check();
+            // The keys outside count where the range is empty, and also where its scores are low.
+            for fill in [f32::MIN, -3.0] {
+                case.settings = frit_ir::Attention { outside: fill.into(), mask_level: fill.into(), ..plain };
+                assert_eq!(case.check(), 0);
+            }
+            case.settings = frit_ir::Attention { zero_rows: ZeroRows::Masked, ..plain };
+            assert_eq!(case.check(), 0);
+            case.with_bias(queries > 3, |query, key| ((query + key) % 3) as f32).check();
+        }
+    }
+}
+
+#[test]
+fn what_is_hidden_has_no_effect() {
+    for queries in [2, 70] {
+        for odd in [f32::NAN, f32::INFINITY, 3e38] {
+            let spoiled = || {
+                let mut case = Case::dense(&[], [queries, 300, 8, 8]);
+                plant(&mut case.key, 7, 0..8, odd);
+                plant(&mut case.value, 8, 0..8, odd);
+                case
+            };
+            assert_eq!(spoiled().with_ranges(|query| [[0, 7], [9, 290]][query as usize % 2]).check(), 0);
+            for fill in [f32::NEG_INFINITY, f32::MIN, -1e4] {
+                let mut case = spoiled().with_bias(true, |_, key| if matches!(key, 7 | 8) { fill } else { 0.0 });
+                case.settings.mask_level = fill.into();
+                assert_eq!(case.check(), 0);
+            }
+        }
+    }
+}
+
+#[test]
+fn overflow_is_where_the_model_has_it() {
+    for queries in [2, 20] {
+        for (scale, scales_first, nans) in [(1e-3, true, 0), (1e-3, false, 8), (1e20, false, 8)] {
+            let mut case = Case::dense(&[], [queries, 40, 8, 8]);
+            case.settings = frit_ir::Attention { scales_first, ..frit_ir::Attention::new(scale) };
+            let size = if scale < 1.0 { 1e20 } else { 1e10 };
+            plant(&mut case.query, 1, 0..1, size);
+            plant(&mut case.key, 5, 0..1, size);
+            assert_eq!(case.check(), nans);
+        }
+        // The weighted sum of these overflows unless the weights are divided by their total first.
+        let mut case = Case::dense(&[], [queries, 40, 8, 8]);
+        (0..40).for_each(|key| plant(&mut case.value, key, 2..3, 3e38));
+        plant(&mut case.value, 3, 4..5, f32::NEG_INFINITY);
+        assert_eq!(case.check(), 0);
     }
 }

@@ -8,8 +8,10 @@ use crate::simd::prefetch_far;
 #[derive(Clone, Copy)]
 struct Rows {
     next: *const f32,
+    /// In bytes.
     stride: isize,
-    columns: usize,
+    /// The length of a row, in four-byte words.
+    words: usize,
     count: usize,
 }
 
@@ -26,10 +28,11 @@ impl Upcoming {
     /// Deals out the rows of `blocks` over `turns` calls of [`Upcoming::prefetch_some`].
     pub fn new(blocks: [Option<MatrixBlock>; 4], turns: usize) -> Self {
         let matrices = blocks.map(|block| match block.filter(|block| block.column_stride == 1) {
-            Some(MatrixBlock { start, rows, columns, row_stride, .. }) => {
-                Rows { next: start.cast(), stride: row_stride, columns, count: rows }
+            Some(MatrixBlock { start, storage, rows, columns, row_stride, .. }) => {
+                let (stride, words) = (row_stride * storage.size() as isize, columns * storage.size() / 4);
+                Rows { next: start.cast(), stride, words, count: rows }
             }
-            None => Rows { next: std::ptr::null(), stride: 0, columns: 0, count: 0 },
+            None => Rows { next: std::ptr::null(), stride: 0, words: 0, count: 0 },
         });
         let pace = matrices.iter().map(|rows| rows.count).sum::<usize>().div_ceil(turns.max(1));
         Self { matrices, current: 0, pace }
@@ -43,8 +46,8 @@ impl Upcoming {
                 self.current += 1;
                 continue;
             }
-            (0..rows.columns).step_by(LINE).for_each(|column| prefetch_far(rows.next.wrapping_add(column)));
-            (rows.next, rows.count, left) = (rows.next.wrapping_offset(rows.stride), rows.count - 1, left - 1);
+            (0..rows.words).step_by(LINE).for_each(|word| prefetch_far(rows.next.wrapping_add(word)));
+            (rows.next, rows.count, left) = (rows.next.wrapping_byte_offset(rows.stride), rows.count - 1, left - 1);
         }
     }
 }

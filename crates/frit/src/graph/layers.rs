@@ -164,7 +164,8 @@ impl Graph {
         let operands = self.own_all(&[q, k, v].into_iter().chain(bias).collect::<Vec<_>>())?;
         self.build([], |g, []| {
             let operands = g.align(&operands, 2)?;
-            g.apply(Op::Attention { scale: (width as f32).sqrt().recip().into(), zero_masked_rows: false }, &operands)
+            let plain = frit_ir::Attention::new((width as f32).sqrt().recip());
+            g.apply(Op::Attention(frit_ir::Attention { has_bias: bias.is_some(), ..plain }), &operands)
         })
     }
 

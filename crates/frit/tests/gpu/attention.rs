@@ -1,5 +1,5 @@
 use frit_compiler::Precision;
-use frit_ir::{DType, Op, Tensor, Unary};
+use frit_ir::{Attention, DType, Op, Scalar, Tensor, Unary, Value, ZeroRows};
 
 use crate::harness::{Case, assert_ran};
 
@@ -45,7 +45,8 @@ fn case(precision: Precision, shapes: &[Shape]) -> Case {
             let bias = Tensor::new(&[1, m, n], (0..m * n).map(bias).collect()).unwrap();
             inputs.push(case.given(bias, if is_open { &[1, 2] } else { &[] }));
         }
-        case.add(Op::Attention { scale: 0.7f32.into(), zero_masked_rows: d != 32 }, &inputs);
+        let zero_rows = if d == 32 { ZeroRows::None } else { ZeroRows::Masked };
+        case.add(Op::Attention(Attention { zero_rows, has_bias: mask.is_some(), ..Attention::new(0.7) }), &inputs);
     }
     case
 }
@@ -98,4 +99,72 @@ fn attention_on_warps() {
             .check_on_tensor_cores(|device| (device.architecture, device.processors) = (80, 1));
         assert_ran(&reports, "scores on tensor cores");
     }
+}
+
+/// A random matrix of 8 columns, with some elements replaced: each is a row, a column and a value.
+fn planted(case: &mut Case, (dtype, rows): (DType, usize), odd: &[(usize, usize, f32)]) -> Value {
+    let random: Vec<_> = case.random(dtype, &[rows, 8]).scalars().collect();
+    let element = |at: usize| {
+        let own = odd.iter().find(|&&(row, column, _)| at == row * 8 + column);
+        Ok(own.map_or(random[at], |odd| Scalar::from_f64(dtype, odd.2.into())))
+    };
+    case.given(Tensor::from_fn(dtype, &[rows, 8], &Default::default(), element).unwrap(), &[])
+}
+
+/// Key ranges and masks with NaNs under them, and special values in plain sight.
+fn hostile_case(precision: Precision, queries: usize, keys: usize) -> Case {
+    let mut case = case(precision, &[]);
+    (case.is_relative, case.tolerance) = (true, 10.0 * case.tolerance);
+    let (nan, inf, single) = (f32::NAN, f32::INFINITY, DType::F32);
+    let q = planted(&mut case, (single, queries), &[(1, 3, nan)]);
+
+    // A sliding window in a 16-bit cache that is not full. The first query sees nothing.
+    let k = planted(&mut case, (DType::F16, keys), &[(9, 0, nan), (keys - 1, 0, nan)]);
+    let v = planted(&mut case, (DType::BF16, keys), &[(5, 1, nan), (20, 2, inf), (keys - 1, 2, nan)]);
+    let [starts, ends] = [-50, 0].map(|shift| {
+        let bounds = (0..queries).map(|query| (query * (keys - 2) / (queries - 1)) as i32 + shift);
+        case.given(Tensor::new(&[queries, 1], bounds.collect()).unwrap(), &[])
+    });
+    let ranged = Attention { has_starts: true, has_ends: true, ..Attention::new(0.7) };
+    let filled = Attention { outside: (-1e9f32).into(), mask_level: (-1e9f32).into(), ..ranged };
+    for settings in [Attention { zero_rows: ZeroRows::Masked, ..ranged }, filled] {
+        case.add(Op::Attention(settings), &[q, k, v, starts, ends]);
+    }
+
+    // The last query's keys are all masked.
+    let k = planted(&mut case, (single, keys), &[(3, 0, nan), (4, 0, 6e4)]);
+    let v = planted(&mut case, (single, keys), &[(3, 1, nan), (11, 2, -inf)]);
+    for (fill, zero_rows) in [(-inf, ZeroRows::Masked), (-1e4, ZeroRows::Nan)] {
+        let bias = (0..queries * keys).map(|at| if matches!(at % keys, 3 | 4) || at / keys == queries - 1 { fill } else { 0.0 });
+        let bias = case.given(Tensor::new(&[queries, keys], bias.collect()).unwrap(), &[]);
+        let masked = Attention { mask_level: fill.into(), zero_rows, has_bias: true, ..Attention::new(0.7) };
+        case.add(Op::Attention(masked), &[q, k, v, bias]);
+    }
+    case
+}
+
+#[test]
+fn plain_attention_hides_what_is_masked_and_keeps_the_rest() {
+    assert_ran(&hostile_case(Precision::F32, 260, 70).check_as(|device| device.architecture = 0), "in registers");
+    let reports = hostile_case(Precision::F32, 5, 530).check_as(|device| (device.architecture, device.processors) = (0, 8));
+    assert_ran(&reports, "keys split");
+}
+
+#[test]
+fn attention_on_tensor_cores_hides_what_is_masked_and_keeps_the_rest() {
+    let older = |device: &mut frit_gpu::Capabilities| (device.architecture, device.processors) = (80, 1);
+    assert_ran(&hostile_case(Precision::F32, 67, 150).check_on_tensor_cores(older), "in two terms");
+    assert_ran(&hostile_case(Precision::F16, 3, 530).check_on_tensor_cores(|_| ()), "warpgroups, keys split");
+}
+
+#[test]
+fn a_scale_before_the_product_keeps_it_from_overflowing() {
+    let mut case = Case::new();
+    let [q, k, v] = [(); 3].map(|()| planted(&mut case, (DType::F32, 5), &[(2, 0, 1e20)]));
+    case.is_relative = true;
+    for scales_first in [true, false] {
+        case.add(Op::Attention(Attention { scales_first, ..Attention::new(1e-3) }), &[q, k, v]);
+    }
+    case.check();
+    case.check_on_tensor_cores(|_| ());
 }

@@ -106,7 +106,7 @@ fn sixteen_bit_storage_halves_the_weights_and_stays_close() {
             case.graph.apply(Op::Conv { window: window(&[(1, 1, 1, 1); 2]), groups: 1 }, &[image, filters]).unwrap();
         let x = case.graph.unary(Unary::Gelu, x).unwrap();
         let x = case.graph.apply(Op::Normalize { axes: vec![3], epsilon: 1e-5f32.into(), center: true }, &[x]).unwrap();
-        let x = case.graph.apply(Op::Attention { scale: 0.1f32.into(), zero_masked_rows: false }, &[x, x, x]).unwrap();
+        let x = case.graph.apply(Op::Attention(frit_ir::Attention::new(0.1)), &[x, x, x]).unwrap();
         let x = case.graph.matmul(x, w).unwrap();
         case.add(Op::Softmax { axis: 3, log: true }, &[x]);
         assert!(case.check().iter().all(|report| report.weight_bytes == 2 * (32 * 9 * 8 + 32 * 7)));

@@ -74,7 +74,6 @@ fn attention_for_few_queries() {
 }
 
 #[test]
-#[ignore = "a mask is added to the scores"]
 fn attention_for_many_queries() {
     Family::new("queries across lanes", |c| attention(c, 33, 37)).on_gpu("attention").skipping_zeros().check();
 }

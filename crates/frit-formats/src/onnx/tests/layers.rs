@@ -53,7 +53,20 @@ fn shared_key_heads_are_one_attention_and_are_not_copied() {
     let graph = import("q:f32[b,6,m,8] k:f32[b,2,n,8] -> y { y = Attention q k k is_causal=1 ; }").unwrap().graph;
     let attention = graph.nodes().find(|node| matches!(node.op, Op::Attention { .. })).unwrap();
     let types: Vec<_> = attention.inputs.iter().map(|&input| graph.ty(input).to_string()).collect();
-    assert_eq!(types, ["f32[b, 2, 3, m, 8]", "f32[b, 2, 1, n, 8]", "f32[b, 2, 1, n, 8]", "f32[1, 1, 1, m, n]"]);
+    assert_eq!(types, ["f32[b, 2, 3, m, 8]", "f32[b, 2, 1, n, 8]", "f32[b, 2, 1, n, 8]", "i32[1, 1, 1, m, 1]"]);
+}
+
+#[test]
+fn causal_masks_windows_and_lengths_make_no_matrix() {
+    for node in [
+        "Attention x x x is_causal=1 left_window_size=99 q_num_heads=2 kv_num_heads=2",
+        "com.microsoft.MultiHeadAttention x x x _ lengths num_heads=2 unidirectional=1",
+        "com.microsoft.GroupQueryAttention x x x _ _ lengths 32768 num_heads=2 kv_num_heads=2 local_window_size=99",
+    ] {
+        let graph = import(&format!("x:f32[1,32768,32] lengths:i32[1] -> y {{ y = {node} ; }}")).unwrap().graph;
+        let counts = graph.nodes().flat_map(|node| node.outputs()).map(|value| graph.ty(value).count().as_usize().unwrap());
+        assert_eq!(counts.max(), Some(32768 * 32), "{node}");
+    }
 }
 
 #[test]
@@ -84,7 +97,7 @@ fn malformed_attributes_are_refused_by_name() {
         ("AveragePool x kernel_shape=[2,2] dilations=[2,2] strides=[2,2] ceil_mode=1 count_include_pad=1", "overhang"),
         ("com.microsoft.Gelu x approximate=tanh", "attribute \"approximate\" is not supported"),
         ("com.microsoft.QuickGelu x k", "input 1 is not supported"),
-        ("com.microsoft.MultiHeadAttention x x x _ _ _ _ _ 3 num_heads=1", "\"past_sequence_length\" is not supported"),
+        ("com.microsoft.DecoderMaskedMultiHeadAttention x x x _ _ x x num_heads=1", "needs past_present_share_buffer"),
         ("com.microsoft.MatMulNBits x k k weight_prepacked=1", "\"weight_prepacked\" is not supported"),
     ] {
         let message = refusal(&format!("x:f32[1,4,8,8] k:f32[4,4,3,3] -> y {{ y = {node} ; }}"));

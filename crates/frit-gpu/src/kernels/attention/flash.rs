@@ -1,4 +1,4 @@
-//! Attention on tensor cores.
+//! Flash attention on tensor cores. It is for CUDA alone, whose arithmetic on infinities can be trusted.
 //!
 //! A group goes through its keys in *rounds*. Each round multiplies the queries by one tile of keys, and the weights of
 //! the round before by their values. Warpgroups do the second product while they take the exponentials of the first.
@@ -9,7 +9,8 @@ use frit_ir::{DType, Dim, Result};
 
 use super::matrices::{Matrices, Method};
 use super::panels::{Panels, padded, read_padded};
-use super::{Attention, Split, Weight};
+use super::ranges::{Keys, Ranges};
+use super::{Attention, Run, Split, Weight};
 use crate::kernels::context::Context;
 use crate::kernels::operand::Operand;
 use crate::kernels::{Lowering, dividing};
@@ -50,14 +51,19 @@ struct Thread<'a, 'k> {
     batch: Value<'k>,
     /// Two for each block.
     rows: Vec<Row<'k>>,
-    /// The part's first key, and the one after its last.
-    span: (Value<'k>, Value<'k>),
+    ranges: Ranges<'a, 'k>,
+    /// The keys that the group goes through.
+    keys: Keys<'k>,
+    /// Those of them that all its queries see.
+    common: Keys<'k>,
 }
 
 /// A query, which four threads share.
 struct Row<'k> {
     number: Value<'k>,
     is_inside: Value<'k>,
+    /// Those of the group's keys that it sees.
+    keys: Keys<'k>,
     /// The score whose weight is 1. No score so far is more than [`SLACK`] above it.
     largest: Variable<'k>,
     /// Of this thread's weights alone.
@@ -138,8 +144,9 @@ impl Plan {
         let grid = [&split.parts, &attention.batch, &attention.rows.div_ceil(self.rows())];
         l.launch(&name, WARPGROUP, |cx| {
             let [part, batch, tile_row] = cx.split(cx.k.group(), grid);
-            let mut thread =
-                Thread::new(cx, self, attention, [batch, tile_row], split.span(cx, part, &attention.key_count));
+            // Under a causal mask the last queries take longest, so they start first.
+            let tile_row = if attention.has_ranges() { cx.size(grid[2]) - 1 - tile_row } else { tile_row };
+            let mut thread = Thread::new(cx, self, (attention, split), [part, batch, tile_row]);
             thread.attend();
             thread.write(split, part);
             Dim::product(grid)
@@ -151,15 +158,19 @@ impl<'a, 'k> Thread<'a, 'k> {
     fn new(
         cx: &'a Context<'k>,
         plan: Plan,
-        attention: &'a Attention,
-        [batch, tile_row]: [Value<'k>; 2],
-        span: (Value<'k>, Value<'k>),
+        (attention, split): (&'a Attention, &Split),
+        [part, batch, tile_row]: [Value<'k>; 3],
     ) -> Self {
         let (k, Plan { method, dtype, tile, heads, blocks, .. }) = (cx.k, plan);
         let first_row = tile_row * plan.rows() + k.thread() / WARP * (16 * blocks) + k.thread() % WARP / 4;
+        let ranges = Ranges::new(cx, attention);
+        let span = ranges.of_tile(batch, tile_row * plan.rows(), plan.rows());
+        let keys = split.share(cx, attention, part, span.any);
+        let clipped = |seen: Keys<'k>| Keys { end: seen.end.min(keys.end), ..seen };
         let row = |at: usize| Row {
             number: first_row + 8 * at,
             is_inside: cx.is_inside(first_row + 8 * at, &attention.rows, plan.rows()),
+            keys: clipped(ranges.of_query(batch, first_row + 8 * at)),
             // Negative infinity would give NaN when it is subtracted from a masked score.
             largest: k.variable(k.constant(f32::MIN)),
             total: k.variable(k.constant(0f32)),
@@ -180,7 +191,8 @@ impl<'a, 'k> Thread<'a, 'k> {
             sums: variables(padded(heads[1], dtype) / 2, DType::F32),
         };
         let bias = attention.bias.as_ref().map(|bias| cx.operand(bias, dividing(&attention.key_count, 2)));
-        Self { cx, plan, attention, matrices, bias, batch, rows: (0..2 * blocks).map(row).collect(), span }
+        let (rows, common) = ((0..2 * blocks).map(row).collect(), clipped(span.all));
+        Self { cx, plan, attention, matrices, bias, batch, rows, ranges, keys, common }
     }
 
     /// Which of the four threads of its rows this is.
@@ -189,7 +201,7 @@ impl<'a, 'k> Thread<'a, 'k> {
     }
 
     fn attend(&mut self) {
-        let (k, tile, start) = (self.cx.k, self.plan.tile, self.span.0);
+        let (k, tile, start) = (self.cx.k, self.plan.tile, self.keys.start);
         (0..SLOTS - 1).for_each(|round| self.fetch(start + round * tile, k.index(round), round > 0));
         self.matrices.queries = self.read_queries();
         let slot = k.variable(k.index(0));
@@ -208,7 +220,7 @@ impl<'a, 'k> Thread<'a, 'k> {
         };
         self.round(next_slot(start, true), start, false);
         if !self.attention.key_count.is_at_most(&tile.into()) {
-            k.repeat(start + tile, self.span.1, tile, |first_key| {
+            k.repeat(start + tile, self.keys.end, tile, |first_key| {
                 self.round(next_slot(first_key, true), first_key, true)
             });
         }
@@ -218,11 +230,13 @@ impl<'a, 'k> Thread<'a, 'k> {
 
     /// Starts the copies for the round whose keys start at `first_key`.
     fn fetch(&self, first_key: Value<'k>, slot: Value<'k>, has_values: bool) {
-        let (k, matrices, end) = (self.cx.k, &self.matrices, self.span.1);
-        k.when(first_key.lt(end), || matrices.keys.fetch(self.batch, first_key, slot));
+        let (k, matrices, end) = (self.cx.k, &self.matrices, self.keys.end);
+        // The first round runs even for an empty range, and must then find zeros.
+        let bound = if self.attention.has_ranges() { end.max(1) } else { end };
+        k.when(first_key.lt(bound), || matrices.keys.fetch(self.batch, [first_key, end], slot));
         if has_values {
             let earlier = first_key - self.plan.tile;
-            k.when(earlier.lt(end), || matrices.values.fetch(self.batch, earlier, slot));
+            k.when(earlier.lt(bound), || matrices.values.fetch(self.batch, [earlier, end], slot));
         }
         k.commit_copies();
     }
@@ -269,9 +283,15 @@ impl<'a, 'k> Thread<'a, 'k> {
         self.rows.chunks(2).map(block).collect()
     }
 
-    /// Makes the scores of keys past the last negative infinity. Only the last round has any.
-    fn mask(&self, scores: Vec<Value<'k>>, first_key: Value<'k>) -> Vec<Value<'k>> {
+    /// Makes a block's scores negative infinity for keys that their queries do not see. Few rounds have any.
+    fn mask(&self, block: usize, scores: Vec<Value<'k>>, first_key: Value<'k>) -> Vec<Value<'k>> {
         let (cx, tile, count) = (self.cx, self.plan.tile, &self.attention.key_count);
+        if self.attention.has_ranges() {
+            return cx.k.guarded(first_key.lt(self.common.start) | (first_key + tile).gt(self.common.end), &scores, || {
+                let is_seen = |at: usize| self.rows[2 * block + at / 2 % 2].keys.contains(self.key(first_key, at));
+                scores.iter().enumerate().map(|(at, &score)| is_seen(at).select(score, f32::NEG_INFINITY)).collect()
+            });
+        }
         if count.as_usize().is_some_and(|count| count > 0 && count.is_multiple_of(tile)) {
             return scores;
         }
@@ -282,17 +302,21 @@ impl<'a, 'k> Thread<'a, 'k> {
     }
 
     fn round(&self, slot: Value<'k>, first_key: Value<'k>, has_sums: bool) {
-        let (k, matrices, scale) = (self.cx.k, &self.matrices, self.attention.scale);
+        let (k, matrices, &Attention { scale, mask_level, .. }) = (self.cx.k, &self.matrices, self.attention);
         let bias = self.bias.as_ref().map(|bias| self.read_bias(bias, first_key));
         matrices.start(slot, true, has_sums);
         let mut blocks = matrices.await_scores(has_sums);
         for (block, scores) in blocks.iter_mut().enumerate() {
             let scaled = scores.iter().enumerate().map(|(at, &score)| match &bias {
+                Some(bias) if mask_level.is_finite() => {
+                    bias[block][at].le(mask_level).select(bias[block][at], score.fma(scale, bias[block][at]))
+                }
+                // A NaN under a mask of negative infinity is left to the exact path, which keeps this one short.
                 Some(bias) => score.fma(scale, bias[block][at]),
                 None if self.plan.defers_scale => score,
                 None => score * scale,
             });
-            *scores = self.mask(scaled.collect(), first_key);
+            *scores = self.mask(block, scaled.collect(), first_key);
         }
 
         let own = |blocks: &[Vec<Value<'k>>], row: usize| -> Vec<_> {
@@ -345,7 +369,7 @@ impl<'a, 'k> Thread<'a, 'k> {
         let (cx, attention, quarter) = (self.cx, self.attention, self.quarter());
         // Neighbouring threads trade pairs of 16-bit results, so that a row's four threads fill a sector of 32 bytes.
         let lanes = dividing(&attention.columns, 8 / self.plan.dtype.size());
-        let (sink, is_odd) = (split.sink(cx, lanes), (quarter % 2).eq(1));
+        let (sink, is_odd) = (split.sink(cx, attention, part, lanes), (quarter % 2).eq(1));
         for (at, row) in self.rows.iter().enumerate() {
             let weight = Weight { largest: row.largest.get(), total: across_row(row.total.get(), |a, b| a + b) };
             let block = &self.matrices.sums[at / 2];
@@ -359,14 +383,10 @@ impl<'a, 'k> Thread<'a, 'k> {
                 let column = quarter % 2 * 8 + quarter / 2 * 4 + 16 * run;
                 (column, choices.map(|(odd, even)| is_odd.select(odd, even)).to_vec())
             };
-            let runs: Vec<_> = sums.chunks(lanes).enumerate().map(trade).collect();
-            cx.k.when(row.is_inside, || {
-                for (column, sums) in runs {
-                    cx.k.when(cx.is_inside(column, &attention.columns, STEP_BYTES / self.plan.dtype.size()), || {
-                        attention.write(cx, &sink, (part, [self.batch, row.number, column]), (&sums, weight));
-                    });
-                }
-            });
+            let step = STEP_BYTES / self.plan.dtype.size();
+            let run = |(column, sums)| Run { column, is_inside: cx.is_inside(column, &attention.columns, step), sums };
+            let runs: Vec<_> = sums.chunks(lanes).enumerate().map(trade).map(run).collect();
+            cx.k.when(row.is_inside, || attention.write_row((&sink, &self.ranges), [self.batch, row.number], &runs, weight));
         }
     }
 }

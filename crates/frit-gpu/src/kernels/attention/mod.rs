@@ -1,17 +1,24 @@
-//! Attention in tiles. A group takes some queries through the keys, keeping each row's running maximum and sum, so the
-//! scores never reach memory.
+//! Flash attention (Dao, "FlashAttention-2", 2023). A group takes a tile of queries through the keys that they see,
+//! keeping each row's running maximum and sum, so the scores never reach memory.
 //!
-//! With too few queries to fill the device, the keys are split into parts, and a second launch joins the parts' results.
+//! With too few queries to fill the device, the keys are split into parts (split-K, or flash decoding), and a second
+//! launch joins the parts' results.
 
+mod exact;
 mod flash;
 mod matrices;
 mod panels;
+mod ranges;
 mod registers;
 mod scalar;
+mod softmax;
 
 use frit_compiler::View;
-use frit_ir::{DType, Dim, Result, Scalar, ensure};
+use frit_ir::{AttentionOperands, DType, Dim, Result, ensure};
 
+use self::exact::Exact;
+use self::ranges::{Keys, Ranges};
+use self::softmax::{are_finite, exp2};
 use super::context::Context;
 use super::operand::{Operand, Output};
 use super::{Lowering, dividing, stretched};
@@ -26,8 +33,11 @@ struct Attention {
     keys: View,
     values: View,
     bias: Option<View>,
+    /// The starts and the ends of the key ranges.
+    bounds: [Option<View>; 2],
+    settings: frit_ir::Attention,
     scale: f64,
-    zero_masked_rows: bool,
+    mask_level: f32,
     /// The number of batch axes.
     outer: usize,
     batch: Dim,
@@ -42,6 +52,7 @@ struct Split {
     parts: Dim,
     /// The keys of each part but the last, which is a whole number of tiles.
     length: Dim,
+    tile: usize,
     /// With several parts, their sums `[parts, batch, rows, columns]` and their [`Weight`]s `[parts, batch, rows, 2]`.
     partial: Option<[View; 2]>,
 }
@@ -53,22 +64,34 @@ struct Weight<'k> {
     total: Value<'k>,
 }
 
-/// Where a kernel's sums go.
-enum Sink<'a, 'k> {
-    Result(Output<'a, 'k>),
-    Parts([Operand<'a, 'k>; 2]),
+/// Neighbouring sums of a row.
+struct Run<'k> {
+    column: Value<'k>,
+    /// Whether the result has these columns.
+    is_inside: Value<'k>,
+    sums: Vec<Value<'k>>,
 }
 
-pub fn attention(l: &mut Lowering<'_>, scale: Scalar, zero_masked_rows: bool) -> Result<()> {
-    let (inputs, output) = (&l.step.inputs, &l.step.outputs[0]);
-    ensure!(inputs[0].dtype == DType::F32, Unsupported, "there is no GPU kernel for attention in {}", inputs[0].dtype);
+/// Where a kernel's sums go.
+enum Sink<'a, 'k> {
+    Result(Output<'a, 'k>, Box<Exact<'a, 'k>>),
+    /// With the number of the part.
+    Parts([Operand<'a, 'k>; 2], Value<'k>),
+}
+
+pub fn attention(l: &mut Lowering<'_>, settings: frit_ir::Attention) -> Result<()> {
+    let (AttentionOperands { q, k, v, bias, starts, ends }, output) = (settings.operands(&l.step.inputs)?, &l.step.outputs[0]);
+    ensure!(q.dtype == DType::F32, Unsupported, "there is no GPU kernel for attention in {}", q.dtype);
     let (outer, last) = (output.rank() - 2, output.rank() - 1);
-    let [queries, keys, values] = [0, 1, 2].map(|position| stretched(&inputs[position], &output.shape[..outer]));
+    // Keys and values of 16 bits are widened as they are read.
+    let [queries, keys, values] = [q, k, v].map(|view| View { dtype: DType::F32, ..stretched(view, &output.shape[..outer]) });
     let scores = [&output.shape[..last], &keys.shape[outer..last]].concat();
     let attention = Attention {
-        bias: inputs.get(3).map(|bias| stretched(bias, &scores)),
-        scale: scale.to_f64(),
-        zero_masked_rows,
+        bias: bias.map(|bias| stretched(bias, &scores)),
+        bounds: [starts, ends].map(|bounds| bounds.map(|bounds| stretched(bounds, &output.shape[..last]))),
+        settings,
+        scale: settings.scale.to_f64(),
+        mask_level: settings.mask_level.to_f64() as f32,
         outer,
         batch: Dim::product(&output.shape[..outer]),
         rows: output.shape[outer].clone(),
@@ -100,6 +123,10 @@ impl Attention {
         [(0..outer, batch), (outer..outer + 1, row), (outer + 1..outer + 2, column)]
     }
 
+    fn has_ranges(&self) -> bool {
+        self.bounds.iter().any(Option::is_some)
+    }
+
     /// The most parts that take no more than `wanted` groups, if one part takes `groups`.
     fn parts_for(&self, wanted: usize, groups: &Dim) -> Dim {
         Dim::from(wanted).div_floor(groups.maximum(1)).minimum(self.key_count.div_floor(LEAST_PART))
@@ -115,13 +142,13 @@ impl Attention {
     ) -> Result<()> {
         l.choose(wanted, 1, |l, is_whole| {
             if is_whole {
-                return launch(l, &Split { parts: Dim::ONE, length: self.key_count.clone(), partial: None });
+                return launch(l, &Split { parts: Dim::ONE, length: self.key_count.clone(), tile, partial: None });
             }
             let length = self.key_count.div_ceil(tile).div_ceil(wanted.maximum(1)).maximum(1) * tile;
             let parts = self.key_count.div_ceil(&length);
             let partial = [self.columns.clone(), 2.into()]
                 .map(|width| l.scratch(DType::F32, &[parts.clone(), self.batch.clone(), self.rows.clone(), width]));
-            launch(l, &Split { parts, length, partial: Some(partial.clone()) })?;
+            launch(l, &Split { parts, length, tile, partial: Some(partial.clone()) })?;
             self.join(l, &partial, unit)
         })
     }
@@ -137,54 +164,76 @@ impl Attention {
                 let weight = sources[1].read(&[(0..1, part), (1..3, at / cx.divisor(&self.columns))]);
                 let terms = sources[0].read(&[(0..1, part), (1..4, at)]).into_iter().chain([weight[1]]);
                 let (old, new) = (largest.get(), largest.get().fast_max(weight[0]));
-                let [decay, share] = [old, weight[0]].map(|level| ((level - new) * unit).fast_exp2());
+                let [decay, share] = [old, weight[0]].map(|level| exp2(level - new, unit));
                 joined.iter().zip(terms).for_each(|(sum, term)| sum.set(term.fma(share, sum.get() * decay)));
                 largest.set(new);
             });
             let joined: Vec<_> = joined.iter().map(|sum| sum.get()).collect();
-            cx.output(lanes).write_flat(at, &self.normalized(cx, &joined[..lanes], joined[lanes]));
+            let [batch, row, column] = cx.split(at, [&self.batch, &self.rows, &self.columns]);
+            let run = Run { column, is_inside: k.constant(true), sums: joined[..lanes].to_vec() };
+            let (sink, weight) = (self.result(cx, lanes), Weight { largest: largest.get(), total: joined[lanes] });
+            self.write_row((&sink, &Ranges::new(cx, self)), [batch, row], &[run], weight);
         })
     }
 
-    fn normalized<'k>(&self, cx: &Context<'k>, sums: &[Value<'k>], total: Value<'k>) -> Vec<Value<'k>> {
-        let is_zeroed = cx.size(&self.key_count).eq(0) | cx.k.constant(self.zero_masked_rows);
-        let (is_sound, otherwise) = (total.gt(0.0) & !total.is_nan(), is_zeroed.select(total.like(0.0), f32::NAN));
-        sums.iter().map(|&sum| is_sound.select(sum * (total.like(1.0) / total), otherwise)).collect()
+    fn result<'a, 'k>(&'a self, cx: &'a Context<'k>, lanes: usize) -> Sink<'a, 'k> {
+        Sink::Result(cx.output(lanes), Box::new(Exact::new(cx, self, lanes)))
     }
 
-    /// Writes neighbouring sums of a row, which start at `[batch, row, column]`.
-    fn write<'k>(
+    /// Writes a thread's share of a row that the result has. A final result that is not finite is computed again.
+    fn write_row<'k>(
         &self,
-        cx: &Context<'k>,
-        sink: &Sink<'_, 'k>,
-        (part, [batch, row, column]): (Value<'k>, [Value<'k>; 3]),
-        (sums, weight): (&[Value<'k>], Weight<'k>),
+        (sink, ranges): (&Sink<'_, 'k>, &Ranges<'_, 'k>),
+        [batch, row]: [Value<'k>; 2],
+        runs: &[Run<'k>],
+        Weight { largest, total }: Weight<'k>,
     ) {
+        let k = row.builder();
         match sink {
-            Sink::Result(output) => {
-                output.write(&self.position([batch, row, column]), &self.normalized(cx, sums, weight.total));
+            Sink::Result(output, exact) => {
+                let factor = total.like(1.0) / total;
+                let results: Vec<_> = runs.iter().flat_map(|run| &run.sums).map(|&sum| sum * factor).collect();
+                let mut is_sound = total.gt(0.0) & are_finite(&[&results[..], &[total]].concat());
+                if let Some(least) = self.settings.outside_counts_below() {
+                    is_sound = is_sound & largest.gt(least);
+                }
+                let results = k.guarded(!is_sound, &results, || exact.attend([batch, row], ranges.of_query(batch, row), runs));
+                for (run, results) in runs.iter().zip(results.chunks(runs[0].sums.len())) {
+                    k.when(run.is_inside, || output.write(&self.position([batch, row, run.column]), results));
+                }
             }
-            Sink::Parts([partial, weights]) => {
-                let position = [(0..1, part), (1..2, batch), (2..3, row), (3..4, column)];
-                partial.write(&position, sums);
-                cx.k.when(column.eq(0), || weights.write(&position[..3], &[weight.largest, weight.total]));
+            Sink::Parts([partial, weights], part) => {
+                for run in runs {
+                    let position = [(0..1, *part), (1..2, batch), (2..3, row), (3..4, run.column)];
+                    k.when(run.is_inside, || {
+                        partial.write(&position, &run.sums);
+                        k.when(run.column.eq(0), || weights.write(&position[..3], &[largest, total]));
+                    });
+                }
             }
         }
     }
 }
 
 impl Split {
-    fn sink<'a, 'k>(&self, cx: &'a Context<'k>, lanes: usize) -> Sink<'a, 'k> {
+    fn sink<'a, 'k>(&self, cx: &'a Context<'k>, attention: &'a Attention, part: Value<'k>, lanes: usize) -> Sink<'a, 'k> {
         match &self.partial {
-            Some([sums, weights]) => Sink::Parts([cx.operand(sums, lanes), cx.operand(weights, 2)]),
-            None => Sink::Result(cx.output(lanes)),
+            Some([sums, weights]) => Sink::Parts([cx.operand(sums, lanes), cx.operand(weights, 2)], part),
+            None => attention.result(cx, lanes),
         }
     }
 
-    /// The first key of a part, and the one after its last.
-    fn span<'k>(&self, cx: &Context<'k>, part: Value<'k>, key_count: &Dim) -> (Value<'k>, Value<'k>) {
-        let start = part * cx.size(&self.length);
-        (start, (start + cx.size(&self.length)).min(cx.size(key_count)))
+    /// A part of the keys that a tile of queries sees. It starts at a whole tile, and at zero if it is empty.
+    fn share<'k>(&self, cx: &Context<'k>, attention: &Attention, part: Value<'k>, seen: Keys<'k>) -> Keys<'k> {
+        if !attention.has_ranges() {
+            let start = part * cx.size(&self.length);
+            return Keys { start, end: (start + cx.size(&self.length)).min(seen.end) };
+        }
+        let (first, parts) = (seen.start / self.tile * self.tile, cx.divisor(&self.parts));
+        let length = ((seen.end - first + (self.tile - 1)) / self.tile + parts - 1) / parts * self.tile;
+        let start = first + part * length;
+        let [start, end] = [start, (start + length).min(seen.end)].map(|key| start.lt(seen.end).select(key, 0));
+        Keys { start, end }
     }
 
     fn suffix(&self) -> &'static str {

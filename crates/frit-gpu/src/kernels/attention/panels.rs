@@ -68,8 +68,8 @@ impl<'a, 'k> Panels<'a, 'k> {
         Self { cx, attention, source, head, tile, panels }
     }
 
-    /// Starts to fill a slot with the tile from `first_key` on. Keys past the last are zero.
-    pub fn fetch(&self, batch: Value<'k>, first_key: Value<'k>, slot: Value<'k>) {
+    /// Starts to fill a slot with the tile from `first_key` on. Keys from `end` on are zero, and are not read.
+    pub fn fetch(&self, batch: Value<'k>, [first_key, end]: [Value<'k>; 2], slot: Value<'k>) {
         let (cx, k, source) = (self.cx, self.cx.k, &self.source);
         for Panel { lines, columns } in &self.panels {
             let (lanes, chunks) = (lines.memory.lanes(), self.tile * lines.width);
@@ -84,7 +84,10 @@ impl<'a, 'k> Panels<'a, 'k> {
                 let (key, column) = (first_key + line, chunk * lanes + columns.start);
                 let is_inside = |column: Value<'k>| {
                     let is_column = if columns.end <= self.head { k.constant(true) } else { column.lt(self.head) };
-                    is_column & cx.is_inside(key, &self.attention.key_count, self.tile)
+                    match self.attention.has_ranges() {
+                        true => is_column & key.lt(end),
+                        false => is_column & cx.is_inside(key, &self.attention.key_count, self.tile),
+                    }
                 };
                 let locate = |column| source.locate(&self.attention.position([batch, key, column]));
                 let place = lines.index(line, chunk) + slot * chunks;

@@ -1,4 +1,4 @@
-//! Attention with plain multiply-adds, for many queries and small heads.
+//! Flash attention with plain multiply-adds, for many queries and small heads.
 //!
 //! A thread keeps two queries and their sums in registers, and all threads read the same key from shared memory at once.
 //! No weight then passes between threads. A head that is too large for one thread is shared by a few neighbours.
@@ -8,8 +8,10 @@ use std::f64::consts::LOG2_E;
 use frit_ir::{DType, Dim, Result};
 
 use super::panels::read_padded;
-use super::scalar::{current, exp, update};
-use super::{Attention, Split, Weight};
+use super::ranges::{Keys, Ranges};
+use super::scalar::{current, update};
+use super::softmax::{Score, exp};
+use super::{Attention, Run, Split, Weight};
 use crate::kernels::context::Context;
 use crate::kernels::operand::Operand;
 use crate::kernels::team::Exchange;
@@ -54,6 +56,7 @@ struct Tile<'a, 'k> {
 struct Query<'k> {
     number: Value<'k>,
     is_inside: Value<'k>,
+    keys: Keys<'k>,
     elements: Vec<Value<'k>>,
     sums: Vec<Variable<'k>>,
     largest: Variable<'k>,
@@ -102,7 +105,9 @@ impl Plan {
         split: &Split,
         [part, batch, tile_row]: [Value<'k>; 3],
     ) {
-        let (k, (start, end)) = (cx.k, split.span(cx, part, &attention.key_count));
+        let (k, ranges) = (cx.k, Ranges::new(cx, attention));
+        let seen = ranges.of_tile(batch, tile_row * self.rows(), self.rows()).any;
+        let Keys { start, end } = split.share(cx, attention, part, seen);
         let tiles = [(&attention.keys, self.heads[0]), (&attention.values, self.heads[1])].map(|(view, head)| {
             let runs = head.div_ceil(RUN).next_multiple_of(self.team);
             let memory = k.shared(DType::F32, self.tile() * runs * RUN).with_lanes(RUN);
@@ -115,14 +120,14 @@ impl Plan {
             let locate = |column| source.locate(&attention.position([batch, number, column]));
             let is_real = |column| is_inside & cx.is_inside(column, &attention.depth, self.team * RUN);
             let read = |run| read_padded(&source, locate, (self.column(cx, run), RUN), is_real);
-            let [largest, total] = [f32::NEG_INFINITY, 0.0].map(|initial| k.variable(k.constant(initial)));
+            let [largest, total] = [f32::MIN, 0.0].map(|initial| k.variable(k.constant(initial)));
             let sums = (0..tiles[1].runs / self.team * RUN).map(|_| k.variable(k.constant(0f32))).collect();
             let elements = (0..tiles[0].runs / self.team).flat_map(read).collect();
-            Query { number, is_inside, elements, sums, largest, total }
+            Query { number, is_inside, keys: ranges.of_query(batch, number), elements, sums, largest, total }
         };
         let queries: Vec<_> = (0..ROWS).map(query).collect();
 
-        let fetch = |first_key| tiles.each_ref().map(|tile| tile.fetch(cx, attention, [batch, first_key], self.tile()));
+        let fetch = |first_key| tiles.each_ref().map(|tile| tile.fetch(cx, attention, [batch, first_key, end], self.tile()));
         let put = |fetched: [Vec<Vec<Value<'k>>>; 2]| {
             k.barrier();
             for (tile, runs) in tiles.iter().zip(fetched) {
@@ -144,15 +149,15 @@ impl Plan {
         });
 
         let lanes = dividing(&attention.columns, RUN);
-        let sink = split.sink(cx, lanes);
+        let sink = split.sink(cx, attention, part, lanes);
         for Query { number, is_inside, sums, largest, total, .. } in queries {
             let weight = Weight { largest: largest.get(), total: total.get() };
-            for (at, sums) in current(&sums).chunks(lanes).enumerate() {
+            let run = |(at, sums): (usize, &[_])| {
                 let column = self.column(cx, at * lanes / RUN) + at * lanes % RUN;
-                k.when(is_inside & cx.is_inside(column, &attention.columns, self.team * RUN), || {
-                    attention.write(cx, &sink, (part, [batch, number, column]), (sums, weight));
-                });
-            }
+                Run { column, is_inside: cx.is_inside(column, &attention.columns, self.team * RUN), sums: sums.to_vec() }
+            };
+            let runs: Vec<_> = current(&sums).chunks(lanes).enumerate().map(run).collect();
+            k.when(is_inside, || attention.write_row((&sink, &ranges), [batch, number], &runs, weight));
         }
     }
 
@@ -181,22 +186,22 @@ impl Plan {
         let bias = attention.bias.as_ref().map(|bias| cx.operand(bias, dividing(&attention.key_count, RUN)));
         let mut sums = Vec::new();
         for (query, scores) in queries.iter().zip(scores.chunks_mut(KEYS)) {
-            scores.iter_mut().for_each(|score| *score = *score * attention.scale);
-            if let Some(bias) = &bias {
+            let terms = bias.as_ref().map(|bias| {
                 let read = |key: usize| {
                     let offset = bias.locate(&attention.position([batch, query.number, first_key + key]));
                     bias.load_or_first(offset, query.is_inside & is_key(key))
                 };
-                let terms = (0..KEYS).step_by(bias.lanes).flat_map(read);
-                scores.iter_mut().zip(terms).for_each(|(score, term)| *score = *score + term);
-            }
-            (0..KEYS).for_each(|key| scores[key] = is_key(key).select(scores[key], f32::NEG_INFINITY));
+                Vec::from_iter((0..KEYS).step_by(bias.lanes).flat_map(read))
+            });
+            let own: [_; KEYS] = std::array::from_fn(|key| {
+                let (product, term) = (scores[key] * attention.scale, terms.as_ref().map(|terms| terms[key]));
+                let is_seen = if attention.has_ranges() { query.keys.contains(first_key + key) } else { is_key(key) };
+                Score::new(product, term, attention.mask_level).only_if(is_seen)
+            });
             let old = query.largest.get();
-            let new = scores.iter().copied().fold(old, Value::fast_max);
-            // While every score is negative infinity, subtracting the largest would give NaN.
-            let shift = new.max(f32::MIN);
-            let decay = exp(old, shift);
-            scores.iter_mut().for_each(|score| *score = exp(*score, shift));
+            let new = own.iter().fold(old, |most, score| score.raise(most));
+            let decay = exp(old, new);
+            scores.copy_from_slice(&own.map(|score| score.weight(new)));
             query.largest.set(new);
             query.total.set(scores.iter().fold(query.total.get() * decay, |total, &weight| total + weight));
             sums.push(query.sums.iter().map(|sum| sum.get() * decay).collect::<Vec<_>>());
@@ -215,19 +220,19 @@ impl Plan {
 }
 
 impl<'k> Tile<'_, 'k> {
-    /// Starts reading this thread's runs of `count` keys. What lies outside the tensor is zero.
+    /// Starts reading this thread's runs of `count` keys. What lies outside the head, or from `end` on, is zero.
     fn fetch(
         &self,
         cx: &Context<'k>,
         attention: &Attention,
-        [batch, first_key]: [Value<'k>; 2],
+        [batch, first_key, end]: [Value<'k>; 3],
         count: usize,
     ) -> Vec<Vec<Value<'k>>> {
         let read = |start: usize| {
             let at = cx.k.thread() + start;
             let key = first_key + at / self.runs;
             let locate = |column| self.source.locate(&attention.position([batch, key, column]));
-            let is_real = |column: Value<'k>| key.lt(cx.size(&attention.key_count)) & column.lt(self.head);
+            let is_real = |column: Value<'k>| key.lt(end) & column.lt(self.head);
             read_padded(&self.source, locate, (at % self.runs * RUN, RUN), is_real)
         };
         (0..count * self.runs).step_by(THREADS).map(read).collect()

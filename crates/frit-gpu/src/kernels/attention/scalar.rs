@@ -1,10 +1,12 @@
-//! Attention with plain multiply-adds, for heads of any size. Scores and weights are tiled products.
+//! Flash attention with plain multiply-adds, for heads of any size. Scores and weights are tiled products.
 
 use std::f64::consts::LOG2_E;
 
 use frit_ir::{DType, Dim, Result};
 
-use super::{Attention, Split, Weight};
+use super::ranges::Ranges;
+use super::softmax::{Score, exp};
+use super::{Attention, Run, Split, Weight};
 use crate::kernels::team::Exchange;
 use crate::kernels::tile::{Factor, Share, Stage, multiply, pitch};
 use crate::kernels::{Lowering, THREADS, dividing};
@@ -27,11 +29,6 @@ pub fn update<'k>(variables: &[Variable<'k>], values: &[Value<'k>]) {
     variables.iter().zip(values).for_each(|(variable, &value)| variable.set(value));
 }
 
-/// `exp(score - shift)`.
-pub fn exp<'k>(score: Value<'k>, shift: Value<'k>) -> Value<'k> {
-    ((score - shift) * LOG2_E).fast_exp2()
-}
-
 pub fn lower(l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
     let groups = &attention.batch * attention.rows.div_ceil(TILE);
     let parts = attention.parts_for(2 * l.capabilities.processors, &groups);
@@ -39,7 +36,7 @@ pub fn lower(l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
 }
 
 fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<()> {
-    let Attention { rows, columns, key_count, depth, bias, scale, .. } = attention;
+    let Attention { rows, columns, key_count, depth, bias, scale, mask_level, .. } = attention;
     let [queries, keys] = [&attention.queries, &attention.keys].map(|view| Factor::rows_of(view.clone()));
     let factors = [queries, keys, Factor::columns_of(&attention.values)];
 
@@ -67,7 +64,7 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
             (Exchange::new(cx, TILE / OWN, 1), bias.as_ref().map(|bias| cx.operand(bias, dividing(key_count, OWN))));
         let variables = |count, value: f32| (0..count).map(|_| k.variable(k.constant(value))).collect::<Vec<_>>();
         let (largest, totals, sums) =
-            (variables(OWN, f32::NEG_INFINITY), variables(OWN, 0.0), variables(OWN * summing[1].own, 0.0));
+            (variables(OWN, f32::MIN), variables(OWN, 0.0), variables(OWN * summing[1].own, 0.0));
 
         let queries_stay = depth.is_at_most(&step.into());
         let stage_queries =
@@ -75,8 +72,10 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
         if queries_stay {
             stage_queries(zero);
         }
-        let span = split.span(cx, part, key_count);
-        k.repeat(span.0, span.1, TILE, |first_key| {
+        let ranges = Ranges::new(cx, attention);
+        let keys = split.share(cx, attention, part, ranges.of_tile(batch, first_row, TILE).any);
+        let seen: Vec<_> = (0..OWN).map(|row| ranges.of_query(batch, first_row + scoring[0].line(row))).collect();
+        k.repeat(keys.start, keys.end, TILE, |first_key| {
             let scores = variables(OWN * OWN, 0.0);
             k.repeat(0, cx.size(depth), step, |start| {
                 let fetched = stages[1].fetch([batch, first_key, start], cx.size(depth));
@@ -91,32 +90,28 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
                 update(&scores, &block);
             });
 
-            let mut scores: Vec<_> = current(&scores).into_iter().map(|score| score * *scale).collect();
-            let lanes = bias.as_ref().map_or(1, |bias| bias.lanes);
-            for (at, scores) in scores.chunks_mut(lanes).enumerate() {
-                let (row, key) =
-                    (first_row + scoring[0].line(at * lanes / OWN), first_key + scoring[1].line(at * lanes % OWN));
+            let (lanes, products, mut scores) = (bias.as_ref().map_or(1, |bias| bias.lanes), current(&scores), Vec::new());
+            for (at, products) in (0..).step_by(lanes).zip(products.chunks(lanes)) {
+                let (row, key) = (first_row + scoring[0].line(at / OWN), first_key + scoring[1].line(at % OWN));
                 let is_key = cx.is_inside(key, key_count, TILE);
-                if let Some(bias) = &bias {
+                let terms = bias.as_ref().map(|bias| {
                     let offset = bias.locate(&attention.position([batch, row, key]));
-                    let terms = bias.load_or_first(offset, is_key & cx.is_inside(row, rows, TILE));
-                    scores.iter_mut().zip(terms).for_each(|(score, term)| *score = *score + term);
-                }
-                scores.iter_mut().for_each(|score| *score = is_key.select(*score, f32::NEG_INFINITY));
+                    bias.load_or_first(offset, is_key & cx.is_inside(row, rows, TILE))
+                });
+                scores.extend(products.iter().enumerate().map(|(lane, &product)| {
+                    let score = Score::new(product * *scale, terms.as_ref().map(|terms| terms[lane]), *mask_level);
+                    score.only_if(if attention.has_ranges() { seen[at / OWN].contains(key + lane) } else { is_key })
+                }));
             }
 
             let (old, mut block) = (current(&largest), current(&sums));
-            let own =
-                scores.chunks(OWN).zip(&old).map(|(scores, &old)| scores.iter().copied().fold(old, Value::fast_max));
+            let own = scores.chunks(OWN).zip(&old).map(|(scores, &old)| scores.iter().fold(old, |most, score| score.raise(most)));
             let new = row_team.reduce(own.collect(), Value::fast_max);
             update(&largest, &new);
-            for row in 0..OWN {
-                // While every score is negative infinity, subtracting the largest would give NaN.
-                let shift = new[row].max(f32::MIN);
-                let weight = |score| exp(score, shift);
-                let (decay, scores) = (weight(old[row]), &mut scores[row * OWN..][..OWN]);
-                scores.iter_mut().for_each(|score| *score = weight(*score));
-                totals[row].set(scores.iter().fold(totals[row].get() * decay, |total, &score| total + score));
+            let powers: Vec<_> = scores.iter().enumerate().map(|(at, score)| score.weight(new[at / OWN])).collect();
+            for (row, powers) in powers.chunks(OWN).enumerate() {
+                let decay = exp(old[row], new[row]);
+                totals[row].set(powers.iter().fold(totals[row].get() * decay, |total, &power| total + power));
                 block[row * summing[1].own..][..summing[1].own].iter_mut().for_each(|sum| *sum = *sum * decay);
             }
             update(&sums, &block);
@@ -125,12 +120,12 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
                 k.barrier();
             }
             for key in 0..OWN {
-                let column: Vec<_> = scores[key..].iter().step_by(OWN).copied().collect();
+                let column: Vec<_> = powers[key..].iter().step_by(OWN).copied().collect();
                 weights.with_lanes(OWN).store(scoring[1].line(key) * (pitch(TILE) / OWN) + scoring[0].thread, &column);
             }
 
-            k.repeat(0, (cx.size(key_count) - first_key).min(TILE), step, |start| {
-                let fetched = stages[2].fetch([batch, first_column, first_key + start], cx.size(key_count));
+            k.repeat(0, (keys.end - first_key).min(TILE), step, |start| {
+                let fetched = stages[2].fetch([batch, first_column, first_key + start], keys.end);
                 k.barrier();
                 stages[2].put(fetched, right, zero);
                 k.barrier();
@@ -141,14 +136,15 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
         });
 
         let (totals, lanes) = (row_team.reduce(current(&totals), |a, b| a + b), dividing(columns, summing[1].run()));
-        let (sink, largest) = (split.sink(cx, lanes), current(&largest));
-        for (at, sums) in current(&sums).chunks(lanes).enumerate() {
-            let (own_row, own_column) = (at * lanes / summing[1].own, at * lanes % summing[1].own);
-            let (row, column) = (first_row + summing[0].line(own_row), first_column + summing[1].line(own_column));
+        let (sink, largest) = (split.sink(cx, attention, part, lanes), current(&largest));
+        for (own_row, sums) in current(&sums).chunks(summing[1].own).enumerate() {
+            let run = |(at, sums): (usize, &[_])| {
+                let column = first_column + summing[1].line(at * lanes);
+                Run { column, is_inside: cx.is_inside(column, columns, width), sums: sums.to_vec() }
+            };
+            let (row, runs) = (first_row + summing[0].line(own_row), Vec::from_iter(sums.chunks(lanes).enumerate().map(run)));
             let weight = Weight { largest: largest[own_row], total: totals[own_row] };
-            k.when(cx.is_inside(row, rows, TILE) & cx.is_inside(column, columns, width), || {
-                attention.write(cx, &sink, (part, [batch, row, column]), (sums, weight));
-            });
+            k.when(cx.is_inside(row, rows, TILE), || attention.write_row((&sink, &ranges), [batch, row], &runs, weight));
         }
         Dim::product(grid)
     })

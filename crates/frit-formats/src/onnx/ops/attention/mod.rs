@@ -6,7 +6,7 @@ pub(super) mod scores;
 
 use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, bail, ensure};
 
-use self::mask::{Band, Bias};
+use self::mask::{Band, Mask};
 use self::rotary::Rotation;
 use self::scores::{Heads, Weighing};
 use super::Operator;
@@ -112,7 +112,7 @@ fn attention(cx: &mut Context) -> Result<Vec<Value>> {
         x => cx.graph.axes::<4>(x, "queries, keys and values").map(|_| x),
     };
     let mut heads = Heads { q: read(0, "q_num_heads")?, k: read(1, "kv_num_heads")?, v: read(2, "kv_num_heads")? };
-    let (mask, past, lengths) = (cx.optional(3)?, pair(cx, 4, "the past keys and values")?, cx.optional(6)?);
+    let (given, past, lengths) = (cx.optional(3)?, pair(cx, 4, "the past keys and values")?, cx.optional(6)?);
     ensure!(past.is_none() || lengths.is_none(), Invalid, "a past state and nonpad_kv_seqlen exclude each other");
     let ahead = if flag(cx, "is_causal", false)? { Some(0) } else { reach(cx, "right_window_size")? };
     let band = Band { behind: reach(cx, "left_window_size")?, ahead };
@@ -122,21 +122,21 @@ fn attention(cx: &mut Context) -> Result<Vec<Value>> {
 
     let (shows_scores, g) = (cx.wants(3), &mut cx.graph);
     let seen = heads.recall(g, past)?;
-    let mut bias = Bias::new(g, heads)?;
-    if let Some(mask) = mask {
-        let is_boolean = g.dtype(mask) == DType::Bool;
-        let mask = if is_boolean { mask } else { g.cast(mask, g.dtype(heads.q))? };
-        g.require_at_most(&g.width(mask)?, &bias.keys, "the mask is longer than the keys")?;
-        let mask = g.fit_axis(mask, g.rank(mask) - 1, &bias.keys, if is_boolean { 0.0 } else { f64::NEG_INFINITY })?;
-        if is_boolean { bias.allow(g, mask)? } else { bias.add(g, mask)? }
+    let mut mask = Mask::new(g, heads)?;
+    if let Some(given) = given {
+        let is_boolean = g.dtype(given) == DType::Bool;
+        let given = if is_boolean { given } else { g.cast(given, g.dtype(heads.q))? };
+        g.require_at_most(&g.width(given)?, &mask.keys, "the mask is longer than the keys")?;
+        let given = g.fit_axis(given, g.rank(given) - 1, &mask.keys, if is_boolean { 0.0 } else { f64::NEG_INFINITY })?;
+        if is_boolean { mask.allow(g, given)? } else { mask.add(g, given)? }
     }
     let mut first_query = g.size(&seen)?;
     if let Some(lengths) = lengths {
-        bias.keys_before(g, lengths).and_then(|allowed| bias.allow(g, allowed))?;
-        first_query = g.size(&bias.queries).and_then(|queries| g.binary(Binary::Sub, lengths, queries))?;
+        mask.end_at(g, lengths)?;
+        first_query = g.size(&mask.queries).and_then(|queries| g.binary(Binary::Sub, lengths, queries))?;
     }
-    bias.confine(g, band, first_query)?;
-    let weighing = Weighing { scale, softcap, bias: bias.finish(g)?, precision, sinks: None };
+    mask.confine(g, band, first_query)?;
+    let weighing = Weighing { scale, softcap, masking: mask.finish(g)?, precision, sinks: None };
     let (y, stages) = weighing.attend(g, heads, shows_scores)?;
     let y = if is_joined { join_heads(g, y)? } else { y };
     Ok([y, heads.k, heads.v].into_iter().chain(stages.map(|stages| stages[stage])).collect())

@@ -1,7 +1,8 @@
 //! From queries, keys and values to the result: one primitive where that fits, and otherwise spelled out.
 
-use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value};
+use frit_ir::{Attention, Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value, ZeroRows};
 
+use super::mask::Masking;
 use crate::onnx::ops::compose::Compose;
 
 /// Neighbouring query heads may share one head of keys and values.
@@ -81,8 +82,7 @@ pub(in crate::onnx::ops) struct Weighing {
     pub scale: Option<f32>,
     /// If positive, scores are squashed to less than this.
     pub softcap: f64,
-    /// Of rank 4.
-    pub bias: Option<Value>,
+    pub masking: Masking,
     /// The type of the softmax.
     pub precision: Option<DType>,
     /// For each head, or for all, the score of one more key whose value is zero.
@@ -99,7 +99,7 @@ impl Weighing {
             return Ok((self.fused(graph, heads)?, None));
         }
         let mut stages = self.stages(graph, heads)?;
-        let y = heads.mix(graph, stages[3]).and_then(|y| graph.cast(y, dtype))?;
+        let y = self.mix_unmasked(graph, heads, stages).and_then(|y| graph.cast(y, dtype))?;
         for stage in &mut stages {
             *stage = graph.cast(*stage, dtype)?;
         }
@@ -111,12 +111,30 @@ impl Weighing {
             Some(scale) => (heads.q, scale),
             None => (scaled_queries(graph, heads.q, None)?, 1.0),
         };
-        let (by_query, v) = (Vec::from_iter([q].into_iter().chain(self.bias)), graph.cast(heads.v, graph.dtype(q))?);
+        let Masking { bias, starts, ends } = self.masking;
+        let [has_bias, has_starts, has_ends] = [bias, starts, ends].map(|input| input.is_some());
+        let zero_rows = if has_bias || has_starts || has_ends { ZeroRows::Masked } else { ZeroRows::None };
+        let op = Op::Attention(Attention { zero_rows, has_bias, has_starts, has_ends, ..Attention::new(scale) });
+        let (by_query, v) = (Vec::from_iter([Some(q), bias, starts, ends].into_iter().flatten()), graph.cast(heads.v, graph.dtype(q))?);
         heads.grouped(graph, &by_query, &[heads.k, v], |graph, operands| {
             let (by_query, by_key) = operands.split_at(by_query.len());
-            let op = Op::Attention { scale: scale.into(), zero_masked_rows: self.bias.is_some() };
             graph.apply(op, &[&by_query[..1], by_key, &by_query[1..]].concat())
         })
+    }
+
+    /// The weighted sums of the values. A matmul by the weights would let a NaN under a mask through, so this is the
+    /// primitive again, with the finished scores as its bias and nothing to add to them.
+    fn mix_unmasked(self, graph: &mut Graph, heads: Heads, [_, _, biased, weights]: [Value; 4]) -> Result<Value> {
+        let dtype = graph.dtype(biased);
+        let mut zeros = |like: Value| graph.zeros(dtype, &graph.ty(like).with_axis(3, 1).shape);
+        let blank = Heads { q: zeros(heads.q)?, k: zeros(heads.k)?, ..heads };
+        let masking = Masking { bias: Some(biased), ..self.masking };
+        let y = Self { scale: Some(1.0), masking, ..Self::default() }.fused(graph, blank)?;
+        if self.sinks.is_none() {
+            return Ok(y);
+        }
+        let share = graph.reduce(Reduction::Sum, weights, &[3]).and_then(|share| graph.cast(share, dtype))?;
+        graph.binary(Binary::Mul, y, share)
     }
 
     fn stages(self, graph: &mut Graph, heads: Heads) -> Result<[Value; 4]> {
@@ -128,8 +146,15 @@ impl Weighing {
                 e.mul(squashed, self.softcap)
             })?;
         }
-        let bias = self.bias.map(|bias| graph.cast(bias, graph.dtype(plain))).transpose()?;
-        let biased = graph.plus(capped, bias)?;
+        let mut biased = capped;
+        if let Some(bias) = self.masking.bias {
+            let bias = graph.cast(bias, graph.dtype(plain))?;
+            biased = graph.map(&[capped, bias], |e, args| {
+                let (is_masked, sum) = (e.eq(args[1], f64::NEG_INFINITY)?, e.add(args[0], args[1])?);
+                e.select(is_masked, args[1], sum)
+            })?;
+        }
+        let biased = self.masking.fill_outside(graph, biased, f64::NEG_INFINITY)?;
         let mut all = if self.precision == Some(DType::F64) { graph.cast(biased, DType::F64)? } else { biased };
         if let Some(sinks) = self.sinks {
             let column = graph.ty(all).with_axis(3, 1);

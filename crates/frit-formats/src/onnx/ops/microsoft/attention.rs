@@ -1,14 +1,14 @@
-//! Attention as in BERT and GPT-2, with or without its input projection.
+//! Attention as in BERT, GPT-2 and Whisper, with or without its input projection.
 
-use frit_ir::{Binary, Dim, Graph, Result, Unary, Value, bail, ensure};
+use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Unary, Value, bail, ensure};
 
 use super::{accept, many, one, refuse_flags, refuse_inputs};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::attention::mask::{Band, Bias};
+use crate::onnx::ops::attention::mask::{Band, Mask, lowest_finite};
 use crate::onnx::ops::attention::rotary::Rotation;
 use crate::onnx::ops::attention::scores::{Heads, Weighing};
-use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads};
+use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads, write_cache};
 use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::quantized::linear::Grid;
 use crate::onnx::ops::quantized::products::multiply_to_float;
@@ -17,7 +17,8 @@ const NOTE: &str = "without do_rotary and past_present_share_buffer";
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     many("Attention", attention).note(NOTE),
-    many("MultiHeadAttention", multi_head_attention).note("without past_sequence_length, cache_indirection and qk"),
+    many("DecoderMaskedMultiHeadAttention", decoder_attention),
+    many("MultiHeadAttention", multi_head_attention),
     many("QAttention", quantized_attention).note(NOTE),
     one("RotaryEmbedding", rotary_embedding).note("without is_packed_batching"),
 ];
@@ -30,22 +31,28 @@ pub(super) fn scale(cx: &Context) -> Result<Option<f32>> {
     Ok(cx.attribute("scale")?.filter(|&scale| scale != 0.0))
 }
 
+/// Whether each key comes before its sequence's end.
+fn keys_before(g: &mut Graph, sizes: &Mask, ends: Value) -> Result<Value> {
+    let (keys, ends) = (g.ramp(&sizes.keys, 3, 4, g.dtype(ends))?, g.along(ends, 0, 4)?);
+    g.binary(Binary::Lt, keys, ends)
+}
+
 /// Which keys take part, from a mask of ones and zeros or from each sequence's bounds.
-fn allowed_keys(g: &mut Graph, mask: Value, bias: &Bias, batch: &Dim, seen: &Dim) -> Result<Value> {
+fn allowed_keys(g: &mut Graph, mask: Value, sizes: &Mask, batch: &Dim, seen: &Dim) -> Result<Value> {
     let ones = match g.shape(mask) {
-        [length] if length == batch => return bias.keys_before(g, mask),
-        [_] => return bounded_keys(g, mask, bias, batch),
+        [length] if length == batch => return keys_before(g, sizes, mask),
+        [_] => return bounded_keys(g, mask, sizes, batch),
         [_, _] => g.unsqueeze(mask, 1).and_then(|mask| g.unsqueeze(mask, 1))?,
         [_, _, _] => g.unsqueeze(mask, 1)?,
         // One square for the longest sequence.
-        [_, _, _, _] => g.slice(mask, 2, seen, &bias.queries).and_then(|mask| g.slice(mask, 3, 0, &bias.keys))?,
+        [_, _, _, _] => g.slice(mask, 2, seen, &sizes.queries).and_then(|mask| g.slice(mask, 3, 0, &sizes.keys))?,
         _ => bail!(Invalid, "the mask must have 1 to 4 axes"),
     };
     g.map(&[ones], |e, args| e.lt(0.0, args[0]))
 }
 
 /// The keys between the ends in `bounds` and the starts that may follow those.
-fn bounded_keys(g: &mut Graph, bounds: Value, bias: &Bias, batch: &Dim) -> Result<Value> {
+fn bounded_keys(g: &mut Graph, bounds: Value, sizes: &Mask, batch: &Dim) -> Result<Value> {
     let count = g.width(bounds)?;
     g.require_equal(
         &((&count - batch) * (&count - batch * 2)),
@@ -54,36 +61,79 @@ fn bounded_keys(g: &mut Graph, bounds: Value, bias: &Bias, batch: &Dim) -> Resul
     )?;
     let both = g.fit_axis(bounds, 0, &(batch * 2), 0.0)?;
     let (ends, starts) = (g.slice(both, 0, 0, batch)?, g.slice(both, 0, batch, batch)?);
-    let (before_end, before_start) = (bias.keys_before(g, ends)?, bias.keys_before(g, starts)?);
+    let (before_end, before_start) = (keys_before(g, sizes, ends)?, keys_before(g, sizes, starts)?);
     g.unary(Unary::Not, before_start).and_then(|begun| g.binary(Binary::And, begun, before_end))
 }
 
-/// The optional inputs that all these operators have.
+/// The optional inputs of these operators.
+#[derive(Default)]
 struct Extras {
     mask: Option<Value>,
     addend: Option<Value>,
     past: Option<[Value; 2]>,
+    /// With this, the past is a KV cache of a fixed capacity that holds this many tokens.
+    past_length: Option<Value>,
+    /// `[batch, beams, capacity]`: in a beam search, the beam whose cache holds each of a beam's past tokens.
+    ancestors: Option<Value>,
 }
 
-/// The joined result, and the heads with all their keys and values.
-fn attend(cx: &mut Context, mut heads: Heads, extras: Extras) -> Result<(Value, Heads)> {
-    let seen = heads.recall(&mut cx.graph, extras.past)?;
-    let (mut bias, batch) = (Bias::new(&cx.graph, heads)?, cx.graph.shape(heads.q)[0].clone());
-    if let Some(mask) = extras.mask {
-        let (allowed, penalty) =
-            (allowed_keys(&mut cx.graph, mask, &bias, &batch, &seen)?, cx.attribute_or("mask_filter_value", -10000.0)?);
-        bias.discourage(&mut cx.graph, allowed, penalty)?;
+/// The past tokens `[batch * beams, heads, tokens, width]` that each beam descends from.
+fn follow_beams(g: &mut Graph, past: Value, ancestors: Value) -> Result<Value> {
+    let ([batch, beams, _], shape) = (g.axes(ancestors, "the cache indirection")?, g.shape(past).to_vec());
+    let ancestors = g.slice(ancestors, 2, 0, &shape[2]).and_then(|ancestors| g.cast(ancestors, DType::I64))?;
+    let operands = [g.iota(&batch, 0, 3)?, g.size(&beams)?, g.apply(Op::CheckIndices(beams.clone()), &[ancestors])?];
+    let rows = g.map(&operands, |e, args| e.mul(args[0], args[1]).and_then(|first| e.add(first, args[2])))?;
+    let rows = g.reshape(rows, &[batch * beams, Dim::ONE, shape[2].clone(), Dim::ONE])?;
+    g.broadcast(rows, &shape).and_then(|rows| g.apply(Op::GatherElements(0), &[past, rows]))
+}
+
+/// Gives `heads` its past keys and values. Returns their number, and the present state.
+fn recall(cx: &mut Context, heads: &mut Heads, extras: &Extras) -> Result<(Dim, [Value; 2])> {
+    let Some((mut cache, length)) = extras.past.zip(extras.past_length) else {
+        return Ok((heads.recall(&mut cx.graph, extras.past)?, [heads.k, heads.v]));
+    };
+    let (seen, g) = (cx.dim(length).and_then(|seen| cx.as_length(seen))?, &mut cx.graph);
+    let [_, _, tokens, _] = g.axes(heads.k, "the keys")?;
+    let positions = g.size(&seen).and_then(|first| positions_from(g, first, &tokens))?;
+    for (cache, new) in cache.iter_mut().zip([&mut heads.k, &mut heads.v]) {
+        let [_, _, capacity, _] = g.axes(*cache, "the past keys and values")?;
+        g.require_at_most(&(&seen + &tokens), &capacity, "the new tokens do not fit in the cache")?;
+        *cache = write_cache(g, *cache, *new, positions, 2)?;
+        *new = match extras.ancestors {
+            None => g.slice(*cache, 2, 0, &seen + &tokens)?,
+            Some(ancestors) => {
+                let past = g.slice(*cache, 2, 0, &seen).and_then(|past| follow_beams(g, past, ancestors))?;
+                g.concat(&[past, *new], 2)?
+            }
+        };
     }
-    let (is_causal, scale, g) = (flag(cx, "unidirectional", false)?, scale(cx)?, &mut cx.graph);
-    extras.addend.map(|addend| bias.add(g, addend)).transpose()?;
+    Ok((seen, cache))
+}
+
+/// The joined result, the present keys and values, and the scores if they are wanted as output 3.
+fn attend(cx: &mut Context, mut heads: Heads, extras: &Extras) -> Result<Vec<Value>> {
+    let (seen, [k, v]) = recall(cx, &mut heads, extras)?;
+    let (is_causal, scale, shows_scores) = (flag(cx, "unidirectional", false)?, scale(cx)?, cx.wants(3));
+    let (penalty, g) = (cx.attribute_or("mask_filter_value", -10000.0)?, &mut cx.graph);
+    let (mut mask, batch) = (Mask::new(g, heads)?, g.shape(heads.q)[0].clone());
+    extras.addend.map(|addend| mask.add(g, addend)).transpose()?;
     if is_causal {
         // One query is the newest token, whether the keys before it come as a past state or not.
-        let is_several = (&bias.queries - 1).minimum(1);
-        let first = g.size(&(&bias.keys - 1 + (seen + 1 - &bias.keys) * is_several))?;
-        bias.confine(g, Band::CAUSAL, first)?;
+        let is_several = (&mask.queries - 1).minimum(1);
+        let first = g.size(&(&mask.keys - 1 + (&seen + 1 - &mask.keys) * is_several))?;
+        mask.confine(g, Band::CAUSAL, first)?;
     }
-    let (y, _) = Weighing { scale, bias: bias.finish(g)?, ..Weighing::default() }.attend(g, heads, false)?;
-    Ok((join_heads(g, y)?, heads))
+    let allowed = extras.mask.map(|given| allowed_keys(g, given, &mask, &batch, &seen)).transpose()?;
+    let scores = shows_scores.then(|| {
+        let (mut mask, dtype) = (mask.clone(), g.dtype(heads.q));
+        allowed.map(|allowed| mask.penalize(g, allowed, penalty)).transpose()?;
+        let (masking, scores) = (mask.finish(g)?, heads.scores(g, scale)?);
+        let scores = g.cast(scores, dtype).and_then(|scores| g.plus(scores, masking.bias))?;
+        masking.fill_outside(g, scores, lowest_finite(dtype))
+    });
+    allowed.map(|allowed| mask.allow_if_any(g, allowed, penalty)).transpose()?;
+    let (y, _) = Weighing { scale, masking: mask.finish(g)?, ..Weighing::default() }.attend(g, heads, false)?;
+    Ok([join_heads(g, y)?, k, v].into_iter().chain(scores.transpose()?).collect())
 }
 
 /// Attends within queries, keys and values that lie side by side. The past state and the present one are stacked pairs.
@@ -112,8 +162,8 @@ fn attend_packed(
         v: part(width - &sizes[2], &sizes[2])?,
     };
     let past = past.map(|past| Result::<_>::Ok([g.part(past, 0, 0)?, g.part(past, 0, 1)?])).transpose()?;
-    let (y, heads) = attend(cx, heads, Extras { mask, addend, past })?;
-    Ok(if cx.wants(1) { vec![y, cx.graph.stack(&[heads.k, heads.v], 0)?] } else { vec![y] })
+    let outputs = attend(cx, heads, &Extras { mask, addend, past, ..Extras::default() })?;
+    Ok(if cx.wants(1) { vec![outputs[0], cx.graph.stack(&outputs[1..3], 0)?] } else { vec![outputs[0]] })
 }
 
 fn attention(cx: &mut Context) -> Result<Vec<Value>> {
@@ -141,16 +191,34 @@ fn interleaved(graph: &mut Graph, x: Value, position: usize, tensors: usize) -> 
 }
 
 fn multi_head_attention(cx: &mut Context) -> Result<Vec<Value>> {
-    refuse_inputs(cx, &[(8, "past_sequence_length"), (9, "cache_indirection")])?;
-    accept(cx, 8, &ATTRIBUTES)?;
-    ensure!(!cx.wants(3), Unsupported, "output \"qk\" is not supported");
-    let (query, key, value, biases) = (cx.input(0)?, cx.optional(1)?, cx.optional(2)?, cx.optional(3)?);
-    let extras =
-        Extras { mask: cx.optional(4)?, addend: cx.optional(5)?, past: pair(cx, 6, "the past keys and values")? };
+    accept(cx, 10, &ATTRIBUTES)?;
+    let (mask, addend, past) = (cx.optional(4)?, cx.optional(5)?, pair(cx, 6, "the past keys and values")?);
+    let extras = Extras { mask, addend, past, past_length: cx.optional(8)?, ancestors: cx.optional(9)? };
+    attend_projected(cx, cx.optional(3)?, &extras)
+}
+
+/// `MultiHeadAttention` with its inputs in another order. Input 8, the number of beams, is also a length of input 9.
+fn decoder_attention(cx: &mut Context) -> Result<Vec<Value>> {
+    accept(cx, 11, &["mask_filter_value", "num_heads", "output_qk", "past_present_share_buffer", "scale"])?;
+    let (mask, addend, past) = (cx.optional(3)?, cx.optional(4)?, pair(cx, 5, "the past keys and values")?);
+    let (past_length, has_capacity) = (cx.optional(7)?, flag(cx, "past_present_share_buffer", false)?);
+    let is_complete = past.is_none() || has_capacity && past_length.is_some();
+    ensure!(is_complete, Invalid, "a past state needs past_present_share_buffer and past_sequence_length");
+    attend_projected(cx, cx.optional(10)?, &Extras { mask, addend, past, past_length, ancestors: cx.optional(9)? })
+}
+
+/// Attends with the first three inputs, which have been projected but may lack their `biases`.
+fn attend_projected(cx: &mut Context, biases: Option<Value>, extras: &Extras) -> Result<Vec<Value>> {
+    let (query, key, value) = (cx.input(0)?, cx.optional(1)?, cx.optional(2)?);
     let (count, g) = (cx.required::<usize>("num_heads")?, &mut cx.graph);
     let mut parts = match (key, value) {
         (Some(key), Some(value)) => [query, key, value],
         (Some(both), None) => [query, interleaved(g, both, 0, 2)?, interleaved(g, both, 1, 2)?],
+        _ if g.rank(query) == 3 => {
+            let width = g.quotient(&g.width(query)?, 3, "the width of packed queries, keys and values")?;
+            let mut part = |position: usize| g.slice(query, 2, &width * position, &width);
+            [part(0)?, part(1)?, part(2)?]
+        }
         _ => [interleaved(g, query, 0, 3)?, interleaved(g, query, 1, 3)?, interleaved(g, query, 2, 3)?],
     };
     ensure!(g.rank(parts[0]) == 3, Invalid, "the queries must have rank 3");
@@ -163,8 +231,7 @@ fn multi_head_attention(cx: &mut Context) -> Result<Vec<Value>> {
         start = start + width;
     }
     let [q, k, v] = parts;
-    let (y, heads) = attend(cx, Heads { q, k, v }, extras)?;
-    Ok(vec![y, heads.k, heads.v])
+    attend(cx, Heads { q, k, v }, extras)
 }
 
 fn rotary_embedding(cx: &mut Context) -> Result<Value> {

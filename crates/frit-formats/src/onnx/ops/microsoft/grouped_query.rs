@@ -6,7 +6,7 @@ use super::attention::scale;
 use super::{accept, many, refuse_flags, refuse_inputs};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::attention::mask::{Band, Bias};
+use crate::onnx::ops::attention::mask::{Band, Mask};
 use crate::onnx::ops::attention::rotary::Rotation;
 use crate::onnx::ops::attention::scores::{Heads, Weighing};
 use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads, write_cache};
@@ -104,36 +104,43 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     let (scale, softcap, g) = (scale(cx)?, cx.attribute_or("softcap", 0.0)?, &mut cx.graph);
 
     let (batch, tokens) = (g.shape(heads.q)[0].clone(), g.shape(heads.q)[2].clone());
-    g.require_equal(&g.shape(heads.k)[2].clone(), &tokens, "the queries and the new keys differ in number")?;
+    // A layer that borrows another's cache brings no keys of its own.
+    let fresh = g.shape(heads.k)[2].clone();
+    let unequal = "the queries and the new keys differ in number";
+    g.require_at_most(&fresh, &tokens, unequal)?;
+    g.require_equal(&(&fresh * (&tokens - &fresh)), &Dim::ZERO, unequal)?;
     let last = g.reshape(last, &[batch]).and_then(|last| g.cast(last, DType::I64))?;
-    let (ends, count) = (g.with_number(Binary::Add, last, 1.0)?, g.size(&tokens)?);
+    let ends = g.with_number(Binary::Add, last, 1.0)?;
     // A prompt that is padded on the right has fewer tokens than it brings.
-    let seen = g.map(&[ends, count], |e, args| e.sub(args[0], args[1]).and_then(|seen| e.max(seen, 0.0)))?;
-    let positions = positions_from(g, seen, &tokens)?;
+    let mut before = |count: &Dim| {
+        let count = g.size(count)?;
+        g.map(&[ends, count], |e, args| e.sub(args[0], args[1]).and_then(|seen| e.max(seen, 0.0)))
+    };
+    let (first_query, seen) = (before(&tokens)?, before(&fresh)?);
+    let positions = positions_from(g, first_query, &tokens)?;
     if let Some(tables) = tables.filter(|_| rotates) {
-        let (rotation, pairs) = (Rotation::at(g, tables, placed.unwrap_or(positions))?, g.width(tables[0])?);
-        (heads.q, heads.k) =
-            (rotation.apply(g, heads.q, &pairs, neighbours)?, rotation.apply(g, heads.k, &pairs, neighbours)?);
+        let (placed, pairs) = (placed.unwrap_or(positions), g.width(tables[0])?);
+        heads.q = Rotation::at(g, tables, placed)?.apply(g, heads.q, &pairs, neighbours)?;
+        let placed = if fresh == tokens { placed } else { g.slice(placed, 1, 0, &fresh)? };
+        heads.k = Rotation::at(g, tables, placed)?.apply(g, heads.k, &pairs, neighbours)?;
     }
     match past {
         Some([k, v]) => {
-            let room = total.maximum(g.ty(k).axis(2)?);
+            let (room, positions) = (total.maximum(g.ty(k).axis(2)?), g.slice(positions, 1, 0, &fresh)?);
             heads.k = extend_cache(g, k, heads.k, seen, positions, &room)?;
             heads.v = extend_cache(g, v, heads.v, seen, positions, &room)?;
         }
-        None => {
-            drop(g.require_equal(&total, &tokens, "without a past state, the total length is that of the queries")?)
-        }
+        None => drop(g.require_equal(&total, &fresh, "without a past state, the total length is that of the new keys")?),
     }
 
     let filled = Heads { k: g.slice(heads.k, 2, 0, &total)?, v: g.slice(heads.v, 2, 0, &total)?, ..heads };
-    let mut bias = Bias::new(g, filled)?;
-    addend.map(|addend| bias.add(g, addend)).transpose()?;
-    bias.keys_before(g, ends).and_then(|allowed| bias.allow(g, allowed))?;
-    bias.confine(g, band, seen)?;
+    let mut mask = Mask::new(g, filled)?;
+    addend.map(|addend| mask.add(g, addend)).transpose()?;
+    mask.end_at(g, ends)?;
+    mask.confine(g, band, first_query)?;
     if is_smooth && sinks.is_none() {
         sinks = Some(g.scalar(0.0f32)?);
     }
-    let (y, _) = Weighing { scale, softcap, bias: bias.finish(g)?, sinks, precision: None }.attend(g, filled, false)?;
+    let (y, _) = Weighing { scale, softcap, masking: mask.finish(g)?, sinks, precision: None }.attend(g, filled, false)?;
     Ok(vec![join_heads(g, y)?, heads.k, heads.v])
 }
