@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use frit_ir::{DType, Expr, Limits, Op, Result, Tensor, TensorType};
 
-use crate::{Program, Report, Step, View};
+use crate::{Precision, Program, Report, Step, View};
 
 /// What a device's kernels can do. The compiler inserts copies and casts around what they can't.
 ///
@@ -12,6 +12,26 @@ use crate::{Program, Report, Step, View};
 pub trait Target {
     /// Whether arithmetic on this 16-bit float type should be done in `f32`.
     fn widens(&self, dtype: DType) -> bool;
+
+    /// The precision that the user has asked for.
+    fn precision(&self) -> Precision {
+        Precision::F32
+    }
+
+    /// Whether a model that multiplies nothing but this 16-bit type is best given that precision, asked for or not.
+    fn multiplies_natively(&self, _dtype: DType) -> bool {
+        false
+    }
+
+    /// Whether `op` can read and write `f32` values in a buffer of `f16` or `bf16`, converting as it goes.
+    fn converts_on_access(&self, _op: &Op) -> bool {
+        false
+    }
+
+    /// Whether a matmul in this precision is fastest on weights whose K axis is contiguous.
+    fn wants_contiguous_k(&self, _precision: Precision) -> bool {
+        false
+    }
 
     /// Whether it has a kernel for [`Op::ByteMatMul`].
     fn multiplies_bytes(&self) -> bool {
@@ -53,7 +73,7 @@ pub trait Backend: Target + Send + Sync {
         None
     }
 
-    /// Prepares the weights and the kernels of `program`.
+    /// [Verifies](Program::verify) `program`, and prepares its weights and its kernels.
     fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>>;
 }
 

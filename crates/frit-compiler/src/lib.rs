@@ -8,6 +8,7 @@ pub mod analysis;
 mod backend;
 mod cost;
 mod lower;
+mod passes;
 pub mod plan;
 mod precision;
 mod program;
@@ -16,12 +17,15 @@ mod report;
 pub mod rewrite;
 mod running;
 mod uses;
+mod verify;
 mod view;
 mod weight;
+mod weight_layout;
 
 use frit_ir::{Graph, Limits, Result};
 
 pub use backend::{Backend, Executable, Inputs, Runner, Target, TensorRef};
+pub use passes::{Action, Compilation, Ir, PASSES, Pass, Rewrite};
 pub use precision::Precision;
 pub use program::{Appended, Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
 pub use report::{BufferReport, Engine, Report, Role, StepReport, median_times};
@@ -36,11 +40,13 @@ pub struct Options {
     pub fusion: bool,
     /// Bounds the work on constants.
     pub limits: Limits,
+    /// The passes to run: [`PASSES`], or the first few of them to stop early.
+    pub passes: &'static [Pass],
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fusion: true, limits: Limits::default() }
+        Self { fusion: true, limits: Limits::default(), passes: PASSES }
     }
 }
 
@@ -58,19 +64,10 @@ pub fn compile_with_state(
     options: &Options,
     fed_back: &[(usize, usize)],
 ) -> Result<Program> {
-    let graph = rewrite::unify_sizes(graph, options)?;
-    optimize_and_lower(&graph, target, options, lower::Constants::Folded, fed_back)
+    Compilation::new(graph, target, options).compile(graph, fed_back)
 }
 
-fn optimize_and_lower(
-    graph: &Graph,
-    target: &dyn Target,
-    options: &Options,
-    constants: lower::Constants,
-    fed_back: &[(usize, usize)],
-) -> Result<Program> {
-    let planner = analysis::Planner::default();
-    let optimized = rewrite::optimize(graph, target, options, &planner)?;
-    let program = lower::lower(&optimized, target, options, planner, constants, fed_back)?;
-    Ok(Program { factor_type: rewrite::factor_type(graph), ..program })
+/// What has become of `graph` and its subgraphs after the last of the options' passes, wherever those stop.
+pub fn run_passes(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Ir> {
+    Compilation::new(graph, target, options).run(graph, &[])
 }

@@ -1,9 +1,16 @@
-//! How exactly floats are computed.
+//! Mixed precision: the one place that decides what matmuls round their operands to, and which `f32` buffers are stored
+//! in 16 bits. Kernels still sum in `f32`.
+//!
+//! The down-cast buffers are the operands and the results of matmuls, convolutions and attention, and what carries those
+//! to the next one. Masks, statistics, biases and arithmetic on sizes keep their range, and inputs and outputs their
+//! declared types.
 
 use std::fmt;
 use std::str::FromStr;
 
-use frit_ir::{Error, error};
+use frit_ir::{DType, Dim, Error, Expr, Graph, Instr, Layer, Op, Result, error};
+
+use crate::{Buffer, Compilation, Home, Program, Step, View};
 
 /// The least precision that `f32` arithmetic may be done in. Inputs and outputs keep their declared types.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,10 +39,105 @@ impl fmt::Display for Precision {
 impl FromStr for Precision {
     type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self> {
         let found = NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
         found
             .map(|&(precision, _)| precision)
             .ok_or_else(|| error!(Invalid, "precision {text:?} is not f32, tf32, bf16 or f16"))
     }
+}
+
+/// The float type that all of the graph's matmuls, convolutions and attention take, if they take the same.
+pub fn operand_type(graph: &Graph) -> Option<DType> {
+    let products = graph.nodes().filter(|node| match node.op {
+        Op::MatMul => graph.shape(node.inputs[0]).last() != Some(&Dim::ONE),
+        Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. } => true,
+        _ => false,
+    });
+    let mut types = products.map(|node| graph.dtype(node.inputs[0])).filter(|dtype| dtype.is_float());
+    types.next().filter(|&first| types.all(|other| other == first))
+}
+
+/// The inputs of a step that are multiplied.
+fn factors(step: &Step) -> Vec<&View> {
+    match &step.op {
+        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => step.inputs.iter().take(2).collect(),
+        Op::QuantizedMatMul(_) => step.inputs.iter().take(1).collect(),
+        Op::Attention { .. } => step.inputs.iter().take(3).collect(),
+        Op::Layers(layers) => {
+            let weights = Layer::with_inputs(layers, &step.inputs[1..]).map(|(_, weights, _)| weights);
+            step.inputs.iter().take(1).chain(weights).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Whether a step's epilogue has a finite constant that is infinite in `dtype`, as a mask's -1e9 is in `f16`.
+fn exceeds_range(step: &Step, dtype: DType) -> bool {
+    step.epilogue.iter().flat_map(|epilogue| epilogue.expr.instrs()).any(|&(instr, _)| match instr {
+        Instr::Const(value) => {
+            value.dtype().is_float() && value.to_f64().is_finite() && value.cast(dtype).to_f64().is_infinite()
+        }
+        _ => false,
+    })
+}
+
+/// The mixed precision pass: sets [`Program::precision`], and down-casts buffers.
+///
+/// A model that multiplies only 16-bit floats loses nothing when its operands have those. Its results then stay in `f32`.
+pub fn mix(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
+    let (target, asked) = (c.target, c.target.precision());
+    let (precision, dtype) = match (asked, c.operand_type.filter(|&dtype| target.multiplies_natively(dtype))) {
+        (Precision::F16, _) | (Precision::F32 | Precision::Tf32, Some(DType::F16)) => (Precision::F16, DType::F16),
+        (Precision::Bf16, _) | (_, Some(DType::BF16)) => (Precision::Bf16, DType::BF16),
+        _ => (asked, DType::F32),
+    };
+    program.precision = precision;
+    if dtype == DType::F32 {
+        return Ok(());
+    }
+    let is_private =
+        |buffer: &Buffer| buffer.dtype == DType::F32 && matches!(buffer.home, Home::Arena | Home::Weight(_));
+    let mut allowed: Vec<_> = program.buffers.iter().map(is_private).collect();
+    let inflexible = program.steps.iter().filter(|step| !target.converts_on_access(&step.op));
+    inflexible.flat_map(Step::views).for_each(|view| allowed[view.buffer.0] = false);
+    let mut wanted = vec![false; allowed.len()];
+    let mut is_only_normalized = vec![true; allowed.len()];
+    for step in &program.steps {
+        let factors = factors(step);
+        for (position, view) in step.reads().enumerate() {
+            let (is_factor, is_mask) = (
+                factors.iter().any(|&factor| std::ptr::eq(factor, view)),
+                position >= 3 && matches!(step.op, Op::Attention { .. }),
+            );
+            wanted[view.buffer.0] |= is_factor;
+            allowed[view.buffer.0] &= !is_mask && (is_factor || program.weight(view).is_none());
+            // Scores may have had a mask added.
+            allowed[view.buffer.0] &= !(precision == asked && position == 0 && matches!(step.op, Op::Softmax { .. }));
+            is_only_normalized[view.buffer.0] &= matches!(step.op, Op::Normalize { .. });
+        }
+    }
+    for step in program.steps.iter().filter(|_| precision == asked) {
+        let carries = match &step.op {
+            Op::Map(expr) => *expr == Expr::identity(DType::F32),
+            op => matches!(op, Op::Pool { .. } | Op::Pad { .. } | Op::Resample(_) | Op::Normalize { .. }),
+        };
+        let is_downcast = |buffer: usize| wanted[buffer] && allowed[buffer];
+        if !factors(step).is_empty() || carries && is_downcast(step.inputs[0].buffer.0) {
+            let result = step.outputs[0].buffer.0;
+            wanted[result] = true;
+            allowed[result] &= is_only_normalized[result] || !exceeds_range(step, dtype);
+        }
+    }
+    for (position, buffer) in program.buffers.iter_mut().enumerate() {
+        if wanted[position] && allowed[position] {
+            buffer.dtype = dtype;
+        }
+    }
+    let Program { steps, buffers, .. } = program;
+    for step in steps {
+        let size = |view: &View| buffers[view.buffer.0].dtype.size();
+        step.overwrites = step.overwrites.filter(|&input| size(&step.inputs[input]) == size(&step.outputs[0]));
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use frit_ir::{Check, DType, Dim, Expr, Op, TensorType};
 
 use crate::analysis::Opportunity;
-use crate::{View, Weight};
+use crate::{Precision, View, Weight};
 
 /// A position in [`Program::buffers`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,7 +29,7 @@ pub enum Home {
 /// A run of elements that views point into.
 #[derive(Clone, Debug)]
 pub struct Buffer {
-    /// The type of the elements.
+    /// The type of the elements. Mixed precision may store in 16 bits what views show as `f32`.
     pub dtype: DType,
     /// Their number.
     pub count: Dim,
@@ -150,8 +150,8 @@ pub struct Program {
     pub segments: Vec<Range<usize>>,
     /// For each segment, what must hold before it starts.
     pub checks: Vec<Vec<Check>>,
-    /// The type that the model gave the factors of all its products, if it gave them one. Steps may have a wider one.
-    pub factor_type: Option<DType>,
+    /// What matmuls, convolutions and attention may round their operands to.
+    pub precision: Precision,
     /// What could be fused, and whether it was.
     pub fusions: Vec<Opportunity>,
 }

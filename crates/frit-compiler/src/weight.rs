@@ -6,7 +6,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use frit_ir::{Graph, Op, Result, Tensor, Value};
+use frit_ir::{Graph, Op, Result, Tensor, TensorType, Value};
 use rustc_hash::FxHashMap;
 
 use crate::analysis::Planner;
@@ -19,6 +19,7 @@ pub struct Weight {
     /// Each operator with its inputs, which number the outputs of earlier ones.
     nodes: Arc<[(Op, Vec<usize>)]>,
     result: usize,
+    ty: TensorType,
     /// The label of each, for errors.
     origins: Arc<[Option<Arc<str>>]>,
 }
@@ -52,7 +53,12 @@ impl Weight {
                 node.outputs().for_each(|output| _ = numbers.insert(output, numbers.len()));
             }
         }
-        Self { nodes: nodes.into(), result: numbers[&value], origins: origins.into() }
+        Self { nodes: nodes.into(), result: numbers[&value], ty: graph.ty(value).clone(), origins: origins.into() }
+    }
+
+    /// Its type.
+    pub fn ty(&self) -> &TensorType {
+        &self.ty
     }
 
     /// This weight after more operators, each of which has one input and one output.
@@ -87,7 +93,7 @@ impl Weight {
 
     /// A program with no inputs, whose one output is this weight. Its own weights are all plain tensors.
     pub fn program(&self, target: &dyn Target) -> Result<Program> {
-        lower(&self.graph()?, target, &Options::default(), Planner::default(), Constants::Computed, &[])
+        lower(&self.graph()?, target, &Options::default(), &Planner::default(), Constants::Computed, &[])
     }
 }
 

@@ -17,11 +17,13 @@ mod runner;
 mod target;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod unsound_programs;
 mod weights;
 
 use std::sync::Arc;
 
-use frit_compiler::{Backend, Executable, Program};
+use frit_compiler::{Backend, Executable, Precision, Program};
 use frit_ir::{Error, Limits, Result, error};
 pub use frit_simd::{Isa, default_threads};
 use frit_simd::{OutOfMemory, Team};
@@ -31,7 +33,7 @@ use frit_simd::{OutOfMemory, Team};
 pub(crate) struct Machine {
     pub isa: Isa,
     pub team: &'static Team,
-    /// Whether products, convolutions and attention may round their operands to bf16.
+    /// Whether the precision of the program at hand is bf16.
     pub allows_bf16: bool,
 }
 
@@ -44,6 +46,7 @@ impl Machine {
 /// The CPU, with the weights of the programs that it has loaded.
 pub struct Cpu {
     machine: Machine,
+    precision: Precision,
     weights: weights::Store,
 }
 
@@ -52,22 +55,24 @@ impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Self {
         Self {
             machine: Machine { isa, team: Team::shared(threads), allows_bf16: false },
+            precision: Precision::F32,
             weights: weights::Store::default(),
         }
     }
 
-    /// The same back end, whose products, convolutions and attention may round their operands to bf16. Sums stay in `f32`.
+    /// The same back end, which asks the compiler for this precision. Only `bf16` changes its kernels.
     #[must_use]
-    pub fn allowing_bf16(mut self, allowed: bool) -> Self {
-        self.machine.allows_bf16 = allowed;
-        self
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 }
 
 impl Backend for Cpu {
-    fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
+    fn load(&self, mut program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
+        program.verify(self)?;
         self.weights.prune();
-        Ok(loaded::Loaded::new(program, &mut weights::Loader::new(self, limits))?)
+        let mut loader = weights::Loader::new(self, program.precision, limits);
+        Ok(loaded::Loaded::new(program, &mut loader)?)
     }
 }
 

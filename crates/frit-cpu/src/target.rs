@@ -1,6 +1,6 @@
 //! The layouts and fusions that the CPU's kernels take. The compiler copies around the rest.
 
-use frit_compiler::{Step, Target, View};
+use frit_compiler::{Precision, Step, Target, View};
 use frit_ir::{DType, Dim, Expr, Op};
 use frit_simd::Epilogue;
 use frit_simd::conv::THIN;
@@ -11,6 +11,10 @@ use crate::ops::sparse;
 impl Target for Cpu {
     fn widens(&self, _: DType) -> bool {
         true
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision
     }
 
     fn multiplies_bytes(&self) -> bool {

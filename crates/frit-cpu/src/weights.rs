@@ -3,7 +3,7 @@
 use std::any::{Any, TypeId};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use frit_compiler::{Program, View, Weight};
+use frit_compiler::{Precision, Program, View, Weight};
 use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor};
 use frit_simd::Layout;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -65,9 +65,9 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(cpu: &'a Cpu, limits: &'a Limits) -> Self {
+    pub fn new(cpu: &'a Cpu, precision: Precision, limits: &'a Limits) -> Self {
         Self {
-            machine: cpu.machine,
+            machine: Machine { allows_bf16: precision == Precision::Bf16, ..cpu.machine },
             limits,
             cpu,
             is_recipe: false,
@@ -93,7 +93,8 @@ impl<'a> Loader<'a> {
         let Some(weight) = program.weight(view).filter(|_| is_static) else { return Ok(None) };
         let (offset, layout) = binding::resolve(program, view, &Sizes::default())?;
         let window = Some((offset, layout.shape.clone(), layout.strides.clone()));
-        let key = Key { weight: weight.clone(), window, form: (TypeId::of::<T>(), form.to_owned()) };
+        let form = if self.machine.allows_bf16 { format!("{form} in bf16") } else { form.to_owned() };
+        let key = Key { weight: weight.clone(), window, form: (TypeId::of::<T>(), form) };
         let packed = self.shared(key, |loader| {
             let bytes = frit_ir::byte_size(view.dtype, &layout.shape)?;
             loader.limits.check_memory(loader.bytes.saturating_add(bytes), "with its weights, the model")?;
@@ -156,7 +157,7 @@ impl<'a> Loader<'a> {
         if let Some(tensor) = weight.as_tensor() {
             return Ok(tensor.clone());
         }
-        let mut loader = Loader { is_recipe: true, ..Loader::new(self.cpu, self.limits) };
+        let mut loader = Loader { is_recipe: true, ..Loader::new(self.cpu, Precision::F32, self.limits) };
         let recipe = Loaded::new(weight.program(self.cpu)?, &mut loader)?;
         let mut outputs = [spare.unwrap_or_else(|| Tensor::scalar(false))];
         Runner::new(recipe).run_nested(&[], &Sizes::default(), &mut outputs, self.limits).context(|| "a constant")?;

@@ -2,8 +2,8 @@
 
 use crate::text::List;
 use crate::{
-    Assumptions, Attention, AttentionOperands, DType, Dim, Expr, Graph, Layer, MAX_RANK, Message, Op, PadMode, Reduction, Result, Results,
-    TensorType, Window, bail, ensure,
+    Assumptions, Attention, AttentionOperands, DType, Dim, Expr, Graph, Layer, MAX_RANK, Message, Op, PadMode,
+    Reduction, Result, Results, TensorType, Window, bail, ensure,
 };
 
 /// The types of `op`'s outputs. Relations between sizes that can't be proved are added to `assume`.

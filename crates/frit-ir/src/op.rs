@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use crate::quant::QuantFormat;
 use crate::{
-    Attention, Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor, TensorType,
+    Attention, Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor,
+    TensorType,
 };
 
 /// What a node computes.

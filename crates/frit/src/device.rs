@@ -74,7 +74,11 @@ impl Device {
             Self::Cpu | Self::Reference => {
                 let bf16 = self == Self::Cpu && precision == Precision::Bf16;
                 ensure!(bf16 || precision == Precision::F32, Unsupported, "device {self} has no precision {precision}");
-                Ok(if self == Self::Cpu { Some(Box::new(Cpu::new(isa()?, threads).allowing_bf16(bf16))) } else { None })
+                Ok(if self == Self::Cpu {
+                    Some(Box::new(Cpu::new(isa()?, threads).with_precision(precision)))
+                } else {
+                    None
+                })
             }
             #[cfg(feature = "gpu")]
             Self::Cuda(_) | Self::Wgpu(_) => {

@@ -100,8 +100,11 @@ impl Model {
         let Some(backend) = device.backend(&profile)? else { return Ok(Vec::new()) };
         let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
         let graph = self.graph(&Pins::default(), &limits)?;
-        let mut programs =
-            vec![frit_compiler::compile(&graph, &*backend, &Options { fusion: profile.fusion, limits })?];
+        let mut programs = vec![frit_compiler::compile(
+            &graph,
+            &*backend,
+            &Options { fusion: profile.fusion, limits, ..Options::default() },
+        )?];
         let mut fusions = Vec::new();
         while let Some(program) = programs.pop() {
             fusions.extend(program.fusions.iter().map(|opportunity| Fusion::new(opportunity.at(&Sizes::default()))));

@@ -177,7 +177,7 @@ impl Compiled {
         let (mut inputs, mut appended) = (Vec::new(), Vec::new());
         let executable = match &self.backend {
             Some(backend) => {
-                let options = Options { fusion: self.profile.fusion, limits: limits.clone() };
+                let options = Options { fusion: self.profile.fusion, limits: limits.clone(), ..Options::default() };
                 let program = frit_compiler::compile_with_state(graph, &**backend, &options, &request.fed_back)?;
                 inputs.extend(program.inputs.iter().map(|input| input.ty.clone()));
                 appended.clone_from(&program.appended);

@@ -187,7 +187,7 @@ impl Planner {
     }
 
     /// All that it has decided, in that order.
-    pub(crate) fn finish(self) -> Vec<Opportunity> {
-        self.found.into_inner()
+    pub(crate) fn finish(&self) -> Vec<Opportunity> {
+        self.found.take()
     }
 }

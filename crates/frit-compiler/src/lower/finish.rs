@@ -67,19 +67,11 @@ fn mark_in_place(program: &mut Program, target: &dyn Target) {
     for position in 0..program.steps.len() {
         let step = &program.steps[position];
         let [output] = &step.outputs[..] else { continue };
-        let written = program.buffer(output);
-        if !matches!(written.home, Home::Arena) || lifetimes[output.buffer.0].start != position {
+        if lifetimes[output.buffer.0].start != position {
             continue;
         }
         let reusable = |&(index, input): &(usize, &View)| {
-            let read = program.buffer(input);
-            matches!(read.home, Home::Arena)
-                && lifetimes[input.buffer.0].end == position + 1
-                && (read.dtype.size(), &read.count, read.segment)
-                    == (written.dtype.size(), &written.count, written.segment)
-                && (&input.offset, &input.shape, &input.strides) == (&output.offset, &output.shape, &output.strides)
-                && step.reads().filter(|view| view.buffer == input.buffer).count() == 1
-                && target.overwrites(step, index)
+            lifetimes[input.buffer.0].end == position + 1 && program.can_run_in_place(step, index, target)
         };
         program.steps[position].overwrites = step.inputs.iter().enumerate().find(reusable).map(|(index, _)| index);
     }

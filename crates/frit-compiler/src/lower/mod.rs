@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use crate::analysis::Planner;
 use crate::uses::Uses;
-use crate::{BufferId, Epilogue, Options, Program, Step, Target, View, optimize_and_lower};
+use crate::{BufferId, Compilation, Epilogue, Options, Program, Step, Target, View};
 
 /// What becomes of the nodes that depend on constants alone.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,13 +58,12 @@ pub(crate) fn lower(
     graph: &Graph,
     target: &dyn Target,
     options: &Options,
-    planner: Planner,
+    planner: &Planner,
     constants: Constants,
     fed_back: &[(usize, usize)],
 ) -> Result<Program> {
     let uses = Uses::new(graph);
-    let anchors =
-        if options.fusion { epilogues::choose(graph, &uses, target, &planner, constants) } else { Vec::new() };
+    let anchors = if options.fusion { epilogues::choose(graph, &uses, target, planner, constants) } else { Vec::new() };
     let undefined = graph.nodes().flat_map(|node| node.op.defines()).cloned().collect();
     let (wishes, views) = (vec![None; graph.value_count()], vec![None; graph.value_count()]);
     let (drafts, steps) = (Vec::new(), Vec::new());
@@ -186,7 +185,7 @@ impl<'a> Lowering<'a> {
             last.outputs().map(|value| self.destination(value, |view| target.writes(&node.op, view))).collect();
         last.outputs().zip(&outputs).for_each(|(value, view)| self.views[value.index()] = Some(view.clone()));
 
-        let compile = |graph| optimize_and_lower(graph, target, self.options, self.constants, &[]);
+        let compile = |graph| Compilation::of_subgraph(graph, target, self.options, self.constants).compile(graph, &[]);
         let subprograms = node.op.subgraphs().map(compile).collect::<Result<_>>()?;
         let mut origins: Vec<_> = [node, last].iter().filter_map(|node| node.origin.clone()).collect();
         origins.dedup();

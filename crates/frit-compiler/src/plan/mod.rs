@@ -6,6 +6,7 @@
 //! The arena has one chunk for each segment, holding the buffers whose sizes become known there, so a size that depends
 //! on data never moves what is alive.
 
+mod aliasing;
 mod check;
 #[cfg(test)]
 mod tests;
@@ -64,6 +65,8 @@ pub struct Planner {
     lifetimes: Vec<Range<usize>>,
     /// For each segment, the steps that its checker replays.
     replayed: Vec<Vec<usize>>,
+    /// For each segment, the writes that its checker must clear.
+    hazards: Vec<Vec<aliasing::Hazard>>,
 }
 
 /// One chunk of the arena, at given sizes.
@@ -104,7 +107,7 @@ impl Planner {
             }
         }
         chunks.iter_mut().for_each(|slots| find_neighbours(slots));
-        Self { chunks, lifetimes, replayed: check::steps_by_chunk(program) }
+        Self { chunks, lifetimes, replayed: check::steps_by_chunk(program), hazards: aliasing::hazards(program) }
     }
 
     /// The program's [`lifetimes`].
@@ -112,9 +115,11 @@ impl Planner {
         &self.lifetimes
     }
 
-    /// Proves that the `plan` of `segment`'s chunk lets no two live buffers overlap.
+    /// Proves that the `plan` of `segment`'s chunk lets no two live buffers overlap, and that none of its steps
+    /// writes over its own operands.
     pub fn check(&self, program: &Program, segment: usize, plan: &Plan, sizes: &Sizes) -> Result<()> {
-        check::check(program, &self.replayed[segment], segment, plan, sizes)
+        check::check(program, &self.replayed[segment], segment, plan, sizes)?;
+        self.hazards[segment].iter().try_for_each(|hazard| hazard.check(program, sizes))
     }
 
     /// Lays out the chunk of `segment`.

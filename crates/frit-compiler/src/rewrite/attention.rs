@@ -65,7 +65,8 @@ pub fn fuse_attention(graph: &Graph, options: &Options, planner: &Planner) -> Re
                 let between = found.links.iter().map(|&(_, node)| node).filter(|node| !node.op.is_view());
                 let nodes: Vec<_> = [found.scores].into_iter().chain(between).chain([found.softmax, node]).collect();
                 let saving = Work::storing(graph.ty(found.scores.output())) * 2.0;
-                let opportunity = Opportunity::new(FusionKind::DenseDense, "attend without storing the scores", nodes, saving);
+                let opportunity =
+                    Opportunity::new(FusionKind::DenseDense, "attend without storing the scores", nodes, saving);
                 planner.decide(opportunity.unless(found.mask_level().is_none(), Obstacle::NoKernel))
             };
             find(pass, node).filter(pays).map(|found| replace(pass, node, &found)).transpose()

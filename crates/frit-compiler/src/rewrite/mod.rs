@@ -29,70 +29,106 @@ mod widen;
 
 use frit_ir::{Graph, Op, Result};
 
-use crate::analysis::Planner;
-use crate::{Options, Target};
+use crate::Compilation;
+pub(crate) use rewriter::map_subgraphs;
 use rewriter::{Rule, rebuild};
-pub(crate) use sizes::unify_sizes;
-pub(crate) use widen::factor_type;
 pub use widen::widened;
 
 /// The rules that every pass applies.
 const TIDY: &[Rule] = &[rewriter::fold_small_constants, views::simplify, elementwise::simplify];
 
-/// Rewrites `graph` to one that computes the same outputs faster.
-pub fn optimize(graph: &Graph, target: &dyn Target, options: &Options, planner: &Planner) -> Result<Graph> {
-    let sparse = sparse::Sparse { target, options, planner };
-    let rules_only = |graph: &Graph, rules: &[Rule]| rebuild(graph, rules, options, |_, _| Ok(None));
-    let mut graph = widen::widen(graph, target, options)?;
-    if options.fusion {
-        // Patterns are matched on maps of one instruction, and before views move, while they are as exporters spell them.
-        graph = rules_only(
-            &graph,
-            &[elementwise::split, elementwise::identities, idioms::activation, idioms::normalization],
-        )?;
-        graph = sparse.recognize(graph)?;
-        graph = attention::fuse_attention(&graph, options, planner)?;
-        if pools::has_pooled_product(&graph) {
-            graph = pools::pool_first(&graph, options, planner)?;
-        }
-        let has_bytes = |node: &frit_ir::Node| {
-            node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
-        };
-        if graph.nodes().any(has_bytes) {
-            if target.multiplies_bytes() {
-                if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
-                    graph = rules_only(&graph, &[layout::flatten_convolutions])?;
-                }
-                graph = bytes::multiply_bytes(&graph, options, planner)?;
-            } else {
-                graph = qdq_weights::keep_weight_only_quantized(&graph, options)?;
-            }
-        }
-        graph = narrow::narrow_to_slices(graph, options)?;
+fn apply_rules(graph: &Graph, rules: &[Rule], c: &Compilation<'_>) -> Result<Graph> {
+    rebuild(graph, rules, c.options, |_, _| Ok(None))
+}
+
+fn sparse<'a>(c: &'a Compilation<'_>) -> sparse::Sparse<'a> {
+    sparse::Sparse { target: c.target, options: c.options, planner: &c.planner }
+}
+
+pub(crate) fn unify_sizes(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    // The outermost graph decides which symbols there are, and replaces them in its subgraphs too.
+    if c.is_subgraph { Ok(graph) } else { sizes::unify(graph, c.options) }
+}
+
+pub(crate) fn upcast(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    widen::widen(&graph, c.target, c.options)
+}
+
+pub(crate) fn idioms(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    apply_rules(&graph, &[elementwise::split, elementwise::identities, idioms::activation, idioms::normalization], c)
+}
+
+pub(crate) fn message_passing(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    sparse(c).recognize(graph)
+}
+
+pub(crate) fn attention(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    attention::fuse_attention(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn pool_first(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    if pools::has_pooled_product(&graph) { pools::pool_first(&graph, c.options, &c.planner) } else { Ok(graph) }
+}
+
+pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    let has_bytes = |node: &frit_ir::Node| {
+        node.outputs().any(|value| graph.dtype(value).bits() <= 8 && graph.dtype(value).is_integer())
+    };
+    if !graph.nodes().any(has_bytes) {
+        return Ok(graph);
     }
-    graph = rules_only(
-        &graph,
-        &[
-            attention::unmerge_heads,
-            pools::widen_codes,
-            layout::outer_products,
-            layout::flatten_products,
-            layout::sink_views,
-        ],
-    )?;
-    if options.fusion {
-        if concat::has_many_parts(&graph) {
-            graph = concat::share_parts(&graph, options)?;
-        }
-        graph = sparse.reorder(graph)?;
-        graph = products::fold_channel_scales(&graph, options, planner)?;
-        if chains::has_chain(&graph) {
-            graph = chains::collapse(&graph, options, planner)?;
-        }
-        graph = products::merge_siblings(&graph, options, planner)?;
-        graph = sparse.join(fuse::fuse_maps(&graph, options, planner)?)?;
-        graph = layers::join(graph, target, options, planner)?;
+    if !c.target.multiplies_bytes() {
+        return qdq_weights::keep_weight_only_quantized(&graph, c.options);
     }
-    tracing::trace!("optimised graph:\n{graph}");
-    Ok(graph)
+    if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
+        graph = apply_rules(&graph, &[layout::flatten_convolutions], c)?;
+    }
+    bytes::multiply_bytes(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn slice_pushdown(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    narrow::narrow_to_slices(graph, c.options)
+}
+
+pub(crate) fn layout(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    let rules: &[Rule] = &[
+        attention::unmerge_heads,
+        pools::widen_codes,
+        layout::outer_products,
+        layout::flatten_products,
+        layout::sink_views,
+    ];
+    apply_rules(&graph, rules, c)
+}
+
+pub(crate) fn concat_sharing(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    if concat::has_many_parts(&graph) { concat::share_parts(&graph, c.options) } else { Ok(graph) }
+}
+
+pub(crate) fn spmm_order(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    sparse(c).reorder(graph)
+}
+
+pub(crate) fn scale_folding(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    products::fold_channel_scales(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn matmul_chains(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    if chains::has_chain(&graph) { chains::collapse(&graph, c.options, &c.planner) } else { Ok(graph) }
+}
+
+pub(crate) fn horizontal_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    products::merge_siblings(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn elementwise_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    fuse::fuse_maps(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn spmm_matmul_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    sparse(c).join(graph)
+}
+
+pub(crate) fn layer_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    layers::join(graph, c.target, c.options, &c.planner)
 }

@@ -224,7 +224,24 @@ pub fn rebuild(
     })
 }
 
-/// Computes small results of small constants. A broadcast stays, since it takes no memory and says what it holds.
+/// `graph` with what `rewrite` makes of each of its subgraphs.
+pub fn map_subgraphs(graph: Graph, options: &Options, rewrite: &dyn Fn(&Graph) -> Result<Graph>) -> Result<Graph> {
+    if graph.nodes().all(|node| node.op.subgraphs().next().is_none()) {
+        return Ok(graph);
+    }
+    let uses = Uses::new(&graph);
+    let mut pass = Pass::start(&graph, &uses, &[], options);
+    graph.checks().iter().for_each(|check| pass.graph.add_check(check.clone()));
+    pass.run(|pass, node| {
+        let mut op = node.op.clone();
+        for subgraph in op.subgraphs_mut() {
+            *subgraph = rewrite(subgraph)?.into();
+        }
+        pass.copy_as(node, op)
+    })
+}
+
+/// Constant folding: computes small results of small constants. A broadcast stays, since it takes no memory and says what it holds.
 pub fn fold_small_constants(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     let small =
         |&input: &Value| r.graph.as_constant(input).filter(|tensor| tensor.bytes().len() <= FOLDED_BYTES).cloned();

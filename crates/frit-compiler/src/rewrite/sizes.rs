@@ -39,19 +39,19 @@ impl Substitution {
 ///
 /// With a mask of length `total` beside `past` cached and `new` fresh tokens, the mask's axis becomes `past + new`, which
 /// is tested when inputs are bound. The other equalities stay as checks.
-pub fn unify_sizes(graph: &Graph, options: &Options) -> Result<Graph> {
+pub fn unify(graph: Graph, options: &Options) -> Result<Graph> {
     let mut symbols = Substitution::default();
-    symbols.solve(graph, |part, value| {
+    symbols.solve(&graph, |part, value| {
         matches!(part.as_symbol(), Some(Symbol::Input(_))) && !value.depends_on_data() && value.is_non_negative()
     });
     let mut all = symbols.clone();
-    all.solve(graph, |part, value| {
+    all.solve(&graph, |part, value| {
         // A symbol that the part lacks may not have its value yet where the part is used.
         let brings_data =
             value.any_symbol(|new| !matches!(new, Symbol::Input(_)) && !part.any_symbol(|old| old == new));
         part.as_symbol().is_none() && value.complexity() < part.complexity() && !brings_data
     });
-    if all.0.is_empty() { Ok(graph.clone()) } else { substitute(graph, &symbols, &all, options) }
+    if all.0.is_empty() { Ok(graph) } else { substitute(&graph, &symbols, &all, options) }
 }
 
 fn substitute(old: &Graph, symbols: &Substitution, all: &Substitution, options: &Options) -> Result<Graph> {

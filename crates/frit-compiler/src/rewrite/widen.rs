@@ -3,7 +3,7 @@
 //! A result stays wide on its way to the next operator, and is rounded only where it is stored as it is: in an output, a
 //! concatenation or a subgraph. A cast that the model asks for still rounds, and so does what is compared.
 
-use frit_ir::{DType, Dim, Expr, ExprBuilder, Graph, Instr, Op, Reg, Result, Value};
+use frit_ir::{DType, Expr, ExprBuilder, Graph, Instr, Op, Reg, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::rewriter::{Rewriter, rebuild};
@@ -36,17 +36,6 @@ pub fn widen(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Gr
         wide.insert(node.output(), result);
         cast(pass, result, dtype).map(Some)
     })
-}
-
-/// The float type that all of the graph's sums of products take, if they take the same.
-pub fn factor_type(graph: &Graph) -> Option<DType> {
-    let products = graph.nodes().filter(|node| match node.op {
-        Op::MatMul => graph.shape(node.inputs[0]).last() != Some(&Dim::ONE),
-        Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. } => true,
-        _ => false,
-    });
-    let mut types = products.map(|node| graph.dtype(node.inputs[0])).filter(|dtype| dtype.is_float());
-    types.next().filter(|&first| types.all(|other| other == first))
 }
 
 /// Whether `op` turns narrow values into truths, positions or numbers of another type.

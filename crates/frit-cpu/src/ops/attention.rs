@@ -47,7 +47,9 @@ mod tests {
             let mut graph = Graph::new();
             let declare = |(tensor, name)| graph.input(name, TensorType::of(tensor)).unwrap();
             let values: Vec<_> = inputs.iter().zip(["q", "k", "v", "bias"]).map(declare).collect();
-            let result = graph.apply(Op::Attention(Attention { has_bias: bias.is_some(), ..Attention::new(0.3) }), &values).unwrap();
+            let result = graph
+                .apply(Op::Attention(Attention { has_bias: bias.is_some(), ..Attention::new(0.3) }), &values)
+                .unwrap();
             graph.output("y", result);
             assert_eq!(assert_matches_evaluator(&graph, &inputs).steps.len(), 1);
         }

@@ -2,7 +2,7 @@
 
 use std::mem::{Discriminant, discriminant};
 
-use frit_compiler::{BufferId, Home, Precision, Program, Step, View};
+use frit_compiler::{BufferId, Home, Program, Step, View};
 use frit_ir::{Context, DType, Dim, ErrorKind, Expr, Op, Result, Signature, Sizes};
 use rustc_hash::FxHashMap;
 
@@ -56,7 +56,7 @@ pub type Membership = Result<usize, String>;
 #[expect(clippy::mutable_key_type, reason = "an operator hashes its subgraphs by their addresses")]
 pub fn generate(
     program: &Program,
-    device: (&Capabilities, Precision),
+    capabilities: &Capabilities,
     options: kernels::Options,
 ) -> Result<(Vec<Family>, Vec<Membership>)> {
     let mut alike = FxHashMap::<_, Vec<usize>>::default();
@@ -67,7 +67,7 @@ pub fn generate(
     groups.sort_unstable();
     let lowered = parallel::map(&groups, usize::MAX, |steps| {
         let step = &program.steps[steps[0]];
-        match kernels::lower(program, step, device, options) {
+        match kernels::lower(program, step, capabilities, options) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(Err(error.to_string())),
             outcome => outcome.map(|kernels| Ok(Family::new(steps.clone(), kernels))).context(|| step.label()),
         }

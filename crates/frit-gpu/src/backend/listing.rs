@@ -6,7 +6,7 @@ use frit_compiler::{Backend, Engine, Executable, Inputs, Precision, Program, Rep
 use frit_ir::{Limits, Result, Sizes, Tensor, bail};
 use rustc_hash::FxHashSet;
 
-use super::{family, layout, precision};
+use super::family;
 use crate::Capabilities;
 use crate::kernels::{Code, Options};
 use crate::lang::Kernel;
@@ -22,11 +22,9 @@ pub struct Listing {
 struct Sources(Vec<StepReport>);
 
 impl Listing {
-    fn list(&self, mut program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
-        let precision = precision::narrow(&mut program, self.precision);
-        layout::turn_weights(&mut program, &self.capabilities, precision)?;
+    fn list(&self, program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
         let options = Options { wants_candidates: true, has_finite_filters: true };
-        for family in family::generate(&program, (&self.capabilities, precision), options)?.0 {
+        for family in family::generate(&program, &self.capabilities, options)?.0 {
             for launch in family.kernels.launches {
                 let Code::Kernel(kernel) = launch.code else { continue };
                 let source = kernel.print(self.capabilities.language);

@@ -9,7 +9,7 @@ use frit_ir::{Op, Result};
 
 use super::family::{self, Family};
 use super::weights::{Loader, Uploaded};
-use super::{GpuBackend, Runner, Selection, layout, parallel, precision};
+use super::{GpuBackend, Runner, Selection, parallel};
 use crate::kernels::Options;
 use crate::{Capabilities, Function, Gpu};
 
@@ -46,12 +46,10 @@ impl Loaded {
     pub fn new(mut program: Program, backend: &GpuBackend, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
         let (gpu, capabilities, selection) = (backend.gpu.clone(), backend.capabilities.clone(), backend.selection);
         let (start, bytes_before) = (Instant::now(), loader.bytes);
-        let precision = precision::narrow(&mut program, backend.precision);
-        layout::turn_weights(&mut program, &capabilities, precision)?;
 
         let make_kernels = |has_finite_filters| -> Result<_> {
             let options = Options { wants_candidates: selection != Selection::First, has_finite_filters };
-            let (mut families, members) = family::generate(&program, (&capabilities, precision), options)?;
+            let (mut families, members) = family::generate(&program, &capabilities, options)?;
             if selection == Selection::Fastest {
                 families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
             }

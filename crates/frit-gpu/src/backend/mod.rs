@@ -11,11 +11,9 @@ mod epoch;
 mod family;
 mod host;
 mod inspect;
-mod layout;
 mod listing;
 mod loaded;
 mod parallel;
-mod precision;
 mod runner;
 mod target;
 mod tensor;
@@ -68,7 +66,8 @@ impl Backend for GpuBackend {
         self.gpu.info().memory_bytes
     }
 
-    fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
+    fn load(&self, mut program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {
+        program.verify(self)?;
         Ok(loaded::Loaded::new(program, self, &mut self.weights.loader(&self.gpu, limits))?)
     }
 }

@@ -1,6 +1,6 @@
 //! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
 
-use frit_compiler::{Step, Target, View};
+use frit_compiler::{Precision, Step, Target, View};
 use frit_ir::{DType, Expr, Op, TensorType};
 
 use super::{GpuBackend, Listing};
@@ -15,6 +15,24 @@ macro_rules! target {
         impl Target for $backend {
             fn widens(&self, _: DType) -> bool {
                 true
+            }
+
+            fn precision(&self) -> Precision {
+                self.precision
+            }
+
+            fn multiplies_natively(&self, _: DType) -> bool {
+                true
+            }
+
+            // A user's kernel reads and writes the types that it declares.
+            fn converts_on_access(&self, op: &Op) -> bool {
+                General::of(op).is_none()
+            }
+
+            // That is how tensor cores are fed fastest.
+            fn wants_contiguous_k(&self, precision: Precision) -> bool {
+                precision != Precision::F32 && self.capabilities.has_matrix_units()
             }
 
             fn has_kernel(&self, op: &Op, dtype: DType) -> bool {

@@ -104,13 +104,8 @@ pub struct Lowering<'a> {
 }
 
 /// The kernels of `step`. An `Unsupported` error says why the device has none.
-pub fn lower(
-    program: &Program,
-    step: &Step,
-    (capabilities, precision): (&Capabilities, Precision),
-    options: Options,
-) -> Result<Kernels> {
-    let (conditions, candidates, made) = Default::default();
+pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, options: Options) -> Result<Kernels> {
+    let ((conditions, candidates, made), precision) = (Default::default(), program.precision);
     let mut lowering =
         Lowering { capabilities, precision, program, step, conditions, candidates, offers: 0, options, made };
     let l = &mut lowering;
@@ -249,9 +244,9 @@ impl Lowering<'_> {
 
     /// Adds what `write` adds for `step`, which does the rest of this one's work. Its candidates are timed as this one's.
     fn finish_as(&mut self, step: &Step, write: impl FnOnce(&mut Lowering<'_>) -> Result<()>) -> Result<()> {
-        let wants_candidates = self.wants_candidates;
+        let options = self.options;
         self.part(step, |rest| {
-            rest.wants_candidates = wants_candidates;
+            rest.options = options;
             write(rest)
         })
     }

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use half::f16;
 
 use super::*;
-use crate::{Attention, Binary, Dim, Element, Error, ErrorKind, Expr, PadMode, Reduction, Results, Unary, Window, ZeroRows};
+use crate::{
+    Attention, Binary, Dim, Element, Error, ErrorKind, Expr, PadMode, Reduction, Results, Unary, Window, ZeroRows,
+};
 
 const NAN: f32 = f32::NAN;
 const INF: f32 = f32::INFINITY;

@@ -99,7 +99,13 @@ impl ManyQueries {
     }
 
     /// What a task touches next, when it has the keys `left` to go. Its thread most likely takes the next task too.
-    fn upcoming(&self, problem: &Problem, task: &Task<'_>, head: &Head, left: Range<usize>) -> [Option<MatrixBlock>; 4] {
+    fn upcoming(
+        &self,
+        problem: &Problem,
+        task: &Task<'_>,
+        head: &Head,
+        left: Range<usize>,
+    ) -> [Option<MatrixBlock>; 4] {
         let Problem { queries, keys, depth, width, .. } = *problem;
         let keys_of = |matrix: Matrix, first: usize, columns| {
             Some(matrix.block([first, 0], [self.block_keys.min(keys - first), columns]))
@@ -129,8 +135,10 @@ impl ManyQueries {
         let panels = self.panels(problem, group);
         let states = panels.clone().enumerate().map(|(slot, panel)| {
             let span = states.wrapping_add(slot * self.state_len);
-            let [scaled, sums, largest, totals, shrink, starts, ends] =
-                carve(span.wrapping_add(LINE).cast(), [depth, padded_width(width), 1, 1, 1, 1, 1].map(|rows| rows * stride));
+            let [scaled, sums, largest, totals, shrink, starts, ends] = carve(
+                span.wrapping_add(LINE).cast(),
+                [depth, padded_width(width), 1, 1, 1, 1, 1].map(|rows| rows * stride),
+            );
             let first_query = panel * stride;
             State {
                 first_query,
@@ -146,7 +154,8 @@ impl ManyQueries {
             }
         });
         let key_copy = Matrix { start: key_copy, storage: Storage::F32, strides: [self.copy_strides[0] as isize, 1] };
-        let value_copy = Matrix { start: value_copy, storage: Storage::F32, strides: [self.copy_strides[1] as isize, 1] };
+        let value_copy =
+            Matrix { start: value_copy, storage: Storage::F32, strides: [self.copy_strides[1] as isize, 1] };
 
         // SAFETY: every block lies within the operands, and the scratch memory was sized for its copy.
         unsafe {
@@ -240,7 +249,8 @@ impl State {
             let (scores, count) = (scores.add(first * self.stride), live.end - first);
             let (keys, key_stride, depth) = (key.at(first, 0), key.strides[0] as usize, depth.div_ceil(per_word));
             let (queries, mask_level) = (self.scaled, bias.map(|_| problem.mask_level));
-            Scores { keys, key_stride, count, depth, queries, scores, mask_level, upcoming }.compute(isa, pairs, vectors);
+            Scores { keys, key_stride, count, depth, queries, scores, mask_level, upcoming }
+                .compute(isa, pairs, vectors);
             let scored = block.start + first..block.start + live.end;
             if scored.start < span.all.start || scored.end > span.all.end {
                 dispatch!(isa, |s| self.mask_ranges(s, scored.clone(), scores));
@@ -390,7 +400,7 @@ impl State {
 
     /// Divides the sums by the weights' totals, and writes them out. A query whose result is in doubt is done again.
     unsafe fn finish(self, problem: &Problem, head: &Head, staging: *mut f32, redo: Redo<'_>) {
-        let (Problem { isa, width, .. }, doubts) = (*problem, self.shrink);
+        let (&Problem { isa, width, .. }, doubts) = (problem, self.shrink);
         let results = MatrixBlock::of_f32(self.sums, [self.queries, width], [1, self.stride as isize]);
         let least = problem.least_score();
         // The queries were scaled first here. If the model scales last, its products overflow at scores of about this.
@@ -401,7 +411,7 @@ impl State {
             dispatch!(isa, |s| for lane in (0..self.queries).step_by(lanes(s)) {
                 let factor = s.div(s.splat(1.0), s.load(self.totals.add(lane)));
                 let largest = s.load(self.largest.add(lane));
-let mut is_sound = s.mask_and(s.lt(s.splat(least), largest), s.lt(largest, s.splat(most)));
+                let mut is_sound = s.mask_and(s.lt(s.splat(least), largest), s.lt(largest, s.splat(most)));
                 for row in 0..width {
                     let at = self.sums.add(row * self.stride + lane);
                     let result = s.mul(s.load(at), factor);
@@ -421,7 +431,9 @@ let mut is_sound = s.mask_and(s.lt(s.splat(least), largest), s.lt(largest, s.spl
                     }
                 }
             }
-            (0..self.queries).filter(|&lane| *doubts.add(lane) != 0.0).for_each(|lane| redo(head, self.first_query + lane));
+            (0..self.queries)
+                .filter(|&lane| *doubts.add(lane) != 0.0)
+                .for_each(|lane| redo(head, self.first_query + lane));
         }
     }
 }

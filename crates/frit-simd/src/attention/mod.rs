@@ -253,7 +253,8 @@ impl Attention {
             }
         }
 
-        let ([scale, mask_level], storages) = ([settings.scale, settings.mask_level].map(|x| x.to_f64() as f32), spec.storages);
+        let ([scale, mask_level], storages) =
+            ([settings.scale, settings.mask_level].map(|x| x.to_f64() as f32), spec.storages);
         let pairs = PairDot::detect(isa).filter(|_| spec.allows_bf16);
         let problem =
             Problem { isa, heads, queries, keys, depth, width, strides, storages, settings, scale, mask_level, pairs };
@@ -307,11 +308,16 @@ impl Kernel for Attention {
     fn describe(&self) -> String {
         let isa = self.problem.isa;
         match &self.method {
-            Method::Few(method) => format!("{isa} flash attention, keys across lanes, chunks of {} keys", method.chunk_keys),
+            Method::Few(method) => {
+                format!("{isa} flash attention, keys across lanes, chunks of {} keys", method.chunk_keys)
+            }
             Method::Many(method) => {
                 let queries = self.problem.queries.min(method.group_panels * isa.panel_columns());
                 let rounding = if self.problem.pairs.is_some() { ", multiplied in bf16" } else { "" };
-                format!("{isa} flash attention, queries across lanes, blocks of {queries}x{}{rounding}", method.block_keys)
+                format!(
+                    "{isa} flash attention, queries across lanes, blocks of {queries}x{}{rounding}",
+                    method.block_keys
+                )
             }
         }
     }

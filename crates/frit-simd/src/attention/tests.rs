@@ -31,7 +31,15 @@ impl Case {
     fn dense(batch: &[usize], [queries, keys, depth, width]: [usize; 4]) -> Self {
         let view = |seed, rows, columns| View::dense(seed, &[batch, &[rows, columns]].concat());
         let (query, key, value) = (view(1, queries, depth), view(2, keys, depth), view(3, keys, width));
-        Self { query, key, value, bias: None, bounds: Vec::new(), out: view(4, queries, width), settings: frit_ir::Attention::new(0.7) }
+        Self {
+            query,
+            key,
+            value,
+            bias: None,
+            bounds: Vec::new(),
+            out: view(4, queries, width),
+            settings: frit_ir::Attention::new(0.7),
+        }
     }
 
     /// Gives one head a bias, with a row for each query or else one for all.
@@ -58,14 +66,17 @@ impl Case {
     }
 
     fn expected(&self, settings: frit_ir::Attention) -> Vec<f32> {
-        let floats = [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).map(|view| tensor(view, |x| x));
-        let inputs: Vec<_> = floats.chain(self.bounds.iter().map(|view| tensor(view, |x| x.to_bits() as i32))).collect();
+        let floats =
+            [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).map(|view| tensor(view, |x| x));
+        let inputs: Vec<_> =
+            floats.chain(self.bounds.iter().map(|view| tensor(view, |x| x.to_bits() as i32))).collect();
         let mut graph = Graph::new();
         let declare = |(position, input)| graph.input(format!("x{position}"), TensorType::of(input)).unwrap();
         let operands: Vec<_> = inputs.iter().enumerate().map(declare).collect();
         let result = graph.apply(Op::Attention(settings), &operands).unwrap();
         graph.output("y", result);
-        let (results, mut out) = (eval::evaluate(&graph, &inputs, &Limits::default()).unwrap(), self.out.values.clone());
+        let (results, mut out) =
+            (eval::evaluate(&graph, &inputs, &Limits::default()).unwrap(), self.out.values.clone());
         for ((head, query, column), result) in self.out.cells().zip(results[0].scalars()) {
             out[self.out.position(head, query, column)] = result.to_f64() as f32;
         }
@@ -77,11 +88,17 @@ impl Case {
     fn check(&self) -> usize {
         let (has_bias, has_ranges) = (self.bias.is_some(), !self.bounds.is_empty());
         let settings = frit_ir::Attention { has_bias, has_starts: has_ranges, has_ends: has_ranges, ..self.settings };
-        let views: Vec<&View> = [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).chain(&self.bounds).collect();
+        let views: Vec<&View> =
+            [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).chain(&self.bounds).collect();
         let inputs = settings.operands(views.iter().map(|view| &view.layout)).unwrap();
-        let spec = AttentionSpec { settings, inputs, storages: [Storage::F32; 2], out: &self.out.layout, allows_bf16: false };
+        let spec =
+            AttentionSpec { settings, inputs, storages: [Storage::F32; 2], out: &self.out.layout, allows_bf16: false };
         // Huge results are compared by their sign, and by whether they are finite.
-        let tamed = |values: Vec<f32>| Vec::from_iter(values.into_iter().map(|x| if x.is_finite() { x.clamp(-9.0, 9.0) } else { x.clamp(-99.0, 99.0) }));
+        let tamed = |values: Vec<f32>| {
+            Vec::from_iter(
+                values.into_iter().map(|x| if x.is_finite() { x.clamp(-9.0, 9.0) } else { x.clamp(-99.0, 99.0) }),
+            )
+        };
         let expected = tamed(self.expected(settings));
         for isa in Isa::for_tests() {
             let found = self.out.written_by(&views, |threads| Attention::new(isa, &spec, threads));
@@ -91,7 +108,12 @@ impl Case {
             if rounding(1).describe().contains("bf16") {
                 // Each score has the rounding of `depth` products of two numbers of eight bits.
                 let tolerance = 6e-3 + 2e-3 * (*self.key.layout.shape.last().unwrap() as f32).sqrt();
-                assert_close(&tamed(self.out.written_by(&views, rounding)), &expected, tolerance, &format!("bf16 {spec:?}"));
+                assert_close(
+                    &tamed(self.out.written_by(&views, rounding)),
+                    &expected,
+                    tolerance,
+                    &format!("bf16 {spec:?}"),
+                );
             }
         }
         expected.iter().filter(|result| result.is_nan()).count()
@@ -148,7 +170,8 @@ fn masks_behave_as_in_a_softmax() {
     ];
     for (per_query, allows) in masks {
         let hidden = f32::NEG_INFINITY;
-        for (masked, zero_rows) in [(hidden, ZeroRows::None), (hidden, ZeroRows::Masked), (f32::MIN, ZeroRows::Masked)] {
+        for (masked, zero_rows) in [(hidden, ZeroRows::None), (hidden, ZeroRows::Masked), (f32::MIN, ZeroRows::Masked)]
+        {
             for queries in [2, 70] {
                 let mut case = Case::dense(&[], [queries, 300, 8, 8]);
                 case.settings.zero_rows = zero_rows;

@@ -2,10 +2,13 @@
 //!
 //! There are three runs. The evaluator runs the model as it was imported, which settles whether the outputs are right.
 //! The device runs the compiled steps, and shows what each gave. The evaluator then follows those same
-//! steps on values of its own, so a step is judged with everything that was fused into it.
+//! steps on values of its own, so a step is judged with everything that was fused into it. If the outputs are wrong, a
+//! binary search over the compiler's passes tells a faulty pass from a faulty kernel.
 
 mod shadow;
 mod taps;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 use std::ops::Range;
@@ -13,14 +16,14 @@ use std::time::Instant;
 
 use frit::__private::{Lowered, backend, lowered, node_labels};
 use frit::{Device, Precision};
-use frit_compiler::{Engine, Program, Step, plan};
-use frit_ir::{Context, DType, Graph, Limits, Result, Scalar, Sizes, Tensor, bail};
+use frit_compiler::{Engine, Ir, Options, Program, Step, Target, compile, plan, run_passes};
+use frit_ir::{Context, DType, Graph, Limits, Result, Scalar, Sizes, Tensor, bail, eval};
 
 use crate::compare::{Tolerance, difference, relative_error};
 use crate::feed::Feed;
 use crate::runner::{Runner, arguments};
-use shadow::{Shadow, evaluate};
-pub use verdict::{Cause, Departure, Verdict, WrongOutput};
+use shadow::{Shadow, evaluate, interpret};
+pub use verdict::{Cause, Departure, Fault, Verdict, WrongOutput};
 
 /// The most bytes of results that one run of the device keeps. More take more runs.
 const WINDOW_BYTES: usize = 1 << 30;
@@ -39,44 +42,107 @@ pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> 
     };
     let got = model.run(feed)?;
     let expected = model.on_reference()?.run(feed).context(|| "on the plain evaluator")?;
-    let Lowered { graph, program, inputs, outputs, strings } = lowered(&mut model.session, arguments(feed))?;
+    let Lowered { graph, options, inputs, outputs, strings } = lowered(&mut model.session, arguments(feed))?;
     let tolerance = tolerance.unwrap_or_else(|| usual_tolerance(&graph, precision));
     let wrong = model.outputs().iter().zip(got.iter().zip(&expected)).filter_map(|(port, (got, expected))| {
         Some(WrongOutput { name: port.name.clone(), difference: difference(got, expected, tolerance)? })
     });
-    let wrong: Vec<_> = wrong.collect();
+    let wrong = wrong.collect();
 
-    let has_f16 = precision == Precision::F16 || computes_in(&graph, DType::F16);
-    let mut judge = Judge::new(&program, &inputs, tolerance, has_f16)?;
-    let budget = WINDOW_BYTES.min(model.limits().memory.unwrap_or(usize::MAX) / 8);
-    let (mut repeatable, mut goes_on) = (true, true);
-    let mut follow = || -> Result<()> {
+    let (bounds, timeout) = (model.limits(), model.timeout);
+    let limits =
+        || Limits { deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), ..bounds.clone() };
+    let run = |program: Program| {
+        let (mut results, limits) = (vec![Tensor::scalar(false); program.outputs.len()], limits());
+        backend.load(program, &limits)?.runner().run(&|position| (&inputs[position]).into(), &mut results, &limits)?;
+        Ok(results)
+    };
+    let subject =
+        Subject { graph: &graph, target: backend, options, inputs: &inputs, run: &run, limits: &limits, tolerance };
+    strings.enter(|| subject.diagnose(device.to_string(), &outputs, wrong)).0
+}
+
+/// A graph on a device.
+struct Subject<'a> {
+    graph: &'a Graph,
+    target: &'a dyn Target,
+    options: Options,
+    inputs: &'a [Tensor],
+    /// Runs a program on the device, with those inputs.
+    run: &'a dyn Fn(Program) -> Result<Vec<Tensor>>,
+    /// Gives the limits for one more run.
+    limits: &'a dyn Fn() -> Limits,
+    tolerance: Tolerance,
+}
+
+impl Subject<'_> {
+    /// Judges each step, given the device's `outputs` and those of them that are `wrong`.
+    fn diagnose(&self, device: String, outputs: &[Tensor], wrong: Vec<WrongOutput>) -> Result<Verdict> {
+        let program = compile(self.graph, self.target, &Options { limits: (self.limits)(), ..self.options.clone() })?;
+        let precision = self.target.precision();
+        let has_f16 = precision == Precision::F16 || computes_in(self.graph, DType::F16);
+        let mut judge = Judge::new(&program, self.inputs, self.tolerance, has_f16)?;
+        let budget = WINDOW_BYTES.min((self.limits)().memory.unwrap_or(usize::MAX) / 8);
+        let (mut repeatable, mut goes_on) = (true, true);
         while goes_on && judge.steps < program.steps.len() {
-            let deadline = model.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-            let limits = Limits { deadline, ..model.limits() };
-            let window = taps::window(&program, judge.steps, &judge.sizes, budget);
-            let tapped = taps::run(backend, &program, window.clone(), &inputs, &limits)?;
-            let agrees =
-                |(a, b): (&Tensor, &Tensor)| difference(&a.clone().into(), &b.clone().into(), tolerance).is_none();
-            repeatable &= tapped.outputs.iter().zip(&outputs).all(agrees);
+            let (window, limits) = (taps::window(&program, judge.steps, &judge.sizes, budget), (self.limits)());
+            let tapped = taps::run(self.run, &program, window.clone())?;
+            repeatable &= self.agree(&tapped.outputs, outputs);
             for (step, results) in program.steps[window].iter().zip(tapped.results) {
                 goes_on = goes_on && judge.next(step, results, &limits).context(|| step.label())?;
             }
         }
-        Ok(())
-    };
-    strings.enter(&mut follow).0?;
-    Ok(Verdict {
-        passed: wrong.is_empty(),
-        device: device.to_string(),
-        precision: precision.to_string(),
-        tolerance: tolerance.to_string(),
-        steps: judge.steps,
-        largest_error: judge.largest_error,
-        departures: judge.departures,
-        outputs: wrong,
-        repeatable,
-    })
+        let fault = match wrong.is_empty() || !repeatable {
+            true => None,
+            false => {
+                Some(match (self.faulty_pass()?, judge.departures.iter().find(|at| at.cause != Cause::Inherited)) {
+                    (Some(name), _) => Fault::Pass { name },
+                    (None, Some(departure)) => Fault::Kernel { step: departure.step },
+                    (None, None) => Fault::Rounding,
+                })
+            }
+        };
+        Ok(Verdict {
+            passed: wrong.is_empty(),
+            fault,
+            device,
+            precision: precision.to_string(),
+            tolerance: self.tolerance.to_string(),
+            steps: judge.steps,
+            largest_error: judge.largest_error,
+            departures: judge.departures,
+            outputs: wrong,
+            repeatable,
+        })
+    }
+
+    fn agree(&self, got: &[Tensor], expected: &[Tensor]) -> bool {
+        got.iter()
+            .zip(expected)
+            .all(|(a, b)| difference(&a.clone().into(), &b.clone().into(), self.tolerance).is_none())
+    }
+
+    /// The pass that turns a right model into a wrong one. No kernel takes part: the evaluator runs both.
+    fn faulty_pass(&self) -> Result<Option<&'static str>> {
+        let (passes, expected) = (self.options.passes, eval::evaluate(self.graph, self.inputs, &(self.limits)())?);
+        let is_right_after = |count: usize| -> Result<bool> {
+            let options = Options { passes: &passes[..count], limits: (self.limits)(), ..self.options.clone() };
+            let got = match run_passes(self.graph, self.target, &options)? {
+                Ir::Graph(graph) => eval::evaluate(&graph, self.inputs, &options.limits),
+                Ir::Program(program) => interpret(&program, self.inputs, &Sizes::default(), &options.limits),
+            };
+            Ok(self.agree(&got.context(|| format!("after the pass {}", passes[count - 1].name))?, &expected))
+        };
+        let (mut right, mut wrong) = (0, passes.len());
+        if is_right_after(wrong)? {
+            return Ok(None);
+        }
+        while right + 1 < wrong {
+            let middle = right.midpoint(wrong);
+            *if is_right_after(middle)? { &mut right } else { &mut wrong } = middle;
+        }
+        Ok(Some(passes[right].name))
+    }
 }
 
 fn computes_in(graph: &Graph, dtype: DType) -> bool {
@@ -125,7 +191,8 @@ impl<'a> Judge<'a> {
 
     /// Judges what the device `got` for the next step, and says whether to go on.
     fn next(&mut self, step: &Step, got: Vec<Tensor>, limits: &Limits) -> Result<bool> {
-        self.exact.load_weights(&mut self.device, step, limits)?;
+        self.exact.load_weights(step, limits)?;
+        self.device.share_weights(&self.exact, step);
         let mut sizes = self.sizes.clone();
         let mut expected = evaluate(step, self.exact.operands(step, &sizes, limits)?, &mut sizes, limits)?;
         let mut goes_on = true;

@@ -1,7 +1,7 @@
 //! Runs a compiled program's steps on the plain evaluator.
 
-use frit_compiler::{Home, Placement, Program, Step, View};
-use frit_ir::{Limits, Result, Sizes, Tensor, error, eval};
+use frit_compiler::{Home, Placement, Program, Step, View, plan};
+use frit_ir::{Expr, Limits, Op, Result, Sizes, Tensor, error, eval};
 
 /// The contents of a program's buffers, in their declared types.
 #[derive(Clone)]
@@ -16,15 +16,21 @@ impl<'a> Shadow<'a> {
         Self { program, buffers: program.buffers.iter().map(|buffer| input(&buffer.home)).collect() }
     }
 
-    /// Computes the weights that `step` is the first to read, and shares them with `twin`.
-    pub fn load_weights(&mut self, twin: &mut Self, step: &Step, limits: &Limits) -> Result<()> {
+    /// Computes the weights that `step` is the first to read.
+    pub fn load_weights(&mut self, step: &Step, limits: &Limits) -> Result<()> {
         for view in step.reads() {
             if let (Some(weight), None) = (self.program.weight(view), &self.buffers[view.buffer.0]) {
                 self.buffers[view.buffer.0] = eval::evaluate(&weight.graph()?, &[], limits)?.pop();
-                twin.buffers[view.buffer.0].clone_from(&self.buffers[view.buffer.0]);
             }
         }
         Ok(())
+    }
+
+    /// Takes the weights that `step` reads from `other`, which has loaded them.
+    pub fn share_weights(&mut self, other: &Self, step: &Step) {
+        for view in step.reads().filter(|view| self.program.weight(view).is_some()) {
+            self.buffers[view.buffer.0].clone_from(&other.buffers[view.buffer.0]);
+        }
     }
 
     pub fn forget(&mut self, view: &View) {
@@ -70,6 +76,31 @@ impl<'a> Shadow<'a> {
         }
         Ok(())
     }
+}
+
+/// The outputs of `program`, whose sizes may mention the `outer` ones. What it stores in 16 bits is rounded to those.
+pub fn interpret(program: &Program, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
+    let (mut shadow, mut sizes, lifetimes) = (Shadow::new(program, inputs), outer.clone(), plan::lifetimes(program));
+    program.learn_sizes(&mut sizes, |position| inputs[position].shape())?;
+    let as_stored = |(view, operand): (&View, Tensor)| match program.buffer(view).dtype {
+        stored if stored == view.dtype => Ok(operand),
+        stored => [stored, view.dtype].into_iter().try_fold(operand, |tensor, to| {
+            let cast = Op::Map(Expr::build(&[tensor.dtype()], |e, args| Ok(e.cast(args[0], to)))?);
+            Ok(eval::evaluate_op(&cast, &[tensor], &mut Sizes::default(), limits)?.remove(0))
+        }),
+    };
+    for (position, step) in program.steps.iter().enumerate() {
+        shadow.load_weights(step, limits)?;
+        let operands =
+            step.reads().zip(shadow.operands(step, &sizes, limits)?).map(as_stored).collect::<Result<_>>()?;
+        let results = step.run_on_host(operands, &mut sizes, limits, |child, inputs, outer| {
+            interpret(&step.subprograms[child], inputs, outer, limits)
+        })?;
+        shadow.store(step, &results, &sizes, limits)?;
+        let dead = step.views().filter(|view| lifetimes[view.buffer.0].end == position + 1);
+        dead.filter(|view| !matches!(program.buffer(view).home, Home::Output(_))).for_each(|view| shadow.forget(view));
+    }
+    program.outputs.iter().map(|output| shadow.read(&View::dense(output.buffer, &output.ty), &sizes, limits)).collect()
 }
 
 /// The results of `step`. The symbols that it defines get their values in `sizes`.

@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
-use frit_compiler::{Backend, Buffer, BufferId, Home, Program, Step, Terminal, View};
-use frit_ir::{Expr, Limits, Op, Result, Sizes, Tensor};
+use frit_compiler::{Buffer, BufferId, Home, Program, Step, Terminal, View};
+use frit_ir::{Expr, Op, Result, Sizes, Tensor};
 
 /// What a run gave.
 pub struct Tapped {
@@ -26,16 +26,8 @@ pub fn window(program: &Program, start: usize, sizes: &Sizes, budget: usize) -> 
 }
 
 /// Runs all of `program`, and keeps the results of `steps`.
-pub fn run(
-    backend: &dyn Backend,
-    program: &Program,
-    steps: Range<usize>,
-    inputs: &[Tensor],
-    limits: &Limits,
-) -> Result<Tapped> {
-    let tapped = with_taps(program, steps.clone());
-    let mut outputs = vec![Tensor::scalar(false); tapped.outputs.len()];
-    backend.load(tapped, limits)?.runner().run(&|position| (&inputs[position]).into(), &mut outputs, limits)?;
+pub fn run(device: &dyn Fn(Program) -> Result<Vec<Tensor>>, program: &Program, steps: Range<usize>) -> Result<Tapped> {
+    let mut outputs = device(with_taps(program, steps.clone()))?;
     let mut taps = outputs.split_off(program.outputs.len()).into_iter();
     let results = program.steps[steps].iter().map(|step| taps.by_ref().take(step.outputs.len()).collect()).collect();
     Ok(Tapped { outputs, results })

@@ -9,6 +9,8 @@ use serde::Serialize;
 pub struct Verdict {
     /// Whether every output is within the tolerance.
     pub passed: bool,
+    /// If one is not, what is to blame. Nothing is, where runs differ from each other.
+    pub fault: Option<Fault>,
     /// The device that was judged.
     pub device: String,
     /// Its precision.
@@ -25,6 +27,24 @@ pub struct Verdict {
     pub outputs: Vec<WrongOutput>,
     /// Whether the outputs were the same with and without the copies that expose the steps' results.
     pub repeatable: bool,
+}
+
+/// What makes the outputs wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Fault {
+    /// The model is right before this pass of the compiler, and wrong after it, with no kernel involved.
+    Pass {
+        /// Its name.
+        name: &'static str,
+    },
+    /// The compiled program is right, and a kernel is wrong for its operands.
+    Kernel {
+        /// The first step that has such a kernel.
+        step: usize,
+    },
+    /// The passes and the kernels are right, and the model magnifies their rounding errors.
+    Rounding,
 }
 
 /// A step whose result is not the evaluator's.
@@ -112,13 +132,19 @@ impl fmt::Display for Verdict {
         if !self.repeatable {
             writeln!(f, "the outputs changed when the steps were watched: the model is random, or a kernel varies")?;
         }
-        f.write_str(match (self.passed, self.departures.is_empty()) {
-            (true, true) => "passed",
-            (true, false) => "passed: no departure reaches the outputs",
-            (false, true) => {
-                "failed: each step is right, so the outputs differ by a rewrite, such as computing 16-bit floats in f32"
+        match self.fault {
+            Some(Fault::Pass { name }) => {
+                write!(f, "failed: the compiler's pass {name:?} changes the outputs, even with no kernel involved")
             }
-            (false, false) => "failed",
-        })
+            Some(Fault::Kernel { step }) => {
+                write!(f, "failed: the compiler's passes are right, and the kernel of step {step} is at fault")
+            }
+            Some(Fault::Rounding) => {
+                f.write_str("failed: no pass or kernel is wrong, but the model magnifies rounding")
+            }
+            None if !self.passed => f.write_str("failed"),
+            None if self.departures.is_empty() => f.write_str("passed"),
+            None => f.write_str("passed: no departure reaches the outputs"),
+        }
     }
 }

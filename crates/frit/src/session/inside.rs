@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use frit_compiler::{Options, Report, TensorRef};
-use frit_ir::{Graph, StringPool, Tensor, error};
+use frit_ir::{Graph, StringPool, Tensor};
 
 use super::dispatch::Given;
 use super::entry;
 use super::state::State;
-use crate::program::backend;
 use crate::{AsInput, Explanation, Result, Session};
 
 /// [`Session::explain`], with the back end's own report.
@@ -31,8 +30,8 @@ pub fn inspect<N: AsRef<str>, I: AsInput>(
 pub struct Lowered {
     /// What was compiled.
     pub graph: Arc<Graph>,
-    /// What the back end loaded.
-    pub program: frit_compiler::Program,
+    /// How it was compiled.
+    pub options: Options,
     /// The tensors that it took.
     pub inputs: Vec<Tensor>,
     /// The tensors that it gave.
@@ -41,12 +40,11 @@ pub struct Lowered {
     pub strings: StringPool,
 }
 
-/// Runs once, and compiles the variant that ran a second time, since a back end keeps its program to itself.
+/// Runs once, and imports the graph that ran a second time, since compiling does not keep it.
 pub fn lowered<N: AsRef<str>, I: AsInput>(session: &mut Session, inputs: impl AsRef<[(N, I)]>) -> Result<Lowered> {
     session.start_clock();
     session.states.iter_mut().try_for_each(State::pack)?;
     let (inputs, compiled, limits) = (inputs.as_ref(), session.program().clone(), &session.limits);
-    let target = backend(&compiled).ok_or_else(|| error!(Invalid, "the plain evaluator has no compiled steps"))?;
     let given = Given { count: inputs.len(), get: &|position| entry(&inputs[position]), states: &session.states };
     session.dispatcher.dispatch(&given, limits, |variant, runner, inputs| {
         let mut outputs = vec![Tensor::scalar(false); variant.outputs];
@@ -54,13 +52,7 @@ pub fn lowered<N: AsRef<str>, I: AsInput>(session: &mut Session, inputs: impl As
         let copy = |TensorRef { dtype, shape, bytes }| Tensor::from_bytes(dtype, shape, bytes);
         let inputs = (0..variant.inputs.len()).map(inputs).map(copy).collect::<Result<_>>()?;
         let graph = compiled.model().graph(&variant.pins, limits)?;
-        let options = Options { fusion: compiled.profile().fusion, limits: limits.clone() };
-        Ok(Lowered {
-            program: frit_compiler::compile(&graph, target, &options)?,
-            graph,
-            inputs,
-            outputs,
-            strings: StringPool::snapshot(),
-        })
+        let options = Options { fusion: compiled.profile().fusion, limits: limits.clone(), ..Options::default() };
+        Ok(Lowered { graph, options, inputs, outputs, strings: StringPool::snapshot() })
     })
 }

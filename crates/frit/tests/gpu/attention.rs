@@ -135,7 +135,8 @@ fn hostile_case(precision: Precision, queries: usize, keys: usize) -> Case {
     let k = planted(&mut case, (single, keys), &[(3, 0, nan), (4, 0, 6e4)]);
     let v = planted(&mut case, (single, keys), &[(3, 1, nan), (11, 2, -inf)]);
     for (fill, zero_rows) in [(-inf, ZeroRows::Masked), (-1e4, ZeroRows::Nan)] {
-        let bias = (0..queries * keys).map(|at| if matches!(at % keys, 3 | 4) || at / keys == queries - 1 { fill } else { 0.0 });
+        let bias = (0..queries * keys)
+            .map(|at| if matches!(at % keys, 3 | 4) || at / keys == queries - 1 { fill } else { 0.0 });
         let bias = case.given(Tensor::new(&[queries, keys], bias.collect()).unwrap(), &[]);
         let masked = Attention { mask_level: fill.into(), zero_rows, has_bias: true, ..Attention::new(0.7) };
         case.add(Op::Attention(masked), &[q, k, v, bias]);
@@ -146,7 +147,8 @@ fn hostile_case(precision: Precision, queries: usize, keys: usize) -> Case {
 #[test]
 fn plain_attention_hides_what_is_masked_and_keeps_the_rest() {
     assert_ran(&hostile_case(Precision::F32, 260, 70).check_as(|device| device.architecture = 0), "in registers");
-    let reports = hostile_case(Precision::F32, 5, 530).check_as(|device| (device.architecture, device.processors) = (0, 8));
+    let reports =
+        hostile_case(Precision::F32, 5, 530).check_as(|device| (device.architecture, device.processors) = (0, 8));
     assert_ran(&reports, "keys split");
 }
 

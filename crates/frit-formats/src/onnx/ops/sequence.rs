@@ -155,8 +155,8 @@ fn element(cx: &mut Context) -> Result<Value> {
 }
 
 /// The sequence that a host operator gives.
-fn on_host(cx: &mut Context, operator: Host, inputs: &[Value], common: CommonShape) -> Result<Item> {
-    let packed = operator.apply(cx, inputs, ragged::outlines(cx.graph.dtype(inputs[0])))?;
+fn on_host(cx: &mut Context, operator: SequenceOp, inputs: &[Value], common: CommonShape) -> Result<Item> {
+    let packed = cx.host(Arc::new(operator), inputs, ragged::outlines(cx.graph.dtype(inputs[0])))?;
     Ok(Item::Ragged(Ragged { data: packed[0], shapes: packed[1], common }))
 }
 

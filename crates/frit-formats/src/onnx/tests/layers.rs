@@ -64,7 +64,8 @@ fn causal_masks_windows_and_lengths_make_no_matrix() {
         "com.microsoft.GroupQueryAttention x x x _ _ lengths 32768 num_heads=2 kv_num_heads=2 local_window_size=99",
     ] {
         let graph = import(&format!("x:f32[1,32768,32] lengths:i32[1] -> y {{ y = {node} ; }}")).unwrap().graph;
-        let counts = graph.nodes().flat_map(|node| node.outputs()).map(|value| graph.ty(value).count().as_usize().unwrap());
+        let counts =
+            graph.nodes().flat_map(|node| node.outputs()).map(|value| graph.ty(value).count().as_usize().unwrap());
         assert_eq!(counts.max(), Some(32768 * 32), "{node}");
     }
 }

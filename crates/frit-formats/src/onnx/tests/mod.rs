@@ -10,7 +10,7 @@ mod strings;
 use std::collections::{BTreeMap, HashSet};
 
 use frit_ir::eval::evaluate;
-use frit_ir::{ErrorKind, Limits, Result, Scalar, Tensor};
+use frit_ir::{Limits, Result, Scalar, Tensor};
 
 use super::{CustomOperators, Import, Imported, Needs, OnnxModel, OnnxValue, Pins};
 use crate::file::InMemory;

@@ -287,10 +287,14 @@ impl<'a, 'k> Thread<'a, 'k> {
     fn mask(&self, block: usize, scores: Vec<Value<'k>>, first_key: Value<'k>) -> Vec<Value<'k>> {
         let (cx, tile, count) = (self.cx, self.plan.tile, &self.attention.key_count);
         if self.attention.has_ranges() {
-            return cx.k.guarded(first_key.lt(self.common.start) | (first_key + tile).gt(self.common.end), &scores, || {
-                let is_seen = |at: usize| self.rows[2 * block + at / 2 % 2].keys.contains(self.key(first_key, at));
-                scores.iter().enumerate().map(|(at, &score)| is_seen(at).select(score, f32::NEG_INFINITY)).collect()
-            });
+            return cx.k.guarded(
+                first_key.lt(self.common.start) | (first_key + tile).gt(self.common.end),
+                &scores,
+                || {
+                    let is_seen = |at: usize| self.rows[2 * block + at / 2 % 2].keys.contains(self.key(first_key, at));
+                    scores.iter().enumerate().map(|(at, &score)| is_seen(at).select(score, f32::NEG_INFINITY)).collect()
+                },
+            );
         }
         if count.as_usize().is_some_and(|count| count > 0 && count.is_multiple_of(tile)) {
             return scores;
@@ -386,7 +390,9 @@ impl<'a, 'k> Thread<'a, 'k> {
             let step = STEP_BYTES / self.plan.dtype.size();
             let run = |(column, sums)| Run { column, is_inside: cx.is_inside(column, &attention.columns, step), sums };
             let runs: Vec<_> = sums.chunks(lanes).enumerate().map(trade).map(run).collect();
-            cx.k.when(row.is_inside, || attention.write_row((&sink, &self.ranges), [self.batch, row.number], &runs, weight));
+            cx.k.when(row.is_inside, || {
+                attention.write_row((&sink, &self.ranges), [self.batch, row.number], &runs, weight)
+            });
         }
     }
 }

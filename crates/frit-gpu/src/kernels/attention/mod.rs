@@ -80,11 +80,13 @@ enum Sink<'a, 'k> {
 }
 
 pub fn attention(l: &mut Lowering<'_>, settings: frit_ir::Attention) -> Result<()> {
-    let (AttentionOperands { q, k, v, bias, starts, ends }, output) = (settings.operands(&l.step.inputs)?, &l.step.outputs[0]);
+    let (AttentionOperands { q, k, v, bias, starts, ends }, output) =
+        (settings.operands(&l.step.inputs)?, &l.step.outputs[0]);
     ensure!(q.dtype == DType::F32, Unsupported, "there is no GPU kernel for attention in {}", q.dtype);
     let (outer, last) = (output.rank() - 2, output.rank() - 1);
     // Keys and values of 16 bits are widened as they are read.
-    let [queries, keys, values] = [q, k, v].map(|view| View { dtype: DType::F32, ..stretched(view, &output.shape[..outer]) });
+    let [queries, keys, values] =
+        [q, k, v].map(|view| View { dtype: DType::F32, ..stretched(view, &output.shape[..outer]) });
     let scores = [&output.shape[..last], &keys.shape[outer..last]].concat();
     let attention = Attention {
         bias: bias.map(|bias| stretched(bias, &scores)),
@@ -197,7 +199,8 @@ impl Attention {
                 if let Some(least) = self.settings.outside_counts_below() {
                     is_sound = is_sound & largest.gt(least);
                 }
-                let results = k.guarded(!is_sound, &results, || exact.attend([batch, row], ranges.of_query(batch, row), runs));
+                let results =
+                    k.guarded(!is_sound, &results, || exact.attend([batch, row], ranges.of_query(batch, row), runs));
                 for (run, results) in runs.iter().zip(results.chunks(runs[0].sums.len())) {
                     k.when(run.is_inside, || output.write(&self.position([batch, row, run.column]), results));
                 }
@@ -216,7 +219,13 @@ impl Attention {
 }
 
 impl Split {
-    fn sink<'a, 'k>(&self, cx: &'a Context<'k>, attention: &'a Attention, part: Value<'k>, lanes: usize) -> Sink<'a, 'k> {
+    fn sink<'a, 'k>(
+        &self,
+        cx: &'a Context<'k>,
+        attention: &'a Attention,
+        part: Value<'k>,
+        lanes: usize,
+    ) -> Sink<'a, 'k> {
         match &self.partial {
             Some([sums, weights]) => Sink::Parts([cx.operand(sums, lanes), cx.operand(weights, 2)], part),
             None => attention.result(cx, lanes),

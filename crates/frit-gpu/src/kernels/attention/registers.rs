@@ -127,7 +127,8 @@ impl Plan {
         };
         let queries: Vec<_> = (0..ROWS).map(query).collect();
 
-        let fetch = |first_key| tiles.each_ref().map(|tile| tile.fetch(cx, attention, [batch, first_key, end], self.tile()));
+        let fetch =
+            |first_key| tiles.each_ref().map(|tile| tile.fetch(cx, attention, [batch, first_key, end], self.tile()));
         let put = |fetched: [Vec<Vec<Value<'k>>>; 2]| {
             k.barrier();
             for (tile, runs) in tiles.iter().zip(fetched) {
@@ -154,7 +155,11 @@ impl Plan {
             let weight = Weight { largest: largest.get(), total: total.get() };
             let run = |(at, sums): (usize, &[_])| {
                 let column = self.column(cx, at * lanes / RUN) + at * lanes % RUN;
-                Run { column, is_inside: cx.is_inside(column, &attention.columns, self.team * RUN), sums: sums.to_vec() }
+                Run {
+                    column,
+                    is_inside: cx.is_inside(column, &attention.columns, self.team * RUN),
+                    sums: sums.to_vec(),
+                }
             };
             let runs: Vec<_> = current(&sums).chunks(lanes).enumerate().map(run).collect();
             k.when(is_inside, || attention.write_row((&sink, &ranges), [batch, number], &runs, weight));

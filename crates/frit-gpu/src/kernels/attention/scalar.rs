@@ -90,7 +90,8 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
                 update(&scores, &block);
             });
 
-            let (lanes, products, mut scores) = (bias.as_ref().map_or(1, |bias| bias.lanes), current(&scores), Vec::new());
+            let (lanes, products, mut scores) =
+                (bias.as_ref().map_or(1, |bias| bias.lanes), current(&scores), Vec::new());
             for (at, products) in (0..).step_by(lanes).zip(products.chunks(lanes)) {
                 let (row, key) = (first_row + scoring[0].line(at / OWN), first_key + scoring[1].line(at % OWN));
                 let is_key = cx.is_inside(key, key_count, TILE);
@@ -105,7 +106,10 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
             }
 
             let (old, mut block) = (current(&largest), current(&sums));
-            let own = scores.chunks(OWN).zip(&old).map(|(scores, &old)| scores.iter().fold(old, |most, score| score.raise(most)));
+            let own = scores
+                .chunks(OWN)
+                .zip(&old)
+                .map(|(scores, &old)| scores.iter().fold(old, |most, score| score.raise(most)));
             let new = row_team.reduce(own.collect(), Value::fast_max);
             update(&largest, &new);
             let powers: Vec<_> = scores.iter().enumerate().map(|(at, score)| score.weight(new[at / OWN])).collect();
@@ -142,9 +146,12 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
                 let column = first_column + summing[1].line(at * lanes);
                 Run { column, is_inside: cx.is_inside(column, columns, width), sums: sums.to_vec() }
             };
-            let (row, runs) = (first_row + summing[0].line(own_row), Vec::from_iter(sums.chunks(lanes).enumerate().map(run)));
+            let (row, runs) =
+                (first_row + summing[0].line(own_row), Vec::from_iter(sums.chunks(lanes).enumerate().map(run)));
             let weight = Weight { largest: largest[own_row], total: totals[own_row] };
-            k.when(cx.is_inside(row, rows, TILE), || attention.write_row((&sink, &ranges), [batch, row], &runs, weight));
+            k.when(cx.is_inside(row, rows, TILE), || {
+                attention.write_row((&sink, &ranges), [batch, row], &runs, weight)
+            });
         }
         Dim::product(grid)
     })

@@ -27,7 +27,11 @@ impl<'k> Score<'k> {
     /// A scaled product with its bias added, or replaced by the bias if that is a mask.
     pub fn new(product: Value<'k>, bias: Option<Value<'k>>, mask_level: f32) -> Self {
         let Some(bias) = bias else { return Self { value: product, counts: product.builder().constant(true) } };
-        let value = if mask_level.is_finite() { is_mask(bias, mask_level).select(bias, product + bias) } else { product + bias };
+        let value = if mask_level.is_finite() {
+            is_mask(bias, mask_level).select(bias, product + bias)
+        } else {
+            product + bias
+        };
         Self { value, counts: !is_neg_infinity(bias) }
     }
 

@@ -131,7 +131,8 @@ impl Mask {
     /// Hides the keys outside `band`. `first` is the `i64` position of the first query, for each sequence or for all.
     pub fn confine(&mut self, graph: &mut Graph, band: Band, first: Value) -> Result<()> {
         let operands = [graph.iota(&self.queries, 2, 4)?, graph.along(first, 0, 4)?];
-        let (positions, distance) = (graph.binary(Binary::Add, operands[0], operands[1])?, |reach: usize| reach.min(1 << 48) as f64);
+        let (positions, distance) =
+            (graph.binary(Binary::Add, operands[0], operands[1])?, |reach: usize| reach.min(1 << 48) as f64);
         if let Some(ahead) = band.ahead {
             let ends = graph.with_number(Binary::Add, positions, distance(ahead) + 1.0)?;
             tighten(graph, &mut self.parts.ends, ends, Binary::Min)?;

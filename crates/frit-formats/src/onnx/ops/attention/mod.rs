@@ -127,7 +127,8 @@ fn attention(cx: &mut Context) -> Result<Vec<Value>> {
         let is_boolean = g.dtype(given) == DType::Bool;
         let given = if is_boolean { given } else { g.cast(given, g.dtype(heads.q))? };
         g.require_at_most(&g.width(given)?, &mask.keys, "the mask is longer than the keys")?;
-        let given = g.fit_axis(given, g.rank(given) - 1, &mask.keys, if is_boolean { 0.0 } else { f64::NEG_INFINITY })?;
+        let given =
+            g.fit_axis(given, g.rank(given) - 1, &mask.keys, if is_boolean { 0.0 } else { f64::NEG_INFINITY })?;
         if is_boolean { mask.allow(g, given)? } else { mask.add(g, given)? }
     }
     let mut first_query = g.size(&seen)?;

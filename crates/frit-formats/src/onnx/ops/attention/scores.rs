@@ -115,7 +115,8 @@ impl Weighing {
         let [has_bias, has_starts, has_ends] = [bias, starts, ends].map(|input| input.is_some());
         let zero_rows = if has_bias || has_starts || has_ends { ZeroRows::Masked } else { ZeroRows::None };
         let op = Op::Attention(Attention { zero_rows, has_bias, has_starts, has_ends, ..Attention::new(scale) });
-        let (by_query, v) = (Vec::from_iter([Some(q), bias, starts, ends].into_iter().flatten()), graph.cast(heads.v, graph.dtype(q))?);
+        let (by_query, v) =
+            (Vec::from_iter([Some(q), bias, starts, ends].into_iter().flatten()), graph.cast(heads.v, graph.dtype(q))?);
         heads.grouped(graph, &by_query, &[heads.k, v], |graph, operands| {
             let (by_query, by_key) = operands.split_at(by_query.len());
             graph.apply(op, &[&by_query[..1], by_key, &by_query[1..]].concat())

@@ -130,7 +130,9 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
             heads.k = extend_cache(g, k, heads.k, seen, positions, &room)?;
             heads.v = extend_cache(g, v, heads.v, seen, positions, &room)?;
         }
-        None => drop(g.require_equal(&total, &fresh, "without a past state, the total length is that of the new keys")?),
+        None => {
+            drop(g.require_equal(&total, &fresh, "without a past state, the total length is that of the new keys")?)
+        }
     }
 
     let filled = Heads { k: g.slice(heads.k, 2, 0, &total)?, v: g.slice(heads.v, 2, 0, &total)?, ..heads };
@@ -141,6 +143,7 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     if is_smooth && sinks.is_none() {
         sinks = Some(g.scalar(0.0f32)?);
     }
-    let (y, _) = Weighing { scale, softcap, masking: mask.finish(g)?, sinks, precision: None }.attend(g, filled, false)?;
+    let (y, _) =
+        Weighing { scale, softcap, masking: mask.finish(g)?, sinks, precision: None }.attend(g, filled, false)?;
     Ok(vec![join_heads(g, y)?, heads.k, heads.v])
 }

@@ -1,13 +1,12 @@
-//! Stores the weights of products with their depth contiguous, which is how tensor cores are fed fastest.
+//! The weight layout pass: stores a matmul's weights with K contiguous, for a target that loads those fastest.
 
-use frit_compiler::{Buffer, BufferId, Home, Precision, Program, View};
 use frit_ir::{DType, Op, Result};
 use rustc_hash::FxHashMap;
 
-use crate::Capabilities;
+use crate::{Buffer, BufferId, Compilation, Home, Program, View};
 
-pub fn turn_weights(program: &mut Program, capabilities: &Capabilities, precision: Precision) -> Result<()> {
-    if precision == Precision::F32 || !capabilities.has_matrix_units() {
+pub fn transpose_weights(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
+    if !c.target.wants_contiguous_k(program.precision) {
         return Ok(());
     }
     let mut readers = vec![0; program.buffers.len()];
@@ -30,14 +29,14 @@ pub fn turn_weights(program: &mut Program, capabilities: &Capabilities, precisio
         let mut axes: Vec<_> = (0..view.rank()).collect();
         axes.swap(view.rank() - 2, view.rank() - 1);
         let home = Home::Weight(weight.then([Op::Reshape(view.shape.clone()), Op::Transpose(axes.clone())])?);
-        let (turned, mut buffer) = (Buffer { home, ..program.buffer(&view).clone() }, view.buffer);
+        let (transposed, mut buffer) = (Buffer { home, ..program.buffer(&view).clone() }, view.buffer);
         readers[buffer.0] -= steps.len();
         if readers[buffer.0] == 0 {
-            program.buffers[buffer.0] = turned;
+            program.buffers[buffer.0] = transposed;
         } else {
             // The steps that read the weight in another way keep the old one.
             buffer = BufferId(program.buffers.len());
-            program.buffers.push(turned);
+            program.buffers.push(transposed);
         }
         let view = View::dense(buffer, &view.transpose(&axes).ty()).transpose(&axes);
         steps.into_iter().for_each(|step| program.steps[step].inputs[1] = view.clone());
