@@ -1,8 +1,9 @@
 //! What a device tells the compiler, and how it runs a program.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use frit_ir::{DType, Expr, Limits, Op, Result, Tensor, TensorType};
+use frit_ir::{DType, Expr, Limits, Op, Result, Sizes, Tensor, TensorType, bail};
 
 use crate::{Precision, Program, Report, Step, View};
 
@@ -73,6 +74,11 @@ pub trait Backend: Target + Send + Sync {
         None
     }
 
+    /// Moves a tensor into the device's memory.
+    fn store(&self, tensor: Tensor) -> Result<Stored> {
+        Ok(Stored::Host(tensor))
+    }
+
     /// [Verifies](Program::verify) `program`, and prepares its weights and its kernels.
     fn load(&self, program: Program, limits: &Limits) -> Result<Arc<dyn Executable>>;
 }
@@ -84,9 +90,33 @@ pub trait Executable: Send + Sync {
 }
 
 /// An executable with memory of its own. It stays usable after any error.
-pub trait Runner: Send + std::any::Any {
-    /// Computes the outputs, reusing their memory where it is large enough. On an error their contents are arbitrary.
-    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()>;
+pub trait Runner: Send + Any {
+    /// Computes the outputs where they are, on the host or the device, and reuses their memory where it is large enough.
+    /// On an error their contents are arbitrary. The program's sizes may mention the `outer` ones.
+    fn execute(
+        &mut self,
+        inputs: Operands<'_, '_>,
+        outputs: &mut [Stored],
+        outer: &Sizes,
+        limits: &Limits,
+    ) -> Result<()>;
+
+    /// [`Runner::execute`] with every operand on the host, and new outputs.
+    fn call(&mut self, inputs: Inputs<'_, '_>, outputs: usize, outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
+        let mut results: Vec<_> = (0..outputs).map(|_| Stored::default()).collect();
+        self.execute(&|position| Operand::Host(inputs(position)), &mut results, outer, limits)?;
+        Ok(results.into_iter().map(Stored::into_host).collect())
+    }
+
+    /// [`Runner::call`] for a program that is inside no other.
+    fn run(&mut self, inputs: &[Tensor], outputs: usize, limits: &Limits) -> Result<Vec<Tensor>> {
+        self.call(&|position| (&inputs[position]).into(), outputs, &Sizes::default(), limits)
+    }
+
+    /// Does the last run's work again, on the copies of its inputs that are still on the device, and fetches nothing.
+    fn repeat(&mut self, _limits: &Limits) -> Result<()> {
+        bail!(Device, "the session has not run on a GPU")
+    }
 
     /// Runs once and describes each step. Then, if `timed_runs` is not zero, times the steps over that many more runs.
     fn inspect(&mut self, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report>;
@@ -97,6 +127,93 @@ pub trait Runner: Send + std::any::Any {
 
 /// Gives the input at each position. Its element type is the declared one.
 pub type Inputs<'call, 'a> = &'call dyn Fn(usize) -> TensorRef<'a>;
+
+/// As [`Inputs`], where some may be on the device already.
+pub type Operands<'call, 'a> = &'call dyn Fn(usize) -> Operand<'a>;
+
+/// A dense tensor in a device's memory. Only the back end that made it knows more of it.
+pub trait DeviceTensor: Any + Send + Sync {
+    /// The length of each axis.
+    fn shape(&self) -> &[usize];
+
+    /// Waits for the device, and makes `target` a copy.
+    fn read(&self, target: &mut Tensor, limits: &Limits) -> Result<()>;
+}
+
+/// An input of a run.
+#[derive(Clone, Copy)]
+pub enum Operand<'a> {
+    /// In the host's memory.
+    Host(TensorRef<'a>),
+    /// In the device's.
+    Device(&'a dyn DeviceTensor),
+}
+
+impl<'a> Operand<'a> {
+    /// The length of each axis.
+    pub fn shape(self) -> &'a [usize] {
+        match self {
+            Self::Host(tensor) => tensor.shape,
+            Self::Device(tensor) => tensor.shape(),
+        }
+    }
+}
+
+/// A tensor that a run can write, and a later one read.
+pub enum Stored {
+    /// In the host's memory.
+    Host(Tensor),
+    /// In the device's.
+    Device(Box<dyn DeviceTensor>),
+}
+
+impl Default for Stored {
+    fn default() -> Self {
+        Self::Host(Tensor::scalar(false))
+    }
+}
+
+impl Stored {
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Host(tensor) => tensor.shape(),
+            Self::Device(tensor) => tensor.shape(),
+        }
+    }
+
+    /// It as an input.
+    pub fn operand(&self) -> Operand<'_> {
+        match self {
+            Self::Host(tensor) => Operand::Host(tensor.into()),
+            Self::Device(tensor) => Operand::Device(&**tensor),
+        }
+    }
+
+    /// The tensor, if it is on the host.
+    pub fn host(&self) -> Option<&Tensor> {
+        if let Self::Host(tensor) = self { Some(tensor) } else { None }
+    }
+
+    /// The tensor, or a copy of it on the host.
+    pub fn to_host(&self, limits: &Limits) -> Result<Tensor> {
+        match self {
+            Self::Host(tensor) => Ok(tensor.clone()),
+            Self::Device(tensor) => {
+                let mut copy = Tensor::scalar(false);
+                tensor.read(&mut copy, limits).map(|()| copy)
+            }
+        }
+    }
+
+    /// An output that was asked for on the host.
+    pub fn into_host(self) -> Tensor {
+        match self {
+            Self::Host(tensor) => tensor,
+            Self::Device(_) => unreachable!("a runner leaves each output where it was asked for"),
+        }
+    }
+}
 
 /// A dense tensor in borrowed host memory, which need not be aligned.
 #[derive(Clone, Copy, Debug)]

@@ -16,6 +16,7 @@ mod regroup;
 mod report;
 pub mod rewrite;
 mod running;
+pub mod state;
 mod uses;
 mod verify;
 mod view;
@@ -24,10 +25,10 @@ mod weight_layout;
 
 use frit_ir::{Graph, Limits, Result};
 
-pub use backend::{Backend, Executable, Inputs, Runner, Target, TensorRef};
+pub use backend::{Backend, DeviceTensor, Executable, Inputs, Operand, Operands, Runner, Stored, Target, TensorRef};
 pub use passes::{Action, Compilation, Ir, PASSES, Pass, Rewrite};
 pub use precision::Precision;
-pub use program::{Appended, Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
+pub use program::{Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
 pub use report::{BufferReport, Engine, Report, Role, StepReport, median_times};
 pub use running::Placement;
 pub use view::View;
@@ -55,19 +56,18 @@ pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<
     compile_with_state(graph, target, options, &[])
 }
 
-/// As [`compile`], where each pair of positions is an input and the output that will feed it in the next run.
-///
-/// Those that can grow in place are listed in [`Program::appended`], and are passed in another way.
+/// As [`compile`], for a session with this state. If any of it can grow in place, the program has a
+/// [`cache_plan`](Program::cache_plan), and only a [`State`](state::State) can run it.
 pub fn compile_with_state(
     graph: &Graph,
     target: &dyn Target,
     options: &Options,
-    fed_back: &[(usize, usize)],
+    fed_back: &[state::FedBack],
 ) -> Result<Program> {
-    Compilation::new(graph, target, options).compile(graph, fed_back)
+    Compilation::new(graph, target, options, fed_back).compile(graph)
 }
 
 /// What has become of `graph` and its subgraphs after the last of the options' passes, wherever those stop.
 pub fn run_passes(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Ir> {
-    Compilation::new(graph, target, options).run(graph, &[])
+    Compilation::new(graph, target, options, &[]).run(graph)
 }

@@ -1,10 +1,14 @@
 //! The compiler's passes, as one named list. Running only the first few shows what each has done, which is how
 //! `frit verify` finds a faulty one. See "The passes" in `docs/architecture.md`.
 
+use std::cell::OnceCell;
+use std::sync::Arc;
+
 use frit_ir::{DType, Graph, Result, bail};
 
 use crate::analysis::Planner;
 use crate::lower::{Constants, lower};
+use crate::state::{CachePlan, FedBack};
 use crate::{Options, Program, Target, precision, rewrite, weight_layout};
 
 /// Every pass, in order.
@@ -24,6 +28,7 @@ pub const PASSES: &[Pass] = &[
     Pass::fusing("scale-folding", rewrite::scale_folding),
     Pass::fusing("matmul-chains", rewrite::matmul_chains),
     Pass::fusing("horizontal-fusion", rewrite::horizontal_fusion),
+    Pass::always("kv-cache", rewrite::kv_cache),
     Pass::fusing("elementwise-fusion", rewrite::elementwise_fusion),
     Pass::fusing("spmm-matmul-fusion", rewrite::spmm_matmul_fusion),
     Pass::fusing("layer-fusion", rewrite::layer_fusion),
@@ -85,13 +90,18 @@ pub struct Compilation<'a> {
     pub(crate) is_subgraph: bool,
     /// See [`precision::operand_type`]. It is noted before any pass changes a type.
     pub(crate) operand_type: Option<DType>,
-    constants: Constants,
+    /// The state of the session that will run the program.
+    pub(crate) fed_back: &'a [FedBack],
+    /// What the KV cache pass has made of that.
+    pub(crate) cache_plan: OnceCell<Arc<CachePlan>>,
+    pub(crate) constants: Constants,
 }
 
 impl<'a> Compilation<'a> {
-    pub(crate) fn new(graph: &Graph, target: &'a dyn Target, options: &'a Options) -> Self {
+    pub(crate) fn new(graph: &Graph, target: &'a dyn Target, options: &'a Options, fed_back: &'a [FedBack]) -> Self {
         let (planner, operand_type) = (Planner::default(), precision::operand_type(graph));
-        Self { target, options, planner, is_subgraph: false, operand_type, constants: Constants::Folded }
+        let (cache_plan, constants) = (OnceCell::new(), Constants::Folded);
+        Self { target, options, planner, is_subgraph: false, operand_type, fed_back, cache_plan, constants }
     }
 
     pub(crate) fn of_subgraph(
@@ -100,11 +110,11 @@ impl<'a> Compilation<'a> {
         options: &'a Options,
         constants: Constants,
     ) -> Self {
-        Self { is_subgraph: true, constants, ..Self::new(graph, target, options) }
+        Self { is_subgraph: true, constants, ..Self::new(graph, target, options, &[]) }
     }
 
-    /// Runs the passes that the options list. `fed_back` is as in [`compile_with_state`](crate::compile_with_state).
-    pub(crate) fn run(&self, graph: &Graph, fed_back: &[(usize, usize)]) -> Result<Ir> {
+    /// Runs the passes that the options list.
+    pub(crate) fn run(&self, graph: &Graph) -> Result<Ir> {
         let mut ir = Ir::Graph(graph.clone());
         for &Pass { name, action } in self.options.passes {
             ir = match (action, ir) {
@@ -114,7 +124,7 @@ impl<'a> Compilation<'a> {
                 }
                 (Action::Lower, Ir::Graph(graph)) => {
                     tracing::trace!("optimized graph:\n{graph}");
-                    Ir::Program(lower(&graph, self.target, self.options, &self.planner, self.constants, fed_back)?)
+                    Ir::Program(lower(&graph, self)?)
                 }
                 (Action::Refine(refine), Ir::Program(mut program)) => {
                     refine(&mut program, self)?;
@@ -125,25 +135,22 @@ impl<'a> Compilation<'a> {
         }
         match ir {
             // Lowering would have taken each subgraph through the passes.
-            Ir::Graph(graph) => rewrite::map_subgraphs(graph, self.options, &|inner| match Self::of_subgraph(
-                inner,
-                self.target,
-                self.options,
-                self.constants,
-            )
-            .run(inner, &[])?
-            {
-                Ir::Graph(inner) => Ok(inner),
-                Ir::Program(_) => bail!(Internal, "only a subgraph was lowered"),
-            })
-            .map(Ir::Graph),
+            Ir::Graph(graph) => {
+                let run = |inner: &Graph| match Self::of_subgraph(inner, self.target, self.options, self.constants)
+                    .run(inner)?
+                {
+                    Ir::Graph(inner) => Ok(inner),
+                    Ir::Program(_) => bail!(Internal, "only a subgraph was lowered"),
+                };
+                rewrite::map_subgraphs(graph, self.options, &run).map(Ir::Graph)
+            }
             program => Ok(program),
         }
     }
 
     /// As [`Self::run`], where the passes must include lowering.
-    pub(crate) fn compile(&self, graph: &Graph, fed_back: &[(usize, usize)]) -> Result<Program> {
-        match self.run(graph, fed_back)? {
+    pub(crate) fn compile(&self, graph: &Graph) -> Result<Program> {
+        match self.run(graph)? {
             Ir::Program(program) => Ok(program),
             Ir::Graph(_) => bail!(Internal, "the passes stop before lowering"),
         }

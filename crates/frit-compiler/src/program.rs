@@ -7,6 +7,7 @@ use std::sync::Arc;
 use frit_ir::{Check, DType, Dim, Expr, Op, TensorType};
 
 use crate::analysis::Opportunity;
+use crate::state::CachePlan;
 use crate::{Precision, View, Weight};
 
 /// A position in [`Program::buffers`].
@@ -48,22 +49,6 @@ pub struct Terminal {
     pub ty: TensorType,
     /// Its buffer.
     pub buffer: BufferId,
-}
-
-/// An output that is an input with more rows, and is written around it.
-///
-/// The output has room to spare along the axis, and the caller passes it in with the input's elements already at its
-/// start. The input is empty, and only tells sizes: its shape is its own, followed by that room and a zero.
-#[derive(Clone, Debug)]
-pub struct Appended {
-    /// The position of the input.
-    pub input: usize,
-    /// The position of the output.
-    pub output: usize,
-    /// The axis that grows.
-    pub axis: usize,
-    /// Its length after a run. Outputs of one length must have the same room, which is at least that.
-    pub length: Dim,
 }
 
 /// Elementwise work on a step's result, before that is stored.
@@ -140,8 +125,8 @@ pub struct Program {
     pub inputs: Vec<Terminal>,
     /// The outputs, in the graph's order.
     pub outputs: Vec<Terminal>,
-    /// The outputs that grow in place.
-    pub appended: Vec<Appended>,
+    /// If some outputs are state that is updated in place, how the inputs and outputs differ from the model's.
+    pub cache_plan: Option<Arc<CachePlan>>,
     /// All memory that the steps touch.
     pub buffers: Vec<Buffer>,
     /// The steps, in order.

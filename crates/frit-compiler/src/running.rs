@@ -18,9 +18,19 @@ pub struct Placement {
 }
 
 impl Program {
-    /// Gives symbols their values from the inputs' shapes, and checks those against the declared ones.
-    pub fn learn_sizes<'a>(&self, sizes: &mut Sizes, shape_of: impl Fn(usize) -> &'a [usize]) -> Result<()> {
-        let inputs = || self.inputs.iter().enumerate().map(|(position, input)| (input, shape_of(position)));
+    /// Gives symbols their values from the shapes of the inputs, and of the outputs that hold state. Then checks those
+    /// shapes against the declared ones.
+    pub fn learn_sizes<'a>(
+        &self,
+        sizes: &mut Sizes,
+        input_shape: &dyn Fn(usize) -> &'a [usize],
+        output_shape: &dyn Fn(usize) -> &'a [usize],
+    ) -> Result<()> {
+        let state = || self.cache_plan.iter().flat_map(|plan| plan.state_outputs());
+        let inputs = || {
+            let given = self.inputs.iter().enumerate().map(|(position, input)| (input, input_shape(position)));
+            given.chain(state().map(|position| (&self.outputs[position], output_shape(position))))
+        };
         for (input, shape) in inputs().filter(|(input, shape)| shape.len() == input.ty.rank()) {
             sizes.learn(&input.ty.shape, shape).context(|| format!("input {:?}", input.name))?;
         }

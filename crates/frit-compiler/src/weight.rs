@@ -9,9 +9,8 @@ use std::sync::Arc;
 use frit_ir::{Graph, Op, Result, Tensor, TensorType, Value};
 use rustc_hash::FxHashMap;
 
-use crate::analysis::Planner;
 use crate::lower::{Constants, lower};
-use crate::{Options, Program, Target};
+use crate::{Compilation, Options, Program, Target};
 
 /// A dense constant. Two are equal if they are computed in the same way from the same tensors, in whatever program.
 #[derive(Clone)]
@@ -93,7 +92,8 @@ impl Weight {
 
     /// A program with no inputs, whose one output is this weight. Its own weights are all plain tensors.
     pub fn program(&self, target: &dyn Target) -> Result<Program> {
-        lower(&self.graph()?, target, &Options::default(), &Planner::default(), Constants::Computed, &[])
+        let (graph, options) = (self.graph()?, Options::default());
+        lower(&graph, &Compilation::of_subgraph(&graph, target, &options, Constants::Computed))
     }
 }
 

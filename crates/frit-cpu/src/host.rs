@@ -1,7 +1,7 @@
 //! Steps that run on the calling thread, on dense copies of their operands.
 
-use frit_compiler::View;
-use frit_ir::{DType, Expr, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
+use frit_compiler::{Runner as _, View};
+use frit_ir::{DType, Expr, Limits, Result, Tensor, byte_size, ensure, error};
 use frit_simd::{Launch, Layout, Map};
 
 use crate::binding::resolve;
@@ -25,13 +25,8 @@ impl Runner {
         step.run_on_host(inputs, &mut self.sizes, &limits.holding(held), |child, inputs, outer| {
             let child = children[child].as_mut().map_err(|error| error.clone())?;
             child.enclosing_bytes = held;
-            child.call(inputs, outer, limits)
+            child.call(&|position| (&inputs[position]).into(), child.loaded.program.outputs.len(), outer, limits)
         })
-    }
-
-    fn call(&mut self, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
-        let mut outputs = vec![Tensor::scalar(false); self.loaded.program.outputs.len()];
-        self.run_nested(inputs, outer, &mut outputs, limits).map(|()| outputs)
     }
 
     /// Stores the results of the step at `position` in its outputs.

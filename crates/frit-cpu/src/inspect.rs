@@ -1,19 +1,22 @@
 //! Describes and times the steps of a run.
 
-use frit_compiler::{Engine, Inputs, Report, Runner as _, median_times};
-use frit_ir::{Limits, Result, Tensor};
+use frit_compiler::{Engine, Inputs, Operand, Report, Runner as _, Stored, median_times};
+use frit_ir::{Limits, Result, Sizes};
 
 use crate::binding::{Binding, Stage};
 use crate::runner::Runner;
 
 pub fn inspect(runner: &mut Runner, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
     let steps = runner.loaded.program.steps.len();
-    let mut outputs = vec![Tensor::scalar(false); runner.loaded.program.outputs.len()];
-    runner.run(inputs, &mut outputs, limits)?;
+    let mut outputs: Vec<_> = runner.loaded.program.outputs.iter().map(|_| Stored::default()).collect();
+    let mut run = |runner: &mut Runner| {
+        runner.execute(&|position| Operand::Host(inputs(position)), &mut outputs, &Sizes::default(), limits)
+    };
+    run(runner)?;
 
     let seconds = median_times(timed_runs, || {
         runner.times = Some(vec![0.0; steps]);
-        let (outcome, times) = (runner.run(inputs, &mut outputs, limits), runner.times.take());
+        let (outcome, times) = (run(runner), runner.times.take());
         outcome.map(|()| times.unwrap_or_default())
     })?;
     let mut report = Report { weight_bytes: runner.loaded.weight_bytes, ..Report::default() };

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use frit_compiler::{Home, Inputs, Report, TensorRef};
-use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, ensure, error};
+use frit_compiler::{Home, Inputs, Operand, Operands, Report, Stored, TensorRef};
+use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, bail, ensure, error};
 use frit_simd::{Buffer, Fault, Halt, Rounds, Task};
 
 use crate::binding::{Binding, Body, Round, Stage, check_broadcasts};
@@ -65,23 +65,10 @@ impl Runner {
         }
     }
 
-    /// Runs a subprogram, whose sizes may mention the `outer` ones.
-    pub fn run_nested(
-        &mut self,
-        inputs: &[Tensor],
-        outer: &Sizes,
-        outputs: &mut [Tensor],
-        limits: &Limits,
-    ) -> Result<()> {
-        self.sizes.clear();
-        outer.entries().iter().for_each(|(symbol, value)| self.sizes.set(symbol, *value));
-        self.execute(&|position| (&inputs[position]).into(), outputs, limits)
-    }
-
-    fn execute(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
+    fn run_segments(&mut self, inputs: Operands<'_, '_>, outputs: &mut [Stored], limits: &Limits) -> Result<()> {
         let loaded = Arc::clone(&self.loaded);
         ensure!(outputs.len() == loaded.program.outputs.len(), Internal, "there are {} outputs", outputs.len());
-        self.take_inputs(&loaded, inputs)?;
+        self.take_inputs(&loaded, inputs, outputs)?;
         // An enclosing program has counted this one's weights.
         let mut needed = loaded.weight_bytes.max(self.enclosing_bytes);
         // The results of the step that ended a segment, which have no place until the next one starts.
@@ -112,10 +99,13 @@ impl Runner {
     }
 
     /// Learns the sizes from the inputs, and points their buffers at them.
-    fn take_inputs(&mut self, loaded: &Loaded, inputs: Inputs<'_, '_>) -> Result<()> {
-        loaded.program.learn_sizes(&mut self.sizes, |position| inputs(position).shape)?;
+    fn take_inputs(&mut self, loaded: &Loaded, inputs: Operands<'_, '_>, outputs: &[Stored]) -> Result<()> {
+        let shape = |position| inputs(position).shape();
+        loaded.program.learn_sizes(&mut self.sizes, &shape, &|position| outputs[position].shape())?;
         for (position, input) in loaded.program.inputs.iter().enumerate() {
-            let TensorRef { dtype, shape, bytes } = inputs(position);
+            let Operand::Host(TensorRef { dtype, shape, bytes }) = inputs(position) else {
+                bail!(Input, "input {:?} is on another device", input.name)
+            };
             let is_whole = dtype == input.ty.dtype && frit_ir::byte_size(dtype, shape)? == bytes.len();
             ensure!(is_whole, Internal, "input {:?} does not hold {}", input.name, input.ty);
             self.bases[input.buffer.0] = if bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
@@ -134,7 +124,7 @@ impl Runner {
         &mut self,
         loaded: &Loaded,
         segment: usize,
-        outputs: &mut [Tensor],
+        outputs: &mut [Stored],
         needed: &mut usize,
         limits: &Limits,
     ) -> Result<()> {
@@ -146,6 +136,7 @@ impl Runner {
                 limits.check_memory(needed.saturating_add(binding.bytes), "the run")?;
                 check_broadcasts(&loaded.program, segment, &self.sizes, limits)?;
                 binding.build_kernels(loaded, segment)?;
+                tracing::debug!("bound {}", self.sizes);
                 bindings.truncate(BINDINGS - 1);
                 bindings.insert(0, binding);
             }
@@ -162,7 +153,10 @@ impl Runner {
             self.bases[buffer.0] = self.chunks[segment].as_ptr().wrapping_add(offset);
         }
         for (position, shape) in &binding.outputs {
-            let (output, tensor) = (&loaded.program.outputs[*position], &mut outputs[*position]);
+            let output = &loaded.program.outputs[*position];
+            let Stored::Host(tensor) = &mut outputs[*position] else {
+                bail!(Input, "output {:?} is on another device", output.name)
+            };
             debug_assert!(matches!(loaded.program.buffers[output.buffer.0].home, Home::Output(_)));
             tensor.reset(output.ty.dtype, shape, limits)?;
             self.bases[output.buffer.0] = tensor.bytes_mut()?.as_mut_ptr();
@@ -217,9 +211,16 @@ impl Runner {
 }
 
 impl frit_compiler::Runner for Runner {
-    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
+    fn execute(
+        &mut self,
+        inputs: Operands<'_, '_>,
+        outputs: &mut [Stored],
+        outer: &Sizes,
+        limits: &Limits,
+    ) -> Result<()> {
         self.sizes.clear();
-        self.execute(inputs, outputs, limits)
+        outer.entries().iter().for_each(|(symbol, value)| self.sizes.set(symbol, *value));
+        self.run_segments(inputs, outputs, limits)
     }
 
     fn inspect(&mut self, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {

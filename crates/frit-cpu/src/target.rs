@@ -48,6 +48,7 @@ impl Target for Cpu {
         match op {
             Op::QuantizedMatMul(_) => position == 0 || view.is_dense(),
             Op::Dequantize(_) => view.is_dense(),
+            Op::CacheUpdate { axis, .. } => axis + 2 >= view.rank() || view.is_dense(),
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
             Op::Attention { .. } => position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
@@ -87,7 +88,7 @@ impl Target for Cpu {
     fn overwrites(&self, step: &Step, position: usize) -> bool {
         match step.op {
             Op::Map(_) | Op::Normalize { .. } | Op::Softmax { .. } | Op::Scan { .. } => true,
-            Op::Scatter { .. } | Op::ScatterElements { .. } => position == 0,
+            Op::Scatter { .. } | Op::ScatterElements { .. } | Op::CacheUpdate { .. } => position == 0,
             _ => false,
         }
     }

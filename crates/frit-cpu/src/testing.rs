@@ -30,10 +30,8 @@ pub fn assert_matches_evaluator(graph: &Graph, inputs: &[Tensor]) -> Report {
         let [alone, shared] = [1, 3].map(|threads| {
             let cpu = Cpu::new(isa, threads);
             let mut runner = cpu.load(compile(graph, &cpu, &Options::default()).unwrap(), &limits).unwrap().runner();
-            let mut outputs = vec![Tensor::scalar(false); expected.len()];
             report = runner.inspect(&|position| (&inputs[position]).into(), 0, &limits).unwrap();
-            runner.run(&|position| (&inputs[position]).into(), &mut outputs, &limits).unwrap();
-            outputs
+            runner.run(inputs, expected.len(), &limits).unwrap()
         });
         assert!(report.steps.iter().all(|step| step.engine != Engine::Fallback), "a step has no kernel in\n{graph}");
         assert!(alone == shared, "{isa}: the thread count changes the result of\n{graph}");

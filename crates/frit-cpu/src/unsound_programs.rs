@@ -15,7 +15,7 @@ fn run(spoil: impl FnOnce(&mut Program)) -> Result<()> {
     let mut program = compile(&g, &cpu, &Options::default())?;
     spoil(&mut program);
     let x = Tensor::new(&[4, 4], vec![1f32; 16])?;
-    cpu.load(program, &limits)?.runner().run(&|_| (&x).into(), &mut [Tensor::scalar(false)], &limits)
+    cpu.load(program, &limits)?.runner().run(&[x], 1, &limits).map(drop)
 }
 
 #[track_caller]

@@ -3,7 +3,7 @@
 use std::any::{Any, TypeId};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use frit_compiler::{Precision, Program, View, Weight};
+use frit_compiler::{Precision, Program, Runner as _, Stored, View, Weight};
 use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor};
 use frit_simd::Layout;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -159,9 +159,12 @@ impl<'a> Loader<'a> {
         }
         let mut loader = Loader { is_recipe: true, ..Loader::new(self.cpu, Precision::F32, self.limits) };
         let recipe = Loaded::new(weight.program(self.cpu)?, &mut loader)?;
-        let mut outputs = [spare.unwrap_or_else(|| Tensor::scalar(false))];
-        Runner::new(recipe).run_nested(&[], &Sizes::default(), &mut outputs, self.limits).context(|| "a constant")?;
-        let [tensor] = outputs;
+        let mut outputs = [spare.map(Stored::Host).unwrap_or_default()];
+        let no_inputs = |_| unreachable!("a constant has no inputs");
+        Runner::new(recipe)
+            .execute(&no_inputs, &mut outputs, &Sizes::default(), self.limits)
+            .context(|| "a constant")?;
+        let [tensor] = outputs.map(Stored::into_host);
         Ok(tensor)
     }
 }

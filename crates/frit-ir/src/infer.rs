@@ -147,6 +147,19 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             updates.shape.iter().zip(&wanted.shape).try_for_each(|(a, b)| assume.equal(a, b, wrong).map(drop))?;
             (*x).clone()
         }
+        (Op::CacheUpdate { axis, length, .. }, [cache, rows, starts]) => {
+            let wanted = cache.axis(*axis).and(rows.axis(*axis)).map(|count| cache.with_axis(*axis, count))?;
+            let wrong = format_args!("the new rows are {rows}, but must be {wanted}");
+            ensure!(rows.dtype == cache.dtype && rows.rank() == cache.rank(), Invalid, "{wrong}");
+            rows.shape.iter().zip(&wanted.shape).try_for_each(|(a, b)| assume.equal(a, b, wrong).map(drop))?;
+            ensure!(starts.dtype == DType::I64 && starts.rank() == 1, Invalid, "the starts must be a vector of i64");
+            if starts.shape[0] != 1 {
+                ensure!(*axis > 0, Invalid, "the first axis takes only one start");
+                assume.equal(&starts.shape[0], &cache.shape[0], "the starts and the sequences differ in number")?;
+            }
+            assume.at_most(&cache.shape[*axis], length, "a cache would shrink")?;
+            cache.with_axis(*axis, length)
+        }
         (Op::Resample(axis), [x, at, weights]) => {
             x.axis(*axis).and(indices(at)).and(floats(&[x, weights]))?;
             ensure!(at.rank() == 2 && weights.rank() == 2, Invalid, "the indices and the weights must be matrices");

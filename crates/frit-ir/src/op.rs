@@ -120,6 +120,18 @@ pub enum Op {
         /// How an update joins what is there, if it does not replace it. Not the mean.
         combine: Option<Reduction>,
     },
+    /// `(cache, rows, starts)`: `cache` extended with zeros along an axis, with `rows` written there from a start on.
+    ///
+    /// `starts` is an `i64` vector, with one for each position of an earlier first axis or one for all. Rows that would
+    /// leave the axis fail the run. Where the cache is a session's state, this writes only the new rows.
+    CacheUpdate {
+        /// The axis that rows are counted along.
+        axis: usize,
+        /// Its length in the result, which is at least that in the cache.
+        length: Dim,
+        /// Whether the cache's own rows from the start on become zeros.
+        truncates: bool,
+    },
     /// `(x, indices [n, taps], weights [n, taps])`: this axis replaced by `n` weighted sums of its positions.
     Resample(usize),
 
@@ -452,7 +464,7 @@ impl Op {
             | Self::Reshape(dims)
             | Self::Broadcast(dims) => dims.iter_mut().collect(),
             Self::Iota(dim) | Self::CheckIndices(dim) | Self::TopK { k: dim, .. } => vec![dim],
-            Self::SortEdges(dim) | Self::EntryRows(dim) => vec![dim],
+            Self::SortEdges(dim) | Self::EntryRows(dim) | Self::CacheUpdate { length: dim, .. } => vec![dim],
             Self::Slice { start, len, .. } => vec![start, len],
             Self::Pad { pads, .. }
             | Self::Conv { window: Window { pads, .. }, .. }

@@ -64,6 +64,7 @@ impl Op {
             Self::CheckIndices(_) => "check_indices",
             Self::Scatter { .. } => "scatter",
             Self::ScatterElements { .. } => "scatter_elements",
+            Self::CacheUpdate { .. } => "cache_update",
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
             Self::ByteMatMul => "byte_matmul",
@@ -112,6 +113,7 @@ impl Op {
             }
             Self::Softmax { axis, log } => format!(" axis={axis}{}", flag(*log, "log")),
             Self::QuantizedMatMul(format) | Self::Dequantize(format) => format!(" {format}"),
+            Self::CacheUpdate { axis, truncates, .. } => format!(" axis={axis}{}", flag(*truncates, "truncates")),
             Self::CheckIndices(bound) => format!(" bound={bound}"),
             Self::Scatter { axis, combine } | Self::ScatterElements { axis, combine } => {
                 format!(" axis={axis}{}", flag(combine.is_some(), &combine.map(lower).unwrap_or_default()))

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use frit_compiler::{Appended, Backend, Executable, Options};
+use frit_compiler::state::{CachePlan, FedBack};
+use frit_compiler::{Backend, Executable, Options};
 use frit_formats::onnx::{Import, Imported, Needs, Pins};
-use frit_ir::{Graph, Limits, Op, TensorType};
+use frit_ir::{Graph, Limits, Op};
 
 use crate::memory::machine_memory;
 use crate::model::Source;
@@ -27,18 +28,18 @@ pub(crate) struct Variant {
     pub outputs: usize,
     /// The number of operators before any were fused.
     pub nodes: usize,
-    /// The types of the tensors that it takes.
-    pub inputs: Vec<TensorType>,
-    /// The state that it grows in place.
-    pub appended: Vec<Appended>,
+    /// The number of tensors that it takes.
+    pub inputs: usize,
+    /// How it takes state, if it grows some in place.
+    pub cache_plan: Option<Arc<CachePlan>>,
 }
 
 /// What a variant is compiled for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Request {
     pub pins: Pins,
-    /// The positions of inputs, each with that of the output that feeds it.
-    pub fed_back: Vec<(usize, usize)>,
+    /// The session's state.
+    pub fed_back: Vec<FedBack>,
 }
 
 /// What compiling with some pins comes to.
@@ -174,14 +175,18 @@ impl Compiled {
         request: &Request,
         limits: &Limits,
     ) -> Result<Outcome> {
-        let (mut inputs, mut appended) = (Vec::new(), Vec::new());
+        let mut cache_plan = None;
         let executable = match &self.backend {
             Some(backend) => {
                 let options = Options { fusion: self.profile.fusion, limits: limits.clone(), ..Options::default() };
                 let program = frit_compiler::compile_with_state(graph, &**backend, &options, &request.fed_back)?;
-                inputs.extend(program.inputs.iter().map(|input| input.ty.clone()));
-                appended.clone_from(&program.appended);
-                backend.load(program, limits)?
+                cache_plan.clone_from(&program.cache_plan);
+                match &self.general {
+                    Some(general) if cache_plan.is_none() && !request.fed_back.is_empty() => {
+                        return Ok(Outcome::Ready(Arc::clone(general)));
+                    }
+                    _ => backend.load(program, limits)?,
+                }
             }
             None => Arc::new(Reference(Arc::clone(graph))),
         };
@@ -192,8 +197,8 @@ impl Compiled {
             pins: request.pins.clone(),
             outputs: graph.outputs().len(),
             nodes,
-            inputs,
-            appended,
+            inputs: graph.inputs().len(),
+            cache_plan,
         })))
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use frit_compiler::{BufferReport, Engine, Executable, Inputs, Report, Role, Runner, StepReport};
-use frit_ir::{Graph, Limits, Op, Result, Tensor, Value, ensure, eval};
+use frit_compiler::{
+    BufferReport, Engine, Executable, Inputs, Operand, Operands, Report, Role, Runner, StepReport, Stored,
+};
+use frit_ir::{Graph, Limits, Op, Result, Sizes, Tensor, Value, bail, ensure, eval};
 
 #[derive(Clone)]
 pub struct Reference(pub Arc<Graph>);
@@ -15,12 +17,14 @@ impl Executable for Reference {
 }
 
 impl Runner for Reference {
-    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
-        let inputs = (0..self.0.inputs().len())
-            .map(inputs)
-            .map(|input| Tensor::from_bytes(input.dtype, input.shape, input.bytes));
-        let results = eval::evaluate(&self.0, &inputs.collect::<Result<Vec<_>>>()?, limits)?;
-        outputs.iter_mut().zip(results).for_each(|(output, result)| *output = result);
+    fn execute(&mut self, inputs: Operands<'_, '_>, outputs: &mut [Stored], _: &Sizes, limits: &Limits) -> Result<()> {
+        let copy = |position| match inputs(position) {
+            Operand::Host(input) => Tensor::from_bytes(input.dtype, input.shape, input.bytes),
+            Operand::Device(_) => bail!(Input, "input {position} is on another device"),
+        };
+        let inputs = (0..self.0.inputs().len()).map(copy).collect::<Result<Vec<_>>>()?;
+        let results = eval::evaluate(&self.0, &inputs, limits)?;
+        outputs.iter_mut().zip(results).for_each(|(output, result)| *output = Stored::Host(result));
         Ok(())
     }
 

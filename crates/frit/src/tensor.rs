@@ -102,7 +102,7 @@ impl Tensor {
 
     /// Borrows it.
     pub fn view(&self) -> TensorView<'_> {
-        TensorView((&self.0).into(), Some(self).filter(|_| self.dtype() == DType::String))
+        TensorView::of(&self.0)
     }
 }
 
@@ -117,7 +117,7 @@ impl fmt::Debug for Tensor {
 pub struct TensorView<'a>(
     pub(crate) TensorRef<'a>,
     /// What has the text, if the elements are strings.
-    Option<&'a Tensor>,
+    Option<&'a frit_ir::Tensor>,
 );
 
 fn refuse_strings(dtype: DType) -> Result<()> {
@@ -126,6 +126,10 @@ fn refuse_strings(dtype: DType) -> Result<()> {
 }
 
 impl<'a> TensorView<'a> {
+    pub(crate) fn of(tensor: &'a frit_ir::Tensor) -> Self {
+        Self(tensor.into(), Some(tensor).filter(|_| tensor.dtype() == DType::String))
+    }
+
     pub(crate) fn of_numbers(tensor: TensorRef<'a>) -> Self {
         Self(tensor, None)
     }
@@ -173,7 +177,7 @@ impl<'a> TensorView<'a> {
     /// # Errors
     /// When there is no memory for it.
     pub fn to_tensor(self) -> Result<Tensor> {
-        self.1.cloned().map_or_else(|| Tensor::from_bytes(self.0.dtype, self.0.shape, self.0.bytes), Ok)
+        self.1.cloned().map(Tensor).map_or_else(|| Tensor::from_bytes(self.0.dtype, self.0.shape, self.0.bytes), Ok)
     }
 }
 

@@ -94,7 +94,7 @@ fn a_difference_that_no_step_makes_is_put_down_to_a_rewrite() {
     let shell = Shell::with_model(graph.model());
     shell.save("x.npy", &[("", &Tensor::scalar(300f32).cast(DType::F16, &Limits::default()).unwrap())]);
     let done = shell.frit("verify model.onnx --against reference -i x=x.npy");
-    assert!(done.status == Some(1) && done.stdout.contains("differ by a rewrite"), "{done:?}");
+    assert!(done.status == Some(1) && done.stdout.contains("pass \"upcast\""), "{done:?}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::{Lowering, Source};
 use crate::{Buffer, BufferId, Home, Program, Target, Terminal, View, Weight};
 
 impl Lowering<'_> {
-    pub(super) fn finish(mut self) -> Program {
+    pub(super) fn finish(mut self, inputs: &[Port]) -> Program {
         let mut program = Program::default();
         let mut defined_for = FxHashMap::default();
         let mut start = 0;
@@ -30,7 +30,7 @@ impl Lowering<'_> {
         }
 
         // The inputs and the outputs were drafted first, so they keep their numbers.
-        let terminals = self.graph.inputs().len() + self.graph.outputs().len();
+        let terminals = inputs.len() + self.graph.outputs().len();
         let mut kept: Vec<usize> = (0..terminals).collect();
         let mut numbers: FxHashMap<usize, usize> = kept.iter().map(|&draft| (draft, draft)).collect();
         for view in self.steps.iter_mut().flat_map(|step| step.views_mut()) {
@@ -54,7 +54,7 @@ impl Lowering<'_> {
             ty: self.drafts[buffer].ty.clone(),
             buffer: BufferId(buffer),
         };
-        program.inputs = self.graph.inputs().iter().zip(0..).map(terminal).collect();
+        program.inputs = inputs.iter().zip(0..).map(terminal).collect();
         program.outputs = self.graph.outputs().iter().zip(program.inputs.len()..).map(terminal).collect();
         program.steps = self.steps;
         mark_in_place(&mut program, self.target);

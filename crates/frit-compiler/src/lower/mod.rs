@@ -1,6 +1,5 @@
 //! From an optimised graph to steps: views become strides, and maps after a product become its epilogue.
 
-mod append;
 mod epilogues;
 mod finish;
 mod place;
@@ -8,7 +7,6 @@ mod place;
 use frit_ir::{Expr, Graph, Node, Op, Result, Symbol, TensorType, Value, error};
 use rustc_hash::FxHashSet;
 
-use crate::analysis::Planner;
 use crate::uses::Uses;
 use crate::{BufferId, Compilation, Epilogue, Options, Program, Step, Target, View};
 
@@ -53,15 +51,8 @@ struct Lowering<'a> {
     steps: Vec<Step>,
 }
 
-/// `fed_back` is as in [`compile_with_state`](crate::compile_with_state).
-pub(crate) fn lower(
-    graph: &Graph,
-    target: &dyn Target,
-    options: &Options,
-    planner: &Planner,
-    constants: Constants,
-    fed_back: &[(usize, usize)],
-) -> Result<Program> {
+pub(crate) fn lower(graph: &Graph, c: &Compilation<'_>) -> Result<Program> {
+    let &Compilation { target, options, ref planner, constants, .. } = c;
     let uses = Uses::new(graph);
     let anchors = if options.fusion { epilogues::choose(graph, &uses, target, planner, constants) } else { Vec::new() };
     let undefined = graph.nodes().flat_map(|node| node.op.defines()).cloned().collect();
@@ -70,13 +61,19 @@ pub(crate) fn lower(
     let mut lowering =
         Lowering { graph, uses, target, options, constants, anchors, drafts, wishes, views, undefined, steps };
 
-    for (position, port) in graph.inputs().iter().enumerate() {
+    // The last inputs are the caches, which lie in their outputs from the start.
+    let cache_plan = c.cache_plan.get().cloned();
+    let in_place: Vec<_> = cache_plan.iter().flat_map(|plan| plan.state_outputs()).collect();
+    let (inputs, caches) = graph.inputs().split_at(graph.inputs().len() - in_place.len());
+    for (position, port) in inputs.iter().enumerate() {
         lowering.views[port.value.index()] = Some(lowering.draft(port.value, Source::Input(position)));
     }
     let outputs = graph.outputs().iter().enumerate();
-    let mut outputs: Vec<_> =
+    let outputs: Vec<_> =
         outputs.map(|(position, port)| lowering.draft(port.value, Source::Output(position))).collect();
-    let appended = fed_back.iter().filter_map(|&pair| lowering.append(pair, &mut outputs)).collect();
+    for (port, output) in caches.iter().zip(in_place) {
+        lowering.views[port.value.index()] = Some(outputs[output].clone());
+    }
     lowering.place(&outputs);
     for (_, node) in lowering.uses.live_nodes().collect::<Vec<_>>() {
         lowering.node(node)?;
@@ -84,7 +81,7 @@ pub(crate) fn lower(
     for (port, view) in graph.outputs().iter().zip(outputs) {
         lowering.copy(port.value, view)?;
     }
-    Ok(Program { appended, fusions: planner.finish(), ..lowering.finish() })
+    Ok(Program { cache_plan, fusions: planner.finish(), ..lowering.finish(inputs) })
 }
 
 impl<'a> Lowering<'a> {
@@ -185,7 +182,7 @@ impl<'a> Lowering<'a> {
             last.outputs().map(|value| self.destination(value, |view| target.writes(&node.op, view))).collect();
         last.outputs().zip(&outputs).for_each(|(value, view)| self.views[value.index()] = Some(view.clone()));
 
-        let compile = |graph| Compilation::of_subgraph(graph, target, self.options, self.constants).compile(graph, &[]);
+        let compile = |graph| Compilation::of_subgraph(graph, target, self.options, self.constants).compile(graph);
         let subprograms = node.op.subgraphs().map(compile).collect::<Result<_>>()?;
         let mut origins: Vec<_> = [node, last].iter().filter_map(|node| node.origin.clone()).collect();
         origins.dedup();

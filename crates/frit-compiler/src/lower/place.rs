@@ -50,6 +50,14 @@ impl Lowering<'_> {
                     });
                     undone.into_iter().for_each(|view| self.wish(input, view, Some(output)));
                 }
+                Op::CacheUpdate { truncates: false, .. } if graph.ty(node.inputs[0]) == graph.ty(node.output()) => {
+                    // A chain of updates works in one place.
+                    let is_chained = matches!(graph.producer(node.inputs[0]).op, Op::CacheUpdate { .. });
+                    let is_private = is_chained && self.uses.only_reader(node.inputs[0]).is_some();
+                    if let Some(wish) = self.wishes[node.output().index()].clone().filter(|_| is_private) {
+                        self.wish(node.inputs[0], wish.view, None);
+                    }
+                }
                 Op::Map(_) | Op::Slice { .. } | Op::Broadcast(_) => {}
                 op => {
                     for (position, &input) in node.inputs.iter().enumerate().filter(|&(_, &input)| is_transposed(input))

@@ -52,9 +52,10 @@ impl Hazard {
             return Ok(());
         };
         let read = place(other)?;
-        // A map reads each element just before it writes that one.
-        let is_in_place = matches!(step.op, Op::Map(_))
-            && written.offset == read.offset
+        // A map reads each element just before it writes that one, and a cache update leaves the old ones where they are.
+        let keeps_cache = matches!(step.op, Op::CacheUpdate { truncates: false, .. }) && self.other == Some(0);
+        let is_in_place = (matches!(step.op, Op::Map(_)) || keeps_cache)
+            && (written.offset, &written.shape) == (read.offset, &read.shape)
             && (0..written.shape.len())
                 .all(|axis| written.shape[axis] < 2 || written.strides[axis] == read.strides[axis]);
         ensure!(

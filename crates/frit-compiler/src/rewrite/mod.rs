@@ -11,6 +11,7 @@ mod concat;
 mod elementwise;
 mod fuse;
 mod idioms;
+mod kv_cache;
 mod layers;
 mod layout;
 mod legality;
@@ -30,6 +31,7 @@ mod widen;
 use frit_ir::{Graph, Op, Result};
 
 use crate::Compilation;
+pub(crate) use kv_cache::plan_caches as kv_cache;
 pub(crate) use rewriter::map_subgraphs;
 use rewriter::{Rule, rebuild};
 pub use widen::widened;

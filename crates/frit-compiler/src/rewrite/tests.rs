@@ -119,8 +119,8 @@ fn attention_reads_one_merged_product_and_needs_no_copy() {
             g.transpose(split, order)
         };
         let (q, k, v) = (heads(&[0, 2, 1, 3])?, heads(&[0, 2, 3, 1])?, heads(&[0, 2, 1, 3])?);
-        let scores = with_number(g, Binary::Mul, k, 0.5).and_then(|k| g.matmul(q, k))?;
-        let scores = with_number(g, Binary::Div, scores, 2.0).and_then(|scores| g.binary(Binary::Add, scores, mask))?;
+        let (q, k) = (with_number(g, Binary::Div, q, 2.0)?, with_number(g, Binary::Mul, k, 0.5)?);
+        let scores = g.matmul(q, k).and_then(|scores| g.binary(Binary::Add, scores, mask))?;
         let mixed = g.softmax(scores, 3).and_then(|weights| g.matmul(weights, v))?;
         let joined = g.transpose(mixed, &[0, 2, 1, 3]).and_then(|rows| g.reshape(rows, &shape("b n 32")))?;
         linear(g, joined, 32, 32).and_then(|projected| g.binary(Binary::Add, projected, x))

@@ -23,7 +23,12 @@ pub fn widen(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Gr
             _ => return Ok(None),
         };
         let (mut inputs, reads_wide) = (pass.inputs(node)?, !decides(&node.op, is_narrow));
-        for (input, old) in inputs.iter_mut().zip(&node.inputs).filter(|(_, old)| is_narrow(graph.dtype(**old))) {
+        for (position, (input, old)) in inputs.iter_mut().zip(&node.inputs).enumerate() {
+            // Attention reads 16-bit keys and values as they are stored, so a KV cache is never converted.
+            let is_cached = matches!((&op, position), (Op::Attention(_), 1 | 2)) && !wide.contains_key(old);
+            if is_cached || !is_narrow(graph.dtype(*old)) {
+                continue;
+            }
             *input = wide
                 .get(old)
                 .filter(|_| reads_wide)

@@ -3,7 +3,9 @@
 use frit_compiler::Step;
 use frit_ir::{DType, Op, Result, bail};
 use frit_simd::Kernel;
-use frit_simd::moves::{CheckIndices, Gather, Indexing, Iota, Pad, Resample, can_scatter, scatter};
+use frit_simd::moves::{
+    CacheUpdate, CacheUpdateSpec, CheckIndices, Gather, Indexing, Iota, Pad, Resample, can_scatter, scatter,
+};
 
 use super::Bound;
 
@@ -12,6 +14,7 @@ pub fn takes(step: &Step) -> bool {
     match step.op {
         Op::Iota(_) | Op::CheckIndices(_) | Op::Gather(_) | Op::GatherElements(_) | Op::Pad { .. } => true,
         Op::Scatter { combine, .. } | Op::ScatterElements { combine, .. } => can_scatter(step.inputs[0].dtype, combine),
+        Op::CacheUpdate { .. } => true,
         Op::Resample(_) => step.inputs[0].dtype == DType::F32,
         _ => false,
     }
@@ -42,6 +45,12 @@ pub fn bind(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         Op::Pad { ref pads, mode } => {
             let before: Vec<_> = pads.iter().map(|(before, _)| sizes.length(before)).collect::<Result<_>>()?;
             Box::new(Pad::new(isa, mode, &before, dtype(0), &inputs[0], output, threads))
+        }
+        Op::CacheUpdate { axis, truncates, .. } => {
+            let (layouts, is_in_place) =
+                ([&inputs[0], &inputs[1], &inputs[2], output], step.inputs[0] == step.outputs[0]);
+            let spec = CacheUpdateSpec { dtype: dtype(0), axis, truncates, is_in_place, layouts };
+            Box::new(CacheUpdate::new(isa, &spec, threads))
         }
         Op::Resample(axis) => {
             Box::new(Resample::new(isa, axis, dtype(1), [&inputs[0], &inputs[1], &inputs[2], output], threads))

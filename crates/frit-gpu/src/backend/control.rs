@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use frit_compiler::DeviceTensor as _;
 use frit_compiler::{Step, View};
 use frit_ir::{Context, DType, Limits, List, Op, Result, Results, Sizes, Tensor, bail, ensure, error};
 
@@ -42,7 +43,7 @@ impl Runner {
     fn call_on_device(&mut self, inputs: &[&DeviceTensor], outer: &Sizes, limits: &Limits) -> Result<()> {
         self.sizes.clone_from(outer);
         let mut outputs = std::mem::take(&mut self.staged_outputs);
-        let outcome = self.execute(inputs, &mut outputs, limits);
+        let outcome = self.run_on_device(inputs, &mut outputs, limits);
         self.staged_outputs = outputs;
         outcome
     }

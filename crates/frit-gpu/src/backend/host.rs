@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use frit_compiler::{Placement, View};
-use frit_ir::{DType, Limits, Result, Sizes, Tensor, ensure};
+use frit_compiler::{DeviceTensor as _, Placement, View};
+use frit_ir::{DType, Limits, Result, Tensor, ensure};
 
 use super::{DeviceTensor, Runner};
 use crate::Buffer;
@@ -99,16 +99,10 @@ impl Runner {
         let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
         let children = &mut self.children[position];
         let results = step.run_on_host(inputs, &mut self.sizes, limits, |child, inputs, outer| {
-            children[child].call(inputs, outer, limits)
+            let outputs = children[child].loaded.program.outputs.len();
+            frit_compiler::Runner::call(&mut children[child], &|at| (&inputs[at]).into(), outputs, outer, limits)
         });
         Ok(results?.into_iter().map(Computed::Host).collect())
-    }
-
-    /// Runs a subprogram, whose sizes may mention the `outer` ones.
-    fn call(&mut self, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
-        self.sizes.clone_from(outer);
-        let mut outputs = vec![Tensor::scalar(false); self.loaded.program.outputs.len()];
-        self.run_from_host(&|position| (&inputs[position]).into(), &mut [], &mut outputs, limits).map(|()| outputs)
     }
 
     fn window(&self, view: &View) -> Result<Window> {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use frit_compiler::{BufferId, Engine, Inputs, Program, Report, Runner as _, Step, median_times};
-use frit_ir::{Limits, Result, Tensor};
+use frit_ir::{Limits, Result, Sizes};
 use rustc_hash::FxHashMap;
 
 use super::Runner;
@@ -18,7 +18,7 @@ const REPEATS: usize = 16;
 
 pub fn inspect(runner: &mut Runner, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {
     let steps = runner.loaded.program.steps.len();
-    runner.run(inputs, &mut vec![Tensor::scalar(false); runner.loaded.program.outputs.len()], limits)?;
+    runner.call(inputs, runner.loaded.program.outputs.len(), &Sizes::default(), limits)?;
     let seconds = median_times(timed_runs, || {
         runner.times = Some(vec![0.0; steps]);
         let (outcome, times) = (runner.repeat(limits), runner.times.take());

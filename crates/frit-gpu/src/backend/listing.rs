@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use frit_compiler::{Backend, Engine, Executable, Inputs, Precision, Program, Report, Runner, StepReport};
-use frit_ir::{Limits, Result, Sizes, Tensor, bail};
+use frit_compiler::{
+    Backend, Engine, Executable, Inputs, Operands, Precision, Program, Report, Runner, StepReport, Stored,
+};
+use frit_ir::{Limits, Result, Sizes, bail};
 use rustc_hash::FxHashSet;
 
 use super::family;
@@ -59,7 +61,7 @@ impl Executable for Sources {
 }
 
 impl Runner for Sources {
-    fn run(&mut self, _: Inputs<'_, '_>, _: &mut [Tensor], _: &Limits) -> Result<()> {
+    fn execute(&mut self, _: Operands<'_, '_>, _: &mut [Stored], _: &Sizes, _: &Limits) -> Result<()> {
         bail!(Device, "a listing of kernels has no device to run on")
     }
 

@@ -22,14 +22,14 @@ mod wiring;
 
 use std::sync::Arc;
 
-use frit_compiler::{Backend, Executable, Precision, Program};
-use frit_ir::{Limits, Result};
+use frit_compiler::{Backend, Executable, Precision, Program, Stored};
+use frit_ir::{Limits, Result, Tensor};
 
 use crate::{Capabilities, Gpu};
 pub use choice::Selection;
 pub use epoch::Epoch;
 pub use listing::Listing;
-pub use runner::{Kept, Runner};
+pub use runner::Runner;
 pub use tensor::DeviceTensor;
 
 /// A GPU, with the weights of the programs that it has loaded.
@@ -64,6 +64,11 @@ impl GpuBackend {
 impl Backend for GpuBackend {
     fn memory_bytes(&self) -> Option<usize> {
         self.gpu.info().memory_bytes
+    }
+
+    fn store(&self, tensor: Tensor) -> Result<Stored> {
+        let stored = DeviceTensor::in_buffer(self.gpu.upload(tensor.bytes())?, tensor.dtype(), tensor.shape())?;
+        Ok(Stored::Device(Box::new(stored)))
     }
 
     fn load(&self, mut program: Program, limits: &Limits) -> Result<Arc<dyn Executable>> {

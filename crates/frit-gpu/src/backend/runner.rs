@@ -1,9 +1,10 @@
 //! One session's memory on the device, and the loop that runs a program in it.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use frit_compiler::{Home, Inputs, Report};
-use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, byte_size, ensure, error};
+use frit_compiler::{Home, Inputs, Operand, Operands, Report, Stored};
+use frit_ir::{Context, DType, Limits, Result, Sizes, byte_size, ensure, error};
 
 use super::binding::{Binding, Stage};
 use super::host::Computed;
@@ -16,19 +17,6 @@ use crate::{Buffer, Faults, Gpu};
 /// How many sets of sizes a session keeps in each segment: as many as hold about this many steps, within bounds.
 const BOUND_STEPS: usize = 1 << 16;
 const MOST_BINDINGS: usize = 512;
-
-/// An output that stays on the device, to be an input of the next run.
-pub struct Kept {
-    /// The position of the input.
-    pub input: usize,
-    /// The position of the output.
-    pub output: usize,
-    /// What the next run gets.
-    pub current: DeviceTensor,
-    /// Where a run writes. The two change places after one that succeeds. Without it, `current` has room to spare and
-    /// [grows in place](frit_compiler::Appended).
-    pub next: Option<DeviceTensor>,
-}
 
 /// A loaded program with memory of its own. Every run ends with the device idle.
 pub struct Runner {
@@ -84,96 +72,34 @@ impl Runner {
         }
     }
 
-    /// Computes the outputs from inputs on the device, and leaves them there. It reuses the memory of `outputs`.
-    pub fn run_on_device(
-        &mut self,
-        inputs: &[&DeviceTensor],
-        outputs: &mut Vec<DeviceTensor>,
-        limits: &Limits,
-    ) -> Result<()> {
-        self.can_repeat = false;
-        self.sizes.clear();
-        self.execute(inputs, outputs, limits)
-    }
-
-    /// Does the last run's work again, on the copies of its inputs that are still on the device, and fetches nothing.
-    pub fn repeat(&mut self, limits: &Limits) -> Result<()> {
-        ensure!(self.can_repeat, Input, "there is no successful run on inputs from the host to repeat");
-        self.sizes.clear();
-        self.execute_staged(limits)
-    }
-
     /// The most candidates that any step has had, at the sizes that the session keeps.
     pub fn candidates(&self) -> usize {
         let own = self.bindings.iter().flatten().map(|binding| binding.candidates);
         own.chain(self.children.iter().flatten().map(Self::candidates)).max().unwrap_or(0)
     }
 
-    /// Runs on inputs from the host, but for those that are `kept`, of which only the shapes count. It leaves their
-    /// places in `outputs` alone.
-    pub fn run_keeping(
-        &mut self,
-        inputs: Inputs<'_, '_>,
-        kept: &mut [Kept],
-        outputs: &mut [Tensor],
-        limits: &Limits,
-    ) -> Result<()> {
-        self.sizes.clear();
-        self.run_from_host(inputs, kept, outputs, limits)
-    }
-
-    /// [`Runner::run_keeping`] within the sizes that are set already.
-    pub(super) fn run_from_host(
-        &mut self,
-        inputs: Inputs<'_, '_>,
-        kept: &mut [Kept],
-        outputs: &mut [Tensor],
-        limits: &Limits,
-    ) -> Result<()> {
-        self.can_repeat = false;
-        let loaded = Arc::clone(&self.loaded);
-        fill(&mut self.staged_inputs, loaded.program.inputs.len(), &loaded.gpu)?;
-        fill(&mut self.staged_outputs, loaded.program.outputs.len(), &loaded.gpu)?;
-        for position in 0..self.staged_inputs.len() {
-            let is_there = kept.iter().any(|kept| kept.input == position && kept.next.is_some());
-            if !is_there && self.staged_inputs[position].write(inputs(position))? {
-                self.unwire();
+    /// Swaps the outputs that are wanted on the device with the staged ones in their places.
+    fn exchange(&mut self, outputs: &mut [Stored]) {
+        for (output, staged) in outputs.iter_mut().zip(&mut self.staged_outputs) {
+            if let Stored::Device(tensor) = output
+                && let Some(tensor) = (&mut **tensor as &mut dyn Any).downcast_mut()
+            {
+                std::mem::swap(tensor, staged);
             }
-        }
-        self.exchange(kept);
-        let outcome = self.execute_staged(limits);
-        self.exchange(kept);
-        outcome?;
-        for (position, (staged, output)) in self.staged_outputs.iter().zip(outputs).enumerate() {
-            if kept.iter().all(|kept| kept.output != position) {
-                staged.read(output, limits)?;
-            }
-        }
-        for Kept { current, next, .. } in &mut *kept {
-            next.iter_mut().for_each(|next| std::mem::swap(current, next));
-        }
-        self.can_repeat = kept.is_empty();
-        Ok(())
-    }
-
-    /// Swaps the kept tensors with the staged ones in their places.
-    fn exchange(&mut self, kept: &mut [Kept]) {
-        for Kept { input, output, current, next } in kept {
-            if next.is_some() {
-                std::mem::swap(current, &mut self.staged_inputs[*input]);
-            }
-            std::mem::swap(next.as_mut().unwrap_or(current), &mut self.staged_outputs[*output]);
         }
     }
 
-    fn execute_staged(&mut self, limits: &Limits) -> Result<()> {
+    /// Runs into the staged outputs, on the staged inputs but for those that are `resident`.
+    fn run_staged(&mut self, resident: &[Option<&DeviceTensor>], limits: &Limits) -> Result<()> {
         let (inputs, mut outputs) = (std::mem::take(&mut self.staged_inputs), std::mem::take(&mut self.staged_outputs));
-        let outcome = self.execute(&inputs.iter().collect::<Vec<_>>(), &mut outputs, limits);
+        let operand = |(position, staged)| resident.get(position).copied().flatten().unwrap_or(staged);
+        let outcome =
+            self.run_on_device(&inputs.iter().enumerate().map(operand).collect::<Vec<_>>(), &mut outputs, limits);
         (self.staged_inputs, self.staged_outputs) = (inputs, outputs);
         outcome
     }
 
-    pub(super) fn execute(
+    pub(super) fn run_on_device(
         &mut self,
         inputs: &[&DeviceTensor],
         outputs: &mut Vec<DeviceTensor>,
@@ -187,9 +113,11 @@ impl Runner {
             ensure!(dtype == declared.ty.dtype, Input, "input {name:?} holds {dtype}, but must be {}", declared.ty);
             ensure!(input.buffer().gpu().is(gpu), Input, "input {name:?} is on another device");
         }
-        program.learn_sizes(&mut self.sizes, |position| inputs[position].shape())?;
-        outputs.retain(|output| output.buffer().gpu().is(gpu));
         fill(outputs, program.outputs.len(), gpu)?;
+        for output in outputs.iter_mut().filter(|output| !output.buffer().gpu().is(gpu)) {
+            *output = DeviceTensor::zeros(gpu, DType::Bool, &[0])?;
+        }
+        program.learn_sizes(&mut self.sizes, &|at| inputs[at].shape(), &|at| outputs[at].shape())?;
         if self.faults.is_none() {
             self.faults = Some(Faults::new(gpu)?);
         }
@@ -271,6 +199,7 @@ impl Runner {
                 bindings.truncate((BOUND_STEPS / (self.loaded.methods.len() + 1)).clamp(WIRINGS, MOST_BINDINGS) - 1);
                 bindings.insert(0, binding);
                 self.unwire_sizes(segment);
+                tracing::debug!("bound {}", self.sizes);
             }
         }
         let (binding, program) = (&self.bindings[segment][0], &self.loaded.program);
@@ -339,8 +268,50 @@ fn fill(tensors: &mut Vec<DeviceTensor>, count: usize, gpu: &Gpu) -> Result<()> 
 }
 
 impl frit_compiler::Runner for Runner {
-    fn run(&mut self, inputs: Inputs<'_, '_>, outputs: &mut [Tensor], limits: &Limits) -> Result<()> {
-        self.run_keeping(inputs, &mut [], outputs, limits)
+    fn execute(
+        &mut self,
+        inputs: Operands<'_, '_>,
+        outputs: &mut [Stored],
+        outer: &Sizes,
+        limits: &Limits,
+    ) -> Result<()> {
+        let loaded = Arc::clone(&self.loaded);
+        ensure!(outputs.len() == loaded.program.outputs.len(), Internal, "there are {} outputs", outputs.len());
+        self.can_repeat = false;
+        self.sizes.clone_from(outer);
+        fill(&mut self.staged_inputs, loaded.program.inputs.len(), &loaded.gpu)?;
+        fill(&mut self.staged_outputs, outputs.len(), &loaded.gpu)?;
+        let mut resident = vec![None; self.staged_inputs.len()];
+        for (position, place) in resident.iter_mut().enumerate() {
+            match inputs(position) {
+                Operand::Device(tensor) => {
+                    let own = (tensor as &dyn Any).downcast_ref();
+                    *place = Some(own.ok_or_else(|| error!(Input, "input {position} is on another device"))?);
+                }
+                Operand::Host(tensor) => {
+                    if self.staged_inputs[position].write(tensor)? {
+                        self.unwire();
+                    }
+                }
+            }
+        }
+        self.exchange(outputs);
+        let outcome = self.run_staged(&resident, limits);
+        self.exchange(outputs);
+        outcome?;
+        for (staged, output) in self.staged_outputs.iter().zip(&mut *outputs) {
+            if let Stored::Host(output) = output {
+                frit_compiler::DeviceTensor::read(staged, output, limits)?;
+            }
+        }
+        self.can_repeat = resident.iter().all(Option::is_none) && outputs.iter().all(|output| output.host().is_some());
+        Ok(())
+    }
+
+    fn repeat(&mut self, limits: &Limits) -> Result<()> {
+        ensure!(self.can_repeat, Input, "there is no successful run on inputs from the host to repeat");
+        self.sizes.clear();
+        self.run_staged(&[], limits)
     }
 
     fn inspect(&mut self, inputs: Inputs<'_, '_>, timed_runs: usize, limits: &Limits) -> Result<Report> {

@@ -75,9 +75,14 @@ impl DeviceTensor {
         ensure!(source.bytes.len() == self.elements.bytes(), Internal, "a tensor's bytes do not fill its shape");
         self.elements.write(0, source.bytes).map(|()| moved)
     }
+}
 
-    /// Waits for the device, and makes `target` a copy.
-    pub fn read(&self, target: &mut Tensor, limits: &Limits) -> Result<()> {
+impl frit_compiler::DeviceTensor for DeviceTensor {
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn read(&self, target: &mut Tensor, limits: &Limits) -> Result<()> {
         target.reset(self.dtype, &self.shape, limits)?;
         self.elements.read(0, target.bytes_mut()?)
     }

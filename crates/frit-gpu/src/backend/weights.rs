@@ -109,10 +109,7 @@ impl Loader<'_> {
     }
 
     fn run(&self, program: Program, inputs: &[Tensor]) -> Result<Tensor> {
-        let (mut runner, mut outputs) = (self.store.host.load(program, self.limits)?.runner(), [Tensor::scalar(false)]);
-        runner.run(&|position| (&inputs[position]).into(), &mut outputs, self.limits)?;
-        let [tensor] = outputs;
-        Ok(tensor)
+        Ok(self.store.host.load(program, self.limits)?.runner().run(inputs, 1, self.limits)?.swap_remove(0))
     }
 }
 

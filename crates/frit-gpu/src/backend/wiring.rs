@@ -121,6 +121,7 @@ impl Runner {
         let (driver, wiring) = (self.loaded.gpu.driver(), &mut self.wirings[segment][0]);
         if wiring.is_worth_recording() && wiring.recordings[stage].is_none() {
             wiring.recordings[stage] = Some(driver.record(&wiring.commands[dispatches.clone()])?);
+            tracing::debug!("recorded {} launches", dispatches.len());
         }
         let (commands, dispatches) =
             (&wiring.commands[dispatches.clone()], &self.bindings[segment][0].dispatches[dispatches]);

@@ -8,6 +8,7 @@
 //! Steps that differ only in their buffers share their kernels, so a template looks at nothing but its own step.
 
 mod attention;
+mod cache_update;
 mod context;
 mod indexing;
 mod layers;
@@ -117,6 +118,7 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::Gather(axis) => indexing::gather(l, *axis),
         Op::GatherElements(axis) => indexing::gather_elements(l, *axis),
         Op::CheckIndices(length) => indexing::check_indices(l, length),
+        Op::CacheUpdate { axis, truncates, .. } => cache_update::cache_update(l, *axis, *truncates),
         Op::Resample(axis) => indexing::resample(l, *axis),
         Op::Reduce { kind, axes } => rows::reduce(l, *kind, axes),
         Op::ArgReduce { axis, largest, last } => rows::arg_reduce(l, *axis, *largest, *last),

@@ -101,6 +101,31 @@ pub(super) fn scatter_combining<W: Wide>(
     Ok(())
 }
 
+pub(super) fn cache_update(
+    [cache, rows, starts]: [&Tensor; 3],
+    axis: usize,
+    truncates: bool,
+    out: &mut Tensor,
+    clock: &mut Clock,
+) -> Result<()> {
+    let Around { outer, length, inner } = Around::new(out.shape(), axis);
+    let ([held, count], row) = ([cache, rows].map(|x| x.shape()[axis]), inner * out.dtype().size());
+    let bytes = out.bytes_mut()?;
+    for (plane, to) in bytes.chunks_exact_mut((length * row).max(1)).enumerate() {
+        let start = starts.get(plane / (outer / starts.count())).to_i128();
+        let index = if start < 0 { start } else { start + count as i128 - 1 };
+        let fits = count == 0 || (0..length as i128).contains(&index);
+        ensure!(fits, Input, "index {index} is out of range for an axis of length {length}");
+        let start = start.clamp(0, length as i128) as usize;
+        let kept = if truncates { held.min(start) } else { held } * row;
+        to[..kept].copy_from_slice(&cache.bytes()[plane * held * row..][..kept]);
+        to[kept..].fill(0);
+        to[start * row..][..count * row].copy_from_slice(&rows.bytes()[plane * count * row..][..count * row]);
+        clock.tick(length * inner)?;
+    }
+    Ok(())
+}
+
 pub(super) fn check_indices(indices: &Tensor, length: usize, out: &mut Tensor) -> Result<()> {
     let (reader, mut writer) = (Reader::new(indices), Writer::new(out)?);
     (0..indices.count()).try_for_each(|at| index(reader, at, length).map(|index| writer.set_bits(at, index as u64)))

@@ -235,6 +235,9 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         (&Op::Gather(axis), [x, at]) => indexing::gather(x, at, axis, indexing::Form::Slices, out, clock),
         (&Op::GatherElements(axis), [x, at]) => indexing::gather(x, at, axis, indexing::Form::Elements, out, clock),
         (Op::CheckIndices(bound), [at]) => indexing::check_indices(at, sizes.length(bound)?, out),
+        (&Op::CacheUpdate { axis, truncates, .. }, [cache, rows, starts]) => {
+            indexing::cache_update([cache, rows, starts], axis, truncates, out, clock)
+        }
         (&Op::Scatter { axis, combine } | &Op::ScatterElements { axis, combine }, [x, at, updates]) => {
             let form = if matches!(op, Op::Scatter { .. }) { indexing::Form::Slices } else { indexing::Form::Elements };
             let places = indexing::Places { shape: x.shape(), indices: at, axis, form };

@@ -53,9 +53,8 @@ pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> 
     let limits =
         || Limits { deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), ..bounds.clone() };
     let run = |program: Program| {
-        let (mut results, limits) = (vec![Tensor::scalar(false); program.outputs.len()], limits());
-        backend.load(program, &limits)?.runner().run(&|position| (&inputs[position]).into(), &mut results, &limits)?;
-        Ok(results)
+        let (outputs, limits) = (program.outputs.len(), limits());
+        backend.load(program, &limits)?.runner().run(&inputs, outputs, &limits)
     };
     let subject =
         Subject { graph: &graph, target: backend, options, inputs: &inputs, run: &run, limits: &limits, tolerance };
@@ -175,7 +174,7 @@ struct Judge<'a> {
 impl<'a> Judge<'a> {
     fn new(program: &'a Program, inputs: &[Tensor], tolerance: Tolerance, has_f16: bool) -> Result<Self> {
         let (shadow, mut sizes) = (Shadow::new(program, inputs), Sizes::default());
-        program.learn_sizes(&mut sizes, |position| inputs[position].shape())?;
+        program.learn_sizes(&mut sizes, &|position| inputs[position].shape(), &|_| &[])?;
         Ok(Self {
             exact: shadow.clone(),
             device: shadow,

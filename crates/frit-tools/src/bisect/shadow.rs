@@ -81,7 +81,7 @@ impl<'a> Shadow<'a> {
 /// The outputs of `program`, whose sizes may mention the `outer` ones. What it stores in 16 bits is rounded to those.
 pub fn interpret(program: &Program, inputs: &[Tensor], outer: &Sizes, limits: &Limits) -> Result<Vec<Tensor>> {
     let (mut shadow, mut sizes, lifetimes) = (Shadow::new(program, inputs), outer.clone(), plan::lifetimes(program));
-    program.learn_sizes(&mut sizes, |position| inputs[position].shape())?;
+    program.learn_sizes(&mut sizes, &|position| inputs[position].shape(), &|_| &[])?;
     let as_stored = |(view, operand): (&View, Tensor)| match program.buffer(view).dtype {
         stored if stored == view.dtype => Ok(operand),
         stored => [stored, view.dtype].into_iter().try_fold(operand, |tensor, to| {

@@ -59,9 +59,8 @@ fn diagnose(graph: &Graph, passes: &'static [Pass], in_device: fn(&mut Op)) -> R
         (Options { passes, ..Options::default() }, [Tensor::new(&[2, 3], vec![1f32, 2., 3., -1., 0., 4.])?]);
     let run = |mut program: Program| {
         program.steps.iter_mut().for_each(|step| in_device(&mut step.op));
-        let mut results = vec![Tensor::scalar(false); program.outputs.len()];
-        cpu.load(program, &limits)?.runner().run(&|position| (&inputs[position]).into(), &mut results, &limits)?;
-        Ok(results)
+        let outputs = program.outputs.len();
+        cpu.load(program, &limits)?.runner().run(&inputs, outputs, &limits)
     };
     let (got, expected) = (run(compile(graph, &cpu, &options)?)?, eval::evaluate(graph, &inputs, &limits)?);
     let wrong = difference(&got[0].clone().into(), &expected[0].clone().into(), tolerance);

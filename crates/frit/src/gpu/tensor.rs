@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use frit_compiler::DeviceTensor as _;
 use frit_gpu::user::refuse_while_recording;
 use frit_ir::{Limits, List};
 

@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use frit_compiler::state::Entry;
 use frit_compiler::{Inputs, Runner, TensorRef};
 use frit_formats::onnx::OnnxModel;
 use frit_ir::{Limits, bail, ensure, error};
 
-use super::state::State;
 use crate::data::sealed::Input;
 use crate::model::Source;
 use crate::port::names;
 use crate::program::{Outcome, Request, Variant};
-use crate::{Error, ErrorKind, Program, Result};
+use crate::{Error, ErrorKind, Program, Result, TensorView};
 
 /// How many variants a session keeps memory for.
 const RUNNERS: usize = 4;
@@ -24,17 +24,22 @@ pub(super) type Getter<'call, 'a> = &'call dyn Fn(usize) -> (&'a str, Input<'a>)
 pub(super) struct Given<'call, 'a> {
     pub count: usize,
     pub get: Getter<'call, 'a>,
-    pub states: &'call [State],
+    pub state: &'call [Entry],
 }
 
 impl Given<'_, '_> {
     fn len(&self) -> usize {
-        self.count + self.states.len()
+        self.count + self.state.len()
     }
 
     fn get(&self, position: usize) -> (&str, Input<'_>) {
         match position.checked_sub(self.count) {
-            Some(state) => (&self.states[state].name, Input::Tensor(self.states[state].view())),
+            Some(at) => {
+                // Matching inputs with ports looks only at names, types and shapes.
+                let entry = &self.state[at];
+                let view = entry.on_host().map_or_else(|| TensorView::of_numbers(entry.outline()), TensorView::of);
+                (&entry.name, Input::Tensor(view))
+            }
             None => (self.get)(position),
         }
     }
@@ -64,11 +69,6 @@ impl Dispatcher {
 
     pub fn release_memory(&mut self) {
         self.runners.clear();
-    }
-
-    /// The input at a position of the model's, once [`Dispatcher::match_inputs`] has found them all ordinary.
-    pub fn ordinary<'a>(&self, given: &'a Given<'_, '_>, position: usize) -> TensorRef<'a> {
-        ordinary(&self.sources, given, position)
     }
 
     /// Calls `action` with a variant that takes ordinary inputs as they were matched.
@@ -133,9 +133,6 @@ impl Dispatcher {
             let clash = if source < given.count { "twice" } else { "although the session keeps it as state" };
             ensure!(self.sources[position].replace(source).is_none(), Input, "input {name:?} is given {clash}");
             match (input, ports.get(position)) {
-                // State with room to grow was checked before it got that.
-                (Input::Tensor(_), Some(_))
-                    if source >= given.count && given.states[source - given.count].has_room() => {}
                 (Input::Tensor(tensor), Some(port)) => port.check(tensor)?,
                 _ => is_ordinary = false,
             }

@@ -4,8 +4,6 @@ mod dispatch;
 mod inside;
 #[cfg(feature = "gpu")]
 mod on_device;
-#[cfg(feature = "gpu")]
-mod resident;
 mod state;
 
 use std::fmt;
@@ -13,17 +11,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use frit_compiler::{Inputs, Runner};
-use frit_ir::{Limits, Sizes};
+use frit_compiler::state::State;
+use frit_compiler::{Operand, Stored};
+use frit_ir::{Limits, Sizes, bail};
 
 use crate::data::sealed::Input;
-use crate::program::Variant;
-use crate::{AsInput, Data, ErrorKind, Explanation, Outputs, Program, Result, Tensor};
+use crate::{AsInput, Data, Explanation, Outputs, Program, Result, Tensor};
 use dispatch::{Dispatcher, Getter, Given};
 pub use inside::{Lowered, inspect, lowered};
 #[cfg(feature = "gpu")]
 pub use on_device::repeat_on_device;
-use state::State;
+use state::Resident;
 
 /// Stops runs from another thread. Once cancelled, it stays so.
 #[derive(Clone, Debug, Default)]
@@ -46,13 +44,10 @@ impl CancelToken {
 /// It adapts to whatever sizes it is given, and still works after any run that fails.
 pub struct Session {
     dispatcher: Dispatcher,
-    states: Vec<State>,
-    /// Once it has been looked for, the variant that grows some of the state in place.
-    growing: Option<Option<Arc<Variant>>>,
-    /// The sizes of that variant's run.
-    sizes: Sizes,
+    state: State,
+    resident: Resident,
     /// Where the device writes the outputs. Between runs, these are placeholders.
-    staging: Vec<frit_ir::Tensor>,
+    staging: Vec<Stored>,
     limits: Limits,
     timeout: Option<Duration>,
 }
@@ -62,9 +57,8 @@ impl Session {
         let limits = Limits { memory: program.profile().memory_limit, ..Limits::default() };
         Self {
             dispatcher: Dispatcher::new(program),
-            states: Vec::new(),
-            growing: None,
-            sizes: Sizes::default(),
+            state: State::default(),
+            resident: Resident::default(),
             staging: Vec::new(),
             limits,
             timeout: None,
@@ -105,82 +99,65 @@ impl Session {
 
     fn compute(&mut self, count: usize, get: Getter<'_, '_>, outputs: &mut Outputs) -> Result<()> {
         self.start_clock();
-        let direct = self.make_room(count, get)?;
-        #[cfg(feature = "gpu")]
-        let direct = if direct.is_some() { direct } else { self.resident_variant(count, get)? };
-        if let Some(variant) = direct {
-            match self.attempt(Some(&variant), count, get, outputs) {
-                // The inputs need a variant, and those take their state packed, from the host.
-                Err(error) if error.kind() == ErrorKind::Shape => {}
-                outcome => return outcome,
-            }
-        }
-        self.states.iter_mut().try_for_each(State::pack)?;
-        self.attempt(None, count, get, outputs)
-    }
-
-    /// Runs a variant that takes the state as it is kept, or else whichever serves the inputs.
-    fn attempt(
-        &mut self,
-        direct: Option<&Arc<Variant>>,
-        count: usize,
-        get: Getter<'_, '_>,
-        outputs: &mut Outputs,
-    ) -> Result<()> {
         let ports = &self.dispatcher.program.model().outputs;
         outputs.ports.clone_from(ports);
         outputs.values.resize(ports.len(), Data::Absent);
-        self.states.iter().for_each(|state| outputs.values[state.output] = Data::Absent);
-        self.staging.resize_with(ports.len(), || frit_ir::Tensor::scalar(false));
+        self.staging.resize_with(ports.len(), Stored::default);
+        self.state.entries().iter().for_each(|entry| outputs.values[entry.pair.output] = Data::Absent);
 
-        #[cfg(feature = "gpu")]
-        let mut lent = match direct {
-            Some(_) => resident::Lent::borrow(&mut self.states, self.dispatcher.program.device())?,
-            None => resident::Lent::default(),
-        };
         self.exchange(outputs);
-        let (given, staging, limits) = (Given { count, get, states: &self.states }, &mut self.staging, &self.limits);
-        let run = |variant: &Variant, runner: &mut dyn Runner, inputs: Inputs<'_, '_>| {
-            let Some(imported) = variant.imported.as_ref().filter(|imported| !imported.is_plain()) else {
-                #[cfg(feature = "gpu")]
-                return lent.run(runner, inputs, staging, limits).map(|()| None);
-                #[cfg(not(feature = "gpu"))]
-                return runner.run(inputs, staging, limits).map(|()| None);
-            };
-            let mut flat = vec![frit_ir::Tensor::scalar(false); variant.outputs];
-            runner.run(inputs, &mut flat, limits)?;
-            imported.assemble_outputs(flat, limits).map(Some)
-        };
-        let assembled = match direct {
-            Some(variant) => self.dispatcher.dispatch_to(variant, &given, run),
-            None => self.dispatcher.dispatch(&given, limits, run),
-        };
-        #[cfg(feature = "gpu")]
-        lent.give_back(&mut self.states);
-        if let Ok(None) = assembled {
+        let outcome = self.run_resident(count, get).and_then(|has_run| match has_run {
+            true => Ok(None),
+            false => self.run_from_host(count, get),
+        });
+        if let Ok(None) = outcome {
+            let is_state = |position| self.state.entries().iter().any(|entry| entry.pair.output == position);
             for (position, value) in outputs.values.iter_mut().enumerate() {
-                if !matches!(value, Data::Tensor(_)) && self.states.iter().all(|state| state.output != position) {
+                if !matches!(value, Data::Tensor(_)) && !is_state(position) {
                     *value = Data::Tensor(Tensor::scalar(false));
                 }
             }
         }
         self.exchange(outputs);
-        if let Some(values) = assembled? {
-            outputs.values = values.into_iter().map(crate::data::from_onnx).collect();
-            self.states.iter_mut().try_for_each(|state| state.take_next(outputs))?;
-        }
-        self.states.iter_mut().for_each(|state| state.advance(outputs));
+        outcome?.into_iter().for_each(|assembled| outputs.values = assembled);
         Ok(())
+    }
+
+    /// Runs whichever variant serves the inputs. Gives the outputs, unless they are all tensors and have been staged.
+    fn run_from_host(&mut self, count: usize, get: Getter<'_, '_>) -> Result<Option<Vec<Data>>> {
+        self.state.unload()?;
+        let (given, staging, limits) =
+            (Given { count, get, state: self.state.entries() }, &mut self.staging, &self.limits);
+        let mut assembled: Option<Vec<Data>> =
+            self.dispatcher.dispatch(&given, limits, |variant, runner, inputs| {
+                let outer = Sizes::default();
+                let Some(imported) = variant.imported.as_ref().filter(|imported| !imported.is_plain()) else {
+                    return runner.execute(&|at| Operand::Host(inputs(at)), staging, &outer, limits).map(|()| None);
+                };
+                let values =
+                    imported.assemble_outputs(runner.call(inputs, variant.outputs, &outer, limits)?, limits)?;
+                Ok(Some(values.into_iter().map(crate::data::from_onnx).collect()))
+            })?;
+        let next = self.state.entries().iter().map(|entry| match &mut assembled {
+            None => Ok(std::mem::take(&mut self.staging[entry.pair.output]).into_host()),
+            Some(values) => match std::mem::replace(&mut values[entry.pair.output], Data::Absent) {
+                Data::Tensor(tensor) => Ok(tensor.0),
+                _ => bail!(Input, "the output that feeds {:?} is no tensor", entry.name),
+            },
+        });
+        let next = next.collect::<Result<_>>()?;
+        self.state.replace(next);
+        self.count_detour();
+        Ok(assembled)
     }
 
     /// Swaps the tensors that results are wanted in with the placeholders.
     fn exchange(&mut self, outputs: &mut Outputs) {
-        for (value, staged) in outputs.values.iter_mut().zip(&mut self.staging) {
-            if let Data::Tensor(tensor) = value {
+        for pair in outputs.values.iter_mut().zip(&mut self.staging) {
+            if let (Data::Tensor(tensor), Stored::Host(staged)) = pair {
                 std::mem::swap(&mut tensor.0, staged);
             }
         }
-        self.states.iter_mut().for_each(|state| std::mem::swap(&mut self.staging[state.output], state.destination()));
     }
 
     /// Runs once and describes each step. Then, if `timed_runs` is not zero, times the steps over that many more runs.

@@ -2,19 +2,13 @@
 
 use std::any::Any;
 
-use frit_compiler::TensorRef;
-use frit_gpu::backend::Runner;
-use frit_ir::{bail, ensure, error};
+use frit_compiler::{Operand, Stored, TensorRef};
+use frit_ir::{Sizes, bail, ensure, error};
 
 use super::dispatch::Given;
 use crate::data::sealed::Input;
 use crate::gpu::{DeviceTensor, Gpu};
-use crate::{Data, ErrorKind, Result, Session, TensorView};
-
-pub(super) fn on_gpu(runner: Option<&mut dyn frit_compiler::Runner>) -> Result<&mut Runner> {
-    let runner = runner.and_then(|runner| (runner as &mut dyn Any).downcast_mut());
-    runner.ok_or_else(|| error!(Device, "the session has not run on a GPU"))
-}
+use crate::{DType, Data, ErrorKind, Result, Session, TensorView};
 
 impl Session {
     /// As [`Session::run`], but with inputs and outputs that stay on the program's GPU. The outputs are in the model's
@@ -35,7 +29,7 @@ impl Session {
         let (inputs, gpu) = (inputs.as_ref(), Gpu::open(self.program().device())?);
         frit_gpu::user::refuse_while_recording("run a session, which records itself")?;
         ensure!(
-            self.states.is_empty(),
+            self.state.entries().is_empty(),
             Unsupported,
             "a session with state takes inputs from the host: call `run`, or pass the state's tensors"
         );
@@ -52,12 +46,20 @@ impl Session {
                 })),
             )
         };
-        let given = Given { count: inputs.len(), get: &outline, states: &[] };
+        let given = Given { count: inputs.len(), get: &outline, state: &[] };
+        let count = self.program().model().outputs().len();
         if let Some((runner, sources)) = self.dispatcher.general_runner(&given)? {
-            let (runner, ordered) = (on_gpu(Some(runner))?, sources.iter().map(|&source| &inputs[source].1.0));
-            let mut results = outputs.drain(..).map(|tensor| tensor.0).collect();
-            let outcome = runner.run_on_device(&ordered.collect::<Vec<_>>(), &mut results, &self.limits);
-            outputs.extend(results.into_iter().map(DeviceTensor));
+            let mut results = outputs.drain(..).map(|tensor| Stored::Device(Box::new(tensor.0))).collect::<Vec<_>>();
+            results.truncate(count);
+            while results.len() < count {
+                results.push(Stored::Device(Box::new(gpu.zeros(DType::Bool, &[0])?.0)));
+            }
+            let operand = |position: usize| Operand::Device(&inputs[sources[position]].1.0);
+            let outcome = runner.execute(&operand, &mut results, &Sizes::default(), &self.limits);
+            outputs.extend(results.into_iter().filter_map(|result| match result {
+                Stored::Device(tensor) => (tensor as Box<dyn Any>).downcast().ok().map(|tensor| DeviceTensor(*tensor)),
+                Stored::Host(_) => None,
+            }));
             if outcome.as_ref().err().is_none_or(|error| error.kind() != ErrorKind::Shape) {
                 return outcome;
             }
@@ -77,5 +79,5 @@ impl Session {
 /// Does the work of the session's last run again, on the copies of its inputs that are on the GPU, and waits for it.
 pub fn repeat_on_device(session: &mut Session) -> Result<()> {
     session.start_clock();
-    on_gpu(session.dispatcher.last_runner())?.repeat(&session.limits)
+    session.dispatcher.last_runner().ok_or_else(|| error!(Device, "the session has not run"))?.repeat(&session.limits)
 }

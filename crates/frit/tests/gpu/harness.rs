@@ -151,8 +151,7 @@ impl Case {
     }
 
     pub fn run(&self, runner: &mut dyn Runner) -> Result<Vec<Tensor>> {
-        let mut outputs = vec![Tensor::scalar(false); self.graph.outputs().len()];
-        runner.run(&|position| (&self.inputs[position]).into(), &mut outputs, &Limits::default()).map(|()| outputs)
+        runner.run(&self.inputs, self.graph.outputs().len(), &Limits::default())
     }
 
     fn inspect(&self, runner: &mut dyn Runner) -> Report {

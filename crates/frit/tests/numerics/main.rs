@@ -15,7 +15,7 @@ use bounds::Allowance;
 use case::{Case, Constants, Disturbance};
 use frit_compiler::{Backend, Options, Report, compile};
 use frit_cpu::{Cpu, Isa};
-use frit_ir::{Limits, Result, Tensor, Value};
+use frit_ir::{Limits, Result, Value};
 
 /// Graphs of one kind.
 struct Family {
@@ -94,8 +94,7 @@ impl Family {
                 faults.extend((!done.contains(trigger)).then(|| format!("{context}: no {trigger:?} in\n{done}")));
             }
             for (disturbance, expected, inputs) in &trials {
-                let mut outputs = [Tensor::scalar(false)];
-                runner.run(&|at| (&inputs[at]).into(), &mut outputs, &limits).unwrap();
+                let outputs = runner.run(inputs, 1, &limits).unwrap();
                 faults.extend(
                     expected.violation(&outputs[0]).map(|fault| format!("{context}, {disturbance:?}: {fault}")),
                 );

@@ -194,10 +194,14 @@ pub(super) fn divide_unless_zero(graph: &mut Graph, x: Value, norms: Value) -> R
 
 fn mean_variance_normalization(cx: &mut Context) -> Result<Value> {
     let (x, epsilon) = (cx.input(0)?, cx.attribute_or("epsilon", 1e-9)?);
-    // These two are from before opset 9.
-    let across_channels = cx.attribute_or("across_channels", false)?;
+    // Before opset 9, `across_channels` stood in place of `axes`, and scaling was optional.
     let is_scaled = cx.attribute_or("normalize_variance", true)?;
-    let axes = match cx.attribute_or::<&[i64]>("axes", if across_channels { &[] } else { &[0, 2, 3] })? {
+    let axes: &[i64] = match cx.attribute("axes")? {
+        Some(axes) => axes,
+        None if cx.attribute_or("across_channels", false)? => &[],
+        None => &[0, 2, 3],
+    };
+    let axes = match axes {
         [] => (0..cx.graph.rank(x)).collect(),
         axes => resolve_axes(axes, cx.graph.rank(x))?,
     };

@@ -51,14 +51,15 @@ pub(super) fn pair(cx: &Context, first: usize, role: &str) -> Result<Option<[Val
     }
 }
 
+/// `cache` with `update` written along `axis` from `starts` on. There may be one start for all sequences.
+pub(super) fn write_cache(graph: &mut Graph, cache: Value, update: Value, starts: Value, axis: usize) -> Result<Value> {
+    let starts = graph.along(starts, 0, 1).and_then(|starts| graph.cast(starts, DType::I64))?;
+    let length = graph.ty(cache).axis(axis)?.clone();
+    graph.apply(Op::CacheUpdate { axis, length, truncates: false }, &[cache, update, starts])
+}
+
 /// `cache` with `update` written along `axis`, at `i64` positions that broadcast to `[batch, tokens]`.
-pub(super) fn write_cache(
-    graph: &mut Graph,
-    cache: Value,
-    update: Value,
-    positions: Value,
-    axis: usize,
-) -> Result<Value> {
+fn scatter_rows(graph: &mut Graph, cache: Value, update: Value, positions: Value, axis: usize) -> Result<Value> {
     let (ty, tokens) = (graph.ty(cache).clone(), graph.ty(update).axis(axis)?.clone());
     let (room, inner) = (ty.axis(axis)?, Dim::product(&ty.shape[1..axis]));
     graph.require_shape(update, &ty.with_axis(axis, &tokens).shape, "the update")?;
@@ -84,11 +85,11 @@ fn tensor_scatter(cx: &mut Context) -> Result<Value> {
     ensure!(axis > 0, Invalid, "the axis must not be that of the batch");
     let g = &mut cx.graph;
     let (starts, tokens) = (starts.map_or_else(|| g.scalar(0i64), Ok)?, g.ty(update).axis(axis)?.clone());
-    let mut positions = positions_from(g, starts, &tokens)?;
-    if wraps {
-        positions = g.size(&g.shape(cache)[axis].clone()).and_then(|room| g.binary(Binary::Mod, positions, room))?;
+    if !wraps {
+        return write_cache(g, cache, update, starts, axis);
     }
-    write_cache(g, cache, update, positions, axis)
+    let (positions, length) = (positions_from(g, starts, &tokens)?, g.size(&g.shape(cache)[axis].clone())?);
+    g.binary(Binary::Mod, positions, length).and_then(|positions| scatter_rows(g, cache, update, positions, axis))
 }
 
 fn rotary_embedding(cx: &mut Context) -> Result<Value> {

@@ -94,11 +94,11 @@ fn recall(cx: &mut Context, heads: &mut Heads, extras: &Extras) -> Result<(Dim, 
     };
     let (seen, g) = (cx.dim(length).and_then(|seen| cx.as_length(seen))?, &mut cx.graph);
     let [_, _, tokens, _] = g.axes(heads.k, "the keys")?;
-    let positions = g.size(&seen).and_then(|first| positions_from(g, first, &tokens))?;
+    let start = g.size(&seen)?;
     for (cache, new) in cache.iter_mut().zip([&mut heads.k, &mut heads.v]) {
         let [_, _, capacity, _] = g.axes(*cache, "the past keys and values")?;
         g.require_at_most(&(&seen + &tokens), &capacity, "the new tokens do not fit in the cache")?;
-        *cache = write_cache(g, *cache, *new, positions, 2)?;
+        *cache = write_cache(g, *cache, *new, start, 2)?;
         *new = match extras.ancestors {
             None => g.slice(*cache, 2, 0, &seen + &tokens)?,
             Some(ancestors) => {

@@ -1,6 +1,6 @@
 //! The attention of generative models, with its rotary embedding and its cache.
 
-use frit_ir::{Binary, DType, Dim, Graph, Result, Value, ensure};
+use frit_ir::{Binary, DType, Dim, Op, Result, Value, ensure};
 
 use super::attention::scale;
 use super::{accept, many, refuse_flags, refuse_inputs};
@@ -9,7 +9,7 @@ use crate::onnx::ops::Operator;
 use crate::onnx::ops::attention::mask::{Band, Mask};
 use crate::onnx::ops::attention::rotary::Rotation;
 use crate::onnx::ops::attention::scores::{Heads, Weighing};
-use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads, write_cache};
+use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads};
 use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::normalize::{Norm, affine};
 
@@ -64,24 +64,6 @@ fn new_heads(cx: &mut Context) -> Result<Heads> {
     Ok(heads)
 }
 
-/// A cache with room for `room` tokens: each sequence's `seen` past ones, the new ones at `positions`, and then zeros.
-fn extend_cache(
-    graph: &mut Graph,
-    past: Value,
-    new: Value,
-    seen: Value,
-    positions: Value,
-    room: &Dim,
-) -> Result<Value> {
-    let [_, _, held, _] = graph.axes(past, "the past keys and values")?;
-    let operands = [graph.iota(&held, 2, 4)?, graph.along(seen, 0, 4)?, past];
-    let kept =
-        graph.map(&operands, |e, args| e.lt(args[0], args[1]).and_then(|is_seen| e.select(is_seen, args[2], 0.0)))?;
-    let zero = graph.zeros(graph.dtype(past), &[])?;
-    let cache = graph.pad(kept, 2, &[(Dim::ZERO, room - held)], zero)?;
-    write_cache(graph, cache, new, positions, 2)
-}
-
 fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     refuse_inputs(cx, &[(12, "k_scale"), (13, "v_scale"), (16, "query_seqlens")])?;
     accept(cx, 16, &[&ATTRIBUTES[..], &REFUSED].concat())?;
@@ -126,9 +108,9 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     }
     match past {
         Some([k, v]) => {
-            let (room, positions) = (total.maximum(g.ty(k).axis(2)?), g.slice(positions, 1, 0, &fresh)?);
-            heads.k = extend_cache(g, k, heads.k, seen, positions, &room)?;
-            heads.v = extend_cache(g, v, heads.v, seen, positions, &room)?;
+            let op = Op::CacheUpdate { axis: 2, length: total.maximum(g.ty(k).axis(2)?), truncates: true };
+            heads.k = g.apply(op.clone(), &[k, heads.k, seen])?;
+            heads.v = g.apply(op, &[v, heads.v, seen])?;
         }
         None => {
             drop(g.require_equal(&total, &fresh, "without a past state, the total length is that of the new keys")?)
