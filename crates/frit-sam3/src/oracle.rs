@@ -29,7 +29,8 @@ fn floats(tensor: &Tensor) -> Vec<f32> {
 
 impl Oracle {
     fn open() -> Self {
-        let folder = std::env::var("FRIT_SAM3").expect("FRIT_SAM3 names a folder from scripts/sam3_reference.py");
+        let folder =
+            std::env::var("FRIT_SAM3").expect("FRIT_SAM3 names a folder from scripts/generators/sam3_reference.py");
         let device = std::env::var("FRIT_SAM3_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap());
         Self {
             sam3: Sam3::open(&folder).unwrap(),

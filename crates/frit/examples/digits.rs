@@ -1,6 +1,6 @@
 //! Reads digits with a small convolutional network: `cargo run -p frit --example digits`.
 //!
-//! `scripts/digits.py` trained it on other pictures. Redraw these, and see what it makes of them.
+//! `scripts/generators/digits.py` trained it on other pictures. Redraw these, and see what it makes of them.
 
 use frit::{Device, Model, Profile, Tensor};
 

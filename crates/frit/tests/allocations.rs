@@ -1,7 +1,12 @@
 //! What runs and sessions take from the heap. The counts are the whole process's, so there is one test.
 
+#[path = "support/decoders.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod decoders;
+
 use std::alloc::System;
 
+use decoders::Decoder;
 use frit::{DType, Device, Graph, Outputs, Profile, Program, Result, Tensor, TensorView, Window};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -31,6 +36,21 @@ fn during(work: impl FnOnce()) -> Stats {
     region.change()
 }
 
+fn allocations(work: impl FnOnce()) -> usize {
+    let stats = during(work);
+    stats.allocations + stats.reallocations
+}
+
+/// Only the first token at each capacity may allocate.
+fn warm_tokens_allocate_nothing(name: &str) {
+    let (mut decoder, mut outputs) = (Decoder::new(name, Device::Cpu, Profile::default(), 1), Outputs::default());
+    for length in 1..=256usize {
+        let inputs = decoder.next(1, 0);
+        let count = allocations(|| decoder.session.run_into(&inputs, &mut outputs).unwrap());
+        assert!(count == 0 || [1, 2, 65, 129].contains(&length), "{name} allocates {count} times at {length} tokens");
+    }
+}
+
 fn kept(stats: Stats) -> isize {
     stats.bytes_allocated as isize - stats.bytes_deallocated as isize
 }
@@ -47,9 +67,8 @@ fn warm_runs_allocate_nothing_and_memory_stays_flat() {
     };
 
     let mut alternate = || [(4, 200), (1, 7), (2, 33)].into_iter().for_each(|(batch, length)| run(batch, length));
-    // A worker that starts late allocates as it does, which is not the run's doing.
-    let quietest = (0..5).map(|_| during(&mut alternate)).map(|stats| stats.allocations + stats.reallocations).min();
-    assert_eq!(quietest, Some(0));
+    alternate();
+    assert_eq!(allocations(|| (0..5).for_each(|_| alternate())), 0);
 
     let mut rng = SmallRng::seed_from_u64(0);
     let mut vary = |runs: usize| (0..runs).for_each(|_| run(rng.random_range(1..4), rng.random_range(1..40)));
@@ -58,6 +77,8 @@ fn warm_runs_allocate_nothing_and_memory_stays_flat() {
     let growth = kept(during(|| vary(runs)));
     assert!(growth < 64 << 10, "the heap grew by {growth} bytes");
     assert!(session.memory_bytes() < 4 << 20, "the arena grew to {} bytes", session.memory_bytes());
+
+    decoders::PADDED.into_iter().for_each(warm_tokens_allocate_nothing);
 
     let mut sessions = Vec::with_capacity(8);
     let taken = kept(during(|| sessions.extend((0..8).map(|_| program.clone().session()))));

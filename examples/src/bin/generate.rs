@@ -2,7 +2,7 @@
 //!
 //! usage: `cargo run --release -p frit-examples --bin generate -- MODEL TOKENIZER [QUESTION [TOKENS]]`
 //!
-//! `MODEL` is an ONNX export with a key/value cache, such as `scripts/zoo.py .cache/zoo smollm_decode` makes, and
+//! `MODEL` is an ONNX export with a key/value cache, such as `python -m scripts.generators.zoo .cache/zoo smollm_decode` makes, and
 //! `TOKENIZER` is the `tokenizer.json` of HuggingFaceTB/SmolLM2-135M-Instruct. The session keeps the cache as state. The
 //! answer goes to standard output, and its tokens and the speed to standard error.
 

@@ -166,3 +166,24 @@ fn an_index_out_of_range_is_a_fault() {
         assert_eq!(outcomes.map(Result::unwrap_err), [Fault::IndexOutOfRange { index, bound: 5 }; 4]);
     }
 }
+
+#[test]
+fn cache_updates_match_the_evaluator() {
+    for_each_table(&DTYPES, |random, cache, axis| {
+        let (mut shape, truncates) = (cache.shape().to_vec(), random.pick(&[false, true]));
+        let length = shape[axis] + random.pick(&[0, 1, 9]);
+        shape[axis] = random.0.random_range(0..=length);
+        let (sequences, last) =
+            (if axis == 0 { 1 } else { random.pick(&[1, shape[0]]) }, (length - shape[axis]) as i64);
+        let starts = random.tensor_of(DType::I64, &[sequences], |random| random.0.random_range(0..=last).into());
+        let (dtype, op) = (cache.dtype(), Op::CacheUpdate { axis, length: length.into(), truncates });
+        if axis + 2 >= shape.len() {
+            let inputs = [cache, random.tensor(dtype, &shape), starts];
+            check(random, op, &inputs, 0.0, |isa, layouts, threads| {
+                let layouts = std::array::from_fn(|at| &layouts[at]);
+                let spec = CacheUpdateSpec { dtype, axis, truncates, is_in_place: false, layouts };
+                Box::new(CacheUpdate::new(isa, &spec, threads))
+            });
+        }
+    });
+}

@@ -1,9 +1,12 @@
 //! The public API, as a user meets it.
 
 mod builder;
+#[path = "../support/decoders.rs"]
+mod decoders;
 mod errors;
 #[cfg(feature = "checkpoint")]
 mod files;
+mod kv_cache;
 mod profiles;
 mod sessions;
 mod strings;

@@ -5,6 +5,7 @@ use frit::{Device, ErrorKind, Profile};
 use frit_compiler::Precision;
 use frit_ir::{Binary, DType, Graph, Op, Results, Tensor, TensorType, Unary};
 
+use crate::decoders;
 use crate::harness::Case;
 
 /// A loop that carries a matrix through a captured layer, grows a list, gives rows, and stops itself after six rounds.
@@ -105,5 +106,17 @@ fn state_stays_on_the_device_and_survives_a_failed_run() {
             });
             assert_eq!(found, expected, "round {round}");
         }
+    }
+}
+
+#[test]
+fn a_decode_loop_has_one_binding_and_one_recording_for_each_capacity() {
+    let (gpus, _turn) = crate::kernels::gpus();
+    for device in gpus.iter().map(Gpu::device) {
+        for name in decoders::PADDED {
+            decoders::check_against_the_reference(name, device, &Profile::default());
+            assert_eq!(decoders::count_bindings(name, device), [decoders::capacities(name); 2], "{name} on {device}");
+        }
+        decoders::check_against_the_reference("concat_with_weights", device, &Profile::default());
     }
 }

@@ -121,3 +121,19 @@ fn bad_data_fails_the_run_and_leaves_the_runner_usable() {
         }
     }
 }
+
+#[test]
+fn cache_updates() {
+    let mut case = Case::new();
+    let starts = case.graph.constant(Tensor::vector(vec![4i64, 0])).unwrap();
+    for (dtype, axis, inner) in [(DType::F32, 2, 8), (DType::F16, 2, 3), (DType::I64, 1, 1), (DType::F32, 3, 5)] {
+        let mut shape = [2, 5, 5, inner];
+        let cache = case.open(dtype, &shape, &[]);
+        shape[axis] = 3;
+        let rows = case.open(dtype, &shape, &[]);
+        for (length, truncates) in [(7usize, false), (9, true)] {
+            case.add(Op::CacheUpdate { axis, length: length.into(), truncates }, &[cache, rows, starts]);
+        }
+    }
+    case.check();
+}

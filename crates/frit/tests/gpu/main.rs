@@ -9,6 +9,8 @@ extern crate frit_test_attribute;
 
 mod attention;
 mod control;
+#[path = "../support/decoders.rs"]
+mod decoders;
 mod elementwise;
 mod harness;
 mod indexing;

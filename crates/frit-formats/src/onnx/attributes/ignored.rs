@@ -1,4 +1,4 @@
-//! The attributes that an operator may leave unread. `scripts/check_attributes.py` holds this list to ONNX's schemas.
+//! The attributes that an operator may leave unread. `scripts/checks/attributes.py` holds this list to ONNX's schemas.
 
 use crate::onnx::syntax::OperatorName;
 

@@ -1,4 +1,4 @@
-//! What `scripts/operator_cases` can't check against ONNX Runtime: symbolic sizes, refusals, randomness, and the
+//! What `scripts/generators/operator_cases` can't check against ONNX Runtime: symbolic sizes, refusals, randomness, and the
 //! operators that it lacks on the CPU.
 
 use frit_ir::{DType, Op};

@@ -1,0 +1,1 @@
+"""The project's scripts. Run each from the repository's root, as `python -m scripts.checks.api`."""

@@ -1,0 +1,1 @@
+"""Timings of Frit beside its peers."""

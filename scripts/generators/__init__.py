@@ -1,0 +1,1 @@
+"""What writes models and test cases."""

@@ -1,0 +1,1 @@
+"""Recipes for random single-operator cases."""
