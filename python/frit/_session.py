@@ -60,7 +60,7 @@ class InferenceSession:
             raise InvalidArgument("give device or providers, not both")
         self._options = copy.deepcopy(sess_options) or SessionOptions()
         if self._options.enable_profiling or self._options.optimized_model_filepath:
-            warnings.warn("Frit writes no profile and no optimised model: use `frit explain --measure`", stacklevel=2)
+            warnings.warn("Frit writes no profile and no optimized model: use `frit explain --measure`", stacklevel=2)
         if threads is None:
             threads = self._options.intra_op_num_threads or None
         for name, count in (("threads", threads), ("memory_limit", memory_limit)):

@@ -121,7 +121,7 @@ def _home(leaves: list[Any]) -> Any:
 
 
 def _session(program: Any, settings: Mapping[str, Any]) -> InferenceSession:
-    # Saving, unlike serialising, puts weights that outgrow a protobuf message into a file of their own.
+    # Saving, unlike serializing, puts weights that outgrow a protobuf message into a file of their own.
     with tempfile.TemporaryDirectory() as folder:
         program.save(Path(folder, "model.onnx"))
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}

@@ -2,7 +2,7 @@
 
 usage: python -m scripts.benchmarks.cpu_tables CASE ... --frit PATH --peak GFLOPS
 
-The peak is what `cargo bench -p frit-simd --bench products` measures, for all the threads together.
+The peak is what `cargo bench -p frit-simd --bench gemm` measures, for all the threads together.
 """
 
 import argparse
@@ -75,10 +75,10 @@ def chart(results: list[Result]) -> str:
     ]
     for index, result in enumerate(sorted(results, key=lambda result: -result.speedup)):
         top, width = 36 + row * index, scale * math.log2(result.speedup)
-        colour = "#2a6f97" if width >= 0 else "#c44536"
+        color = "#2a6f97" if width >= 0 else "#c44536"
         parts += [
             f'<text x="10" y="{top + 13}">{html.escape(result.name)}</text>',
-            f'<rect x="{origin + min(width, 0):.0f}" y="{top}" width="{abs(width):.0f}" height="17" fill="{colour}"/>',
+            f'<rect x="{origin + min(width, 0):.0f}" y="{top}" width="{abs(width):.0f}" height="17" fill="{color}"/>',
             f'<text x="{origin + max(width, 0) + 6:.0f}" y="{top + 13}">{result.speedup:.2f}</text>',
         ]
     return "\n".join([*parts, f'<path d="M{origin} 30V{height - 12}" stroke="black"/>', "</svg>", ""])

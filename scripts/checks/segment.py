@@ -166,10 +166,10 @@ class Segment(unittest.TestCase):
         for mode, name in [("RGB", "jpg"), ("L", "jpg"), ("CMYK", "jpg"), ("RGB", "webp"), ("L", "png"), ("P", "png")]:
             self.photo.convert(mode).save(f"{mode}.{name}", progressive=mode == "RGB")
             self.shows(f"{mode}.{name}", Image.open(f"{mode}.{name}"), levels=0 if name == "png" else 2)
-        grey = self.photo.convert("L")
-        Image.fromarray(np.array(grey).astype(np.uint16) * 257).save("deep.png")
-        self.shows("deep.png", grey)
-        layer = Image.merge("RGBA", (*self.photo.split(), ImageOps.mirror(grey)))
+        gray = self.photo.convert("L")
+        Image.fromarray(np.array(gray).astype(np.uint16) * 257).save("deep.png")
+        self.shows("deep.png", gray)
+        layer = Image.merge("RGBA", (*self.photo.split(), ImageOps.mirror(gray)))
         for name in ("clear.png", "clear.webp"):
             layer.save(name, lossless=True)
             self.shows(name, Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer), levels=0.1)
@@ -179,7 +179,7 @@ class Segment(unittest.TestCase):
             self.photo.save(f"turned.{name}", exif=exif)
             self.shows(f"turned.{name}", ImageOps.exif_transpose(Image.open(f"turned.{name}")), levels=2)
         self.shows(shutil.copy("photo.png", "misnamed.jpg"), self.photo, out="out.webp")
-        self.shows("L.png", grey, levels=5, out="out.jpg")
+        self.shows("L.png", gray, levels=5, out="out.jpg")
         Image.new("RGB", (1, 1)).save("dot.png")
         self.assertTrue(self.segment(TEXT, "--threshold", "0", "-o", "out.png", picture="dot.png")["instances"])
 

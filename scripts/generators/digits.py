@@ -67,13 +67,13 @@ def main(out: Path) -> None:
     torch.set_num_threads(1)
     model = nn.Sequential(*block(1, 16), *block(16, 32), nn.Flatten(), nn.Linear(288, 48), nn.ReLU(), nn.Linear(48, 10))
     steps = 1500
-    optimiser = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, max_lr=1e-2, total_steps=steps)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-2, total_steps=steps)
     for _ in range(steps):
         pictures, digits = draw(64)
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         functional.cross_entropy(model(pictures), digits).backward()
-        optimiser.step()
+        optimizer.step()
         schedule.step()
     pictures, digits = draw(5000)
     print(f"{(model(pictures).argmax(1) == digits).float().mean():.1%} of 5,000 new pictures are read correctly")

@@ -174,17 +174,17 @@ def graphsage(path: Path) -> list[Tensors]:
         def __init__(self, widths: list[int]) -> None:
             super().__init__()
             pairs = list(pairwise(widths))
-            self.neighbours = torch.nn.ModuleList(torch.nn.Linear(*pair) for pair in pairs)
+            self.neighbors = torch.nn.ModuleList(torch.nn.Linear(*pair) for pair in pairs)
             self.own = torch.nn.ModuleList(torch.nn.Linear(*pair, bias=False) for pair in pairs)
 
         def forward(self, x: torch.Tensor, edge_index: torch.Tensor) -> torch.Tensor:
             source, target = edge_index
-            for layer, (neighbours, own) in enumerate(zip(self.neighbours, self.own)):
+            for layer, (neighbors, own) in enumerate(zip(self.neighbors, self.own)):
                 x = x.relu() if layer else x
                 messages = x.index_select(0, source)
                 count = x.new_zeros(x.shape[0]).scatter_add(0, target, x.new_ones(target.shape[0]))
                 total = torch.zeros_like(x).scatter_add(0, target[:, None].expand_as(messages), messages)
-                x = neighbours(total / count.clamp(min=1)[:, None]) + own(x)
+                x = neighbors(total / count.clamp(min=1)[:, None]) + own(x)
             return x
 
     def feed(nodes: int, edges: int) -> Tensors:

@@ -30,7 +30,7 @@ pub enum Command {
     Bench(Bench),
     /// Shows the steps that a model compiles to, and the memory that they take
     Explain(Explain),
-    /// Checks models against their expected outputs, or step by step against the plain evaluator
+    /// Checks models against their expected outputs, or step by step against the reference interpreter
     Verify(Verify),
     /// Finds everything in a picture that a phrase names, with SAM 3
     #[cfg(feature = "segment")]
@@ -155,7 +155,7 @@ pub struct Verify {
 /// What a device is compared with.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Standard {
-    /// The plain evaluator
+    /// The reference interpreter
     Reference,
 }
 
@@ -204,7 +204,7 @@ pub struct Job {
 #[command(next_help_heading = "Compiling and running")]
 pub struct Engine {
     #[arg(long, value_name = "D", default_value = "cpu")]
-    #[arg(help = "cpu, cuda[:N], wgpu[:N], or reference: the plain evaluator with no optimisation")]
+    #[arg(help = "cpu, cuda[:N], wgpu[:N], or reference: the reference interpreter with no optimization")]
     device: Device,
     /// f32 (the model's own types, never less), tf32, bf16 or f16 [default: f32]
     #[arg(long, value_name = "P")]

@@ -22,7 +22,7 @@ use clap::Parser;
 use frit_tools::feed::Feed;
 use frit_tools::outputs::summary;
 use frit_tools::runner::Runner;
-use frit_tools::{Result, bench, explain, html, made_up};
+use frit_tools::{Result, bench, dummy_inputs, explain, html};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
@@ -128,7 +128,7 @@ fn inputs(job: &Job, model: &Runner, sizes: Option<&Sizes>) -> Result<Feed> {
         let (name, path) = argument.split_once('=').map_or((None, &argument[..]), |(name, path)| (Some(name), path));
         feed.add_one(model, name, Path::new(path))?;
     }
-    sizes.iter().try_for_each(|sizes| made_up::complete(&mut feed, model, &sizes.chosen))?;
+    sizes.iter().try_for_each(|sizes| dummy_inputs::complete(&mut feed, model, &sizes.chosen))?;
     feed.notes.iter().for_each(|note| console::remark("note", note));
     feed.require_all(model)?;
     Ok(feed)

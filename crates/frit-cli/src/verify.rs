@@ -12,7 +12,7 @@ use frit_tools::verify::{Outcome, Status, find_cases, verify};
 use crate::arguments::Verify;
 use crate::{Relaunch, console};
 
-/// Compares one model's steps with the plain evaluator's.
+/// Compares one model's steps with the reference interpreter's.
 pub fn against_reference(arguments: &Verify) -> Result<ExitCode> {
     let (job, sizes) = arguments.job();
     let (mut model, _) = crate::open(&job)?;

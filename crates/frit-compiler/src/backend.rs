@@ -34,7 +34,7 @@ pub trait Target {
         false
     }
 
-    /// Whether it has a kernel for [`Op::ByteMatMul`].
+    /// Whether it has a kernel for [`Op::Int8MatMul`].
     fn multiplies_bytes(&self) -> bool {
         false
     }
@@ -44,7 +44,7 @@ pub trait Target {
         false
     }
 
-    /// Whether a product of these types is best done in an [`Op::Layers`], with the products around it.
+    /// Whether a product of these types is best done in an [`Op::Layers`], with the matmuls around it.
     fn joins_layers(&self, _left: &TensorType, _weight: &TensorType) -> bool {
         false
     }

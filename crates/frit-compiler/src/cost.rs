@@ -4,7 +4,7 @@ use frit_ir::{Dim, Layer, Message, Op, Sizes, TensorType};
 
 use crate::{Engine, Step, StepReport, View};
 
-/// The product of some lengths. Those that are unknown count as zero.
+/// The matmul of some lengths. Those that are unknown count as zero.
 fn volume<'a>(dims: impl IntoIterator<Item = &'a Dim>, sizes: &Sizes) -> f64 {
     dims.into_iter().map(|dim| sizes.length(dim).unwrap_or(0) as f64).product()
 }
@@ -25,7 +25,7 @@ impl Step {
         let from_end = |view: &View, axis: usize| volume([&view.shape[view.rank() - 1 - axis]], sizes);
         let written = self.outputs.first().map_or(0.0, count);
         match (&self.op, &self.inputs[..]) {
-            (Op::MatMul | Op::ByteMatMul | Op::QuantizedMatMul(_), [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::MatMul | Op::Int8MatMul | Op::QuantizedMatMul(_), [a, ..]) => 2.0 * written * from_end(a, 0),
             (Op::Layers(layers), [x, rest @ ..]) => {
                 2.0 * from_end(x, 1) * Layer::with_inputs(layers, rest).map(|(_, w, _)| count(w)).sum::<f64>()
             }

@@ -7,7 +7,9 @@
 pub mod analysis;
 mod backend;
 mod cost;
+mod dedup;
 mod lower;
+mod lru;
 mod passes;
 pub mod plan;
 mod precision;
@@ -22,10 +24,12 @@ mod verify;
 mod view;
 mod weight;
 mod weight_layout;
+mod weight_store;
 
 use frit_ir::{Graph, Limits, Result};
 
 pub use backend::{Backend, DeviceTensor, Executable, Inputs, Operand, Operands, Runner, Stored, Target, TensorRef};
+pub use lru::Lru;
 pub use passes::{Action, Compilation, Ir, PASSES, Pass, Rewrite};
 pub use precision::Precision;
 pub use program::{Buffer, BufferId, Epilogue, Home, Program, Step, Terminal};
@@ -33,6 +37,7 @@ pub use report::{BufferReport, Engine, Report, Role, StepReport, median_times};
 pub use running::Placement;
 pub use view::View;
 pub use weight::Weight;
+pub use weight_store::WeightStore;
 
 /// What the compiler may do.
 #[derive(Clone, Debug)]
@@ -51,7 +56,7 @@ impl Default for Options {
     }
 }
 
-/// Optimises `graph` and lowers it to steps that `target` can run.
+/// Optimizes `graph` and lowers it to steps that `target` can run.
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Program> {
     compile_with_state(graph, target, options, &[])
 }

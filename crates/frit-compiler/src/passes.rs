@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use frit_ir::{DType, Graph, Result, bail};
 
-use crate::analysis::Planner;
+use crate::analysis::FusionPlanner;
 use crate::lower::{Constants, lower};
 use crate::state::{CachePlan, FedBack};
 use crate::{Options, Program, Target, precision, rewrite, weight_layout};
@@ -85,7 +85,7 @@ pub enum Ir {
 pub struct Compilation<'a> {
     pub(crate) target: &'a dyn Target,
     pub(crate) options: &'a Options,
-    pub(crate) planner: Planner,
+    pub(crate) planner: FusionPlanner,
     /// Whether the graph is a branch or the body of a loop.
     pub(crate) is_subgraph: bool,
     /// See [`precision::operand_type`]. It is noted before any pass changes a type.
@@ -99,7 +99,7 @@ pub struct Compilation<'a> {
 
 impl<'a> Compilation<'a> {
     pub(crate) fn new(graph: &Graph, target: &'a dyn Target, options: &'a Options, fed_back: &'a [FedBack]) -> Self {
-        let (planner, operand_type) = (Planner::default(), precision::operand_type(graph));
+        let (planner, operand_type) = (FusionPlanner::default(), precision::operand_type(graph));
         let (cache_plan, constants) = (OnceCell::new(), Constants::Folded);
         Self { target, options, planner, is_subgraph: false, operand_type, fed_back, cache_plan, constants }
     }

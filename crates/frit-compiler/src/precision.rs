@@ -19,9 +19,9 @@ pub enum Precision {
     /// The model's own types, and never less.
     #[default]
     F32,
-    /// Matrix products may round their operands to 10 bits of mantissa.
+    /// Matmuls may round their operands to 10 bits of mantissa.
     Tf32,
-    /// Matrix products may round their operands to `bf16`, and on a GPU their results too.
+    /// Matmuls may round their operands to `bf16`, and on a GPU their results too.
     Bf16,
     /// Values may be stored as `f16`.
     F16,

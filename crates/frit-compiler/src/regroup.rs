@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use frit_ir::Dim;
 
-/// Neighbouring axes before a reshape, and those that hold the same elements after it.
+/// Neighboring axes before a reshape, and those that hold the same elements after it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     pub from: Range<usize>,

@@ -11,7 +11,7 @@ pub struct Placement {
     pub offset: usize,
     /// The length of each axis.
     pub shape: Vec<usize>,
-    /// The distance between neighbours along each axis.
+    /// The distance between neighbors along each axis.
     pub strides: Vec<isize>,
     /// The elements from the lowest to the highest that it touches.
     pub span: std::ops::Range<usize>,

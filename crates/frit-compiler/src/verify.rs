@@ -1,6 +1,6 @@
 //! The program verifier. Kernels trust their operands, and anyone can build a [`Program`], so a back end proves here all
 //! that they rely on. What depends on sizes is proved at each binding: bounds by [`Program::place`], and aliasing by
-//! [`Planner::check`](crate::plan::Planner::check).
+//! [`FusionPlanner::check`](crate::plan::MemoryPlanner::check).
 
 use frit_ir::{Assumptions, Check, Context, DType, Dim, Op, Result, Symbol, TensorType, bail, ensure, infer};
 use rustc_hash::{FxHashMap, FxHashSet};

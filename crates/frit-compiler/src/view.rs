@@ -20,7 +20,7 @@ pub struct View {
     pub offset: Dim,
     /// The length of each axis.
     pub shape: Vec<Dim>,
-    /// The distance between neighbours along each axis.
+    /// The distance between neighbors along each axis.
     pub strides: Vec<Dim>,
 }
 
@@ -54,12 +54,12 @@ impl View {
         self.shape.len()
     }
 
-    /// Whether neighbours along `axis` are neighbours in memory.
+    /// Whether neighbors along `axis` are neighbors in memory.
     pub fn is_dense_along(&self, axis: usize) -> bool {
         self.shape[axis] == 1 || self.strides[axis] == 1
     }
 
-    /// Whether neighbours along the last axis are neighbours in memory.
+    /// Whether neighbors along the last axis are neighbors in memory.
     pub fn has_dense_rows(&self) -> bool {
         self.rank() == 0 || self.is_dense_along(self.rank() - 1)
     }

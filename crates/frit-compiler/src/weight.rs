@@ -1,4 +1,4 @@
-//! Constants, as recipes that a back end follows when it needs their elements.
+//! Lazy constants: the nodes that give a weight, which a back end runs when it needs the elements.
 //!
 //! Folding large constants while compiling would keep every one in memory twice, once folded and once packed.
 

@@ -11,9 +11,9 @@ use frit_ir::{Context, Limits, List, Op, Result, Sizes, byte_size};
 use frit_simd::{Kernel, Layout};
 use rustc_hash::FxHashMap;
 
-use crate::bands::{Bands, Finder};
 use crate::loaded::{Loaded, Method};
 use crate::ops::Bound;
+use crate::row_tiling::{Finder, RowTiling};
 
 /// A kernel with nothing left to decide.
 pub struct Thunk {
@@ -26,10 +26,10 @@ pub struct Thunk {
 
 pub enum Body {
     Step(Box<dyn Kernel>),
-    /// A kernel that holds no weights, and so serves all of a step's twins.
+    /// A kernel that holds no weights, and so serves all of a step's duplicates.
     Shared(Arc<dyn Kernel>),
     /// Several steps with no barrier between them.
-    Bands(Box<Bands>),
+    RowTiling(Box<RowTiling>),
 }
 
 impl Body {
@@ -37,7 +37,7 @@ impl Body {
         match self {
             Self::Step(kernel) => &**kernel,
             Self::Shared(kernel) => &**kernel,
-            Self::Bands(bands) => &**bands,
+            Self::RowTiling(bands) => &**bands,
         }
     }
 
@@ -45,21 +45,21 @@ impl Body {
     pub fn describe(&self) -> Vec<String> {
         match self {
             Self::Step(_) | Self::Shared(_) => vec![self.kernel().describe()],
-            Self::Bands(bands) => (0..bands.steps()).map(|member| bands.describe_step(member)).collect(),
+            Self::RowTiling(bands) => (0..bands.steps()).map(|member| bands.describe_step(member)).collect(),
         }
     }
 }
 
 /// One phase of a thunk.
-pub struct Round {
+pub struct ParallelFor {
     pub thunk: usize,
     pub phase: usize,
     pub tasks: usize,
 }
 
 pub enum Stage {
-    /// These rounds, in one entry into the thread team.
-    Rounds(Range<usize>),
+    /// These rounds, in one entry into the thread pool.
+    Kernels(Range<usize>),
     /// This step, on the calling thread.
     Host(usize),
 }
@@ -74,7 +74,7 @@ pub struct Binding {
     /// What the arena's chunk and those outputs take.
     pub bytes: usize,
     pub stages: Vec<Stage>,
-    pub rounds: Vec<Round>,
+    pub rounds: Vec<ParallelFor>,
     pub thunks: Vec<Thunk>,
     /// Each operand's buffer, and its offset there in bytes.
     pub operands: Vec<(BufferId, usize)>,
@@ -103,8 +103,8 @@ impl Binding {
         let label = |position: usize| loaded.program.steps[position].label();
         let mut resolved: Vec<Option<Rc<Resolved>>> = Vec::with_capacity(steps.len());
         for position in steps.clone() {
-            resolved.push(match loaded.twins[position].checked_sub(steps.start).and_then(|at| resolved.get(at)) {
-                Some(twin) => twin.clone(),
+            resolved.push(match loaded.duplicates[position].checked_sub(steps.start).and_then(|at| resolved.get(at)) {
+                Some(first) => first.clone(),
                 None => Resolved::of(loaded, position, &sizes).context(|| label(position))?.map(Rc::new),
             });
         }
@@ -116,7 +116,7 @@ impl Binding {
             let (step, method) = (&loaded.program.steps[position], &loaded.methods[position]);
             if let Some((bands, operands)) = finder.longest(position).context(|| label(position))? {
                 let count = bands.steps();
-                self.add_thunk(position, Body::Bands(Box::new(bands)), operands);
+                self.add_thunk(position, Body::RowTiling(Box::new(bands)), operands);
                 position += count;
                 continue;
             }
@@ -127,7 +127,7 @@ impl Binding {
                     let bind = || {
                         prepared.bind(&Bound::new(loaded.machine, step, &sizes, layouts)).context(|| label(position))
                     };
-                    let body = match shared.entry(loaded.twins[position]) {
+                    let body = match shared.entry(loaded.duplicates[position]) {
                         _ if (0..step.inputs.len()).any(|input| prepared.holds(input)) => Body::Step(bind()?),
                         Entry::Occupied(kernel) => Body::Shared(kernel.get().clone()),
                         Entry::Vacant(place) => Body::Shared(place.insert(bind()?.into()).clone()),
@@ -141,7 +141,7 @@ impl Binding {
         }
         let kernels = self.thunks.iter_mut().filter_map(|thunk| match &mut thunk.body {
             Body::Step(kernel) => Some(&mut **kernel),
-            Body::Shared(_) | Body::Bands(_) => None,
+            Body::Shared(_) | Body::RowTiling(_) => None,
         });
         frit_simd::chain_prefetches(kernels, loaded.machine.threads());
         Ok(())
@@ -150,12 +150,15 @@ impl Binding {
     fn add_thunk(&mut self, step: usize, body: Body, operands: impl IntoIterator<Item = (BufferId, usize)>) {
         let (kernel, first_operand, first_round) = (body.kernel(), self.operands.len(), self.rounds.len());
         self.operands.extend(operands);
-        let rounds =
-            (0..kernel.phases()).map(|phase| Round { thunk: self.thunks.len(), phase, tasks: kernel.tasks(phase) });
+        let rounds = (0..kernel.phases()).map(|phase| ParallelFor {
+            thunk: self.thunks.len(),
+            phase,
+            tasks: kernel.tasks(phase),
+        });
         self.rounds.extend(rounds);
         match self.stages.last_mut() {
-            Some(Stage::Rounds(rounds)) => rounds.end = self.rounds.len(),
-            _ => self.stages.push(Stage::Rounds(first_round..self.rounds.len())),
+            Some(Stage::Kernels(rounds)) => rounds.end = self.rounds.len(),
+            _ => self.stages.push(Stage::Kernels(first_round..self.rounds.len())),
         }
         self.scratch_bytes = self.scratch_bytes.max(kernel.scratch_bytes());
         self.shared_bytes = self.shared_bytes.max(kernel.shared_bytes());

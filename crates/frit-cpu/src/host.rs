@@ -11,7 +11,7 @@ use crate::runner::Runner;
 impl Runner {
     /// Computes the results of the step at `position`, and the symbols that it defines.
     ///
-    /// The run already has `held` bytes, which count towards the memory limit with the copies and the subprograms.
+    /// The run already has `held` bytes, which count toward the memory limit with the copies and the subprograms.
     pub(crate) fn run_on_host(&mut self, position: usize, held: usize, limits: &Limits) -> Result<Vec<Tensor>> {
         let loaded = std::sync::Arc::clone(&self.loaded);
         let step = &loaded.program.steps[position];

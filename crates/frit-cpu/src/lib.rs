@@ -1,11 +1,10 @@
 //! Frit's CPU back end: turns a program into thunks over one arena, and runs them.
 //!
 //! Work is done at three rates. [`Cpu`] loads a program once, packing its weights. A session binds it once for each set
-//! of sizes, which builds kernels and plans the arena. A run only resolves pointers and enters the thread team.
+//! of sizes, which builds kernels and plans the arena. A run only resolves pointers and enters the thread pool.
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
-mod bands;
 mod binding;
 mod host;
 mod inspect;
@@ -13,6 +12,7 @@ mod loaded;
 mod ops;
 #[cfg(test)]
 mod random_graphs;
+mod row_tiling;
 mod runner;
 mod target;
 #[cfg(test)]
@@ -26,20 +26,20 @@ use std::sync::Arc;
 use frit_compiler::{Backend, Executable, Precision, Program};
 use frit_ir::{Error, Limits, Result, error};
 pub use frit_simd::{Isa, default_threads};
-use frit_simd::{OutOfMemory, Team};
+use frit_simd::{OutOfMemory, ThreadPool};
 
 /// What kernels are built for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Machine {
     pub isa: Isa,
-    pub team: &'static Team,
+    pub pool: &'static ThreadPool,
     /// Whether the precision of the program at hand is bf16.
     pub allows_bf16: bool,
 }
 
 impl Machine {
     pub fn threads(self) -> usize {
-        self.team.threads()
+        self.pool.threads()
     }
 }
 
@@ -54,7 +54,7 @@ impl Cpu {
     /// A back end that uses this instruction set on this many threads, counting the caller's.
     pub fn new(isa: Isa, threads: usize) -> Self {
         Self {
-            machine: Machine { isa, team: Team::shared(threads), allows_bf16: false },
+            machine: Machine { isa, pool: ThreadPool::shared(threads), allows_bf16: false },
             precision: Precision::F32,
             weights: weights::Store::default(),
         }

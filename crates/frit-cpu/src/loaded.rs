@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use frit_compiler::plan::Planner;
+use frit_compiler::plan::MemoryPlanner;
 use frit_compiler::{Executable, Home, Program, Step, View};
 use frit_ir::{Context, ErrorKind, Op, Result, Tensor};
-use rustc_hash::FxHashMap;
 
 use crate::Machine;
 use crate::ops::{self, Prepared};
@@ -24,12 +23,11 @@ pub enum Method {
 pub struct Loaded {
     pub machine: Machine,
     pub program: Program,
-    pub planner: Planner,
+    pub planner: MemoryPlanner,
     /// One for each step.
     pub methods: Vec<Method>,
-    /// For each step, the first that differs from it only in which buffers it touches. The layers of a model repeat, so
-    /// binding is done once for each of these.
-    pub twins: Vec<usize>,
+    /// See [`Program::first_duplicates`].
+    pub duplicates: Vec<usize>,
     /// For each buffer, its elements if it is a weight that some step reads as it is.
     pub weights: Vec<Option<Arc<Tensor>>>,
     /// The size of the weights, those of subprograms included.
@@ -47,7 +45,7 @@ impl Method {
 
 impl Loaded {
     pub fn new(mut program: Program, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
-        let (bytes_before, _workers) = (loader.bytes, loader.machine.team.lease());
+        let (bytes_before, _workers) = (loader.bytes, loader.machine.pool.lease());
         let mut methods = Vec::with_capacity(program.steps.len());
         for position in 0..program.steps.len() {
             let subprograms = std::mem::take(&mut program.steps[position].subprograms);
@@ -77,33 +75,19 @@ impl Loaded {
             _ => Ok(None),
         });
         let weights = weights.collect::<Result<_>>()?;
-        let (planner, weight_bytes) = (Planner::new(&program), loader.bytes - bytes_before);
-        let twins = twins(&program, &methods);
+        let (planner, weight_bytes) = (MemoryPlanner::new(&program), loader.bytes - bytes_before);
+        let duplicates = program.first_duplicates();
         Ok(Arc::new(Self {
             machine: loader.machine,
             program,
             planner,
             methods,
-            twins,
+            duplicates,
             weights,
             weight_bytes,
             _workers,
         }))
     }
-}
-
-#[expect(clippy::mutable_key_type, reason = "only control flow holds graphs, and it has no kernel")]
-fn twins(program: &Program, methods: &[Method]) -> Vec<usize> {
-    let mut firsts = FxHashMap::default();
-    let first = |(position, (step, method)): (usize, (_, &Method))| {
-        let (step, Method::Kernel(_)): (&Step, _) = (step, method) else { return position };
-        let views = step
-            .views()
-            .map(|view| (view.dtype, &view.offset, &view.shape, &view.strides, &program.buffer(view).count));
-        let epilogue = step.epilogue.as_ref().map(|epilogue| &epilogue.expr);
-        *firsts.entry((&step.op, epilogue, step.inputs.len(), views.collect::<Vec<_>>())).or_insert(position)
-    };
-    program.steps.iter().zip(methods).enumerate().map(first).collect()
 }
 
 impl Executable for Loaded {

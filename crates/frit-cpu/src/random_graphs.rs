@@ -1,4 +1,4 @@
-//! Seeded random graphs: whatever the compiler makes of them must agree with the plain evaluator.
+//! Seeded random graphs: whatever the compiler makes of them must agree with the reference interpreter.
 
 use frit_ir::{
     Binary, DType, Dim, Graph, Op, PadMode, Reduction, Result, Sizes, Symbol, Tensor, TensorType, Unary, Value, Window,
@@ -8,11 +8,11 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
-use crate::testing::{assert_matches_evaluator, random};
+use crate::testing::{assert_matches_reference, random};
 
 const SYMBOLS: [&str; 2] = ["a", "b"];
 
-/// Keeps the evaluator quick, at the largest values that the symbols take.
+/// Keeps the reference interpreter quick, at the largest values that the symbols take.
 const MAX_ELEMENTS: i64 = 6000;
 
 /// Only continuous functions are applied to computed floats, so that rounding can't flip a result.
@@ -172,7 +172,7 @@ impl Generator {
         }
     }
 
-    /// A product or a convolution, then any number of scales and shifts of its channels.
+    /// A matmul or a convolution, then any number of scales and shifts of its channels.
     fn layer(&mut self, x: Value, width: &Dim) -> Result<Value> {
         let (shape, rank) = (self.graph.shape(x).to_vec(), self.graph.rank(x));
         let mut result = if rank < 3 || self.rng.random_bool(0.7) {
@@ -279,7 +279,7 @@ fn random_graph(seed: u64) -> Graph {
 
 /// `FRIT_TEST_SEEDS=first..end` tries other graphs.
 #[test]
-fn compiled_graphs_match_the_evaluator() {
+fn compiled_graphs_match_the_reference() {
     let range = std::env::var("FRIT_TEST_SEEDS").unwrap_or_else(|_| "0..200".to_owned());
     let (first, end) = range.split_once("..").unwrap();
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
@@ -291,7 +291,7 @@ fn compiled_graphs_match_the_evaluator() {
                 let types = graph.inputs().iter().map(|port| graph.ty(port.value));
                 let inputs: Vec<_> =
                     types.map(|ty| random(&mut rng, ty.dtype, &sizes.shape(&ty.shape).unwrap())).collect();
-                assert_matches_evaluator(&graph, &inputs);
+                assert_matches_reference(&graph, &inputs);
             }
         }
     }

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use frit_compiler::{Home, Inputs, Operand, Operands, Report, Stored, TensorRef};
+use frit_compiler::{Home, Inputs, Lru, Operand, Operands, Report, Stored, TensorRef};
 use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, bail, ensure, error};
-use frit_simd::{Buffer, Fault, Halt, Rounds, Task};
+use frit_simd::{Buffer, Fault, Halt, ParallelFors, Task};
 
-use crate::binding::{Binding, Body, Round, Stage, check_broadcasts};
+use crate::binding::{Binding, Body, ParallelFor, Stage, check_broadcasts};
 use crate::loaded::{Loaded, Method};
 use crate::out_of_memory;
 
@@ -18,8 +18,8 @@ const BINDINGS: usize = 32;
 pub struct Runner {
     pub(crate) loaded: Arc<Loaded>,
     pub(crate) sizes: Sizes,
-    /// For each segment, the most recently used first.
-    pub(crate) bindings: Vec<Vec<Binding>>,
+    /// For each segment, those of its latest sizes.
+    pub(crate) bindings: Vec<Lru<Binding>>,
     /// For each step, a runner for each of its subprograms.
     pub(crate) children: Vec<Vec<Result<Runner>>>,
     /// The bytes that enclosing programs hold while this one runs.
@@ -52,7 +52,7 @@ impl Runner {
         let empty = |count: usize| (0..count).map(|_| Buffer::default()).collect();
         Self {
             sizes: Sizes::default(),
-            bindings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
+            bindings: loaded.program.segments.iter().map(|_| Lru::default()).collect(),
             children: children.collect(),
             enclosing_bytes: 0,
             bases: loaded.weights.iter().map(|weight| base(weight).cast_mut()).collect(),
@@ -80,7 +80,7 @@ impl Runner {
             }
             for stage in 0..self.bindings[segment][0].stages.len() {
                 match self.bindings[segment][0].stages[stage] {
-                    Stage::Rounds(ref rounds) => self.run_rounds(segment, rounds.clone(), limits)?,
+                    Stage::Kernels(ref rounds) => self.run_rounds(segment, rounds.clone(), limits)?,
                     Stage::Host(position) => {
                         let step = &loaded.program.steps[position];
                         let results = self
@@ -129,17 +129,13 @@ impl Runner {
         limits: &Limits,
     ) -> Result<()> {
         let bindings = &mut self.bindings[segment];
-        match bindings.iter().position(|binding| binding.sizes == self.sizes) {
-            Some(found) => bindings[..=found].rotate_right(1),
-            None => {
-                let mut binding = Binding::plan(loaded, segment, &self.sizes)?;
-                limits.check_memory(needed.saturating_add(binding.bytes), "the run")?;
-                check_broadcasts(&loaded.program, segment, &self.sizes, limits)?;
-                binding.build_kernels(loaded, segment)?;
-                tracing::debug!("bound {}", self.sizes);
-                bindings.truncate(BINDINGS - 1);
-                bindings.insert(0, binding);
-            }
+        if bindings.touch(|binding| binding.sizes == self.sizes).is_none() {
+            let mut binding = Binding::plan(loaded, segment, &self.sizes)?;
+            limits.check_memory(needed.saturating_add(binding.bytes), "the run")?;
+            check_broadcasts(&loaded.program, segment, &self.sizes, limits)?;
+            binding.build_kernels(loaded, segment)?;
+            tracing::debug!("bound {}", self.sizes);
+            bindings.insert(binding, BINDINGS);
         }
         let (binding, threads) = (&bindings[0], loaded.machine.threads());
         *needed = needed.saturating_add(binding.bytes);
@@ -174,7 +170,7 @@ impl Runner {
         rounds.into_iter().try_for_each(|round| {
             let binding = &self.bindings[segment][0];
             let thunk = &binding.thunks[binding.rounds[round].thunk];
-            let bands = if let Body::Bands(bands) = &thunk.body { Some(bands) } else { None };
+            let bands = if let Body::RowTiling(bands) = &thunk.body { Some(bands) } else { None };
             bands.inspect(|bands| bands.start_timing());
             let start = Instant::now();
             let outcome = self.enter_team(segment, round..round + 1, limits);
@@ -190,7 +186,7 @@ impl Runner {
         let binding = &self.bindings[segment][0];
         let work =
             Work { binding, rounds: &binding.rounds[rounds], pointers: &self.pointers, scratch: &self.scratch, limits };
-        match self.loaded.machine.team.run(&work) {
+        match self.loaded.machine.pool.run(&work) {
             Ok(()) => Ok(()),
             Err(Halt::Cancelled) => limits.check_time().and(Err(error!(Cancelled, "the run was cancelled"))),
             Err(Halt::Fault { round, fault }) => {
@@ -257,10 +253,10 @@ fn explain(fault: Fault) -> Error {
     }
 }
 
-/// Some rounds of a binding, as the thread team sees them.
+/// Some rounds of a binding, as the thread pool sees them.
 struct Work<'a> {
     binding: &'a Binding,
-    rounds: &'a [Round],
+    rounds: &'a [ParallelFor],
     pointers: &'a [*mut u8],
     scratch: &'a [Buffer],
     limits: &'a Limits,
@@ -269,7 +265,7 @@ struct Work<'a> {
 // SAFETY: the pointers are only used by kernels, whose tasks in one round never write what another touches.
 unsafe impl Sync for Work<'_> {}
 
-impl Rounds for Work<'_> {
+impl ParallelFors for Work<'_> {
     fn rounds(&self) -> usize {
         self.rounds.len()
     }
@@ -279,7 +275,7 @@ impl Rounds for Work<'_> {
     }
 
     fn run(&self, round: usize, index: usize, thread: usize) -> Result<(), Fault> {
-        let Round { thunk, phase, .. } = self.rounds[round];
+        let ParallelFor { thunk, phase, .. } = self.rounds[round];
         let thunk = &self.binding.thunks[thunk];
         let (scratch, shared) = (self.scratch[thread].as_ptr(), self.scratch[self.scratch.len() - 1].as_ptr());
         let task = Task { phase, index, operands: &self.pointers[thunk.operands.clone()], scratch, shared };

@@ -32,7 +32,7 @@ impl Target for Cpu {
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
         match op {
             Op::MatMul => dtype == DType::F32,
-            Op::ByteMatMul | Op::QuantizedMatMul(_) => true,
+            Op::Int8MatMul | Op::QuantizedMatMul(_) => true,
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
@@ -69,7 +69,7 @@ impl Target for Cpu {
 
     fn writes(&self, op: &Op, view: &View) -> bool {
         match op {
-            Op::MatMul | Op::ByteMatMul | Op::QuantizedMatMul(_) => {
+            Op::MatMul | Op::Int8MatMul | Op::QuantizedMatMul(_) => {
                 view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
             }
             Op::Attention { .. } => view.has_dense_rows(),

@@ -1,4 +1,4 @@
-//! Compares the CPU with the plain evaluator, for the tests of each family of kernels.
+//! Compares the CPU with the reference interpreter, for the tests of each family of kernels.
 
 use frit_compiler::{Backend, Engine, Options, Report, compile};
 use frit_ir::{DType, Graph, Limits, Scalar, Tensor, eval};
@@ -19,10 +19,10 @@ pub fn random(rng: &mut SmallRng, dtype: DType, shape: &[usize]) -> Tensor {
     Tensor::from_fn(dtype, shape, &Limits::default(), element).unwrap()
 }
 
-/// Asserts that, with every instruction set, `graph` needs no fallback, agrees with the evaluator, and gives the same
+/// Asserts that, with every instruction set, `graph` needs no fallback, agrees with the reference interpreter, and gives the same
 /// bits on one thread and on three. Gives the steps that ran.
 #[track_caller]
-pub fn assert_matches_evaluator(graph: &Graph, inputs: &[Tensor]) -> Report {
+pub fn assert_matches_reference(graph: &Graph, inputs: &[Tensor]) -> Report {
     let limits = Limits::default();
     let expected = eval::evaluate(graph, inputs, &limits).unwrap();
     let mut report = Report::default();

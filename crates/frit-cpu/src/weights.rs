@@ -1,12 +1,12 @@
 //! Computes and packs weights, one at a time, and shares them between the programs of one model.
 
 use std::any::{Any, TypeId};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 
-use frit_compiler::{Precision, Program, Runner as _, Stored, View, Weight};
-use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor};
+use frit_compiler::{Precision, Program, Runner as _, Stored, View, Weight, WeightStore};
+use frit_ir::{Context, DType, Limits, Result, Sizes, Tensor, error};
 use frit_simd::Layout;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::loaded::Loaded;
 use crate::runner::Runner;
@@ -16,29 +16,13 @@ use crate::{Cpu, Machine, binding};
 const COPIED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Key {
+pub struct Key {
     weight: Weight,
     window: Option<(usize, Vec<usize>, Vec<isize>)>,
     form: (TypeId, String),
 }
 
-/// Something made from a weight, and its size in bytes.
-type Entry = (Weak<dyn Any + Send + Sync>, usize);
-
-/// What has been made of weights, for as long as some program holds it.
-#[derive(Default)]
-pub struct Store(Mutex<FxHashMap<Key, Entry>>);
-
-impl Store {
-    fn entries(&self) -> MutexGuard<'_, FxHashMap<Key, Entry>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Forgets what no program holds any more.
-    pub fn prune(&self) {
-        self.entries().retain(|_, (made, _)| made.strong_count() > 0);
-    }
-}
+pub type Store = WeightStore<Key, dyn Any + Send + Sync>;
 
 /// A weight's elements as a step sees them. They need not be aligned.
 pub struct Elements<'a> {
@@ -56,7 +40,7 @@ pub struct Loader<'a> {
     pub limits: &'a Limits,
     cpu: &'a Cpu,
     /// Whether the program computes a weight. It then reads its own in place, once.
-    is_recipe: bool,
+    computes_constant: bool,
     counted: FxHashSet<Key>,
     /// The size of the distinct weights so far.
     pub bytes: usize,
@@ -70,7 +54,7 @@ impl<'a> Loader<'a> {
             machine: Machine { allows_bf16: precision == Precision::Bf16, ..cpu.machine },
             limits,
             cpu,
-            is_recipe: false,
+            computes_constant: false,
             counted: FxHashSet::default(),
             bytes: 0,
             spare: None,
@@ -114,7 +98,7 @@ impl<'a> Loader<'a> {
     pub fn plain(&mut self, weight: &Weight, needs_alignment: bool) -> Result<Arc<Tensor>> {
         let in_place = weight.as_tensor().filter(|tensor| {
             let is_aligned = tensor.bytes().as_ptr().addr().is_multiple_of(tensor.dtype().size());
-            (is_aligned || !needs_alignment) && (self.is_recipe || tensor.bytes().len() > COPIED_BYTES)
+            (is_aligned || !needs_alignment) && (self.computes_constant || tensor.bytes().len() > COPIED_BYTES)
         });
         let form = (TypeId::of::<Tensor>(), if in_place.is_some() { "in place" } else { "copied" }.to_owned());
         self.shared(Key { weight: weight.clone(), window: None, form }, |loader| {
@@ -135,33 +119,26 @@ impl<'a> Loader<'a> {
         make: impl FnOnce(&mut Self) -> Result<(T, usize)>,
     ) -> Result<Arc<T>> {
         self.limits.check_time()?;
-        let known = self.cpu.weights.entries().get(&key).cloned();
-        let (made, bytes) = match known.and_then(|(made, bytes)| Some((made.upgrade()?.downcast().ok()?, bytes))) {
-            Some(found) => found,
-            None => {
-                let (made, bytes) = make(self)?;
-                let made = Arc::new(made);
-                self.cpu.weights.entries().insert(key.clone(), (Arc::<T>::downgrade(&made), bytes));
-                (made, bytes)
-            }
-        };
-        if self.counted.insert(key) && !self.is_recipe {
+        let cpu = self.cpu;
+        let make = || make(self).map(|(made, bytes)| (Arc::new(made) as _, bytes));
+        let (made, bytes) = cpu.weights.get_or_make(key.clone(), make)?;
+        if self.counted.insert(key) && !self.computes_constant {
             self.bytes += bytes;
             self.limits.check_memory(self.bytes, "with its weights, the model")?;
         }
-        Ok(made)
+        made.downcast().map_err(|_| error!(Internal, "a weight was packed as another type"))
     }
 
-    /// Follows the weight's recipe with the same kernels that run models.
+    /// Computes a lazy constant with the same kernels that run models.
     fn compute(&self, weight: &Weight, spare: Option<Tensor>) -> Result<Tensor> {
         if let Some(tensor) = weight.as_tensor() {
             return Ok(tensor.clone());
         }
-        let mut loader = Loader { is_recipe: true, ..Loader::new(self.cpu, Precision::F32, self.limits) };
-        let recipe = Loaded::new(weight.program(self.cpu)?, &mut loader)?;
+        let mut loader = Loader { computes_constant: true, ..Loader::new(self.cpu, Precision::F32, self.limits) };
+        let program = Loaded::new(weight.program(self.cpu)?, &mut loader)?;
         let mut outputs = [spare.map(Stored::Host).unwrap_or_default()];
         let no_inputs = |_| unreachable!("a constant has no inputs");
-        Runner::new(recipe)
+        Runner::new(program)
             .execute(&no_inputs, &mut outputs, &Sizes::default(), self.limits)
             .context(|| "a constant")?;
         let [tensor] = outputs.map(Stored::into_host);

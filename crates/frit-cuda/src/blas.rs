@@ -1,4 +1,4 @@
-//! Matrix products from cuBLASLt, which is loaded only where it is installed and a step wants it.
+//! Matmuls from cuBLASLt, which is loaded only where it is installed and a step wants it.
 //!
 //! The library thinks in columns, so it is asked for the transposed result: the right factor, times the left.
 
@@ -9,14 +9,14 @@ use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
-use frit_gpu::library::{LibraryProduct, Matrix, ProductSizes};
+use frit_gpu::library::{GemmSizes, LibraryGemm, Matrix};
 use frit_ir::{DType, Result, ensure, error};
 use libloading::Library;
 
 use crate::context::Context;
 use crate::libraries;
 
-/// A product forgets its plans when it has this many. Making one takes some tens of microseconds.
+/// A matmul forgets its plans when it has this many. Making one takes some tens of microseconds.
 const MOST_PLANS: usize = 1024;
 
 type Status = c_int;
@@ -160,7 +160,7 @@ impl Blas {
 
     pub fn open(path: &Path, context: &Arc<Context>) -> Result<Self> {
         let unusable = |cause| error!(Unsupported, "{} is no usable cuBLASLt: {cause}", path.display());
-        // SAFETY: loading runs the initialisers of NVIDIA's library, which then stays loaded.
+        // SAFETY: loading runs the initializers of NVIDIA's library, which then stays loaded.
         let library = std::mem::ManuallyDrop::new(unsafe { Library::new(path.as_os_str()) }.map_err(unusable)?);
         // SAFETY: as above.
         let functions = unsafe { Functions::of(&library) }.map_err(unusable)?;
@@ -171,7 +171,7 @@ impl Blas {
     }
 }
 
-/// A product at given sizes, with the algorithm for it.
+/// A matmul at given sizes, with the algorithm for it.
 struct Plan {
     operation: Owned,
     /// Those of the library's A, B, C and D.
@@ -179,10 +179,10 @@ struct Plan {
     algorithm: [u64; 8],
 }
 
-/// One kind of product, at any sizes.
-pub struct Product {
-    plans: Mutex<HashMap<ProductSizes, Plan>>,
-    kind: LibraryProduct,
+/// One kind of matmul, at any sizes.
+pub struct Gemm {
+    plans: Mutex<HashMap<GemmSizes, Plan>>,
+    kind: LibraryGemm,
     /// A library that would not load only fails the launches, which lets timing pass them over.
     blas: Result<Arc<Blas>>,
 }
@@ -195,8 +195,8 @@ fn type_code(dtype: DType) -> c_int {
     }
 }
 
-impl Product {
-    pub fn new(kind: LibraryProduct, blas: Result<Arc<Blas>>) -> Self {
+impl Gemm {
+    pub fn new(kind: LibraryGemm, blas: Result<Arc<Blas>>) -> Self {
         Self { plans: Mutex::default(), kind, blas }
     }
 
@@ -204,7 +204,7 @@ impl Product {
     /// The context must be current, and the matrices must lie inside the buffers at these addresses.
     pub unsafe fn enqueue(&self, buffers: &[CUdeviceptr], parameters: &[u32], stream: CUstream) -> Result<()> {
         let (blas, kind) = (self.blas.as_ref().map_err(Clone::clone)?, &self.kind);
-        let (&[left, right, result, workspace, residual, bias], Some(sizes)) = (buffers, ProductSizes::of(parameters))
+        let (&[left, right, result, workspace, residual, bias], Some(sizes)) = (buffers, GemmSizes::of(parameters))
         else {
             return Err(error!(Internal, "a product's arguments do not fit it"));
         };
@@ -238,15 +238,15 @@ impl Product {
                 d.object,
                 algorithm,
                 workspace,
-                LibraryProduct::WORKSPACE_BYTES,
+                LibraryGemm::WORKSPACE_BYTES,
                 stream,
             )
         };
         check(status, "multiply these matrices")
     }
 
-    fn plan(&self, blas: &Blas, sizes: &ProductSizes, bias: CUdeviceptr) -> Result<Plan> {
-        let (f, kind, &ProductSizes { batch, rows, columns, depth, .. }) = (&blas.functions, &self.kind, sizes);
+    fn plan(&self, blas: &Blas, sizes: &GemmSizes, bias: CUdeviceptr) -> Result<Plan> {
+        let (f, kind, &GemmSizes { batch, rows, columns, depth, .. }) = (&blas.functions, &self.kind, sizes);
         let layout = |matrix: Matrix, dtype: DType, (lines, length): (u32, u32), is_transposed: bool| {
             let (along, across) = if is_transposed { (lines, length) } else { (length, lines) };
             // SAFETY: it writes one handle, and these are the attributes' types.
@@ -277,11 +277,11 @@ impl Product {
                 operation.set(f.set_operation, code::DESC_BIAS_POINTER, bias)?;
             }
             let wishes = Owned::new(|wishes| (f.create_preference)(wishes), f.destroy_preference)?;
-            wishes.set(f.set_preference, code::PREF_MAX_WORKSPACE_BYTES, LibraryProduct::WORKSPACE_BYTES as u64)?;
+            wishes.set(f.set_preference, code::PREF_MAX_WORKSPACE_BYTES, LibraryGemm::WORKSPACE_BYTES as u64)?;
             // The other ways to add the parts of a split depth round them to the result's type.
             wishes.set(f.set_preference, code::PREF_REDUCTION_SCHEME_MASK, code::REDUCTION_IN_COMPUTE_TYPE)?;
             for attribute in code::PREF_MIN_ALIGNMENTS {
-                wishes.set(f.set_preference, attribute, LibraryProduct::ALIGNMENT as u32)?;
+                wishes.set(f.set_preference, attribute, LibraryGemm::ALIGNMENT as u32)?;
             }
             let ([a, b, c, d], room) = (layouts.each_ref().map(|layout| layout.object), suggestions.len() as c_int);
             let (handle, list) = (blas.handle.object, suggestions.as_mut_ptr());

@@ -28,7 +28,7 @@ pub fn explain(error: DriverError, action: &str) -> Error {
 
 /// Loads the driver, and gives the CUDA version that it supports, such as 13000. This does not start it.
 pub fn driver_version() -> Result<i32> {
-    // SAFETY: loading runs the initialisers of NVIDIA's driver. Every other call would panic without it.
+    // SAFETY: loading runs the initializers of NVIDIA's driver. Every other call would panic without it.
     let is_present = unsafe { sys::is_culib_present() };
     ensure!(is_present, Device, "the NVIDIA driver (libcuda) was not found: install it, or use the wgpu or cpu device");
     let mut version = 0;
@@ -53,7 +53,7 @@ fn describe(ordinal: i32, version: i32) -> Result<DeviceInfo, DriverError> {
     let capabilities = Capabilities {
         architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         ..Capabilities::typical(Language::Cuda)
     };

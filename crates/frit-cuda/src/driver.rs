@@ -7,21 +7,21 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use cudarc::driver::sys;
 use frit_gpu::driver::{Command, Handle, Range, downcast};
 use frit_gpu::lang::Kernel;
-use frit_gpu::library::LibraryProduct;
+use frit_gpu::library::LibraryGemm;
 use frit_gpu::print::OVERLAPS;
 use frit_gpu::{DeviceInfo, Driver};
 use frit_ir::{Result, ensure, error};
 
 use crate::Nvrtc;
-use crate::blas::{Blas, Product};
+use crate::blas::{Blas, Gemm};
 use crate::context::{self, Context, check};
 use crate::graph::Graph;
 use crate::launch::{Code, Function, Launcher, Module};
 use crate::libraries::newest_toolkit;
 use crate::memory::{self, Memory, Staging};
-use crate::overlap::Processors;
+use crate::overlap::Multiprocessors;
 
-/// With fewer multiplications than this in any product, cuBLASLt could not win back the time that loading it takes.
+/// With fewer multiplications than this in any matmul, cuBLASLt could not win back the time that loading it takes.
 const LIBRARY_PRODUCTS: usize = 1 << 30;
 
 /// An open NVIDIA GPU.
@@ -53,7 +53,7 @@ impl Cuda {
             blas.as_ref().map(|path| (path, path.metadata().ok().map(|file| (file.len(), file.modified().ok()))));
         info.identity =
             Some(format!("{}, {}, NVRTC {} {options}, cuBLASLt {library:?}", info.name, info.api, nvrtc.version()));
-        info.capabilities.library_products = blas.is_some().then_some(LIBRARY_PRODUCTS);
+        info.capabilities.library_gemms = blas.is_some().then_some(LIBRARY_PRODUCTS);
         tracing::debug!("opened {}, with cuBLASLt at {blas:?}", info.name);
         let (blas, (context, staging, foreign)) = (blas.map(|path| (path, OnceLock::new())), Default::default());
         Ok(Self { ordinal, context, nvrtc, blas, staging, foreign, info })
@@ -129,7 +129,7 @@ impl Driver for Cuda {
         check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, context.stream) }, "copy on the device")
     }
 
-    /// NVRTC's product, and then a byte that says whether its launches may overlap earlier ones.
+    /// NVRTC's matmul, and then a byte that says whether its launches may overlap earlier ones.
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
         let architecture = self.info.capabilities.architecture as i32;
         let mut binary = self.nvrtc.compile(source, architecture)?;
@@ -139,19 +139,19 @@ impl Driver for Cuda {
 
     unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle> {
         let (&overlaps, image) = binary.split_last().ok_or_else(|| error!(Internal, "a kernel's binary is empty"))?;
-        let overlap = (overlaps == 1).then(|| Processors::of(&self.info.capabilities));
+        let overlap = (overlaps == 1).then(|| Multiprocessors::of(&self.info.capabilities));
         // SAFETY: the caller vouches for the binary.
         let module = unsafe { Module::load(self.context()?, image, kernel.interface(), overlap) }?;
         Ok(Arc::new(Function { buffers: kernel.interface().buffers.clone(), code: Code::Kernel(module) }))
     }
 
-    fn library_product(&self, product: &LibraryProduct) -> Result<Handle> {
+    fn library_gemm(&self, product: &LibraryGemm) -> Result<Handle> {
         let (path, blas) = self.blas.as_ref().ok_or_else(|| error!(Unsupported, "cuBLASLt is not installed"))?;
         let open = || {
             let opened = Blas::open(path, self.context()?).map(Arc::new);
             opened.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| error!(Unsupported, "{error}"))
         };
-        let code = Code::Library(Product::new(product.clone(), blas.get_or_init(open).clone()));
+        let code = Code::Library(Gemm::new(product.clone(), blas.get_or_init(open).clone()));
         Ok(Arc::new(Function { buffers: product.interface().buffers, code }))
     }
 

@@ -80,7 +80,7 @@ fn accesses(command: &Command) -> Result<Vec<Access>> {
 /// The context must be current, and `stream` must be capturing.
 unsafe fn capture(commands: &[Command], stream: sys::CUstream) -> Result<()> {
     let predecessors = predecessors(&commands.iter().map(accesses).collect::<Result<Vec<_>>>()?);
-    // For each command that a later one returns to, its last nodes. A library's product may be several.
+    // For each command that a later one returns to, its last nodes. A library's matmul may be several.
     let (mut launcher, mut ends) = (Launcher::new(stream), Vec::<Vec<sys::CUgraphNode>>::new());
     let replace = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
     for (command, earlier) in commands.iter().zip(predecessors) {

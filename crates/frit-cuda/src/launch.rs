@@ -11,10 +11,10 @@ use frit_gpu::lang::{BufferSlot, Interface};
 use frit_gpu::print::ENTRY;
 use frit_ir::Result;
 
-use crate::blas::Product;
+use crate::blas::Gemm;
 use crate::context::{Context, check};
 use crate::memory::address;
-use crate::overlap::Processors;
+use crate::overlap::Multiprocessors;
 
 /// What a command's function is.
 pub struct Function {
@@ -24,7 +24,7 @@ pub struct Function {
 
 pub enum Code {
     Kernel(Module),
-    Library(Product),
+    Library(Gemm),
 }
 
 pub struct Module {
@@ -34,7 +34,7 @@ pub struct Module {
     threads: u32,
     shared_bytes: u32,
     /// Nothing unless it waits for earlier launches by itself, so that it may start before they end.
-    overlap: Option<Processors>,
+    overlap: Option<Multiprocessors>,
     /// What the driver was last told. It is a hint, so threads that disagree lose only time.
     gives_up_cache: AtomicBool,
 }
@@ -58,13 +58,13 @@ impl Module {
         context: &Arc<Context>,
         image: &[u8],
         interface: &Interface,
-        overlap: Option<Processors>,
+        overlap: Option<Multiprocessors>,
     ) -> Result<Self> {
         let (_current, entry) = (context.enter()?, CString::new(ENTRY).unwrap_or_default());
         let (threads, shared_bytes) = (interface.threads as u32, 4 * interface.shared_words as u32);
         let (context, mut module) = (Arc::clone(context), ptr::null_mut());
         let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        let most = overlap.map_or(shared_bytes, |processors| processors.shared_bytes(1, shared_bytes));
+        let most = overlap.map_or(shared_bytes, |multiprocessors| multiprocessors.shared_bytes(1, shared_bytes));
         // SAFETY: the caller vouches that the image is whole, and the function is taken from the module that it gives.
         unsafe {
             check(sys::cuModuleLoadData(&mut module, image.as_ptr().cast()), "load a kernel")?;
@@ -76,17 +76,17 @@ impl Module {
         }
     }
 
-    /// Readies it for a launch of this many groups, and gives the shared memory of each. The context must be current.
+    /// Readies it for a launch of this many workgroups, and gives the shared memory of each. The context must be current.
     fn prepare(&self, groups: u32) -> Result<u32> {
-        let Some(processors) = self.overlap else { return Ok(self.shared_bytes) };
-        let gives_up_cache = processors.gives_up_cache(groups);
+        let Some(multiprocessors) = self.overlap else { return Ok(self.shared_bytes) };
+        let gives_up_cache = multiprocessors.gives_up_cache(groups);
         if self.gives_up_cache.swap(gives_up_cache, Ordering::Relaxed) != gives_up_cache {
             let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
             let percent = if gives_up_cache { 100 } else { -1 };
             // SAFETY: the function lives as long as `self`.
             check(unsafe { sys::cuFuncSetAttribute(self.function, attribute, percent) }, "reserve shared memory")?;
         }
-        Ok(processors.shared_bytes(groups, self.shared_bytes))
+        Ok(multiprocessors.shared_bytes(groups, self.shared_bytes))
     }
 }
 

@@ -63,7 +63,7 @@ impl Nvrtc {
     }
 
     fn open(path: &Path) -> Result<Self> {
-        // SAFETY: loading runs the library's initialisers, and NVRTC's are harmless.
+        // SAFETY: loading runs the library's initializers, and NVRTC's are harmless.
         let load = |path: &Path| unsafe { Library::new(path.as_os_str()) }.map_err(|error| error!(Device, "{error}"));
         let mut nvrtc = Self { library: load(path)?, version: (0, 0), architectures: Vec::new(), _builtins: None };
         let (mut major, mut minor, mut count) = (0, 0, 0);

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::cache::{CacheOptions, CacheStatistics, KernelCache, Recipe};
 use crate::driver::{ALIGNMENT, Capabilities, Command, DeviceInfo, Driver, Handle, Range};
 use crate::lang::{Fault, Interface, Kernel, Parameter};
-use crate::library::LibraryProduct;
+use crate::library::LibraryGemm;
 
 /// A GPU. Clones share it.
 #[derive(Clone)]
@@ -140,8 +140,8 @@ impl Gpu {
     }
 
     /// A product of the vendor's library, ready to launch.
-    pub(crate) fn library_product(&self, product: &LibraryProduct) -> Result<Function> {
-        Ok(Function { handle: self.driver().library_product(product)?, interface: Arc::new(product.interface()) })
+    pub(crate) fn library_gemm(&self, product: &LibraryGemm) -> Result<Function> {
+        Ok(Function { handle: self.driver().library_gemm(product)?, interface: Arc::new(product.interface()) })
     }
 
     /// A buffer in memory that the driver has from elsewhere.
@@ -195,7 +195,7 @@ impl Function {
         self.interface.buffers.iter().any(|slot| slot.is_faults)
     }
 
-    /// A launch of at least one group, with the caller's buffers and parameters in the order that the kernel declared
+    /// A launch of at least one workgroup, with the caller's buffers and parameters in the order that the kernel declared
     /// them. A fault goes to `faults`, marked with `tag`.
     pub fn command(
         &self,

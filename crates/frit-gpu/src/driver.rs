@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use frit_ir::{Bytes, Result, ensure, error};
 
 use crate::lang::Kernel;
-use crate::library::LibraryProduct;
+use crate::library::LibraryGemm;
 use crate::print::Language;
 
 /// Memory, a loaded kernel or a recording, as its driver knows it. Dropping the last clone frees it, once the work that
@@ -48,8 +48,8 @@ pub trait Driver: Any + Send + Sync {
     unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle>;
 
     /// Makes a product of the vendor's library ready to launch. Only a device with
-    /// [`library_products`](Capabilities::library_products) has any, and a launch is `Unsupported` if the library fails it.
-    fn library_product(&self, _: &LibraryProduct) -> Result<Handle> {
+    /// [`library_gemms`](Capabilities::library_gemms) has any, and a launch is `Unsupported` if the library fails it.
+    fn library_gemm(&self, _: &LibraryGemm) -> Result<Handle> {
         Err(error!(Unsupported, "the device has no library of products"))
     }
 
@@ -98,7 +98,7 @@ pub fn downcast<T: Any>(handle: &Handle) -> Result<&T> {
 pub struct Command {
     /// The loaded kernel.
     pub function: Handle,
-    /// The number of groups, which is not zero.
+    /// The number of workgroups, which is not zero.
     pub groups: u32,
     /// One for each of the kernel's buffers.
     pub buffers: Vec<Range>,
@@ -122,7 +122,7 @@ pub struct Range {
 /// What a device is.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
-    /// The product's name.
+    /// The matmul's name.
     pub name: String,
     /// The API and its version, for people.
     pub api: String,
@@ -141,13 +141,13 @@ pub struct Capabilities {
     pub language: Language,
     /// For CUDA, the compute capability, such as 90. Otherwise zero.
     pub architecture: usize,
-    /// How many groups run side by side with nothing shared between them, or a guess.
-    pub processors: usize,
-    /// How many neighbouring threads can exchange values by shuffles. It is a power of two, and 1 if there are none.
+    /// How many workgroups run side by side with nothing shared between them, or a guess.
+    pub multiprocessors: usize,
+    /// How many neighboring threads can exchange values by shuffles. It is a power of two, and 1 if there are none.
     pub subgroup: usize,
-    /// The most threads in a group, which is at least 256.
+    /// The most threads in a workgroup, which is at least 256.
     pub threads: usize,
-    /// The most shared memory of a group.
+    /// The most shared memory of a workgroup.
     pub shared_bytes: usize,
     /// The most buffers of a kernel.
     pub buffers: usize,
@@ -159,8 +159,8 @@ pub struct Capabilities {
     pub int64: bool,
     /// Whether it has `f64`.
     pub float64: bool,
-    /// If a vendor's library of matrix products is installed, the multiplications above which a product tries it.
-    pub library_products: Option<usize>,
+    /// If a vendor's library of matmuls is installed, the multiplications above which a matmul tries it.
+    pub library_gemms: Option<usize>,
 }
 
 impl Capabilities {
@@ -170,7 +170,7 @@ impl Capabilities {
         Self {
             language,
             architecture: if is_cuda { 90 } else { 0 },
-            processors: if is_cuda { 132 } else { 32 },
+            multiprocessors: if is_cuda { 132 } else { 32 },
             subgroup: if is_cuda { 32 } else { 4 },
             threads: 1024,
             shared_bytes: if is_cuda { 227 << 10 } else { 32 << 10 },
@@ -179,7 +179,7 @@ impl Capabilities {
             allocation_bytes: usize::MAX,
             int64: true,
             float64: is_cuda,
-            library_products: None,
+            library_gemms: None,
         }
     }
 

@@ -1,4 +1,4 @@
-//! Matrix products that a vendor's library computes. They are launched as kernels are, with buffers and parameters.
+//! Matmuls that a vendor's library computes. They are launched as kernels are, with buffers and parameters.
 
 use frit_ir::DType;
 
@@ -7,9 +7,9 @@ use crate::lang::{BufferSlot, Interface, Parameter};
 /// `result = left * right + bias + residual` for each of a batch of matrices, summed in `f32`.
 ///
 /// Its buffers are the left, the right, the result, a workspace, the residual and the bias. The result stands in for
-/// either of the last two that it lacks. Its parameters are those of [`ProductSizes`].
+/// either of the last two that it lacks. Its parameters are those of [`GemmSizes`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct LibraryProduct {
+pub struct LibraryGemm {
     /// The type of both factors in memory.
     pub factors: DType,
     /// That of the result, the residual and the bias: the factors' or `f32`.
@@ -28,7 +28,7 @@ pub struct LibraryProduct {
     pub rank: usize,
 }
 
-impl LibraryProduct {
+impl LibraryGemm {
     /// Every matrix, each of its dense lines and the bias start at a multiple of this many bytes.
     pub const ALIGNMENT: usize = 16;
     /// The size of the workspace.
@@ -53,10 +53,10 @@ pub struct Matrix {
     pub batch_stride: u32,
 }
 
-/// The parameters of a [`LibraryProduct`], in their order.
+/// The parameters of a [`LibraryGemm`], in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "the names say it all")]
-pub struct ProductSizes {
+pub struct GemmSizes {
     pub batch: u32,
     pub rows: u32,
     pub columns: u32,
@@ -68,7 +68,7 @@ pub struct ProductSizes {
     pub residual: Matrix,
 }
 
-impl ProductSizes {
+impl GemmSizes {
     /// Reads a launch's parameters, unless there are too few or too many.
     pub fn of(parameters: &[u32]) -> Option<Self> {
         let (&[batch, rows, columns, depth, bias_offset], rest) = parameters.split_first_chunk()?;

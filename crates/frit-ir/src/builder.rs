@@ -174,7 +174,7 @@ impl Graph {
         operands.into_iter().zip(shapes).map(stretch).collect()
     }
 
-    /// `len` neighbouring positions along an axis.
+    /// `len` neighboring positions along an axis.
     pub fn slice(&mut self, x: Value, axis: usize, start: impl Into<Dim>, len: impl Into<Dim>) -> Result<Value> {
         let (start, len) = (start.into(), len.into());
         if start == 0 && len == *self.ty(x).axis(axis)? {

@@ -1,4 +1,4 @@
-//! The type rule of each primitive.
+//! Shape inference: the type rule of each primitive.
 
 use crate::text::List;
 use crate::{
@@ -177,7 +177,7 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             shape.extend([a.shape[row].clone(), b.shape[row + 1].clone()]);
             a.with_shape(shape)
         }
-        (Op::ByteMatMul, [a, b, _, _, scale @ ..]) if scale.len() <= 1 => {
+        (Op::Int8MatMul, [a, b, _, _, scale @ ..]) if scale.len() <= 1 => {
             let bytes = [a, b].iter().all(|side| matches!(side.dtype, DType::U8 | DType::I8));
             let kinds = inputs[2..].iter().zip([DType::I32, DType::I32, DType::F32]).all(|(x, dtype)| x.dtype == dtype);
             ensure!(

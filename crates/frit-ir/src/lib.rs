@@ -1,4 +1,4 @@
-//! Frit's typed graph and its plain evaluator.
+//! Frit's typed graph and its reference interpreter.
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 

@@ -89,7 +89,7 @@ pub enum Op {
         axes: Vec<usize>,
         /// An `f32`.
         epsilon: Scalar,
-        /// If false, the mean is taken as zero, which is RMS normalisation.
+        /// If false, the mean is taken as zero, which is RMS normalization.
         center: bool,
     },
     /// `(x)`: `exp(x - max) / sum(exp(x - max))` along an axis, in at least `f32`.
@@ -135,14 +135,14 @@ pub enum Op {
     /// `(x, indices [n, taps], weights [n, taps])`: this axis replaced by `n` weighted sums of its positions.
     Resample(usize),
 
-    /// `(a [.., m, k], b [.., k, n])`: matrix products. The leading axes broadcast.
+    /// `(a [.., m, k], b [.., k, n])`: matmuls. The leading axes broadcast.
     MatMul,
     /// `(a [.., m, k], b [.., k, n], a_zero [.., m, 1], b_zero [.., 1, n])`: `(a - a_zero) × (b - b_zero)` in `i32`.
     ///
     /// `a` and `b` are `u8` or `i8`, and the zero points `i32`. With a fifth input, an `f32` `scale [.., 1, n]`, it gives
     /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. The
     /// compiler makes it, for a device that asks.
-    ByteMatMul,
+    Int8MatMul,
     /// `(a [.., m, k], blocks [n, bytes])`: `a × bᵀ`, where `blocks` holds the rows of `b [n, k]` in this format.
     ///
     /// A [bare](QuantFormat::is_bare) format may have two more `f32` inputs, `zero [n, groups]` and `scale [n, groups]`,

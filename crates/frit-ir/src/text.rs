@@ -67,7 +67,7 @@ impl Op {
             Self::CacheUpdate { .. } => "cache_update",
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
-            Self::ByteMatMul => "byte_matmul",
+            Self::Int8MatMul => "int8_matmul",
             Self::QuantizedMatMul(_) => "quantized_matmul",
             Self::Dequantize(_) => "dequantize",
             Self::Conv { .. } => "conv",

@@ -5,8 +5,8 @@ use frit_ir::{CustomOp, Limits, Result, Tensor, ensure};
 /// Takes boxes, scores, and three settings that may be empty: the most boxes of a class, the overlap above which a box is
 /// dropped, and the least score. Gives the image, the class and the position of each box that is kept.
 pub struct NonMaxSuppression {
-    /// Whether a box is its centre and its size, or else two opposite corners.
-    pub centred: bool,
+    /// Whether a box is its center and its size, or else two opposite corners.
+    pub centered: bool,
 }
 
 /// The low and the high end on each axis.
@@ -14,9 +14,9 @@ pub struct NonMaxSuppression {
 struct Rectangle([[f32; 2]; 2]);
 
 impl Rectangle {
-    fn new(numbers: &[f32], centred: bool) -> Self {
+    fn new(numbers: &[f32], centered: bool) -> Self {
         Self([0, 1].map(|axis| match (numbers[axis], numbers[axis + 2]) {
-            (centre, size) if centred => [centre - size / 2.0, centre + size / 2.0],
+            (center, size) if centered => [center - size / 2.0, center + size / 2.0],
             (a, b) => [a.min(b), a.max(b)],
         }))
     }
@@ -65,7 +65,7 @@ impl CustomOp for NonMaxSuppression {
                 if tried % 256 == 0 {
                     limits.check_time()?;
                 }
-                let rectangle = Rectangle::new(&boxes[(image * count + at) * 4..], self.centred);
+                let rectangle = Rectangle::new(&boxes[(image * count + at) * 4..], self.centered);
                 if !kept.iter().any(|&better| rectangle.overlaps(better, overlap)) {
                     limits.reserve(&mut kept, 1, "the selected boxes")?;
                     limits.reserve(&mut selected, 3, "the selected boxes")?;

@@ -65,7 +65,7 @@ impl Prompt {
                 |edges: &[f32; 4]| roi_weights(edges[axis] * side as f32, edges[axis + 2] * side as f32, bins, side);
             Tensor::new(&[count, bins, side], boxes.iter().flat_map(weights).collect())
         };
-        let centre_and_size = |&[left, top, right, bottom]: &[f32; 4]| {
+        let center_and_size = |&[left, top, right, bottom]: &[f32; 4]| {
             [(left + right) / 2.0, (top + bottom) / 2.0, right - left, bottom - top]
         };
         let has_summary = count > 0 || self.form == PromptForm::Meta;
@@ -74,7 +74,7 @@ impl Prompt {
         Ok(vec![
             ("input_ids", Tensor::new(&[length], self.tokens.iter().map(|&id| i64::from(id)).collect())?),
             ("valid", Tensor::new(&[length + count + 1], valid.collect())?),
-            ("boxes", Tensor::new(&[count, 4], boxes.iter().flat_map(centre_and_size).collect())?),
+            ("boxes", Tensor::new(&[count, 4], boxes.iter().flat_map(center_and_size).collect())?),
             ("box_labels", Tensor::new(&[count], labels.collect())?),
             ("box_columns", factor(0)?),
             ("box_rows", factor(1)?),

@@ -21,15 +21,15 @@ impl Kind {
 struct Taps(Vec<(usize, Vec<f32>)>);
 
 impl Taps {
-    /// Stretches `from` positions to `to`, with centres at half pixels.
+    /// Stretches `from` positions to `to`, with centers at half pixels.
     fn new(from: usize, to: usize, kind: Kind) -> Self {
         let scale = from as f64 / to as f64;
         let reach = if kind == Kind::Picture { scale.max(1.0) } else { 1.0 };
         let taps = |position: usize| {
-            let centre = (position as f64 + 0.5) * scale;
-            let (first, end) = ((centre - reach + 0.5) as usize, ((centre + reach + 0.5) as usize).min(from));
+            let center = (position as f64 + 0.5) * scale;
+            let (first, end) = ((center - reach + 0.5) as usize, ((center + reach + 0.5) as usize).min(from));
             let weights: Vec<_> =
-                (first..end).map(|at| (1.0 - (at as f64 + 0.5 - centre).abs() / reach).max(0.0)).collect();
+                (first..end).map(|at| (1.0 - (at as f64 + 0.5 - center).abs() / reach).max(0.0)).collect();
             let total: f64 = weights.iter().sum();
             (first, weights.iter().map(|weight| (weight / total) as f32).collect())
         };

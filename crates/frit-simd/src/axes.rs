@@ -31,7 +31,7 @@ impl Axes {
         Self { axes, operands: operands.len() }.merged()
     }
 
-    /// Joins neighbouring axes that every operand walks as one.
+    /// Joins neighboring axes that every operand walks as one.
     fn merged(mut self) -> Self {
         self.axes.dedup_by(|inner, outer| {
             let continues = |(&inner_stride, &outer_stride): (&isize, &isize)| {

@@ -75,7 +75,7 @@ impl Buffer {
     /// The contents, as many whole elements as fit.
     pub fn as_slice<T: bytemuck::Pod>(&self) -> &[T] {
         const { assert!(align_of::<T>() <= Self::ALIGN) };
-        // SAFETY: the bytes are owned, initialised and aligned, and any bits are a valid `T`.
+        // SAFETY: the bytes are owned, initialized and aligned, and any bits are a valid `T`.
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len / size_of::<T>()) }
     }
 
@@ -127,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn neighbours_outlive_each_other_and_their_thread() {
+    fn neighbors_outlive_each_other_and_their_thread() {
         let filled = |number: u8| {
             let mut buffer = Buffer::zeroed(33_000 + usize::from(number) * 50_001).unwrap();
             assert!(buffer.as_slice::<u8>().iter().step_by(999).all(|&byte| byte == 0));

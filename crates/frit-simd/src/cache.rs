@@ -2,6 +2,11 @@
 
 use std::sync::OnceLock;
 
+/// The bytes of a cache line.
+pub(crate) const LINE_BYTES: usize = 64;
+/// The 32-bit words of one.
+pub(crate) const LINE_WORDS: usize = LINE_BYTES / size_of::<f32>();
+
 /// What is assumed where the processor does not say: no more than any recent core has.
 const ASSUMED_L2: usize = 512 << 10;
 

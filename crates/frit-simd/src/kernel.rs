@@ -15,7 +15,7 @@ pub trait Kernel: Send + Sync {
 
     /// The number of independent tasks in `phase`, which is zero when there is nothing to write.
     ///
-    /// Each thread starts on its own contiguous share of the tasks, so neighbours should share data.
+    /// Each thread starts on its own contiguous share of the tasks, so neighbors should share data.
     fn tasks(&self, phase: usize) -> usize;
 
     /// Bytes of [`Task::scratch`] that one task needs.
@@ -35,7 +35,7 @@ pub trait Kernel: Send + Sync {
 
     /// Tells it, for each thread, the [`Kernel::first_weights`] of the next kernel that has some.
     ///
-    /// It may prefetch them during that thread's last task, so that memory is never idle between two products.
+    /// It may prefetch them during that thread's last task, so that memory is never idle between two matmuls.
     fn precede(&mut self, _weights: Vec<Range<usize>>) {}
 
     /// A few words on the algorithm and the tile that were chosen, for people tuning a model.

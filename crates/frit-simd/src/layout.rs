@@ -1,6 +1,6 @@
 //! Where a tensor's elements lie in memory.
 
-/// The sizes of a tensor's axes, and the distance in elements between neighbours along each.
+/// The sizes of a tensor's axes, and the distance in elements between neighbors along each.
 ///
 /// A stride of zero repeats an element, and a negative one walks backwards. The stride of an axis of length one
 /// means nothing.

@@ -1,4 +1,4 @@
-//! Frit's CPU kernels, and the team of threads that runs them.
+//! Frit's CPU kernels, and the thread pool that runs them.
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
@@ -8,27 +8,26 @@ mod buffer;
 pub mod cache;
 pub mod conv;
 mod epilogue;
-pub mod integer;
+pub mod gemm;
+mod interpreter;
 mod isa;
 mod kernel;
-mod lanes;
 mod layout;
 mod map;
 pub mod math;
-pub mod matmul;
+pub mod microkernel;
 pub mod moves;
-pub mod pack;
 #[cfg(target_os = "linux")]
 mod pages;
 mod plane;
+mod pool;
+pub mod prepack;
 pub mod rows;
 mod sequence;
 pub mod simd;
 pub mod sparse;
 #[cfg(test)]
 mod strided;
-mod team;
-pub mod tile;
 #[cfg(test)]
 mod views;
 
@@ -38,6 +37,6 @@ pub use isa::{Isa, UnknownIsa};
 pub use kernel::{Fault, Kernel, Task, chain_prefetches};
 pub use layout::Layout;
 pub use map::Map;
+pub use pool::{Halt, Launch, Lease, ParallelFors, ThreadPool, default_threads};
 pub use sequence::{Sequence, Source};
 pub use simd::Simd;
-pub use team::{Halt, Launch, Lease, Rounds, Team, default_threads};

@@ -1,4 +1,4 @@
-//! Tensors laid out in awkward ways, for testing kernels against the evaluator.
+//! Tensors laid out in awkward ways, for testing kernels against the reference interpreter.
 
 use frit_ir::{DType, Limits, Op, Scalar, Sizes, Tensor, eval};
 use rand::rngs::SmallRng;
@@ -131,7 +131,7 @@ impl Strided {
     }
 }
 
-/// What the plain evaluator gives.
+/// What the reference interpreter gives.
 pub fn evaluate(op: Op, inputs: &[Tensor]) -> frit_ir::Result<Tensor> {
     eval::evaluate_op(&op, inputs, &mut Sizes::default(), &Limits::default()).map(|mut outputs| outputs.remove(0))
 }

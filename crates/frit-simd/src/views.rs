@@ -1,4 +1,4 @@
-//! Random tensors behind strided views, for the tests of matrix products and attention.
+//! Random tensors behind strided views, for the tests of matmuls and attention.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};

@@ -6,10 +6,10 @@
 
 pub mod bench;
 pub mod bisect;
-pub mod ceilings;
 mod checkpoint;
 pub mod compare;
 mod convert;
+pub mod dummy_inputs;
 pub mod explain;
 pub mod feed;
 mod fusions;
@@ -18,8 +18,8 @@ pub mod html;
 pub mod hub;
 #[cfg(feature = "gpu")]
 pub mod kernels;
-pub mod made_up;
 pub mod outputs;
+pub mod roofline;
 pub mod runner;
 #[cfg(feature = "segment")]
 pub mod segment;

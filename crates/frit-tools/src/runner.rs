@@ -27,7 +27,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The same for the plain evaluator, which prepares a model for no device.
+    /// The same for the reference interpreter, which prepares a model for no device.
     #[must_use]
     pub fn for_reference(&self) -> Self {
         let profile = self.profile.clone().with_precision(Precision::F32);
@@ -75,7 +75,7 @@ impl Runner {
         Ok(Self { session, inputs, overridable, outputs, strict: settings.strict, timeout: settings.timeout })
     }
 
-    /// The same model on the plain evaluator.
+    /// The same model on the reference interpreter.
     pub(crate) fn on_reference(&self) -> Result<Self> {
         let settings =
             Settings { profile: self.program().profile().clone(), timeout: self.timeout, ..Settings::default() };

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use frit::Outputs;
 use frit_ir::Result;
 
+use crate::dummy_inputs::{axes, axis_name, complete};
 use crate::feed::Feed;
-use crate::made_up::{axes, axis_name, complete};
 use crate::runner::{Runner, arguments};
 
 /// A named axis, and the lengths that it takes. It parses from `NAME=LOW..HIGH`, with both ends included.

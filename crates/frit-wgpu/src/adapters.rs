@@ -45,7 +45,7 @@ pub fn describe(adapter: &Adapter) -> DeviceInfo {
     let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX) / 16 * 16;
     let capabilities = Capabilities {
         // wgpu does not tell.
-        processors: match info.device_type {
+        multiprocessors: match info.device_type {
             DeviceType::DiscreteGpu => 96,
             DeviceType::Cpu => 2,
             _ => 24,

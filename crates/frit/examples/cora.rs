@@ -21,7 +21,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 /// How far a logit may be from the expected one.
 const TOLERANCE: f32 = 1e-4;
 
-/// The links are a constant, so they are normalised and sorted once. The words are inputs, as a list of entries.
+/// The links are a constant, so they are normalized and sorted once. The words are inputs, as a list of entries.
 fn network(links: &MatrixMarket, vocabulary: usize, [w0, w1]: [Tensor; 2]) -> frit::Result<Graph> {
     let mut g = Graph::new();
     let (links, w0, w1) = (g.sparse_constant(links)?, g.constant(w0)?, g.constant(w1)?);

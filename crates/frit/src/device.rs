@@ -22,7 +22,7 @@ pub enum Device {
     Cuda(usize),
     /// The GPU with this number, through Vulkan, Metal or DirectX 12.
     Wgpu(usize),
-    /// The plain evaluator, with no optimisation: slow, and the standard that the others are tested against.
+    /// The reference interpreter, with no optimization: slow, and the standard that the others are tested against.
     Reference,
 }
 
@@ -48,10 +48,10 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
     Ok([cpu].into_iter().chain(gpus).chain([reference]).collect())
 }
 
-/// What the plain evaluator is, or else the CPU's instruction set.
+/// What the reference interpreter is, or else the CPU's instruction set.
 pub fn describe_host(device: Device) -> Result<String> {
     Ok(if device == Device::Reference {
-        "the plain evaluator, with no optimisation".into()
+        "the reference interpreter, with no optimization".into()
     } else {
         isa()?.to_string()
     })
@@ -67,7 +67,7 @@ fn isa() -> Result<Isa> {
 }
 
 impl Device {
-    /// Sets the device up for one model. The plain evaluator needs no back end.
+    /// Sets the device up for one model. The reference interpreter needs no back end.
     pub(crate) fn backend(self, profile: &Profile) -> Result<Option<Box<dyn Backend>>> {
         let (threads, precision) = (profile.thread_count()?, profile.precision);
         match self {

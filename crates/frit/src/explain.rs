@@ -15,7 +15,7 @@ pub enum Engine {
     Kernel,
     /// The host, by design: sizes, control flow and custom operators.
     Host,
-    /// The plain evaluator, or the host of a GPU, for want of a kernel.
+    /// The reference interpreter, or the host of a GPU, for want of a kernel.
     Fallback,
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use frit_compiler::Options;
 use frit_compiler::analysis::{self, Estimate, Obstacle, Opportunity};
-use frit_formats::onnx::Pins;
+use frit_formats::onnx::Specialization;
 use frit_ir::{Limits, Sizes};
 
 use crate::{Device, Model, Profile, Result};
@@ -99,7 +99,7 @@ impl Model {
         profile.threads = Some(profile.thread_count()?);
         let Some(backend) = device.backend(&profile)? else { return Ok(Vec::new()) };
         let limits = Limits { memory: profile.memory_limit, ..Limits::default() };
-        let graph = self.graph(&Pins::default(), &limits)?;
+        let graph = self.graph(&Specialization::default(), &limits)?;
         let mut programs = vec![frit_compiler::compile(
             &graph,
             &*backend,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use frit_formats::file::InMemory;
-use frit_formats::onnx::{CustomOperators, Files, Import, OnnxModel, Pins};
+use frit_formats::onnx::{CustomOperators, Files, Import, OnnxModel, Specialization};
 use frit_ir::{Limits, bail};
 
 use crate::program::compile_within;
@@ -131,7 +131,7 @@ impl Model {
             .register_expansion(domain, name, move |node, graph, inputs| make(CustomNode(node))?.add_to(graph, inputs));
     }
 
-    /// Optimises the model for a device and packs its weights. The program serves inputs of any size.
+    /// Optimizes the model for a device and packs its weights. The program serves inputs of any size.
     ///
     /// Where the model's structure depends on its inputs (their rank, or axes that they give), the first run with each
     /// such structure compiles a variant that shares the weights.
@@ -143,7 +143,7 @@ impl Model {
     }
 
     /// Its graph, as the compiler gets it for inputs that fit `pins`.
-    pub(crate) fn graph(&self, pins: &Pins, limits: &Limits) -> Result<Arc<frit_ir::Graph>> {
+    pub(crate) fn graph(&self, pins: &Specialization, limits: &Limits) -> Result<Arc<frit_ir::Graph>> {
         match &self.source {
             Source::Graph(graph) => Ok(Arc::clone(graph)),
             Source::Onnx(onnx) => match onnx.import(pins, &self.operators, limits)? {

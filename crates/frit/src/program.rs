@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use frit_compiler::state::{CachePlan, FedBack};
-use frit_compiler::{Backend, Executable, Options};
-use frit_formats::onnx::{Import, Imported, Needs, Pins};
+use frit_compiler::{Backend, Executable, Lru, Options};
+use frit_formats::onnx::{Import, Imported, Needs, Specialization};
 use frit_ir::{Graph, Limits, Op};
 
 use crate::memory::machine_memory;
@@ -23,7 +23,7 @@ pub(crate) struct Variant {
     pub imported: Option<Imported>,
     pub executable: Arc<dyn Executable>,
     /// What it assumes of the inputs.
-    pub pins: Pins,
+    pub pins: Specialization,
     /// The number of tensors that it gives.
     pub outputs: usize,
     /// The number of operators before any were fused.
@@ -37,7 +37,7 @@ pub(crate) struct Variant {
 /// What a variant is compiled for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Request {
-    pub pins: Pins,
+    pub pins: Specialization,
     /// The session's state.
     pub fed_back: Vec<FedBack>,
 }
@@ -56,8 +56,8 @@ struct Compiled {
     backend: Option<Box<dyn Backend>>,
     /// The variant for all ordinary inputs, if there is one.
     general: Option<Arc<Variant>>,
-    /// The others, the most recently used first.
-    variants: Mutex<Vec<(Request, Result<Outcome>)>>,
+    /// The others.
+    variants: Mutex<Lru<(Request, Result<Outcome>)>>,
 }
 
 /// A model that is ready to run. Clones share one copy of the weights, and can be sent to other threads.
@@ -71,7 +71,7 @@ pub fn compile_within(model: &Model, device: Device, profile: Profile, timeout: 
     Program::with_backend(model.clone(), device, backend, profile, deadline)
 }
 
-/// What loads the variants of `program`. The plain evaluator has none.
+/// What loads the variants of `program`. The reference interpreter has none.
 pub fn backend(program: &Program) -> Option<&dyn Backend> {
     program.0.backend.as_deref()
 }
@@ -141,8 +141,7 @@ impl Compiled {
     fn variant(&self, request: &Request, limits: &Limits) -> Result<Outcome> {
         let variants = || self.variants.lock().unwrap_or_else(PoisonError::into_inner);
         let mut known = variants();
-        if let Some(found) = known.iter().position(|(other, _)| other == request) {
-            known[..=found].rotate_right(1);
+        if known.touch(|(other, _)| other == request).is_some() {
             return known[0].1.clone();
         }
         // Other sessions go on meanwhile. Two that want the same variant both compile it.
@@ -161,9 +160,7 @@ impl Compiled {
             }
         };
         if outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Shape) {
-            let mut known = variants();
-            known.truncate(VARIANTS - 1);
-            known.insert(0, (request.clone(), outcome.clone()));
+            variants().insert((request.clone(), outcome.clone()), VARIANTS);
         }
         outcome
     }

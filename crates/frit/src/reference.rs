@@ -1,4 +1,4 @@
-//! The plain evaluator as a device.
+//! The reference interpreter as a device.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ impl Runner for Reference {
     }
 
     fn inspect(&mut self, _: Inputs<'_, '_>, timed_runs: usize, _: &Limits) -> Result<Report> {
-        ensure!(timed_runs == 0, Unsupported, "the plain evaluator does not time its steps");
+        ensure!(timed_runs == 0, Unsupported, "the reference interpreter does not time its steps");
         let mut report = Report::default();
         let ty = |value: Value| self.0.ty(value).to_string();
         report.buffers = vec![BufferReport { role: Role::Arena(0), bytes: 0 }; self.0.value_count()];

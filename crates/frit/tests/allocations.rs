@@ -17,7 +17,7 @@ static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const WIDTH: usize = 64;
 
-/// A convolution, attention and a normalisation over `x [batch, WIDTH, length]`.
+/// A convolution, attention and a normalization over `x [batch, WIDTH, length]`.
 fn program() -> Result<Program> {
     let mut g = Graph::new();
     let x = g.input("x", DType::F32, ["batch".into(), WIDTH.into(), "length".into()])?;

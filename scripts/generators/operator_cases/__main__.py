@@ -1,4 +1,4 @@
-"""Write random single-operator cases, with ONNX Runtime's unoptimised answers, for `frit verify`.
+"""Write random single-operator cases, with ONNX Runtime's unoptimized answers, for `frit verify`.
 
 They reach what the ONNX project's tests leave out: old opsets, combinations of attributes, dynamic axes, constant
 weights, and the com.microsoft domain. Draws that ONNX Runtime refuses are skipped.

@@ -1,4 +1,4 @@
-"""Convolution, pooling, resizing, sampling and normalisation."""
+"""Convolution, pooling, resizing, sampling and normalization."""
 
 import math
 from typing import Any

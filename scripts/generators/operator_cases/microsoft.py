@@ -1,4 +1,4 @@
-"""The fused operators of optimised transformer exports."""
+"""The fused operators of optimized transformer exports."""
 
 from collections.abc import Callable
 from typing import Any
@@ -338,12 +338,12 @@ def moe(d: Dice) -> Case:
 
 @recipe
 def quantized_moe(d: Dice) -> Case:
-    # ONNX Runtime quantises the activations for blocks of eight-bit weights.
-    (bits, size), is_centred = d.pick((4, None), (4, 16), (8, None)), d.coin()
+    # ONNX Runtime quantizes the activations for blocks of eight-bit weights.
+    (bits, size), is_centered = d.pick((4, None), (4, 16), (8, None)), d.coin()
 
     def layer(made: int, taken: int) -> Inputs:
         scales = d.scale(4, made, *([taken // size] if size else []), about=0.3 / 2**bits)
         zeros = d.codes(np.uint8, *scales.value.shape[:-1], scales.value.shape[-1] * bits // 8)
-        return [Weight(d.codes(np.uint8, 4, made, taken * bits // 8)), scales, None if is_centred else Weight(zeros)]
+        return [Weight(d.codes(np.uint8, 4, made, taken * bits // 8)), scales, None if is_centered else Weight(zeros)]
 
     return experts(d, "QMoE", layer, {"expert_weight_bits": bits, "block_size": size, "normalize_routing_weights": 1})

@@ -1,4 +1,4 @@
-"""Quantised operators of the default domain, and their relatives in com.microsoft."""
+"""Quantized operators of the default domain, and their relatives in com.microsoft."""
 
 from typing import Any
 

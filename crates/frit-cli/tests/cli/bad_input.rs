@@ -174,7 +174,7 @@ fn a_constant_that_fails_names_its_node() {
 
 #[test]
 fn folding_constants_ends_at_the_timeout() {
-    // The product takes minutes on the plain evaluator, which is all that there is for its type.
+    // The product takes minutes on the reference interpreter, which is all that there is for its type.
     let graph = Graph::of(&["Expand one shape -> wide", "MatMul wide wide -> y"]).output("y", I64, "3000 3000");
     let graph = graph.weight("one", &Tensor::scalar(1i64)).weight("shape", &Tensor::vector(vec![3000i64; 2]));
     fails_everywhere(&Shell::with_model(graph.model()), "--timeout 0.2", &["timed out"]);

@@ -83,7 +83,7 @@ fn bench_makes_up_inputs_and_prints_its_figures() {
 }
 
 #[test]
-fn a_made_up_cache_is_empty_and_given_inputs_set_the_other_sizes() {
+fn a_dummy_cache_is_empty_and_given_inputs_set_the_other_sizes() {
     let graph = Graph::of(&["Neg x -> y"]).input("x", F32, "s0 s1").input("mask", I64, "s0 s1");
     let shell = Shell::with_model(graph.input("past_key_values", F32, "s0 s2").output("y", F32, "s0 s1").model());
     shell.frit("explain model.onnx").succeeds().says(&["s0=1, s1=128, s2=0"]);
@@ -93,7 +93,7 @@ fn a_made_up_cache_is_empty_and_given_inputs_set_the_other_sizes() {
 }
 
 #[test]
-fn a_made_up_graph_has_nodes_for_its_edges() {
+fn a_dummy_graph_has_nodes_for_its_edges() {
     let graph = Graph::of(&["Gather x ends -> y"]).input("x", F32, "s0 4").input("ends", I64, "2 s1");
     let shell = Shell::with_model(graph.output("y", F32, "2 s1 4").model());
     shell.frit("explain model.onnx").succeeds().says(&["s0=128, s1=128"]);

@@ -1,4 +1,4 @@
-//! The fusion analysis. A pass that could fuse something asks the [`Planner`], and does as it is told, so the list of
+//! The fusion analysis. A pass that could fuse something asks the [`FusionPlanner`], and does as it is told, so the list of
 //! opportunities is the record of the decisions themselves.
 
 mod work;
@@ -20,11 +20,11 @@ const ASSUMED_DEGREE: i64 = 10;
 /// What is fused with what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FusionKind {
-    /// Dense products with each other.
+    /// Dense matmuls with each other.
     DenseDense,
     /// Message passing with the dense work in it and around it.
     GraphDense,
-    /// The same where the messages are rows times stored values, which makes a sparse matrix's product.
+    /// The same where the messages are rows times stored values, which makes a sparse matrix's matmul.
     SparseDense,
     /// Elementwise work with more of it, or with the step that it follows.
     Elementwise,
@@ -137,13 +137,13 @@ impl Opportunity {
 
 /// Decides each opportunity of one graph, and keeps the list.
 #[derive(Default)]
-pub struct Planner {
+pub struct FusionPlanner {
     found: RefCell<Vec<Opportunity>>,
     /// The values that are assumed for symbols that count edges.
     assumed: RefCell<FxHashMap<Symbol, i64>>,
 }
 
-impl Planner {
+impl FusionPlanner {
     /// Notes that `entries` counts the edges into `rows` nodes, and so is probably the larger.
     pub(crate) fn assume_edges(&self, entries: &Dim, rows: &Dim) {
         let value = (self.length(rows) as i64).saturating_mul(ASSUMED_DEGREE);

@@ -28,7 +28,7 @@ impl Estimate {
     }
 }
 
-/// Work at symbolic sizes: a sum of estimates, each times a product of lengths.
+/// Work at symbolic sizes: a sum of estimates, each times a matmul of lengths.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Work {
     known: Estimate,

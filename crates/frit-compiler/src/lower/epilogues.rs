@@ -4,7 +4,7 @@ use frit_ir::{Graph, Node, Op};
 
 use super::Constants;
 use crate::Target;
-use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
 use crate::uses::Uses;
 
 /// For each node that is such a map, the position of the operand whose step takes it along.
@@ -12,7 +12,7 @@ pub(super) fn choose(
     graph: &Graph,
     uses: &Uses<'_>,
     target: &dyn Target,
-    planner: &Planner,
+    planner: &FusionPlanner,
     constants: Constants,
 ) -> Vec<Option<usize>> {
     let mut anchors = vec![None; graph.nodes().len()];
@@ -26,7 +26,7 @@ fn anchor(
     graph: &Graph,
     uses: &Uses<'_>,
     target: &dyn Target,
-    planner: &Planner,
+    planner: &FusionPlanner,
     map: &Node,
     constants: Constants,
 ) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! From an optimised graph to steps: views become strides, and maps after a product become its epilogue.
+//! From an optimized graph to steps: views become strides, and maps after a matmul become its epilogue.
 
 mod epilogues;
 mod finish;
@@ -19,7 +19,7 @@ pub(crate) enum Constants {
     Computed,
 }
 
-/// A buffer that may turn out not to be needed, so that a weight's recipe is not worked out yet.
+/// A buffer that may turn out not to be needed, so that a lazy constant is not worked out yet.
 struct Draft {
     ty: TensorType,
     source: Source,

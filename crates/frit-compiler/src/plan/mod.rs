@@ -23,7 +23,7 @@ use crate::{Buffer, BufferId, Home, Program};
 pub const ALIGNMENT: usize = 64;
 
 /// With more buffers than this alive at once, the oldest stop sharing memory. That keeps planning linear.
-const MAX_NEIGHBOURS: usize = 256;
+const MAX_NEIGHBORS: usize = 256;
 
 /// For each buffer, the steps from the first that touches it to the last.
 pub fn lifetimes(program: &Program) -> Vec<Range<usize>> {
@@ -52,14 +52,14 @@ struct Slot {
     buffers: Vec<BufferId>,
     lifetime: Range<usize>,
     /// The slots that are alive at some time when this one is.
-    neighbours: Vec<u32>,
-    /// Whether it has memory to itself, in place of a full list of neighbours.
+    neighbors: Vec<u32>,
+    /// Whether it has memory to itself, in place of a full list of neighbors.
     exclusive: bool,
 }
 
 /// The part of planning that does not depend on sizes.
 #[derive(Debug)]
-pub struct Planner {
+pub struct MemoryPlanner {
     /// For each segment, its slots in the order of their births.
     chunks: Vec<Vec<Slot>>,
     lifetimes: Vec<Range<usize>>,
@@ -78,7 +78,7 @@ pub struct Plan {
     pub bytes: usize,
 }
 
-impl Planner {
+impl MemoryPlanner {
     /// Finds which of `program`'s buffers must be kept apart.
     pub fn new(program: &Program) -> Self {
         let lifetimes = lifetimes(program);
@@ -97,7 +97,7 @@ impl Planner {
                     slots.push(Slot {
                         buffers: Vec::new(),
                         lifetime: lifetime.clone(),
-                        neighbours: Vec::new(),
+                        neighbors: Vec::new(),
                         exclusive: false,
                     });
                 }
@@ -106,7 +106,7 @@ impl Planner {
                 slot_of[id.0] = Some(index);
             }
         }
-        chunks.iter_mut().for_each(|slots| find_neighbours(slots));
+        chunks.iter_mut().for_each(|slots| find_neighbors(slots));
         Self { chunks, lifetimes, replayed: check::steps_by_chunk(program), hazards: aliasing::hazards(program) }
     }
 
@@ -127,7 +127,7 @@ impl Planner {
         self.plan_in_pieces(program, segment, sizes, ALIGNMENT, usize::MAX)
     }
 
-    /// [`Planner::plan`] for a device that needs a multiple of [`ALIGNMENT`], and allocates at most `piece` bytes at once.
+    /// [`MemoryPlanner::plan`] for a device that needs a multiple of [`ALIGNMENT`], and allocates at most `piece` bytes at once.
     /// No buffer crosses a multiple of `piece`, unless it is larger. That size is a multiple of `alignment`.
     pub fn plan_in_pieces(
         &self,
@@ -148,7 +148,7 @@ impl Planner {
         for index in order {
             let slot = &slots[index];
             taken.clear();
-            taken.extend(slot.neighbours.iter().filter_map(|&other| placed[other as usize].clone()));
+            taken.extend(slot.neighbors.iter().filter_map(|&other| placed[other as usize].clone()));
             taken.sort_unstable_by_key(|range| range.start);
             let within_a_piece = |offset: usize| match bytes[index] > piece - offset % piece {
                 true => offset.checked_next_multiple_of(piece).unwrap_or(usize::MAX),
@@ -189,15 +189,15 @@ fn slot_bytes(slots: &[Slot], program: &Program, sizes: &Sizes) -> Result<Vec<us
     slots.iter().map(|slot| program.buffers[slot.buffers[0].0].padded_bytes(sizes)).collect()
 }
 
-fn find_neighbours(slots: &mut [Slot]) {
+fn find_neighbors(slots: &mut [Slot]) {
     let mut alive = VecDeque::<u32>::new();
     for index in 0..slots.len() {
         alive.retain(|&other| slots[other as usize].lifetime.end > slots[index].lifetime.start);
-        if let Some(oldest) = (alive.len() == MAX_NEIGHBOURS).then(|| alive.pop_front()).flatten() {
+        if let Some(oldest) = (alive.len() == MAX_NEIGHBORS).then(|| alive.pop_front()).flatten() {
             slots[oldest as usize].exclusive = true;
         }
-        alive.iter().for_each(|&other| slots[other as usize].neighbours.push(index as u32));
-        slots[index].neighbours.extend(&alive);
+        alive.iter().for_each(|&other| slots[other as usize].neighbors.push(index as u32));
+        slots[index].neighbors.extend(&alive);
         alive.push_back(index as u32);
     }
 }

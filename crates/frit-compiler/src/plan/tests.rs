@@ -31,7 +31,7 @@ fn random_plans_pass_the_checker_and_reuse_memory() {
     let mut rng = SmallRng::seed_from_u64(7);
     for (steps, reach) in [(1, 1), (50, 3), (200, 20), (2000, 1500)] {
         let program = random_program(&mut rng, steps, reach);
-        let planner = Planner::new(&program);
+        let planner = MemoryPlanner::new(&program);
         for sizes in [0, 1, 37].map(sizes) {
             let plan = planner.plan(&program, 0, &sizes).unwrap();
             planner.check(&program, 0, &plan, &sizes).unwrap();
@@ -44,7 +44,7 @@ fn random_plans_pass_the_checker_and_reuse_memory() {
 #[test]
 fn the_checker_finds_an_overlap() {
     let (program, sizes) = (random_program(&mut SmallRng::seed_from_u64(7), 50, 3), sizes(37));
-    let planner = Planner::new(&program);
+    let planner = MemoryPlanner::new(&program);
     let mut plan = planner.plan(&program, 0, &sizes).unwrap();
     plan.offsets.iter_mut().for_each(|(_, offset)| *offset = 0);
     assert!(planner.check(&program, 0, &plan, &sizes).unwrap_err().to_string().contains("which is alive"));

@@ -1,10 +1,10 @@
-//! Which product each map could be the epilogue of.
+//! Which matmul each map could be the epilogue of.
 
 use frit_ir::{Graph, Node, Op, Value};
 
 use crate::uses::Uses;
 
-/// For each value, the latest product or convolution that reaches it through maps, and that nothing else reads on the way.
+/// For each value, the latest matmul or convolution that reaches it through maps, and that nothing else reads on the way.
 pub struct Anchors(Vec<Option<Value>>);
 
 impl Anchors {
@@ -26,9 +26,9 @@ impl Anchors {
         Self(anchors)
     }
 
-    /// Whether the map that gives `value` does better as the epilogue of its own product than with `members`.
+    /// Whether the map that gives `value` does better as the epilogue of its own matmul than with `members`.
     ///
-    /// A region is the epilogue of its latest product only. An earlier one's result is stored either way, so its bias
+    /// A region is the epilogue of its latest matmul only. An earlier one's result is stored either way, so its bias
     /// and its residual cost least while it is in registers, and their memory is free sooner.
     pub fn stays_behind(&self, value: Value, members: &[&Node]) -> bool {
         let own = self.0[value.index()];

@@ -7,7 +7,7 @@ use frit_ir::{Attention, Binary, DType, Dim, Expr, Graph, Node, Op, Result, Unar
 use super::elementwise::{Single, Term};
 use super::rewriter::{Pass, Rewriter, rebuild};
 use crate::Options;
-use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
 use crate::regroup::reshape_operand;
 
 /// A score that is added to this or less is lost in the rounding.
@@ -29,7 +29,7 @@ enum Link {
 }
 
 struct Match<'a> {
-    /// From the first product on, each with the node that does it.
+    /// From the first matmul on, each with the node that does it.
     links: Vec<(Link, &'a Node)>,
     scores: &'a Node,
     softmax: &'a Node,
@@ -58,7 +58,7 @@ impl Match<'_> {
     }
 }
 
-pub fn fuse_attention(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
+pub fn fuse_attention(graph: &Graph, options: &Options, planner: &FusionPlanner) -> Result<Graph> {
     rebuild(graph, &[], options, |pass, node| match node.op {
         Op::MatMul if pass.old.dtype(node.output()) == DType::F32 => {
             let pays = |found: &Match<'_>| {
@@ -102,7 +102,7 @@ fn find<'a>(pass: &Pass<'a>, last: &Node) -> Option<Match<'a>> {
     Some(Match { links, scores, softmax, zero_rows })
 }
 
-/// The product that `value` comes from, and what was done to it since.
+/// The matmul that `value` comes from, and what was done to it since.
 fn trace_scores<'a>(pass: &Pass<'a>, value: Value, budget: usize) -> Option<(&'a Node, Vec<(Link, &'a Node)>)> {
     let (graph, node) = (pass.old, pass.old.producer(value));
     pass.uses.only_reader(value)?;
@@ -143,7 +143,7 @@ fn replace(pass: &mut Pass<'_>, last: &Node, found: &Match<'_>) -> Result<Value>
     let masked = found.links.iter().rfind(|(link, _)| matches!(link, Link::Bias(_) | Link::Fill { .. }));
     let batch = batch_of(masked.map_or(found.scores, |(_, node)| node));
 
-    // The primitive scales either before its product or after it. Where the model does both, the first stays outside.
+    // The primitive scales either before its matmul or after it. Where the model does both, the first stays outside.
     let scales_first = !found.links.iter().any(|(link, _)| matches!(link, Link::Scale(_)));
     let budget = if scales_first { MAX_LINKS } else { 0 };
     let (q, q_scale) = unscaled(pass, found.scores.inputs[0], budget)?;

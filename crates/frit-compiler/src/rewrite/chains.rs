@@ -4,11 +4,11 @@ use frit_ir::{Binary, DType, Dim, Expr, Graph, Node, Op, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::legality::{Legal, Legality, is_ordinary_shift, mixes_signs, require};
-use super::products::per_channel;
+use super::matmuls::per_channel;
 use super::range::Range;
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
-use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
 use crate::uses::Uses;
 
 /// A matmul by a constant, and the constant for each column that is added to its variable side first.
@@ -24,7 +24,7 @@ struct Chain {
     side: usize,
     variable: Value,
     links: Vec<Link>,
-    /// The range of the terms of the constants' product, once there are two.
+    /// The range of the terms of the constants' matmul, once there are two.
     terms: Option<Range>,
 }
 
@@ -55,7 +55,7 @@ pub fn has_chain(graph: &Graph) -> bool {
 }
 
 /// Turns `(x A + a) B` into `x (A B) + a B`, and `B (A x)` into `(B A) x`, where that is less work.
-pub fn collapse(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
+pub fn collapse(graph: &Graph, options: &Options, planner: &FusionPlanner) -> Result<Graph> {
     let chains = choose(graph, options, planner);
     rebuild(graph, &[], options, |pass, node| {
         let chain = node.outputs().next().and_then(|result| chains.get(&result));
@@ -64,7 +64,7 @@ pub fn collapse(graph: &Graph, options: &Options, planner: &Planner) -> Result<G
 }
 
 /// The chains, by the value that each ends with.
-fn choose(graph: &Graph, options: &Options, planner: &Planner) -> FxHashMap<Value, Chain> {
+fn choose(graph: &Graph, options: &Options, planner: &FusionPlanner) -> FxHashMap<Value, Chain> {
     let (uses, legality) = (Uses::new(graph), Legality::new(graph, &options.limits));
     // Whether a value is computed from numbers of fewer bits, which a back end may keep as they are.
     let mut compact = vec![false; graph.value_count()];

@@ -28,7 +28,7 @@ pub fn share_parts(graph: &Graph, options: &Options) -> Result<Graph> {
     })
 }
 
-/// Parts that are neighbouring slices of one value become one slice, which is often all of it.
+/// Parts that are neighboring slices of one value become one slice, which is often all of it.
 fn rejoin_slices(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     let &Op::Concat(axis) = op else { return Ok(None) };
     let as_slice = |r: &Rewriter<'_>, part: Value| match r.as_view(part)? {

@@ -1,4 +1,4 @@
-//! Joins neighbouring maps into one, so that the values between them never reach memory.
+//! Elementwise fusion: joins neighboring maps into one, so that the values between them never reach memory.
 
 use frit_ir::{ExprBuilder, Graph, Node, Op, Reg, Result, Value};
 use rustc_hash::FxHashMap;
@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::anchors::Anchors;
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
-use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
 use crate::uses::Uses;
 
 /// The most maps in one region, which bounds the registers and the operands that a kernel needs.
@@ -15,7 +15,7 @@ const MAX_MEMBERS: usize = 32;
 /// For each map that ends a region of several, the region's maps from last to first.
 ///
 /// A map joins a region when all its readers are in it and it has the region's shape, so nothing is computed twice.
-fn regions<'a>(graph: &'a Graph, planner: &Planner) -> FxHashMap<Value, Vec<&'a Node>> {
+fn regions<'a>(graph: &'a Graph, planner: &FusionPlanner) -> FxHashMap<Value, Vec<&'a Node>> {
     let uses = Uses::new(graph);
     let anchors = Anchors::new(graph, &uses);
     let mut root_of: Vec<Option<Value>> = vec![None; graph.nodes().len()];
@@ -52,7 +52,7 @@ fn regions<'a>(graph: &'a Graph, planner: &Planner) -> FxHashMap<Value, Vec<&'a 
     regions
 }
 
-pub fn fuse_maps(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
+pub fn fuse_maps(graph: &Graph, options: &Options, planner: &FusionPlanner) -> Result<Graph> {
     let regions = regions(graph, planner);
     rebuild(graph, &[], options, |pass, node| {
         let members = node.outputs().next().and_then(|root| regions.get(&root));

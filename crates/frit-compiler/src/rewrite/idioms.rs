@@ -1,4 +1,4 @@
-//! Recognises activations and normalisations that exporters spell out.
+//! Recognizes activations and normalizations that exporters spell out.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 

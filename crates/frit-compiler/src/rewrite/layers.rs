@@ -1,4 +1,4 @@
-//! Joins consecutive products by small weights, and the maps between them, into one [`Op::Layers`].
+//! Joins consecutive matmuls by small weights, and the maps between them, into one [`Op::Layers`].
 //!
 //! No row needs another, so a device can take each through all the layers without storing it. Layers that are alike have
 //! their weights stacked, which lets a kernel loop over them.
@@ -7,14 +7,14 @@ use frit_ir::{Dim, Expr, Graph, Layer, Node, Op, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::rewriter::{Pass, rebuild};
-use crate::analysis::{FusionKind, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, FusionPlanner, Opportunity, Work};
 use crate::uses::Uses;
 use crate::{Options, Target};
 
 /// The most layers that are not alike in one node. Each adds to its kernel's length and to its buffers.
 const MOST_KINDS: usize = 6;
 
-/// One product, with the map after it if there is one.
+/// One matmul, with the map after it if there is one.
 struct Link<'a> {
     product: &'a Node,
     last: &'a Node,
@@ -23,7 +23,7 @@ struct Link<'a> {
     inputs: Vec<Value>,
 }
 
-pub fn join(graph: Graph, target: &dyn Target, options: &Options, planner: &Planner) -> Result<Graph> {
+pub fn join(graph: Graph, target: &dyn Target, options: &Options, planner: &FusionPlanner) -> Result<Graph> {
     if graph.nodes().filter(|node| is_small_product(&graph, target, node)).count() < 2 {
         return Ok(graph);
     }

@@ -1,7 +1,7 @@
 //! Moves views after the work that follows them.
 //!
 //! Each operator then works in the layout that its input was computed in. The transpositions around channels-last
-//! convolutions meet and cancel, and a map comes to stand right after the product that it can be the epilogue of.
+//! convolutions meet and cancel, and a map comes to stand right after the matmul that it can be the epilogue of.
 
 use frit_ir::{Binary, Dim, Op, PadMode, Result, Value, Window};
 
@@ -9,7 +9,7 @@ use super::range::Ranges;
 use super::rewriter::Rewriter;
 use crate::regroup::{inverse, permuted, regroup, reshape_operand};
 
-/// A product of depth 1 sums nothing, and is a map. It then keeps its precision, as rotary embeddings' angles need.
+/// A matmul of depth 1 sums nothing, and is a map. It then keeps its precision, as rotary embeddings' angles need.
 pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     match (op, inputs) {
         (Op::MatMul, &[x, w]) if r.graph.dtype(x).is_float() && r.graph.shape(x).last() == Some(&Dim::ONE) => {
@@ -19,8 +19,8 @@ pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result
     }
 }
 
-/// Makes plain matrix products of those with one right-hand matrix, and of pointwise convolutions.
-pub fn flatten_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+/// Makes plain matmuls of those with one right-hand matrix, and of pointwise convolutions.
+pub fn flatten_matmuls(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     if let (Op::QuantizedMatMul(_), &[x, ref weights @ ..]) = (op, inputs)
         && r.graph.rank(x) > 2
     {
@@ -52,9 +52,9 @@ pub fn flatten_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Resu
     r.reshape(product, &[leading, &columns].concat()).map(Some)
 }
 
-/// [`flatten_products`] for convolutions alone.
+/// [`flatten_matmuls`] for convolutions alone.
 pub fn flatten_convolutions(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
-    if matches!(op, Op::Conv { .. }) { flatten_products(r, op, inputs) } else { Ok(None) }
+    if matches!(op, Op::Conv { .. }) { flatten_matmuls(r, op, inputs) } else { Ok(None) }
 }
 
 /// Zeros that are added around an image become the convolution's own padding. Kernels may skip that, so the filters must
@@ -167,7 +167,7 @@ fn sink_transpose(
     r.transpose(result, order).map(Some)
 }
 
-/// A normalisation of rows stays in the shape of the product before it, so that a whole block keeps one shape.
+/// A normalization of rows stays in the shape of the matmul before it, so that a whole block keeps one shape.
 fn sink_reshape(r: &mut Rewriter<'_>, op: &Op, source: Value, shape: &[Dim]) -> Result<Option<Value>> {
     let Op::Normalize { axes, epsilon, center } = op else { return Ok(None) };
     let before = r.graph.shape(source);

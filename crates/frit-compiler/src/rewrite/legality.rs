@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use frit_ir::{Graph, Limits, Op, Tensor, Value, eval};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::bytes::uncast;
+use super::int8_matmul::uncast;
 use super::range::{Range, Ranges, floats};
 use crate::Weight;
 use crate::analysis::Obstacle;

@@ -5,28 +5,28 @@
 
 mod anchors;
 mod attention;
-mod bytes;
 mod chains;
 mod concat;
 mod elementwise;
 mod fuse;
 mod idioms;
+mod int8_matmul;
 mod kv_cache;
 mod layers;
 mod layout;
 mod legality;
-mod narrow;
+mod matmuls;
 mod pools;
-mod products;
 mod qdq_weights;
 mod range;
 mod rewriter;
 mod sizes;
+mod slice_pushdown;
 mod sparse;
 #[cfg(test)]
 mod tests;
+mod upcast;
 mod views;
-mod widen;
 
 use frit_ir::{Graph, Op, Result};
 
@@ -34,7 +34,7 @@ use crate::Compilation;
 pub(crate) use kv_cache::plan_caches as kv_cache;
 pub(crate) use rewriter::map_subgraphs;
 use rewriter::{Rule, rebuild};
-pub use widen::widened;
+pub use upcast::widened;
 
 /// The rules that every pass applies.
 const TIDY: &[Rule] = &[rewriter::fold_small_constants, views::simplify, elementwise::simplify];
@@ -53,7 +53,7 @@ pub(crate) fn unify_sizes(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
 }
 
 pub(crate) fn upcast(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    widen::widen(&graph, c.target, c.options)
+    upcast::upcast(&graph, c.target, c.options)
 }
 
 pub(crate) fn idioms(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -69,7 +69,7 @@ pub(crate) fn attention(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
 }
 
 pub(crate) fn pool_first(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    if pools::has_pooled_product(&graph) { pools::pool_first(&graph, c.options, &c.planner) } else { Ok(graph) }
+    if pools::has_pooled_matmul(&graph) { pools::pool_first(&graph, c.options, &c.planner) } else { Ok(graph) }
 }
 
 pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -85,11 +85,11 @@ pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<
     if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
         graph = apply_rules(&graph, &[layout::flatten_convolutions], c)?;
     }
-    bytes::multiply_bytes(&graph, c.options, &c.planner)
+    int8_matmul::multiply_bytes(&graph, c.options, &c.planner)
 }
 
 pub(crate) fn slice_pushdown(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    narrow::narrow_to_slices(graph, c.options)
+    slice_pushdown::push_down_slices(graph, c.options)
 }
 
 pub(crate) fn layout(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -97,7 +97,7 @@ pub(crate) fn layout(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
         attention::unmerge_heads,
         pools::widen_codes,
         layout::outer_products,
-        layout::flatten_products,
+        layout::flatten_matmuls,
         layout::sink_views,
     ];
     apply_rules(&graph, rules, c)
@@ -112,7 +112,7 @@ pub(crate) fn spmm_order(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
 }
 
 pub(crate) fn scale_folding(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    products::fold_channel_scales(&graph, c.options, &c.planner)
+    matmuls::fold_channel_scales(&graph, c.options, &c.planner)
 }
 
 pub(crate) fn matmul_chains(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -120,7 +120,7 @@ pub(crate) fn matmul_chains(graph: Graph, c: &Compilation<'_>) -> Result<Graph> 
 }
 
 pub(crate) fn horizontal_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    products::merge_siblings(&graph, c.options, &c.planner)
+    matmuls::merge_siblings(&graph, c.options, &c.planner)
 }
 
 pub(crate) fn elementwise_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

@@ -4,10 +4,10 @@ use frit_ir::{DType, Expr, Graph, Node, Op, Reduction, Result, Value, Window};
 
 use super::rewriter::{Rewriter, rebuild};
 use crate::Options;
-use crate::analysis::{FusionKind, Obstacle, Opportunity, Planner, Work};
+use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
 
 /// The pointwise convolution whose result `pool` sums over windows that are fewer than its pixels.
-fn pooled_product<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
+fn pooled_matmul<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
     let Op::Pool { kind: Reduction::Sum, window, .. } = &pool.op else { return None };
     let product = graph.producer(pool.inputs[0]);
     let Op::Conv { window: own, .. } = &product.op else { return None };
@@ -19,14 +19,14 @@ fn pooled_product<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
 }
 
 /// Whether `graph` has anything for [`pool_first`] to do.
-pub fn has_pooled_product(graph: &Graph) -> bool {
-    graph.nodes().any(|node| pooled_product(graph, node).is_some())
+pub fn has_pooled_matmul(graph: &Graph) -> bool {
+    graph.nodes().any(|node| pooled_matmul(graph, node).is_some())
 }
 
 /// Both are linear, and after the pool the convolution has a fraction of the pixels.
-pub fn pool_first(graph: &Graph, options: &Options, planner: &Planner) -> Result<Graph> {
+pub fn pool_first(graph: &Graph, options: &Options, planner: &FusionPlanner) -> Result<Graph> {
     rebuild(graph, &[], options, |pass, pool| {
-        let Some(product) = pooled_product(graph, pool) else { return Ok(None) };
+        let Some(product) = pooled_matmul(graph, pool) else { return Ok(None) };
         let filters = product.inputs[1];
         let work = |node: &Node| Work::flops(2.0, graph.shape(node.output()).iter().chain(graph.shape(filters).last()));
         let action = "pool before the pointwise convolution";
@@ -43,7 +43,7 @@ pub fn pool_first(graph: &Graph, options: &Options, planner: &Planner) -> Result
     })
 }
 
-/// Takes the maximum of quantised codes in `f32`, which holds them exactly and which every device has a pool for.
+/// Takes the maximum of quantized codes in `f32`, which holds them exactly and which every device has a pool for.
 pub fn widen_codes(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     let (Op::Pool { kind: Reduction::Max, .. }, &[x]) = (op, inputs) else { return Ok(None) };
     let narrow @ (DType::U8 | DType::I8) = r.graph.dtype(x) else { return Ok(None) };

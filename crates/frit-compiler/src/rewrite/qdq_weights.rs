@@ -5,8 +5,8 @@
 use frit_ir::quant::{GROUP_UNIT, QuantFormat};
 use frit_ir::{Binary, DType, Dim, Expr, Graph, Node, Op, Result, Value};
 
-use super::bytes::{has_quantized_sides, operand, uncast};
 use super::elementwise::{Single, Term};
+use super::int8_matmul::{has_quantized_sides, operand, uncast};
 use super::rewriter::{Pass, rebuild};
 use crate::Options;
 use crate::regroup::{permuted, regroup};

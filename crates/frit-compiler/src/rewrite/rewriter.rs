@@ -1,4 +1,4 @@
-//! The machinery of a pass: copying live nodes, applying rules, and merging nodes that are the same.
+//! The machinery of a pass: copying live nodes, applying rules, constant folding, and common subexpression elimination.
 
 use std::hash::BuildHasher;
 use std::ops::{Deref, DerefMut};
@@ -253,7 +253,7 @@ pub fn fold_small_constants(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> 
     if ty.count().as_usize().is_none_or(|count| count > FOLDED_BYTES / ty.dtype.size()) {
         return Ok(None);
     }
-    // Quantised weights are recognised by their bytes, and there is no kernel for a product of wider integers.
+    // Quantized weights are recognized by their bytes, and there is no kernel for a matmul of wider integers.
     let is_codes = |tensor: &Tensor| matches!(tensor.dtype(), DType::U8 | DType::I8) && tensor.count() > 1;
     if matches!(op, Op::Map(_)) && ty.dtype == DType::I32 && tensors.iter().any(is_codes) {
         return Ok(None);

@@ -47,7 +47,7 @@ fn input(g: &mut Graph, dims: &str) -> Result<Value> {
     g.input(format!("x{}", g.inputs().len()), TensorType::new(DType::F32, shape(dims)))
 }
 
-/// A constant that differs from every other. Products by it round, as those by trained weights do.
+/// A constant that differs from every other. Matmuls by it round, as those by trained weights do.
 fn weight(g: &mut Graph, dims: &[usize]) -> Result<Value> {
     let first = g.value_count();
     g.constant(Tensor::from_fn(DType::F32, dims, &Limits::default(), |at| Ok(((first + at) as f32 + 0.123).into()))?)

@@ -50,7 +50,7 @@ fn reshape(r: &mut Rewriter<'_>, x: Value, shape: &[Dim]) -> Result<Option<Value
     }
 }
 
-/// Swaps a transposition and the reshape after it, if that merges only axes which were neighbours before.
+/// Swaps a transposition and the reshape after it, if that merges only axes which were neighbors before.
 fn reshape_before_transpose(
     r: &mut Rewriter<'_>,
     source: Value,

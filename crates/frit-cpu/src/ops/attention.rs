@@ -3,7 +3,7 @@
 use frit_compiler::Step;
 use frit_ir::{AttentionOperands, DType, Result};
 use frit_simd::attention::{Attention, AttentionSpec};
-use frit_simd::tile::Storage;
+use frit_simd::microkernel::Storage;
 use frit_simd::{Kernel, Layout};
 
 use super::matmul::{repeated, with_batch_of};
@@ -36,7 +36,7 @@ mod tests {
     use rand::SeedableRng;
     use rand::rngs::SmallRng;
 
-    use crate::testing::{assert_matches_evaluator, random};
+    use crate::testing::{assert_matches_reference, random};
 
     #[test]
     fn heads_and_biases_broadcast() {
@@ -51,7 +51,7 @@ mod tests {
                 .apply(Op::Attention(Attention { has_bias: bias.is_some(), ..Attention::new(0.3) }), &values)
                 .unwrap();
             graph.output("y", result);
-            assert_eq!(assert_matches_evaluator(&graph, &inputs).steps.len(), 1);
+            assert_eq!(assert_matches_reference(&graph, &inputs).steps.len(), 1);
         }
     }
 }

@@ -6,7 +6,7 @@ use frit_compiler::{Program, Step};
 use frit_ir::{DType, Op, Reduction, Result, Window};
 use frit_simd::Kernel;
 use frit_simd::conv::{Connections, Convolution, FilterSource, Filters, PackedFilters, Pool, Slide, Sliding};
-use frit_simd::tile::Storage;
+use frit_simd::microkernel::Storage;
 
 use super::{Bound, Prepared};
 use crate::weights::{Elements, Loader};
@@ -35,13 +35,13 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         }
         _ => return Ok(None),
     };
-    let Machine { isa, team, allows_bf16 } = loader.machine;
+    let Machine { isa, pool, allows_bf16 } = loader.machine;
     let form = format!("{connections:?}");
     let filters = loader.pack(program, &step.inputs[1], &form, |Elements { bytes, offset, layout, .. }| {
         let source = FilterSource { bytes, storage: Storage::F32, offset, layout: &layout };
-        let exact = PackedFilters::new(isa, source, connections, team);
+        let exact = PackedFilters::new(isa, source, connections, pool);
         let filters =
-            exact.and_then(|exact| if allows_bf16 { exact.rounded(team) } else { Ok(exact) }).map_err(out_of_memory)?;
+            exact.and_then(|exact| if allows_bf16 { exact.rounded(pool) } else { Ok(exact) }).map_err(out_of_memory)?;
         let size = filters.bytes();
         Ok((filters, size))
     })?;
@@ -85,7 +85,7 @@ mod tests {
     use rand::rngs::SmallRng;
 
     use super::*;
-    use crate::testing::{assert_matches_evaluator, random};
+    use crate::testing::{assert_matches_reference, random};
 
     /// A graph whose tensors have their channels first, as in files.
     struct Model {
@@ -119,7 +119,7 @@ mod tests {
         /// Checks the result, and gives the operation of each step.
         fn check(mut self, result: Value) -> Vec<String> {
             self.graph.output("y", result);
-            assert_matches_evaluator(&self.graph, &self.inputs).steps.into_iter().map(|step| step.operation).collect()
+            assert_matches_reference(&self.graph, &self.inputs).steps.into_iter().map(|step| step.operation).collect()
         }
     }
 

@@ -1,20 +1,21 @@
-//! Matrix products, of floats and of bytes.
+//! Matmuls, of floats and of bytes.
 
 use std::sync::Arc;
 
 use frit_compiler::{Program, Step};
 use frit_ir::{DType, Result};
-use frit_simd::integer::{ByteDot, ByteRight, IntegerMatMul, IntegerSpec, PackedBytes};
-use frit_simd::matmul::{MatMul, Right};
-use frit_simd::pack::{MatrixSource, PackedMatrix};
-use frit_simd::tile::Storage;
+use frit_simd::gemm::{Gemm, Rhs};
+use frit_simd::gemm::{Int8Spec, PackedInt8};
+use frit_simd::microkernel::Storage;
+use frit_simd::microkernel::{MicroKernel, Operands};
+use frit_simd::prepack::{MatrixSource, PackedMatrix};
 use frit_simd::{Kernel, Layout};
 
 use super::{Bound, Prepared};
 use crate::weights::{Elements, Loader};
 use crate::{Machine, out_of_memory};
 
-/// A product, with its right side if that is a weight.
+/// A matmul, with its right side if that is a weight.
 struct Product<T>(Option<Arc<Weights<T>>>);
 
 /// A stack of packed matrices, in which one that repeats is there once.
@@ -23,30 +24,37 @@ struct Weights<T> {
     batch_strides: Vec<isize>,
 }
 
-/// A product of floats.
+/// A matmul of floats.
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
     if step.inputs[0].dtype != DType::F32 {
         return Ok(None);
     }
-    let Machine { isa, team, allows_bf16, .. } = loader.machine;
+    let Machine { isa, pool, allows_bf16, .. } = loader.machine;
     let pack = if allows_bf16 { PackedMatrix::rounded } else { PackedMatrix::compact };
     let weights = loader.pack(program, &step.inputs[1], "", |Elements { bytes, offset, layout, .. }| {
         let (layout, batch_strides) = distinct_matrices(layout);
         let batch_axes = batch_strides.len();
         let source = MatrixSource { bytes, storage: Storage::F32, offset, layout: &layout, batch_axes };
-        let matrix = Arc::new(pack(isa, &source, team).map_err(out_of_memory)?);
+        let matrix = Arc::new(pack(isa, &source, pool).map_err(out_of_memory)?);
         let size = matrix.bytes();
         Ok((Weights { matrix, batch_strides }, size))
     })?;
     Ok(Some(Box::new(Product(weights))))
 }
 
-/// A product of bytes.
+/// A matmul of bytes.
 pub fn prepare_bytes(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Box<dyn Prepared>> {
-    let Machine { isa, team, .. } = loader.machine;
+    let Machine { isa, pool, .. } = loader.machine;
     let weights = loader.pack(program, &step.inputs[1], "", |Elements { dtype, bytes, offset, layout }| {
         let (layout, batch_strides) = distinct_matrices(layout);
-        let matrix = PackedBytes::new(ByteDot::best(isa), bytes, offset, &layout, dtype == DType::I8, team);
+        let matrix = PackedInt8::new(
+            (isa, MicroKernel::best(isa, Operands::Int8)),
+            bytes,
+            offset,
+            &layout,
+            dtype == DType::I8,
+            pool,
+        );
         let matrix = Arc::new(matrix.map_err(out_of_memory)?);
         let size = matrix.bytes();
         Ok((Weights { matrix, batch_strides }, size))
@@ -81,13 +89,11 @@ impl Prepared for Product<PackedMatrix> {
     fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         let (machine, out) = (bound.machine, &bound.outputs[0]);
         let right = match self.0.as_deref() {
-            Some(weights) => {
-                Right::Packed { matrix: weights.matrix.clone(), batch_strides: weights.batch_strides.clone() }
-            }
-            None => Right::Operand(with_batch_of(&bound.inputs[1], out)),
+            Some(weights) => Rhs::Packed(weights.matrix.clone(), weights.batch_strides.clone()),
+            None => Rhs::Operand(with_batch_of(&bound.inputs[1], out)),
         };
         let left = with_batch_of(&bound.inputs[0], out);
-        Ok(Box::new(MatMul::new(machine.isa, &left, right, out, bound.epilogue()?, machine.threads())))
+        Ok(Box::new(Gemm::new(machine.isa, &left, right, out, bound.epilogue()?, machine.threads())))
     }
 
     fn holds(&self, position: usize) -> bool {
@@ -95,27 +101,24 @@ impl Prepared for Product<PackedMatrix> {
     }
 }
 
-impl Prepared for Product<PackedBytes> {
+impl Prepared for Product<PackedInt8> {
     fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         let (machine, out) = (bound.machine, &bound.outputs[0]);
         let is_signed = |position: usize| bound.step.inputs[position].dtype == DType::I8;
-        let right = match self.0.as_deref() {
-            Some(weights) => {
-                ByteRight::Packed { matrix: weights.matrix.clone(), batch_strides: weights.batch_strides.clone() }
-            }
-            None => ByteRight::Operand { layout: with_batch_of(&bound.inputs[1], out), signed: is_signed(1) },
+        let b = match self.0.as_deref() {
+            Some(weights) => Rhs::PackedInt8(weights.matrix.clone(), weights.batch_strides.clone()),
+            None => Rhs::Operand(with_batch_of(&bound.inputs[1], out)),
         };
         let parameters: Vec<_> = bound.inputs[2..].iter().map(|view| repeated(view, &out.shape)).collect();
-        let spec = IntegerSpec {
-            left: &with_batch_of(&bound.inputs[0], out),
-            left_signed: is_signed(0),
-            right,
-            left_zero: &parameters[0],
-            right_zero: &parameters[1],
+        let spec = Int8Spec {
+            kernel: MicroKernel::best(machine.isa, Operands::Int8),
+            signed: [0, 1].map(is_signed),
+            a_zero: &parameters[0],
+            b_zero: &parameters[1],
             scale: parameters.get(2),
-            out,
         };
-        Ok(Box::new(IntegerMatMul::new(ByteDot::best(machine.isa), spec, bound.epilogue()?, machine.threads())))
+        let a = with_batch_of(&bound.inputs[0], out);
+        Ok(Box::new(Gemm::int8(machine.isa, &a, b, out, &spec, bound.epilogue()?, machine.threads())))
     }
 
     fn holds(&self, position: usize) -> bool {
@@ -129,7 +132,7 @@ mod tests {
     use rand::SeedableRng;
     use rand::rngs::SmallRng;
 
-    use crate::testing::{assert_matches_evaluator, random};
+    use crate::testing::{assert_matches_reference, random};
 
     struct Model {
         graph: Graph,
@@ -153,7 +156,7 @@ mod tests {
         }
 
         /// Random bytes minus a random zero point, in `wide`.
-        fn centred(&mut self, is_weight: bool, [narrow, wide]: [DType; 2], shape: &[usize], zero: &[usize]) -> Value {
+        fn centered(&mut self, is_weight: bool, [narrow, wide]: [DType; 2], shape: &[usize], zero: &[usize]) -> Value {
             let [bytes, zero] = [shape, zero].map(|shape| {
                 let bytes = self.random(is_weight, narrow, shape);
                 self.graph.cast(bytes, wide).unwrap()
@@ -166,10 +169,10 @@ mod tests {
             self.graph.binary(Binary::Mul, x, scale).unwrap()
         }
 
-        /// Checks the result, and gives the step that has the product.
+        /// Checks the result, and gives the step that has the matmul.
         fn check(mut self, result: Value) -> String {
             self.graph.output("y", result);
-            let steps = assert_matches_evaluator(&self.graph, &self.inputs).steps;
+            let steps = assert_matches_reference(&self.graph, &self.inputs).steps;
             steps.into_iter().map(|step| step.operation).find(|operation| operation.contains("matmul")).unwrap()
         }
     }
@@ -191,16 +194,16 @@ mod tests {
     }
 
     #[test]
-    fn centred_bytes_are_multiplied_as_bytes() {
+    fn centered_bytes_are_multiplied_as_bytes() {
         let zeros: [(&[usize], &[usize]); 3] = [(&[], &[70]), (&[7, 1], &[]), (&[2, 1, 1], &[1, 70])];
         for (left_zero, right_zero) in zeros {
             for (narrow, is_weight, is_scaled) in [(DType::U8, false, false), (DType::I8, true, true)] {
                 let mut model = Model::new();
-                let a = model.centred(false, [DType::U8, DType::I32], &[2, 7, 19], left_zero);
-                let b = model.centred(is_weight, [narrow, DType::I32], &[19, 70], right_zero);
+                let a = model.centered(false, [DType::U8, DType::I32], &[2, 7, 19], left_zero);
+                let b = model.centered(is_weight, [narrow, DType::I32], &[19, 70], right_zero);
                 let product = model.graph.matmul(a, b).unwrap();
                 let result = if is_scaled { model.scaled(product, false, &[70]) } else { product };
-                assert_eq!(model.check(result), Op::ByteMatMul.name());
+                assert_eq!(model.check(result), Op::Int8MatMul.name());
             }
         }
     }
@@ -208,10 +211,10 @@ mod tests {
     #[test]
     fn small_weights_stay_bytes_too() {
         let mut model = Model::new();
-        let a = model.centred(false, [DType::U8, DType::I32], &[3, 8], &[]);
-        let b = model.centred(true, [DType::I8, DType::I32], &[8, 4], &[4]);
+        let a = model.centered(false, [DType::U8, DType::I32], &[3, 8], &[]);
+        let b = model.centered(true, [DType::I8, DType::I32], &[8, 4], &[4]);
         let product = model.graph.matmul(a, b).unwrap();
-        assert_eq!(model.check(product), Op::ByteMatMul.name());
+        assert_eq!(model.check(product), Op::Int8MatMul.name());
     }
 
     #[test]
@@ -225,7 +228,7 @@ mod tests {
         for (narrow, shape, grid, expected) in cases {
             let mut model = Model::new();
             let a = model.random(false, DType::F32, &[2, 5, 48]);
-            let b = model.centred(true, [narrow, DType::F32], shape, grid);
+            let b = model.centered(true, [narrow, DType::F32], shape, grid);
             let b = model.scaled(b, true, grid);
             let b = model.graph.reshape(b, &[70.into(), 48.into()]).unwrap();
             let b = model.graph.transpose(b, &[1, 0]).unwrap();
@@ -235,17 +238,17 @@ mod tests {
     }
 
     #[test]
-    fn dequantised_sides_are_multiplied_as_bytes_unless_a_scale_varies_along_the_depth() {
+    fn dequantized_sides_are_multiplied_as_bytes_unless_a_scale_varies_along_the_depth() {
         for (wide, scale, expected) in
-            [(DType::I32, [70, 1], "byte_matmul"), (DType::F32, [1, 1], "byte_matmul"), (DType::F32, [1, 19], "matmul")]
+            [(DType::I32, [70, 1], "int8_matmul"), (DType::F32, [1, 1], "int8_matmul"), (DType::F32, [1, 19], "matmul")]
         {
             let mut model = Model::new();
-            let a = model.centred(true, [DType::U8, wide], &[], &[]);
+            let a = model.centered(true, [DType::U8, wide], &[], &[]);
             let bytes = model.random(false, DType::U8, &[2, 7, 19]);
             let bytes = model.graph.cast(bytes, wide).unwrap();
             let a = model.graph.binary(Binary::Sub, bytes, a).unwrap();
             let a = model.scaled(a, true, &[]);
-            let b = model.centred(true, [DType::I8, wide], &[70, 19], &[70, 1]);
+            let b = model.centered(true, [DType::I8, wide], &[70, 19], &[70, 1]);
             let b = model.scaled(b, true, &scale);
             let b = model.graph.transpose(b, &[1, 0]).unwrap();
             let product = model.graph.matmul(a, b).unwrap();

@@ -79,7 +79,7 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::MatMul => matmul::prepare(program, step, loader)?,
         Op::QuantizedMatMul(format) => quantized::prepare_matmul(program, step, format, loader)?,
         Op::Dequantize(_) => Some(Box::new(quantized::bind_dequantize)),
-        Op::ByteMatMul => Some(matmul::prepare_bytes(program, step, loader)?),
+        Op::Int8MatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention(settings) => attention::prepare(step, settings),
 
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => conv::prepare(program, step, loader)?,

@@ -66,10 +66,10 @@ mod tests {
     use rand::rngs::SmallRng;
 
     use super::*;
-    use crate::testing::{assert_matches_evaluator, random};
+    use crate::testing::{assert_matches_reference, random};
 
     #[test]
-    fn moves_match_the_evaluator() -> Result<()> {
+    fn moves_match_the_reference() -> Result<()> {
         let mut rng = SmallRng::seed_from_u64(1);
         let inputs = [
             random(&mut rng, DType::F32, &[20, 7]),
@@ -97,7 +97,7 @@ mod tests {
             let result = graph.unary(Unary::Neg, result)?;
             graph.output(format!("y{number}"), result);
         }
-        assert_matches_evaluator(&graph, &inputs);
+        assert_matches_reference(&graph, &inputs);
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use frit_compiler::{Program, Step};
 use frit_ir::quant::QuantFormat;
 use frit_ir::{DType, Op, Result, bail};
-use frit_simd::matmul::{InterleavedWords, MatMul, QuantizedMatrix, Right};
+use frit_simd::gemm::{Gemm, InterleavedWords, QuantizedMatrix, Rhs};
 use frit_simd::{Fault, Kernel, Task};
 
 use super::{Bound, Prepared};
@@ -19,7 +19,7 @@ pub fn prepare_matmul(
     format: &'static QuantFormat,
     loader: &mut Loader<'_>,
 ) -> Result<Option<Box<dyn Prepared>>> {
-    let (Machine { isa, team, .. }, [a, weights @ ..]) = (loader.machine, &step.inputs[..]) else { return Ok(None) };
+    let (Machine { isa, pool, .. }, [a, weights @ ..]) = (loader.machine, &step.inputs[..]) else { return Ok(None) };
     let [groups, more] = [1, 2].map(|position| weights.get(position).and_then(|grid| grid.shape[1].as_usize()));
     let groups_agree = groups == more || [groups, more].contains(&Some(1));
     if a.dtype != DType::F32 || !groups_agree || weights[0].shape[0] == 0 || !weights.iter().all(|view| view.is_dense())
@@ -32,8 +32,8 @@ pub fn prepare_matmul(
             let (columns, row) = (layout.shape[0], layout.shape[1] * dtype.size());
             let bytes = &bytes[offset * dtype.size()..][..columns * row];
             let words = match dtype {
-                DType::U8 => InterleavedWords::of_blocks(isa, bytes, columns, format, team),
-                _ => InterleavedWords::of_floats(isa, bytes, columns, team),
+                DType::U8 => InterleavedWords::of_blocks(isa, bytes, columns, format, pool),
+                _ => InterleavedWords::of_floats(isa, bytes, columns, pool),
             };
             let words = words.map_err(out_of_memory)?;
             let size = words.bytes();
@@ -49,8 +49,8 @@ pub fn prepare_matmul(
 impl Prepared for QuantizedMatrix {
     fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         let (machine, a, out) = (bound.machine, &bound.inputs[0], &bound.outputs[0]);
-        let b = Right::Quantized(self.clone());
-        Ok(Box::new(MatMul::new(machine.isa, a, b, out, bound.epilogue()?, machine.threads())))
+        let b = Rhs::Quantized(self.clone());
+        Ok(Box::new(Gemm::new(machine.isa, a, b, out, bound.epilogue()?, machine.threads())))
     }
 
     fn holds(&self, position: usize) -> bool {
@@ -106,7 +106,7 @@ mod tests {
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
-    use crate::testing::{assert_matches_evaluator, random};
+    use crate::testing::{assert_matches_reference, random};
 
     /// `[rows, k]` weights of moderate size.
     fn random_blocks(rng: &mut SmallRng, format: &QuantFormat, [rows, k]: [usize; 2]) -> Tensor {
@@ -132,7 +132,7 @@ mod tests {
             let (rows, columns) = (g.gather(table, ids, 0).unwrap(), g.transpose(table, &[1, 0]).unwrap());
             let logits = g.matmul(rows, columns).and_then(|logits| g.unary(Unary::Neg, logits)).unwrap();
             g.output("logits", logits);
-            let steps = assert_matches_evaluator(&g, &[indices]).steps;
+            let steps = assert_matches_reference(&g, &[indices]).steps;
             let names: Vec<_> = steps.iter().filter_map(|step| step.operation.split(' ').next()).collect();
             assert_eq!(names, ["gather", "dequantize", "quantized_matmul"], "{format}");
         }
@@ -150,7 +150,7 @@ mod tests {
             [blocks, fixed].map(|blocks| g.quantized_matmul(x, blocks, format, Some(grid)).unwrap());
         let difference = g.binary(Binary::Sub, decoded, packed).unwrap();
         g.output("difference", difference);
-        assert_matches_evaluator(&g, &inputs);
+        assert_matches_reference(&g, &inputs);
         let outputs = frit_ir::eval::evaluate(&g, &inputs, &frit_ir::Limits::default()).unwrap();
         assert_eq!(*outputs[0].values::<f32>().unwrap(), [0.0; 7]);
     }

@@ -34,10 +34,10 @@ mod tests {
     use rand::rngs::SmallRng;
 
     use super::*;
-    use crate::testing::{assert_matches_evaluator, random};
+    use crate::testing::{assert_matches_reference, random};
 
     #[test]
-    fn row_operators_match_the_evaluator() -> Result<()> {
+    fn row_operators_match_the_reference() -> Result<()> {
         let mut rng = SmallRng::seed_from_u64(1);
         for (axis, order) in [(2, [0, 1, 2]), (1, [0, 1, 2]), (2, [0, 2, 1]), (0, [2, 0, 1])] {
             let (mut graph, tensor) = (Graph::new(), random(&mut rng, DType::F32, &[5, 19, 37]));
@@ -58,7 +58,7 @@ mod tests {
                 let result = graph.unary(Unary::Neg, result)?;
                 graph.output(number.to_string(), result);
             }
-            assert_matches_evaluator(&graph, &[tensor]);
+            assert_matches_reference(&graph, &[tensor]);
         }
         Ok(())
     }
@@ -73,7 +73,7 @@ mod tests {
             e.div(whole, 3.0).map(|y| e.cast(y, DType::F32))
         })?;
         graph.output("y", y);
-        assert_eq!(assert_matches_evaluator(&graph, &[tensor]).steps.len(), 2);
+        assert_eq!(assert_matches_reference(&graph, &[tensor]).steps.len(), 2);
         Ok(())
     }
 }

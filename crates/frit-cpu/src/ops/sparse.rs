@@ -1,12 +1,12 @@
-//! Sorting edges, aggregating messages, and the products that go with them.
+//! Sorting edges, aggregating messages, and the matmuls that go with them.
 
 use std::sync::Arc;
 
 use frit_compiler::{Program, Step, View};
 use frit_ir::{DType, Expr, Message, Op, Reduction, Result, bail};
-use frit_simd::pack::{MatrixSource, PackedMatrix};
+use frit_simd::microkernel::Storage;
+use frit_simd::prepack::{MatrixSource, PackedMatrix};
 use frit_simd::sparse::{Aggregate, AggregateMatMul, EntryRows, Factor, MessageSpec, MessageSums, SortEdges};
-use frit_simd::tile::Storage;
 use frit_simd::{Epilogue, Kernel, Map};
 
 use super::matmul::repeated;
@@ -51,15 +51,15 @@ pub fn reads(op: &Op, position: usize, view: &View) -> bool {
     }
 }
 
-/// A step of this family, with the right side of its product if that is a weight.
+/// A step of this family, with the right side of its matmul if that is a weight.
 struct Sparse(Option<Arc<PackedMatrix>>);
 
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Box<dyn Prepared>> {
     let Op::AggregateMatMul { .. } = step.op else { return Ok(Box::new(Sparse(None))) };
-    let Machine { isa, team, .. } = loader.machine;
+    let Machine { isa, pool, .. } = loader.machine;
     let packed = loader.pack(program, &step.inputs[0], "", |Elements { bytes, offset, layout, .. }| {
         let source = MatrixSource { bytes, storage: Storage::F32, offset, layout: &layout, batch_axes: 0 };
-        let matrix = PackedMatrix::new(isa, &source, team).map_err(out_of_memory)?;
+        let matrix = PackedMatrix::new(isa, &source, pool).map_err(out_of_memory)?;
         let size = matrix.bytes();
         Ok((matrix, size))
     })?;

@@ -10,12 +10,12 @@ use frit_ir::{
 use rustc_hash::FxHashMap;
 
 use super::item::Item;
-use super::known::Known;
 use super::ops::{self, Importer};
-use super::pins::guards::OpenAxis;
-use super::pins::guesses::{Guesses, Site};
+use super::shape_inference::ShapeInference;
+use super::specialization::guards::OpenAxis;
+use super::specialization::guesses::{Guesses, Site};
 use super::syntax::{Attribute, Body, Function, Node, Opsets, Weight};
-use super::{CustomOperators, MAX_NESTING, Needs, OnnxModel, Pins, custom};
+use super::{CustomOperators, MAX_NESTING, Needs, OnnxModel, Specialization, custom};
 
 /// How many nodes the functions and unrolled loops of a model may add to those in its file.
 pub(super) const MAX_EXPANSION: usize = 500_000;
@@ -23,7 +23,7 @@ pub(super) const MAX_EXPANSION: usize = 500_000;
 /// What all the graphs of one import share.
 pub(super) struct Job<'m> {
     pub model: &'m OnnxModel,
-    pub pins: &'m Pins,
+    pub pins: &'m Specialization,
     pub custom: &'m CustomOperators,
     pub limits: &'m Limits,
     /// What would have let a failed node be imported.
@@ -88,7 +88,7 @@ impl Call<'_> {
 /// A graph that is being built, and the node that is being added to it.
 pub(crate) struct Context<'m> {
     pub graph: Graph,
-    pub(super) known: Known,
+    pub(super) known: ShapeInference,
     pub(super) job: &'m Job<'m>,
     pub(super) scope: Scope<'m>,
     pub(super) call: Call<'m>,
@@ -175,7 +175,7 @@ impl<'m> Context<'m> {
         graph.set_flexible_broadcast(job.pins.is_cautious);
         let (names, arguments, site) = Default::default();
         let scope = Scope { names, arguments, site, opsets: &job.model.opsets, depth: 0, in_loop: false, forks: 0 };
-        Self { graph, known: Known::new(job.pins.is_cautious), job, scope, call: Call::default() }
+        Self { graph, known: ShapeInference::new(job.pins.is_cautious), job, scope, call: Call::default() }
     }
 
     /// An empty scope for a graph attribute of the current node.

@@ -12,11 +12,11 @@ use rustc_hash::FxHashSet;
 use super::context::{Binding, Context, Job, MAX_EXPANSION};
 use super::form::Form;
 use super::item::Item;
-use super::known::Sources;
-use super::pins::guards::{Guards, OpenAxis};
-use super::pins::guesses::{Guesses, backtracking};
+use super::shape_inference::Sources;
+use super::specialization::guards::{Guards, OpenAxis};
+use super::specialization::guesses::{Guesses, backtracking};
 use super::syntax::Body;
-use super::{Axis, CustomOperators, Needs, OnnxModel, OnnxValue, Pin, PinAxes, Pins, Port, ValueType};
+use super::{Axis, AxisGuards, CustomOperators, Guard, Needs, OnnxModel, OnnxValue, Port, Specialization, ValueType};
 
 /// What an import comes to.
 #[derive(Debug)]
@@ -82,7 +82,7 @@ impl Imported {
 
 impl OnnxModel {
     /// Builds the model's graph for the inputs that fit `pins`. `limits` bound what is computed on the way.
-    pub fn import(&self, pins: &Pins, custom: &CustomOperators, limits: &Limits) -> Result<Import> {
+    pub fn import(&self, pins: &Specialization, custom: &CustomOperators, limits: &Limits) -> Result<Import> {
         self.check_operators(custom)?;
         let is_open = |port: &Port| !matches!(port.declared, ValueType::Tensor { shape: Some(_), .. });
         if self.inputs().iter().any(|port| is_open(port) && !pins.inputs.contains_key(&port.name)) {
@@ -111,26 +111,26 @@ impl OnnxModel {
             if !asked || self.all_lengths_are_known(pins) {
                 return Err(error);
             }
-            needs.axes = PinAxes::All;
+            needs.axes = AxisGuards::All;
         }
         Ok(Import::Needs(needs))
     }
 
-    fn all_lengths_are_known(&self, pins: &Pins) -> bool {
-        fn is_known(declared: &[Axis], pin: Option<&Pin>) -> bool {
+    fn all_lengths_are_known(&self, pins: &Specialization) -> bool {
+        fn is_known(declared: &[Axis], pin: Option<&Guard>) -> bool {
             let is_fixed = |axis: usize| matches!(declared.get(axis), Some(Axis::Fixed(_)));
             match pin {
                 None => (0..declared.len()).all(is_fixed),
-                Some(Pin::Axes(axes)) => axes.iter().enumerate().all(|(axis, pin)| pin.is_some() || is_fixed(axis)),
-                Some(Pin::Sequence(pins)) => pins.iter().all(|pin| is_known(&[], Some(pin))),
-                Some(Pin::Value(_) | Pin::Absent) => true,
+                Some(Guard::Axes(axes)) => axes.iter().enumerate().all(|(axis, pin)| pin.is_some() || is_fixed(axis)),
+                Some(Guard::Sequence(pins)) => pins.iter().all(|pin| is_known(&[], Some(pin))),
+                Some(Guard::Value(_) | Guard::Absent) => true,
             }
         }
         self.given_inputs(pins).all(|(_, port)| is_known(port.declared.axes(), pins.inputs.get(&port.name)))
     }
 
     /// The inputs that a run with these pins gives, each with its number among all inputs.
-    fn given_inputs(&self, pins: &Pins) -> impl Iterator<Item = (usize, &Port)> {
+    fn given_inputs(&self, pins: &Specialization) -> impl Iterator<Item = (usize, &Port)> {
         let all = self.inputs().iter().chain(&self.overridable).enumerate();
         all.filter(|(index, port)| *index < self.inputs().len() || pins.inputs.contains_key(&port.name))
     }
@@ -140,11 +140,11 @@ fn node_count(body: &Body) -> usize {
     body.nodes.iter().map(|node| 1 + node.bodies().map(node_count).sum::<usize>()).sum()
 }
 
-fn pins_values(pin: &Pin) -> bool {
+fn pins_values(pin: &Guard) -> bool {
     match pin {
-        Pin::Axes(_) => false,
-        Pin::Value(_) | Pin::Absent => true,
-        Pin::Sequence(pins) => pins.iter().all(pins_values),
+        Guard::Axes(_) => false,
+        Guard::Value(_) | Guard::Absent => true,
+        Guard::Sequence(pins) => pins.iter().all(pins_values),
     }
 }
 
@@ -192,17 +192,17 @@ fn import<'m>(job: &'m Job<'m>) -> Result<Imported> {
 }
 
 /// Adds the graph inputs that make up one of the model's.
-fn input(cx: &mut Context, name: &str, declared: &ValueType, pin: Option<&Pin>, sources: Sources) -> Result<Item> {
+fn input(cx: &mut Context, name: &str, declared: &ValueType, pin: Option<&Guard>, sources: Sources) -> Result<Item> {
     let dtype = declared.dtype()?;
     Ok(match (declared, pin) {
-        (ValueType::Optional(_), Some(Pin::Absent)) => {
+        (ValueType::Optional(_), Some(Guard::Absent)) => {
             Item::Optional { present: cx.graph.scalar(false)?, content: None }
         }
         (ValueType::Optional(inner), _) => {
             let content = Some(Box::new(input(cx, name, inner, pin, sources)?));
             Item::Optional { present: cx.graph.scalar(true)?, content }
         }
-        (_, Some(Pin::Sequence(pins))) if pins.len() == 2 && declared.key_dtype().is_some() => Item::Map {
+        (_, Some(Guard::Sequence(pins))) if pins.len() == 2 && declared.key_dtype().is_some() => Item::Map {
             keys: tensor_input(
                 cx,
                 &format!("{name}[0]"),
@@ -213,7 +213,7 @@ fn input(cx: &mut Context, name: &str, declared: &ValueType, pin: Option<&Pin>, 
             )?,
             values: tensor_input(cx, &format!("{name}[1]"), dtype, None, pins.last(), sources)?,
         },
-        (ValueType::Sequence(_), Some(Pin::Sequence(pins))) => {
+        (ValueType::Sequence(_), Some(Guard::Sequence(pins))) => {
             let tensor = |(index, pin)| tensor_input(cx, &format!("{name}[{index}]"), dtype, None, Some(pin), sources);
             Item::List(dtype, pins.iter().enumerate().map(tensor).collect::<Result<_>>()?)
         }
@@ -229,13 +229,13 @@ fn tensor_input(
     name: &str,
     dtype: DType,
     declared: Option<&[Axis]>,
-    pin: Option<&Pin>,
+    pin: Option<&Guard>,
     sources: Sources,
 ) -> Result<Value> {
     let pinned = match pin {
         None => vec![None; declared.map_or(0, <[Axis]>::len)],
-        Some(Pin::Axes(axes)) => axes.clone(),
-        Some(Pin::Value(tensor)) if tensor.dtype() == dtype => tensor.shape().iter().copied().map(Some).collect(),
+        Some(Guard::Axes(axes)) => axes.clone(),
+        Some(Guard::Value(tensor)) if tensor.dtype() == dtype => tensor.shape().iter().copied().map(Some).collect(),
         Some(_) => bail!(Input, "its pin does not fit a tensor of {dtype}"),
     };
     let axes = declared.map_or_else(|| vec![Axis::Unknown; pinned.len()], <[Axis]>::to_vec);
@@ -260,5 +260,5 @@ fn tensor_input(
     let value = cx.graph.input(name, TensorType { dtype, shape })?;
     cx.catch_up();
     cx.known.set_sources(value, sources);
-    if let Some(Pin::Value(tensor)) = pin { cx.graph.constant(tensor.clone()) } else { Ok(value) }
+    if let Some(Guard::Value(tensor)) = pin { cx.graph.constant(tensor.clone()) } else { Ok(value) }
 }

@@ -1,7 +1,7 @@
 //! The ONNX importer.
 //!
 //! [`OnnxModel`] is a loaded file. Importing it gives a [`Graph`](frit_ir::Graph) in which every rank is fixed and every
-//! length is symbolic, or says what it must first be told about the inputs: see [`Pins`].
+//! length is symbolic, or says what it must first be told about the inputs: see [`Specialization`].
 
 mod attributes;
 mod context;
@@ -9,14 +9,14 @@ mod custom;
 mod form;
 mod import;
 mod item;
-mod known;
 mod load;
 mod maps;
 mod ops;
 mod page;
-mod pins;
 mod proto;
+mod shape_inference;
 mod sizes;
+mod specialization;
 mod subgraph;
 mod support;
 mod syntax;
@@ -36,8 +36,8 @@ pub use self::custom::{AttributeValue, CustomKernel, CustomNode, CustomOperators
 pub use self::import::{Import, Imported};
 use self::load::ExternalData;
 pub use self::page::operator_page;
-pub use self::pins::guards::Search;
-pub use self::pins::{Needs, Pin, PinAxes, Pins};
+pub use self::specialization::guards::Search;
+pub use self::specialization::{AxisGuards, Guard, Needs, Specialization};
 use self::syntax::{Body, Function, OperatorName, Opsets};
 pub use self::tensor::{read_tensor, read_value, write_tensor, write_value};
 pub use self::types::{Axis, OnnxValue, Port, ValueType};
@@ -122,7 +122,7 @@ impl OnnxModel {
         &self.body.inputs
     }
 
-    /// The inputs that have an initializer. They are constants, unless [`Pins`] name them.
+    /// The inputs that have an initializer. They are constants, unless [`Specialization`] name them.
     pub fn overridable_inputs(&self) -> &[Port] {
         &self.overridable
     }

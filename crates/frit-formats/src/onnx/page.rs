@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use frit_ir::MAX_RANK;
 
 use super::context::MAX_EXPANSION;
-use super::pins::MAX_PINNED_ELEMENTS;
+use super::specialization::MAX_PINNED_ELEMENTS;
 use super::subgraph::MAX_UNROLLED;
 use super::subgraph::ranks::{MAX_FORKS, MAX_RANKS};
 use super::{MAX_NESTING, NEWEST_OPSET, ops};
@@ -38,7 +38,7 @@ A node with an attribute that Frit does not read is refused too, by that attribu
 | | |
 |---|---|
 | Computed on | `f16`, `bf16`, `f32`, `f64`, `bool`, and signed and unsigned integers of 8 to 64 bits |
-| Cast, moved and dequantised | The 8-bit and 4-bit floats, and integers of 4 and 2 bits |
+| Cast, moved and dequantized | The 8-bit and 4-bit floats, and integers of 4 and 2 bits |
 | Strings | UTF-8. Every device moves and compares them; operators that read their text run on the host |
 | Containers | Sequences of tensors, optionals, maps, sequences of maps with the same keys, and sparse initializers (which stay sparse in a product where that pays) |
 | Refused by name | Complex numbers, 6-bit floats, sparse inputs, and sequences of sequences |

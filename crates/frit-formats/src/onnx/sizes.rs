@@ -3,9 +3,9 @@
 use frit_ir::{DType, Dim, Error, MAX_RANK, Op, Result, Symbol, Tensor, Value, ensure, error};
 
 use super::context::Context;
-use super::known::{Element, Fact, Sources};
-use super::pins::MAX_PINNED_ELEMENTS;
-use super::{Axis, PinAxes, ValueType};
+use super::shape_inference::{Element, Fact, Sources};
+use super::specialization::MAX_PINNED_ELEMENTS;
+use super::{Axis, AxisGuards, ValueType};
 
 /// A length that is spelled with more symbols and operations than this gets a symbol of its own.
 const MAX_SPELLING: u32 = 40;
@@ -87,7 +87,7 @@ impl Context<'_> {
             needs.values.extend(inputs.iter().map(|port| port.name.clone()));
             // An input's own lengths come with its value, and may be the only ones that matter.
             if inputs.is_empty() {
-                needs.axes = PinAxes::All;
+                needs.axes = AxisGuards::All;
             }
         }
         unknown(role)

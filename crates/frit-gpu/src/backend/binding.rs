@@ -5,7 +5,7 @@ use std::ops::Range;
 use frit_ir::{Bytes, Context, Dim, Result, Signature, Sizes, byte_size, ensure};
 use rustc_hash::FxHashMap;
 
-use super::choice::{self, Selection, Verdict};
+use super::autotune::{self, Decision, Selection};
 use super::loaded::{Loaded, Method};
 use crate::driver::ALIGNMENT;
 use crate::kernels::Kernels;
@@ -17,8 +17,8 @@ const MOST_ELEMENTS: usize = i32::MAX as usize - (1 << 20);
 #[derive(Clone)]
 pub struct Dispatch {
     pub step: usize,
-    pub family: usize,
-    /// Its position among the family's launches.
+    pub unique: usize,
+    /// Its position among the unique step's launches.
     pub launch: usize,
     pub groups: usize,
     pub arguments: Vec<u32>,
@@ -30,16 +30,16 @@ pub enum Stage {
     /// These dispatches, in one recording.
     Device(Range<usize>),
     /// The dispatches of each candidate for one step, and what the fastest will be kept under.
-    Trial(Vec<Range<usize>>, Signature),
+    Autotune(Vec<Range<usize>>, Signature),
     /// This step, and why it has no kernel.
     Host(usize, String),
 }
 
-/// What the steps of one family do at a binding's sizes.
+/// What the steps of one unique step do at a binding's sizes.
 enum Work {
     Nothing,
     Dispatches(Vec<Dispatch>),
-    Trial(Vec<Vec<Dispatch>>, Signature),
+    Autotune(Vec<Vec<Dispatch>>, Signature),
     TooLarge,
 }
 
@@ -72,16 +72,16 @@ impl Binding {
         for (position, shape) in &binding.outputs {
             binding.bytes = binding.bytes.saturating_add(byte_size(program.outputs[*position].ty.dtype, shape)?);
         }
-        let mut works: Vec<Option<Work>> = loaded.families.iter().map(|_| None).collect();
+        let mut works: Vec<Option<Work>> = loaded.unique_steps.iter().map(|_| None).collect();
         for position in program.segments[segment].clone() {
             match &loaded.methods[position] {
                 Method::Host { reason, .. } => binding.stages.push(Stage::Host(position, reason.clone())),
-                &Method::Kernels(family) => {
-                    let work = match works[family].take() {
+                &Method::Kernels(unique) => {
+                    let work = match works[unique].take() {
                         Some(work) => work,
-                        None => binding.work(loaded, family, selection).context(|| program.steps[position].label())?,
+                        None => binding.work(loaded, unique, selection).context(|| program.steps[position].label())?,
                     };
-                    binding.add_step(position, works[family].insert(work));
+                    binding.add_step(position, works[unique].insert(work));
                 }
             }
         }
@@ -89,8 +89,8 @@ impl Binding {
     }
 
     /// Whether it times candidates, and so serves only one run.
-    pub fn has_trials(&self) -> bool {
-        self.stages.iter().any(|stage| matches!(stage, Stage::Trial(..)))
+    pub fn is_tuning(&self) -> bool {
+        self.stages.iter().any(|stage| matches!(stage, Stage::Autotune(..)))
     }
 
     fn plan(&mut self, loaded: &Loaded, segment: usize) -> Result<()> {
@@ -125,8 +125,8 @@ impl Binding {
             (Work::Nothing, _) => {}
             (Work::Dispatches(dispatches), Some(Stage::Device(earlier))) => earlier.end = append(dispatches).end,
             (Work::Dispatches(dispatches), _) => self.stages.push(Stage::Device(append(dispatches))),
-            (Work::Trial(candidates, key), _) => {
-                self.stages.push(Stage::Trial(candidates.iter().map(append).collect(), *key));
+            (Work::Autotune(candidates, key), _) => {
+                self.stages.push(Stage::Autotune(candidates.iter().map(append).collect(), *key));
             }
             (Work::TooLarge, _) => {
                 self.stages.push(Stage::Host(step, "a tensor is larger than a kernel can address".to_owned()));
@@ -134,10 +134,10 @@ impl Binding {
         }
     }
 
-    /// The steps of a family have the same views on buffers of the same sizes, so what is proved of one holds for all.
+    /// The steps of a unique step have the same views on buffers of the same sizes, so what is proved of one holds for all.
     fn work(&mut self, loaded: &Loaded, position: usize, selection: Selection) -> Result<Work> {
-        let (program, family) = (&loaded.program, &loaded.families[position]);
-        let step = &program.steps[family.steps[0]];
+        let (program, unique) = (&loaded.program, &loaded.unique_steps[position]);
+        let step = &program.steps[unique.steps[0]];
         let placements = step.views().map(|view| program.place(view, &self.sizes)).collect::<Result<Vec<_>>>()?;
         if placements[placements.len() - step.outputs.len()..].iter().all(|output| output.span.is_empty()) {
             return Ok(Work::Nothing);
@@ -153,7 +153,7 @@ impl Binding {
         }
 
         let (mut offered, mut candidates) = (Vec::new(), Vec::new());
-        for launches in choice::alternatives(&family.kernels, &self.sizes)? {
+        for launches in autotune::alternatives(&unique.kernels, &self.sizes)? {
             let dispatches = self.dispatches(loaded, position, &launches)?;
             if dispatches.iter().flat_map(|dispatch| &dispatch.scratch).all(|range| fits(range.len() / 4, 4)) {
                 offered.push(launches);
@@ -164,22 +164,22 @@ impl Binding {
             return Ok(Work::TooLarge);
         }
         self.candidates = self.candidates.max(candidates.len());
-        let verdict = choice::verdict(&loaded.gpu, selection, (family, step), &offered, &self.sizes)?;
-        if let Verdict::Take(index) = verdict {
+        let decision = autotune::decide(&loaded.gpu, selection, (unique, step), &offered, &self.sizes)?;
+        if let Decision::Take(index) = decision {
             candidates = vec![candidates.swap_remove(index)];
         }
         let scratch = candidates.iter().flatten().flat_map(|dispatch| &dispatch.scratch);
         self.scratch_bytes = scratch.map(|range| range.end).fold(self.scratch_bytes, usize::max);
-        Ok(match verdict {
-            Verdict::Take(_) => Work::Dispatches(candidates.swap_remove(0)),
-            Verdict::Time(key) => Work::Trial(candidates, key),
+        Ok(match decision {
+            Decision::Take(_) => Work::Dispatches(candidates.swap_remove(0)),
+            Decision::Time(key) => Work::Autotune(candidates, key),
         })
     }
 
-    /// These launches of a family, with room for the scratch buffers that they use.
-    fn dispatches(&self, loaded: &Loaded, family: usize, launches: &[usize]) -> Result<Vec<Dispatch>> {
-        let (sizes, mut dispatches, step) = (&self.sizes, Vec::new(), loaded.families[family].steps[0]);
-        let kernels: &Kernels = &loaded.families[family].kernels;
+    /// These launches of a unique step, with room for the scratch buffers that they use.
+    fn dispatches(&self, loaded: &Loaded, unique: usize, launches: &[usize]) -> Result<Vec<Dispatch>> {
+        let (sizes, mut dispatches, step) = (&self.sizes, Vec::new(), loaded.unique_steps[unique].steps[0]);
+        let kernels: &Kernels = &loaded.unique_steps[unique].kernels;
         let (mut scratch, mut end) = (vec![0..0; kernels.scratch.len()], 0usize);
         for &position in launches {
             let launch = &kernels.launches[position];
@@ -196,7 +196,7 @@ impl Binding {
             if groups > 0 {
                 dispatches.push(Dispatch {
                     step,
-                    family,
+                    unique,
                     launch: position,
                     groups,
                     arguments,

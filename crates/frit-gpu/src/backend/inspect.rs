@@ -82,7 +82,7 @@ fn describe(runner: &Runner, seconds: &[Option<f64>], depth: usize, report: &mut
     let (mut ran, mut sources, mut printed) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
     for binding in bindings {
         for dispatches in binding.dispatches.chunk_by(|a, b| a.step == b.step) {
-            let kernels = &loaded.families[dispatches[0].family].kernels;
+            let kernels = &loaded.unique_steps[dispatches[0].unique].kernels;
             let mut names: Vec<_> =
                 dispatches.iter().map(|dispatch| &kernels.launches[dispatch.launch].description[..]).collect();
             names.dedup();

@@ -8,7 +8,7 @@ use frit_compiler::{
 use frit_ir::{Limits, Result, Sizes, bail};
 use rustc_hash::FxHashSet;
 
-use super::family;
+use super::unique_steps;
 use crate::Capabilities;
 use crate::kernels::{Code, Options};
 use crate::lang::Kernel;
@@ -26,14 +26,14 @@ struct Sources(Vec<StepReport>);
 impl Listing {
     fn list(&self, program: Program, seen: &mut FxHashSet<Kernel>, sources: &mut Vec<StepReport>) -> Result<()> {
         let options = Options { wants_candidates: true, has_finite_filters: true };
-        for family in family::generate(&program, &self.capabilities, options)?.0 {
-            for launch in family.kernels.launches {
+        for unique in unique_steps::generate(&program, &self.capabilities, options)?.0 {
+            for launch in unique.kernels.launches {
                 let Code::Kernel(kernel) = launch.code else { continue };
                 let source = kernel.print(self.capabilities.language);
                 if !seen.insert(kernel) {
                     continue;
                 }
-                let report = program.steps[family.steps[0]].report(&Sizes::default(), Engine::Kernel, source);
+                let report = program.steps[unique.steps[0]].report(&Sizes::default(), Engine::Kernel, source);
                 sources
                     .push(StepReport { operation: format!("{} ({})", report.operation, launch.description), ..report });
             }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use frit_compiler::plan::Planner;
+use frit_compiler::plan::MemoryPlanner;
 use frit_compiler::{Executable, Program};
 use frit_ir::{Op, Result};
 
-use super::family::{self, Family};
+use super::unique_steps::{self, UniqueStep};
 use super::weights::{Loader, Uploaded};
 use super::{GpuBackend, Runner, Selection, parallel};
 use crate::kernels::Options;
@@ -15,7 +15,7 @@ use crate::{Capabilities, Function, Gpu};
 
 /// How a step runs.
 pub enum Method {
-    /// With the kernels of the family at this position.
+    /// With the kernels of the unique step at this position.
     Kernels(usize),
     /// On the host, on dense copies of its operands.
     Host {
@@ -30,8 +30,8 @@ pub struct Loaded {
     pub capabilities: Capabilities,
     pub selection: Selection,
     pub program: Program,
-    pub planner: Planner,
-    pub families: Vec<Family>,
+    pub planner: MemoryPlanner,
+    pub unique_steps: Vec<UniqueStep>,
     /// One for each step.
     pub methods: Vec<Method>,
     /// For each buffer, its elements if it is a weight.
@@ -49,14 +49,14 @@ impl Loaded {
 
         let make_kernels = |has_finite_filters| -> Result<_> {
             let options = Options { wants_candidates: selection != Selection::First, has_finite_filters };
-            let (mut families, members) = family::generate(&program, &capabilities, options)?;
+            let (mut unique_steps, members) = unique_steps::generate(&program, &capabilities, options)?;
             if selection == Selection::Fastest {
-                families.iter_mut().for_each(|family| family.drop_losers(&program, &gpu));
+                unique_steps.iter_mut().for_each(|unique| unique.drop_losers(&program, &gpu));
             }
             let generated = start.elapsed();
-            family::compile(&mut families, &gpu)?;
+            unique_steps::compile(&mut unique_steps, &gpu)?;
             tracing::debug!("kernels were generated after {generated:?}, and loaded after {:?}", start.elapsed());
-            Ok((families, members))
+            Ok((unique_steps, members))
         };
         let upload =
             || loader.upload(&program).inspect(|_| tracing::debug!("weights were sent after {:?}", start.elapsed()));
@@ -64,27 +64,27 @@ impl Loaded {
         let weights = weights?;
         let filters = program.steps.iter().filter(|step| matches!(step.op, Op::Conv { .. } | Op::ConvTranspose { .. }));
         let are_finite = filters.flat_map(|step| &weights[step.inputs[1].buffer.0]).all(|weight| weight.is_finite);
-        let (families, members) = if are_finite { kernels } else { make_kernels(false) }?;
-        let can_fault = families.iter().flat_map(|family| &family.functions).any(Function::can_fault);
+        let (unique_steps, members) = if are_finite { kernels } else { make_kernels(false) }?;
+        let can_fault = unique_steps.iter().flat_map(|unique| &unique.functions).any(Function::can_fault);
 
         let mut methods = Vec::new();
         for (step, member) in program.steps.iter_mut().zip(members) {
             methods.push(match member {
-                Ok(family) => Method::Kernels(family),
+                Ok(unique) => Method::Kernels(unique),
                 Err(reason) => {
                     let loaded = step.subprograms.drain(..).map(|inner| Self::new(inner, backend, loader));
                     Method::Host { reason, subprograms: loaded.collect::<Result<_>>()? }
                 }
             });
         }
-        let (planner, weight_bytes) = (Planner::new(&program), loader.bytes - bytes_before);
+        let (planner, weight_bytes) = (MemoryPlanner::new(&program), loader.bytes - bytes_before);
         Ok(Arc::new(Self {
             gpu,
             capabilities,
             selection,
             program,
             planner,
-            families,
+            unique_steps,
             methods,
             weights,
             weight_bytes,

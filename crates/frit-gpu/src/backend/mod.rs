@@ -1,24 +1,24 @@
 //! Runs programs on a GPU.
 //!
 //! Work is done at four rates. Loading uploads the weights, and generates and compiles every kernel. Binding, once for
-//! each set of sizes, plans the arena and works out the launches' parameters. Wiring joins those to the memory at hand,
+//! each set of sizes, plans the arena and works out the launches' parameters. BoundLaunches joins those to the memory at hand,
 //! and records them if they are used again. A run then replays the recording, and waits.
 
+mod autotune;
 mod binding;
-mod choice;
 mod control;
-mod epoch;
-mod family;
+mod generation;
 mod host;
 mod inspect;
+mod launches;
 mod listing;
 mod loaded;
 mod parallel;
 mod runner;
 mod target;
 mod tensor;
+mod unique_steps;
 mod weights;
-mod wiring;
 
 use std::sync::Arc;
 
@@ -26,8 +26,8 @@ use frit_compiler::{Backend, Executable, Precision, Program, Stored};
 use frit_ir::{Limits, Result, Tensor};
 
 use crate::{Capabilities, Gpu};
-pub use choice::Selection;
-pub use epoch::Epoch;
+pub use autotune::Selection;
+pub use generation::Generation;
 pub use listing::Listing;
 pub use runner::Runner;
 pub use tensor::DeviceTensor;

@@ -3,14 +3,14 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use frit_compiler::{Home, Inputs, Operand, Operands, Report, Stored};
+use frit_compiler::{Home, Inputs, Lru, Operand, Operands, Report, Stored};
 use frit_ir::{Context, DType, Limits, Result, Sizes, byte_size, ensure, error};
 
 use super::binding::{Binding, Stage};
 use super::host::Computed;
+use super::launches::{BOUND_LAUNCHES, BoundLaunches};
 use super::loaded::{Loaded, Method};
 use super::tensor::allocate_roomy;
-use super::wiring::{WIRINGS, Wiring};
 use super::{DeviceTensor, Selection};
 use crate::{Buffer, Faults, Gpu};
 
@@ -22,10 +22,10 @@ const MOST_BINDINGS: usize = 512;
 pub struct Runner {
     pub(super) loaded: Arc<Loaded>,
     pub(super) sizes: Sizes,
-    /// For each segment, the most recently used first.
-    pub(super) bindings: Vec<Vec<Binding>>,
+    /// For each segment, those of its latest sizes.
+    pub(super) bindings: Vec<Lru<Binding>>,
     /// The same.
-    pub(super) wirings: Vec<Vec<Wiring>>,
+    pub(super) launches: Vec<Lru<BoundLaunches>>,
     /// For each step, a runner for each of its subprograms.
     pub(super) children: Vec<Vec<Runner>>,
     /// While steps are timed, the seconds that each has taken.
@@ -55,8 +55,8 @@ impl Runner {
         });
         Self {
             sizes: Sizes::default(),
-            bindings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
-            wirings: loaded.program.segments.iter().map(|_| Vec::new()).collect(),
+            bindings: loaded.program.segments.iter().map(|_| Lru::default()).collect(),
+            launches: loaded.program.segments.iter().map(|_| Lru::default()).collect(),
             children: children.collect(),
             times: None,
             chunks: vec![Vec::new(); loaded.program.segments.len()],
@@ -74,7 +74,7 @@ impl Runner {
 
     /// The most candidates that any step has had, at the sizes that the session keeps.
     pub fn candidates(&self) -> usize {
-        let own = self.bindings.iter().flatten().map(|binding| binding.candidates);
+        let own = self.bindings.iter().flat_map(|bindings| bindings.iter()).map(|binding| binding.candidates);
         own.chain(self.children.iter().flatten().map(Self::candidates)).max().unwrap_or(0)
     }
 
@@ -142,7 +142,7 @@ impl Runner {
                 limits.check_time()?;
                 match self.bindings[segment][0].stages[stage] {
                     Stage::Device(ref dispatches) => self.run_dispatches(segment, stage, dispatches.clone())?,
-                    Stage::Trial(ref candidates, key) => self.run_trial(segment, candidates, key)?,
+                    Stage::Autotune(ref candidates, key) => self.autotune(segment, candidates, key)?,
                     Stage::Host(position, _) => {
                         self.wait()?;
                         let step = &loaded.program.steps[position];
@@ -156,14 +156,14 @@ impl Runner {
                 }
             }
             let binding = &mut self.bindings[segment][0];
-            if binding.has_trials() {
+            if binding.is_tuning() {
                 // The plan depends only on the sizes, so what is alive stays where it is.
                 let tried = binding.scratch_bytes;
                 *binding = Binding::new(loaded, segment, &binding.sizes, loaded.selection)?;
                 if binding.scratch_bytes < tried {
                     self.scratch.clear();
                 }
-                self.unwire();
+                self.unbind_launches();
             }
         }
         Ok(())
@@ -187,20 +187,17 @@ impl Runner {
         limits: &Limits,
     ) -> Result<()> {
         let bindings = &mut self.bindings[segment];
-        match bindings.iter().position(|binding| binding.sizes == self.sizes) {
-            Some(found) => bindings[..=found].rotate_right(1),
-            None => {
-                let mut binding = Binding::new(&self.loaded, segment, &self.sizes, self.loaded.selection)?;
-                // Some candidates need more scratch memory than the first, and are no reason to refuse a run.
-                let total = needed.saturating_add(binding.bytes).saturating_add(binding.scratch_bytes);
-                if binding.candidates > 1 && limits.memory.is_some_and(|limit| total > limit) {
-                    binding = Binding::new(&self.loaded, segment, &self.sizes, Selection::First)?;
-                }
-                bindings.truncate((BOUND_STEPS / (self.loaded.methods.len() + 1)).clamp(WIRINGS, MOST_BINDINGS) - 1);
-                bindings.insert(0, binding);
-                self.unwire_sizes(segment);
-                tracing::debug!("bound {}", self.sizes);
+        if bindings.touch(|binding| binding.sizes == self.sizes).is_none() {
+            let mut binding = Binding::new(&self.loaded, segment, &self.sizes, self.loaded.selection)?;
+            // Some candidates need more scratch memory than the first, and are no reason to refuse a run.
+            let total = needed.saturating_add(binding.bytes).saturating_add(binding.scratch_bytes);
+            if binding.candidates > 1 && limits.memory.is_some_and(|limit| total > limit) {
+                binding = Binding::new(&self.loaded, segment, &self.sizes, Selection::First)?;
             }
+            bindings
+                .insert(binding, (BOUND_STEPS / (self.loaded.methods.len() + 1)).clamp(BOUND_LAUNCHES, MOST_BINDINGS));
+            self.unbind_sizes(segment);
+            tracing::debug!("bound {}", self.sizes);
         }
         let (binding, program) = (&self.bindings[segment][0], &self.loaded.program);
         *needed = needed.saturating_add(binding.bytes);
@@ -220,12 +217,12 @@ impl Runner {
         {
             self.grow(segment)?;
         }
-        self.wire(segment)
+        self.bind_launches(segment)
     }
 
     fn grow(&mut self, segment: usize) -> Result<()> {
-        // Wirings would keep the old memory alive beside the new.
-        self.unwire();
+        // Bound launches would keep the old memory alive beside the new.
+        self.unbind_launches();
         let binding = &self.bindings[segment][0];
         for (buffers, sizes) in
             [(&mut self.chunks[segment], &binding.pieces[..]), (&mut self.scratch, &[binding.scratch_bytes])]
@@ -290,7 +287,7 @@ impl frit_compiler::Runner for Runner {
                 }
                 Operand::Host(tensor) => {
                     if self.staged_inputs[position].write(tensor)? {
-                        self.unwire();
+                        self.unbind_launches();
                     }
                 }
             }

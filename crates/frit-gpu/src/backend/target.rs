@@ -44,8 +44,8 @@ macro_rules! target {
             }
 
             fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
-                let is_product = matches!(op, Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
-                is_product || dtype == DType::F32 && takes_epilogue(op)
+                let is_gemm = matches!(op, Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
+                is_gemm || dtype == DType::F32 && takes_epilogue(op)
             }
 
             fn runs_as_epilogue(&self, expr: &Expr) -> bool {

@@ -3,7 +3,7 @@
 use frit_compiler::TensorRef;
 use frit_ir::{DType, Limits, Result, Tensor, byte_size, ensure};
 
-use super::Epoch;
+use super::Generation;
 use crate::{Buffer, Gpu};
 
 /// A dense tensor in a GPU's memory. It keeps that memory when it is given a smaller shape.
@@ -13,20 +13,32 @@ pub struct DeviceTensor {
     allocation: Buffer,
     /// The start of the allocation.
     elements: Buffer,
-    epoch: Epoch,
+    generation: Generation,
 }
 
 impl DeviceTensor {
     /// A tensor of zeros.
     pub fn zeros(gpu: &Gpu, dtype: DType, shape: &[usize]) -> Result<Self> {
         let allocation = gpu.allocate(byte_size(dtype, shape)?)?;
-        Ok(Self { dtype, shape: shape.to_vec(), elements: allocation.clone(), allocation, epoch: Epoch::default() })
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            elements: allocation.clone(),
+            allocation,
+            generation: Generation::default(),
+        })
     }
 
     /// A tensor in `buffer`, which it must fill.
     pub fn in_buffer(buffer: Buffer, dtype: DType, shape: &[usize]) -> Result<Self> {
         ensure!(byte_size(dtype, shape)? == buffer.bytes(), Internal, "a tensor does not fill its buffer");
-        Ok(Self { dtype, shape: shape.to_vec(), elements: buffer.clone(), allocation: buffer, epoch: Epoch::default() })
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            elements: buffer.clone(),
+            allocation: buffer,
+            generation: Generation::default(),
+        })
     }
 
     /// The type of its elements.
@@ -45,8 +57,8 @@ impl DeviceTensor {
     }
 
     /// What tells later whether it still has this type and shape, and so this memory.
-    pub fn epoch(&self) -> Epoch {
-        self.epoch.clone()
+    pub fn generation(&self) -> Generation {
+        self.generation.clone()
     }
 
     /// The bytes that it holds, which may be more than its elements take.
@@ -58,7 +70,7 @@ impl DeviceTensor {
     pub fn reset(&mut self, dtype: DType, shape: &[usize]) -> Result<bool> {
         let bytes = byte_size(dtype, shape)?;
         if (dtype, shape) != (self.dtype, &self.shape[..]) {
-            self.epoch.end();
+            self.generation.end();
         }
         let moves = bytes > self.capacity();
         if moves {

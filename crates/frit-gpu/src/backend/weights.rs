@@ -1,9 +1,9 @@
 //! Computes weights on the host and uploads them, a few at a time, and shares them between the programs of one model.
 
 use std::ops::BitAnd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 
-use frit_compiler::{Backend, Home, Options, Program, Weight, compile};
+use frit_compiler::{Backend, Home, Options, Program, Weight, WeightStore, compile};
 use frit_ir::{Context, DType, Graph, Limits, Result, Sizes, Tensor, TensorType, byte_size};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -26,7 +26,7 @@ pub struct Uploaded {
 /// What has been uploaded, for as long as some program holds it.
 pub struct Store {
     host: Box<dyn Backend>,
-    uploaded: Mutex<FxHashMap<Key, Weak<Uploaded>>>,
+    uploaded: WeightStore<Key, Uploaded>,
 }
 
 /// The loading of one program and its subprograms.
@@ -41,15 +41,11 @@ pub struct Loader<'a> {
 
 impl Store {
     pub fn new(host: Box<dyn Backend>) -> Self {
-        Self { host, uploaded: Mutex::default() }
-    }
-
-    fn uploaded(&self) -> MutexGuard<'_, FxHashMap<Key, Weak<Uploaded>>> {
-        self.uploaded.lock().unwrap_or_else(PoisonError::into_inner)
+        Self { host, uploaded: WeightStore::default() }
     }
 
     pub fn loader<'a>(&'a self, gpu: &'a Gpu, limits: &'a Limits) -> Loader<'a> {
-        self.uploaded().retain(|_, buffer| buffer.strong_count() > 0);
+        self.uploaded.prune();
         Loader { store: self, gpu, limits, counted: FxHashSet::default(), bytes: 0 }
     }
 }
@@ -83,15 +79,14 @@ impl Loader<'_> {
 
     fn upload_one(&self, key: &Key) -> Result<Arc<Uploaded>> {
         self.limits.check_time()?;
-        if let Some(known) = self.store.uploaded().get(key).and_then(Weak::upgrade) {
-            return Ok(known);
-        }
-        let (weight, dtype) = key;
-        let tensor = self.compute(weight, *dtype).context(|| "a constant")?;
-        let buffer = Arc::new(Uploaded { buffer: self.gpu.upload(tensor.bytes())?, is_finite: is_finite(&tensor) });
-        weight.sources().for_each(Tensor::release);
-        self.store.uploaded().insert(key.clone(), Arc::downgrade(&buffer));
-        Ok(buffer)
+        let upload = || {
+            let (weight, dtype) = key;
+            let tensor = self.compute(weight, *dtype).context(|| "a constant")?;
+            let uploaded = Uploaded { buffer: self.gpu.upload(tensor.bytes())?, is_finite: is_finite(&tensor) };
+            weight.sources().for_each(Tensor::release);
+            Ok((Arc::new(uploaded), tensor.bytes().len()))
+        };
+        self.store.uploaded.get_or_make(key.clone(), upload).map(|(uploaded, _)| uploaded)
     }
 
     fn compute(&self, weight: &Weight, dtype: DType) -> Result<Tensor> {

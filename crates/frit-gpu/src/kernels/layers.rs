@@ -1,27 +1,27 @@
-//! Products by small weights, one after another, in one kernel.
+//! Matmuls by small weights, one after another, in one kernel.
 //!
-//! A group keeps a few rows in shared memory through all the layers. Each thread has a slice of the depth of a few
+//! A workgroup keeps a few rows in shared memory through all the layers. Each thread has a slice of K of a few
 //! columns, and holds those weights in registers, where the next layer's arrive while it works. Reading the weights is
-//! then all that a layer costs. Every group reads all of them, so many rows take a product for each layer instead.
+//! then all that a layer costs. Every group reads all of them, so many rows take a matmul for each layer instead.
 
 use frit_compiler::{Epilogue, Step, View};
 use frit_ir::{DType, Dim, Expr, Layer, Op, Result, TensorType};
 
 use super::context::Context;
 use super::operand::Operand;
-use super::{Lowering, THREADS, dividing, product};
+use super::{Lowering, THREADS, dividing, gemm};
 use crate::lang::{Memory, Value};
 
 /// The most rows that stay on chip.
 const MOST_ROWS: usize = 512;
 
-/// The most elements of a weight. A larger one takes a processor longer to read than a launch does to start.
+/// The most elements of a weight. A larger one takes an SM longer to read than a launch does to start.
 const MOST_WEIGHTS: usize = 32 << 10;
 
 /// The most words of a weight that a thread holds. It has two layers' at once.
 const MOST_WORDS: usize = 64;
 
-/// The most slices of the depth. One thread adds up their sums.
+/// The most slices of K. One thread adds up their sums.
 const MOST_SLICES: usize = 32;
 
 /// Whether a product of these types can be one of the layers.
@@ -31,7 +31,7 @@ pub fn suits(left: &TensorType, weight: &TensorType) -> bool {
     left.dtype == DType::F32 && are_few && depth * width <= MOST_WEIGHTS
 }
 
-/// One of the step's layers, and how a group shares its weights.
+/// One of the step's layers, and how a workgroup shares its weights.
 struct Stack<'a> {
     layer: &'a Layer,
     weights: &'a View,
@@ -47,7 +47,7 @@ struct Stack<'a> {
     slice: usize,
 }
 
-/// What a group works with.
+/// What a workgroup works with.
 struct Group<'a, 'k> {
     cx: &'a Context<'k>,
     first_row: Value<'k>,
@@ -70,7 +70,7 @@ pub fn layers(l: &mut Lowering<'_>, layers: &[Layer]) -> Result<()> {
     let has_room =
         inputs.len() + 2 <= capabilities.buffers && stacks.iter().all(|stack| stack.words() <= 2 * MOST_WORDS);
     let Some(most) = fitting.filter(|_| has_room) else { return separately(l, &stacks) };
-    l.choose(rows, capabilities.processors.min(MOST_ROWS), |l, are_few| match are_few {
+    l.choose(rows, capabilities.multiprocessors.min(MOST_ROWS), |l, are_few| match are_few {
         true => together(l, &stacks, 1, [pitch, sums]),
         false => l.choose(rows, MOST_ROWS, |l, fit| match fit {
             true => together(l, &stacks, most, [pitch, sums]),
@@ -179,7 +179,7 @@ fn together(l: &mut Lowering<'_>, stacks: &[Stack<'_>], rows: usize, [pitch, sum
 }
 
 impl<'k> Group<'_, 'k> {
-    /// This thread's elements of rows of this width: whether it has one, the row in the group, and the column.
+    /// This thread's elements of rows of this width: whether it has one, the row in the workgroup, and the column.
     fn elements(&self, width: usize) -> Vec<(Value<'k>, Value<'k>, Value<'k>)> {
         let (k, count) = (self.cx.k, self.rows * width);
         let element = |start: usize| {
@@ -190,7 +190,7 @@ impl<'k> Group<'_, 'k> {
         (0..count).step_by(THREADS).map(element).collect()
     }
 
-    /// Which row of the tensor a row of the group is. Those past the last repeat it.
+    /// Which row of the tensor a row of the workgroup is. Those past the last repeat it.
     fn real_row(&self, row: Value<'k>) -> Value<'k> {
         (self.first_row + row).min(self.cx.size(&(&self.cx.lowering.step.inputs[0].shape[0] - Dim::ONE)))
     }
@@ -218,7 +218,7 @@ impl<'k> Group<'_, 'k> {
         k.barrier();
     }
 
-    /// Leaves the products over this thread's slice in `sums`.
+    /// Leaves the matmuls over this thread's slice in `sums`.
     fn multiply(&self, stack: &Stack<'_>, weights: &[Value<'k>]) {
         let (k, (slice, run)) = (self.cx.k, stack.place(self.cx));
         let (deep, broad) = (dividing(&stack.slice.into(), 4), stack.lanes.min(4));
@@ -246,7 +246,7 @@ impl<'k> Group<'_, 'k> {
     }
 }
 
-/// A product for each repeat of each layer, with the rows between them in scratch memory.
+/// A matmul for each repeat of each layer, with the rows between them in scratch memory.
 fn separately(l: &mut Lowering<'_>, stacks: &[Stack<'_>]) -> Result<()> {
     let mut left = l.step.inputs[0].clone();
     for (at, stack) in stacks.iter().enumerate() {
@@ -268,7 +268,7 @@ fn separately(l: &mut Lowering<'_>, stacks: &[Stack<'_>]) -> Result<()> {
             })?;
             let step = Step::new(Op::MatMul, vec![left, matrix(stack.weights)], vec![result.clone()]);
             left = result.clone();
-            l.part(&Step { epilogue: Some(Epilogue { expr, operands }), ..step }, product::matmul)?;
+            l.part(&Step { epilogue: Some(Epilogue { expr, operands }), ..step }, gemm::matmul)?;
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Offers a vendor's library as further candidates for a large matrix product.
+//! Offers a vendor's library as further candidates for a large matmul.
 //!
 //! The library adds a bias and a residual. Any other epilogue follows as a map.
 
@@ -6,7 +6,7 @@ use frit_compiler::{BufferId, View};
 use frit_ir::{Binary, DType, Dim, Expr, Instr, Reg, Result, ensure, error};
 
 use super::{Code, Lowering, is_multiple, map, stretched};
-use crate::library::LibraryProduct;
+use crate::library::LibraryGemm;
 
 /// How many of the library's suggestions are timed.
 const SUGGESTIONS: usize = 3;
@@ -15,7 +15,7 @@ const SUGGESTIONS: usize = 3;
 pub fn or_generated(l: &mut Lowering<'_>, generated: impl Fn(&mut Lowering<'_>) -> Result<()>) -> Result<()> {
     let (left, output) = (&l.step.inputs[0], &l.step.outputs[0]);
     let work = Dim::product(&output.shape) * &left.shape[left.rank() - 1];
-    let Some(least) = l.capabilities.library_products.filter(|&least| !work.is_at_most(&least.into())) else {
+    let Some(least) = l.capabilities.library_gemms.filter(|&least| !work.is_at_most(&least.into())) else {
         return generated(l);
     };
     l.candidates(1 + SUGGESTIONS, |l, index| match index.checked_sub(1) {
@@ -53,10 +53,10 @@ impl Matrices {
 }
 
 fn is_aligned(l: &Lowering<'_>, view: &View, elements: &Dim) -> bool {
-    Dim::ZERO.is_at_most(elements) && is_multiple(elements, LibraryProduct::ALIGNMENT / l.storage(view).size())
+    Dim::ZERO.is_at_most(elements) && is_multiple(elements, LibraryGemm::ALIGNMENT / l.storage(view).size())
 }
 
-/// What the library adds to a product.
+/// What the library adds to a matmul.
 #[derive(Default)]
 struct Addends {
     /// A row.
@@ -122,7 +122,7 @@ fn product(l: &mut Lowering<'_>, rank: usize) -> Result<()> {
         }
         bias => bias,
     };
-    let kind = LibraryProduct {
+    let kind = LibraryGemm {
         factors,
         result: dtype,
         rounds_to_tf32: factors == DType::F32 && l.matrix_type() == Some(DType::F32),
@@ -132,7 +132,7 @@ fn product(l: &mut Lowering<'_>, rank: usize) -> Result<()> {
         has_residual: addends.residual.is_some(),
         rank,
     };
-    let workspace = l.scratch(DType::U32, &[(LibraryProduct::WORKSPACE_BYTES / 4).into()]).buffer;
+    let workspace = l.scratch(DType::U32, &[(LibraryGemm::WORKSPACE_BYTES / 4).into()]).buffer;
     let residual = addends.residual.as_ref().unwrap_or(&result);
     let (bias, bias_offset) = bias.map_or((result.buffer, Dim::ZERO), |bias| (bias.buffer, bias.offset));
     let (batch, last) = (&output.shape[..output.rank() - 2], output.rank() - 1);

@@ -9,7 +9,7 @@ use super::Lowering;
 pub fn map(l: &mut Lowering<'_>, expr: &Expr, inputs: &[View], output: &View) -> Result<()> {
     let mut views = inputs.to_vec();
     views.push(output.clone());
-    // Neighbouring threads write neighbours in memory.
+    // Neighboring threads write neighbors in memory.
     let mut order: Vec<_> = (0..output.rank()).filter(|&axis| output.shape[axis] != 1).collect();
     order.sort_by_key(|&axis| output.strides[axis] == 1);
     let mut views: Vec<_> = views.iter().map(|view| view.transpose(&order)).collect();

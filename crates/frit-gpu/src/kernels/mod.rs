@@ -10,22 +10,22 @@
 mod attention;
 mod cache_update;
 mod context;
+mod gemm;
+mod im2col;
 mod indexing;
 mod layers;
 mod library;
 mod map;
 mod operand;
-mod product;
+mod pipeline;
 mod quantized;
 mod ranking;
 mod reducer;
-mod ring;
 mod rows;
 mod scan;
 mod sparse;
 mod team;
 mod tile;
-mod unfold;
 mod user;
 mod windows;
 
@@ -34,19 +34,19 @@ use frit_ir::{DType, Dim, ErrorKind, Op, Result, TensorType, bail};
 
 use crate::Capabilities;
 use crate::lang::{Builder, Kernel, Value};
-use crate::library::LibraryProduct;
+use crate::library::LibraryGemm;
 use crate::user::General;
 use context::Context;
 pub use layers::suits as suits_layers;
 
-/// The threads in a group, unless a template has its reasons.
+/// The threads in a workgroup, unless a template has its reasons.
 const THREADS: usize = 256;
 
 /// What a launch runs.
 #[derive(Hash)]
 pub enum Code {
     Kernel(Kernel),
-    Library(LibraryProduct),
+    Library(LibraryGemm),
 }
 
 /// One launch, at any sizes.
@@ -132,7 +132,7 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::SegmentReduce(kind) => sparse::segment_reduce(l, *kind),
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
-        Op::MatMul => library::or_generated(l, product::matmul),
+        Op::MatMul => library::or_generated(l, gemm::matmul),
         Op::QuantizedMatMul(format) => quantized::matmul(l, format),
         Op::Dequantize(format) => quantized::dequantize(l, format),
         Op::Layers(stacks) => layers::layers(l, stacks),
@@ -149,7 +149,7 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
 }
 
 impl Lowering<'_> {
-    /// Adds a launch. `write` writes the kernel, and gives its number of groups.
+    /// Adds a launch. `write` writes the kernel, and gives its number of workgroups.
     fn launch(&mut self, description: &str, threads: usize, write: impl FnOnce(&Context<'_>) -> Dim) -> Result<()> {
         let builder = Builder::unchecked(threads);
         let context = Context::new(&builder, self);

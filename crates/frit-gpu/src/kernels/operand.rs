@@ -12,7 +12,7 @@ use crate::lang::{Memory, Value};
 /// An element of a view: for some runs of axes, the row-major position in each. Other axes are at zero.
 pub type Position<'a, 'k> = &'a [(Range<usize>, Value<'k>)];
 
-/// A view in a kernel. Each access takes `lanes` neighbours along one axis, from a position that is a multiple of that.
+/// A view in a kernel. Each access takes `lanes` neighbors along one axis, from a position that is a multiple of that.
 pub struct Operand<'a, 'k> {
     cx: &'a Context<'k>,
     pub view: View,

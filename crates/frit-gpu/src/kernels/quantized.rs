@@ -11,7 +11,7 @@ use frit_ir::{DType, Dim, Op, Result, ensure};
 use super::context::Context;
 use super::operand::Operand;
 use super::team::Teams;
-use super::{Lowering, THREADS, dividing, library, product};
+use super::{Lowering, THREADS, dividing, gemm, library};
 use crate::lang::{Memory, Value};
 
 /// Up to this many rows, decoding the weights for each costs less than writing them out once.
@@ -44,7 +44,7 @@ fn gemv(l: &mut Lowering<'_>, format: &'static QuantFormat, rows: &Dim) -> Resul
     let lanes = dividing(n, 2);
     let grid = [&n.div_floor(lanes), rows];
     let count = Dim::product(grid);
-    let teams = Teams::new(&count, &depth.div_floor(GROUP_UNIT), true, l.capabilities.processors);
+    let teams = Teams::new(&count, &depth.div_floor(GROUP_UNIT), true, l.capabilities.multiprocessors);
     l.launch(&format!("{format} matrix-vector, {} threads for each sum", teams.size), THREADS, |cx| {
         let (k, team) = (cx.k, teams.join(cx, &count));
         let [columns, row] = cx.split(team.row, grid);
@@ -76,7 +76,7 @@ fn gemm(l: &mut Lowering<'_>, format: &'static QuantFormat) -> Result<()> {
         cx.operand(&decoded, GROUP_UNIT).write_flat(at, &weights);
     })?;
     let plain = Step::new(Op::MatMul, vec![a.clone(), decoded.transpose(&order)], step.outputs.clone());
-    l.finish_as(&Step { epilogue: step.epilogue.clone(), ..plain }, |l| library::or_generated(l, product::matmul))
+    l.finish_as(&Step { epilogue: step.epilogue.clone(), ..plain }, |l| library::or_generated(l, gemm::matmul))
 }
 
 /// A dense tensor of quantized weights in a kernel.

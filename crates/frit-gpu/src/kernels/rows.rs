@@ -1,4 +1,4 @@
-//! Reductions, normalisation and softmax. The axes that they span count as a row, and a team of threads takes each.
+//! Reductions, normalization and softmax. The axes that they span count as a row, and a team of threads takes each.
 //!
 //! A few long rows would leave the device idle, so they are cut into parts with a team for each. The same template then
 //! writes several launches: each takes the earlier folds from memory, and does the next one for its own part.
@@ -83,7 +83,7 @@ fn launch(
     (axes, folds): (&[usize], &[&[DType]]),
     write: impl for<'a, 'k> Fn(&Row<'a, 'k>),
 ) -> Result<()> {
-    let (x, processors) = (&l.step.inputs[0], l.capabilities.processors);
+    let (x, multiprocessors) = (&l.step.inputs[0], l.capabilities.multiprocessors);
     let mut order: Vec<_> = (0..x.rank()).collect();
     order.sort_by_key(|axis| (axes.contains(axis), x.strides[*axis] == 1));
     let is_reduced = l.step.outputs[0].shape != x.shape;
@@ -91,11 +91,11 @@ fn launch(
     let (count, length) = (Dim::product(&x.shape[..split]), Dim::product(&x.shape[split..]));
     let is_across = x.strides[..split].last().is_some_and(|stride| *stride == 1);
     let lanes = if is_across || axes.is_empty() { 1 } else { l.row_lanes(&x) };
-    let teams = Teams::new(&count, &length.div_floor(lanes), !is_across, processors);
+    let teams = Teams::new(&count, &length.div_floor(lanes), !is_across, multiprocessors);
     let rows = Rows { name, x, split, order, count, length, lanes, is_reduced };
 
     let stride = teams.size * lanes;
-    let to_fill = Dim::from(4 * processors * THREADS / teams.size).div_floor(rows.count.maximum(1));
+    let to_fill = Dim::from(4 * multiprocessors * THREADS / teams.size).div_floor(rows.count.maximum(1));
     let wanted = to_fill.minimum(rows.length.div_floor(stride * LEAST_STEPS));
     l.choose(&wanted, LEAST_PARTS - 1, |l, is_whole| {
         if is_whole {

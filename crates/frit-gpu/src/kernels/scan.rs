@@ -35,7 +35,7 @@ pub fn scan(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View, axis
     })
 }
 
-/// A group takes each block of a line. One pass finds the blocks' totals, and the next starts each from those before it.
+/// A workgroup takes each block of a line. One pass finds the blocks' totals, and the next starts each from those before it.
 fn in_blocks(l: &mut Lowering<'_>, kind: Reduction, x: &View, output: &View) -> Result<()> {
     let reducer = Reducer::new(kind, x.dtype);
     let (last, dtype, function) = (x.rank() - 1, reducer.dtype(), kind.binary());

@@ -1,4 +1,4 @@
-//! Threads that work on one row together, and combine their results.
+//! A team is the threads of a workgroup that reduce one row together, by shuffles or through shared memory.
 
 use std::cell::RefCell;
 
@@ -70,20 +70,20 @@ impl<'a, 'k> Exchange<'a, 'k> {
     }
 }
 
-/// How rows are shared out. Neighbouring threads should read neighbours in memory.
+/// How rows are shared out. Neighboring threads should read neighbors in memory.
 #[derive(Clone, Copy)]
 pub struct Teams {
     /// The threads for each row.
     pub size: usize,
-    /// Whether neighbouring threads are in one team, or else in neighbouring teams.
+    /// Whether neighboring threads are in one team, or else in neighboring teams.
     pub are_adjacent: bool,
 }
 
 impl Teams {
-    /// Teams for `rows` rows of `steps` accesses each, on a device with this many processors.
-    pub fn new(rows: &Dim, steps: &Dim, are_adjacent: bool, processors: usize) -> Self {
+    /// Teams for `rows` rows of `steps` accesses each, on a device with this many SMs.
+    pub fn new(rows: &Dim, steps: &Dim, are_adjacent: bool, multiprocessors: usize) -> Self {
         let (rows, length) = (rows.as_usize(), steps.as_usize().unwrap_or(256).max(1));
-        let to_fill_the_device = rows.map_or(8, |rows| (2 * processors * THREADS).div_ceil(rows.max(1)));
+        let to_fill_the_device = rows.map_or(8, |rows| (2 * multiprocessors * THREADS).div_ceil(rows.max(1)));
         let (wanted, most) = match are_adjacent {
             true => (length.div_ceil(4).max(to_fill_the_device.max(WARP).min(length)), THREADS),
             false => (to_fill_the_device.min(length.div_ceil(4)), THREADS / rows.map_or(16, |rows| rows.clamp(1, 16))),
@@ -91,7 +91,7 @@ impl Teams {
         Self { size: wanted.min(1 << most.ilog2()).next_power_of_two(), are_adjacent }
     }
 
-    /// The number of groups for `rows` rows.
+    /// The number of workgroups for `rows` rows.
     pub fn groups(self, rows: &Dim) -> Dim {
         rows.div_ceil(THREADS / self.size)
     }

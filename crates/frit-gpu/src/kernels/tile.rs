@@ -1,4 +1,4 @@
-//! What tiled products are made of: their factors, tiles of those in shared memory, and a block of sums in registers.
+//! What tiled matmuls are made of: their factors, tiles of those in shared memory, and a block of sums in registers.
 
 use std::ops::Range;
 
@@ -11,10 +11,10 @@ use super::windows::Sliding;
 use super::{Lowering, dividing};
 use crate::lang::{Builder, Memory, Value};
 
-/// One side of a product: for each batch, lines (the rows or the columns of the result) that run along the depth.
+/// One side of a matmul: for each batch, lines (the rows or the columns of the result) that run along K.
 #[derive(Clone)]
 pub struct Factor {
-    /// The axes of the batch, of the lines, and then of the depth. With a window, `[images, space.., batch, channels]`.
+    /// The axes of the batch, of the lines, and then of K. With a window, `[images, space.., batch, channels]`.
     pub view: View,
     /// The axes of the lines.
     pub line_axes: Range<usize>,
@@ -39,7 +39,7 @@ impl Factor {
         self.window.as_ref().map_or_else(|| Dim::product(&self.view.shape[self.line_axes.clone()]), Sliding::pixels)
     }
 
-    /// Whether neighbours in memory are neighbours in depth, rather than in neighbouring lines.
+    /// Whether neighbors in memory are neighbors in depth, rather than in neighboring lines.
     pub fn runs_along_depth(&self) -> bool {
         self.view.strides[self.view.rank() - 1] == 1 || self.view.strides[self.line_axes.end - 1] != 1
     }
@@ -73,7 +73,7 @@ pub fn pitch(lines: usize) -> usize {
     lines + 4
 }
 
-/// Copies tiles of a factor to shared memory, where each depth's lines are neighbours.
+/// Copies tiles of a factor to shared memory, where each depth's lines are neighbors.
 pub struct Stage<'a, 'k> {
     cx: &'a Context<'k>,
     factor: &'a Factor,
@@ -92,7 +92,7 @@ impl<'a, 'k> Stage<'a, 'k> {
         Self { cx, factor, operand: cx.operand_along(&factor.view, axis, lanes), lines, depth }
     }
 
-    /// The line and the depth in the tile of each of this thread's accesses.
+    /// The line and K in the tile of each of this thread's accesses.
     fn places(&self) -> impl Iterator<Item = (Value<'k>, Value<'k>)> {
         let (k, lanes, along_depth) = (self.cx.k, self.operand.lanes, self.factor.runs_along_depth());
         let run = if along_depth { self.depth } else { self.lines };
@@ -154,7 +154,7 @@ impl<'k> Share<'k> {
         self.own.min(4)
     }
 
-    /// Which line of the tile this thread's line `own` is. Runs take turns, so a subgroup reads neighbours.
+    /// Which line of the tile this thread's line `own` is. Runs take turns, so a subgroup reads neighbors.
     pub fn line(self, own: usize) -> Value<'k> {
         self.thread * self.run() + (own / self.run() * (self.lines / self.own * self.run()) + own % self.run())
     }
@@ -178,7 +178,7 @@ pub fn multiply<'k>(sums: &mut [Value<'k>], shares: [Share<'k>; 2], tiles: [(Mem
 }
 
 impl Lowering<'_> {
-    /// Whether this many elements of a four-byte type fit in a group's shared memory.
+    /// Whether this many elements of a four-byte type fit in a workgroup's shared memory.
     pub fn can_share(&self, elements: usize) -> bool {
         elements * DType::F32.size() <= self.capabilities.shared_bytes
     }

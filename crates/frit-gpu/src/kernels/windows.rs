@@ -6,11 +6,11 @@ use frit_compiler::View;
 use frit_ir::{DType, Dim, Reduction, Result, Window, ensure};
 
 use super::context::Context;
-use super::product::Product;
+use super::gemm::Gemm;
+use super::im2col::Im2col;
 use super::reducer::Reducer;
 use super::team::Exchange;
 use super::tile::Factor;
-use super::unfold::Unfolding;
 use super::{Lowering, THREADS, wide};
 use crate::lang::Value;
 
@@ -225,14 +225,14 @@ pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_tran
 
 fn implicit_gemm(l: &mut Lowering<'_>, sliding: &Sliding, groups: usize) -> Result<()> {
     let (x, w, last) = (&l.step.inputs[0], &l.step.inputs[1], l.step.inputs[0].rank() - 1);
-    let Some(unfolding) = Unfolding::of(l, &sliding.window).filter(|_| groups == 1 && !sliding.is_transposed) else {
+    let Some(im2col) = Im2col::of(l, &sliding.window).filter(|_| groups == 1 && !sliding.is_transposed) else {
         return as_product(l, [x, w], sliding.clone(), groups);
     };
     l.candidates(2, |l, index| {
         if index == 1 {
             return as_product(l, [x, w], sliding.clone(), groups);
         }
-        let ([x, w], window) = unfolding.lower(l)?;
+        let ([x, w], window) = im2col.lower(l)?;
         let (taps, input) = (w.shape[1..last].to_vec(), x.shape[1..last].to_vec());
         as_product(l, [&x, &w], Sliding { window, taps, input, ..sliding.clone() }, groups)
     })
@@ -248,7 +248,7 @@ fn as_product(l: &mut Lowering<'_>, [x, w]: [&View; 2], sliding: Sliding, groups
     } else {
         Factor { view: x, line_axes: 0..last, window: Some(sliding) }
     };
-    Product { left, right, batch: groups.into(), depth, is_grouped: true }.lower(l)
+    Gemm { left, right, batch: groups.into(), depth, is_grouped: true }.lower(l)
 }
 
 /// The filters as `[groups, outputs, taps.., inputs]`.

@@ -47,7 +47,7 @@ impl Builder {
     }
 
     /// A kernel that checks every index. A bad one reads zero or writes nothing, and records a fault. Its barriers
-    /// must be ones that all threads of a group provably reach, and its author must see that its loops end.
+    /// must be ones that all threads of a workgroup provably reach, and its author must see that its loops end.
     pub fn checked(threads: usize) -> Self {
         let builder = Self::unchecked(threads);
         builder.state().kernel.interface.checked = true;
@@ -82,12 +82,12 @@ impl Builder {
         self.state().kernel.interface.checked
     }
 
-    /// The threads in a group.
+    /// The threads in a workgroup.
     pub fn threads(&self) -> usize {
         self.state().kernel.interface.threads
     }
 
-    /// This thread's position in its group, as a `u32`.
+    /// This thread's position in its workgroup, as a `u32`.
     pub fn thread(&self) -> Value<'_> {
         Value { k: self, term: Term::Thread, dtype: DType::U32 }
     }
@@ -199,7 +199,7 @@ impl Builder {
         }
     }
 
-    /// Waits until all threads of the group are here, and see each other's writes to shared memory.
+    /// Waits until all threads of the workgroup are here, and see each other's writes to shared memory.
     pub fn barrier(&self) {
         self.push(Statement::Barrier);
     }

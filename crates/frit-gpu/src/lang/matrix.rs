@@ -1,6 +1,6 @@
 //! Tensor cores, and the copies that feed them. Only CUDA has these: see [`Capabilities::has_matrix_units`].
 //!
-//! A *warp* is 32 neighbouring threads, and a *warpgroup* is four warps. Call a thread's position in its warp `4 * g + q`.
+//! A *warp* is 32 neighboring threads, and a *warpgroup* is four warps. Call a thread's position in its warp `4 * g + q`.
 //! Matrices are spread over a warp in blocks of 8 lines and 16 bytes, of which a thread holds word `q` of line `g`.
 //!
 //! | Matrix | A thread's registers |
@@ -38,23 +38,23 @@ pub(crate) enum Instruction {
     AwaitCopies(usize),
     Prefetch,
     PublishShared,
-    BeginProducts,
+    BeginMma,
     WideMultiply { dtype: DType, is_transposed: bool },
-    CommitProducts,
-    AwaitProducts(usize),
+    CommitMma,
+    AwaitMma(usize),
     AwaitLaunches,
 }
 
 impl Instruction {
     /// Whether only a device with warpgroups has it.
     pub fn needs_warpgroups(self) -> bool {
-        use Instruction::{AwaitProducts, BeginProducts, CommitProducts, PublishShared, WideMultiply};
-        matches!(self, PublishShared | BeginProducts | WideMultiply { .. } | CommitProducts | AwaitProducts(_))
+        use Instruction::{AwaitMma, BeginMma, CommitMma, PublishShared, WideMultiply};
+        matches!(self, PublishShared | BeginMma | WideMultiply { .. } | CommitMma | AwaitMma(_))
     }
 }
 
 /// Lines of 32, 64 or 128 bytes in shared memory. Their 16-byte chunks are permuted, so that the same chunk of eight
-/// neighbouring lines lies in eight different banks. Warpgroups read this layout directly.
+/// neighboring lines lies in eight different banks. Warpgroups read this layout directly.
 #[derive(Clone, Copy)]
 pub struct Swizzled<'k> {
     /// Its accesses are the chunks.
@@ -68,7 +68,7 @@ pub struct Swizzled<'k> {
 pub enum WideLeft<'k> {
     /// 64 lines, from [`Swizzled::describe`].
     Shared(Value<'k>),
-    /// Each warp's own 16 rows. The registers must keep their values until the product is awaited.
+    /// Each warp's own 16 rows. The registers must keep their values until the matmul is awaited.
     Registers([Value<'k>; 4]),
 }
 
@@ -101,7 +101,7 @@ impl Builder {
         Swizzled { memory, width: (bytes / 16).clamp(2, 8) }
     }
 
-    /// Asks the compiler to use so few registers that this many groups fit on a processor at once.
+    /// Asks the compiler to use so few registers that this many workgroups fit on an SM at once.
     pub fn leave_room_for(&self, groups: usize) {
         self.state().kernel.interface.resident = groups;
     }
@@ -185,7 +185,7 @@ impl Builder {
         self.effect(Instruction::AwaitCopies(pending), &[], &[]);
     }
 
-    /// Starts bringing an access of a buffer into the cache that all processors share.
+    /// Starts bringing an access of a buffer into the cache that all SMs share.
     pub fn prefetch<'k>(&'k self, buffer: Memory<'k>, index: Value<'k>) {
         self.effect(Instruction::Prefetch, &[], &[buffer.address(index)]);
     }
@@ -195,17 +195,17 @@ impl Builder {
         self.effect(Instruction::AwaitLaunches, &[], &[]);
     }
 
-    /// Lets warpgroups' products see, after the next barrier, what this thread has written to shared memory.
+    /// Lets warpgroups' matmuls see, after the next barrier, what this thread has written to shared memory.
     pub fn publish_shared(&self) {
         self.effect(Instruction::PublishShared, &[], &[]);
     }
 
-    /// Comes before a warpgroup's products, and after whatever set their registers.
-    pub fn begin_products(&self, sums: &[Variable<'_>]) {
-        self.effect(Instruction::BeginProducts, sums, &[]);
+    /// Comes before a warpgroup's matmuls, and after whatever set their registers.
+    pub fn begin_mma(&self, sums: &[Variable<'_>]) {
+        self.effect(Instruction::BeginMma, sums, &[]);
     }
 
-    /// Starts adding `left * right` to `sums`, by a whole warpgroup. Only other products may touch them until it is awaited.
+    /// Starts adding `left * right` to `sums`, by a whole warpgroup. Only other matmuls may touch them until it is awaited.
     ///
     /// Each warp has 16 of the 64 rows, as four sums for each 8 of up to 256 columns. `right` is from
     /// [`Swizzled::describe`]. It has a line for each column, unless it is transposed, which needs 16-bit elements.
@@ -223,14 +223,14 @@ impl Builder {
         self.effect(Instruction::WideMultiply { dtype, is_transposed }, sums, &args);
     }
 
-    /// Ends a batch of a warpgroup's products.
-    pub fn commit_products(&self) {
-        self.effect(Instruction::CommitProducts, &[], &[]);
+    /// Ends a batch of a warpgroup's matmuls.
+    pub fn commit_mma(&self) {
+        self.effect(Instruction::CommitMma, &[], &[]);
     }
 
-    /// Waits for all but the latest `pending` batches of products. `sums` are those that are read next.
-    pub fn await_products(&self, pending: usize, sums: &[Variable<'_>]) {
-        self.effect(Instruction::AwaitProducts(pending), sums, &[]);
+    /// Waits for all but the latest `pending` batches of matmuls. `sums` are those that are read next.
+    pub fn await_mma(&self, pending: usize, sums: &[Variable<'_>]) {
+        self.effect(Instruction::AwaitMma(pending), sums, &[]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Typed access to buffers and to the memory that a group shares.
+//! Typed access to buffers and to the memory that a workgroup shares.
 
 use frit_ir::{DType, Scalar, error};
 
@@ -36,7 +36,7 @@ impl Builder {
         })
     }
 
-    /// An array that the threads of a group share. Its contents start undefined. Each access moves at least a word.
+    /// An array that the threads of a workgroup share. Its contents start undefined. Each access moves at least a word.
     pub fn shared(&self, dtype: DType, count: usize) -> Memory<'_> {
         let words = count.saturating_mul(dtype.size()).div_ceil(16) * 4;
         let start = self.state().kernel.interface.shared_words;

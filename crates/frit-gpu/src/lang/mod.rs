@@ -32,7 +32,7 @@ pub use matrix::{STEP_BYTES, Swizzled, WARP, WARPGROUP, WideLeft};
 pub use memory::Memory;
 pub use value::{Number, Value};
 
-/// A finished kernel. It runs as a line of groups, each of [`Kernel::threads`] threads.
+/// A finished kernel. It runs as a line of workgroups, each of [`Kernel::threads`] threads.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pub(crate) interface: Interface,
@@ -45,11 +45,11 @@ pub struct Kernel {
 /// What a driver must know to launch a kernel.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Interface {
-    /// The threads in a group.
+    /// The threads in a workgroup.
     pub threads: usize,
-    /// How many groups should fit on a processor at once, or zero to leave that to the compiler.
+    /// How many workgroups should fit on an SM at once, or zero to leave that to the compiler.
     pub resident: usize,
-    /// The 32-bit words of memory that a group shares.
+    /// The 32-bit words of memory that a workgroup shares.
     pub shared_words: usize,
     /// The buffers, in order.
     pub buffers: Vec<BufferSlot>,
@@ -99,7 +99,7 @@ impl Kernel {
         &self.interface
     }
 
-    /// The threads in a group.
+    /// The threads in a workgroup.
     pub fn threads(&self) -> usize {
         self.interface.threads
     }

@@ -1,4 +1,4 @@
-//! Proves that all threads of a group reach each barrier together. One that some skip may hang a device.
+//! Proves that all threads of a workgroup reach each barrier together. One that some skip may hang a device.
 
 use frit_ir::{Result, bail, ensure};
 
@@ -6,13 +6,13 @@ use super::{Kernel, Statement, Term};
 
 struct Proof<'a> {
     kernel: &'a Kernel,
-    /// For each local, whether the threads of a group may disagree on it.
+    /// For each local, whether the threads of a workgroup may disagree on it.
     varies: Vec<bool>,
     /// Whether a local has been found to vary since this was cleared.
     has_learnt: bool,
 }
 
-/// Fails if a barrier may be reached by only some threads of a group.
+/// Fails if a barrier may be reached by only some threads of a workgroup.
 pub fn check_barriers(kernel: &Kernel) -> Result<()> {
     let mut proof = Proof { kernel, varies: vec![false; kernel.locals.len()], has_learnt: true };
     // A loop carries what is learnt at its end back to its start.

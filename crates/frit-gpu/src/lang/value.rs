@@ -152,7 +152,7 @@ impl<'k> Value<'k> {
         if self.dtype == DType::Bool { self | other } else { self.raw(Binary::Max, other) }
     }
 
-    /// The value that the thread at `thread ^ mask` has. All threads of the group must come here together, and `mask`
+    /// The value that the thread at `thread ^ mask` has. All threads of the workgroup must come here together, and `mask`
     /// must be below [`Capabilities::subgroup`](crate::Capabilities::subgroup).
     #[must_use]
     pub fn shuffle_xor(self, mask: usize) -> Self {

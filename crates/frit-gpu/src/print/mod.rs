@@ -20,7 +20,7 @@ pub enum Language {
     /// CUDA C. The entry point takes a pointer for each buffer, then an `unsigned` for each parameter, and then, if it
     /// wants them, a pointer to upcoming weights and their bytes. Its shared memory is dynamic.
     Cuda,
-    /// WGSL. Binding 0 is a uniform array of the number of groups and then the parameters, and the buffers follow.
+    /// WGSL. Binding 0 is a uniform array of the number of workgroups and then the parameters, and the buffers follow.
     /// Groups are numbered row by row over the first two dimensions of the dispatch.
     Wgsl,
 }

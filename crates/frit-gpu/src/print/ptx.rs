@@ -29,7 +29,7 @@ pub fn text(instruction: Instruction, written: usize, read: usize) -> String {
         Instruction::AwaitLaunches => "griddepcontrol.wait;".to_owned(),
         Instruction::Prefetch => "prefetch.global.L2 [%0];".to_owned(),
         Instruction::PublishShared => "fence.proxy.async.shared::cta;".to_owned(),
-        Instruction::BeginProducts => "wgmma.fence.sync.aligned;".to_owned(),
+        Instruction::BeginMma => "wgmma.fence.sync.aligned;".to_owned(),
         Instruction::WideMultiply { dtype, is_transposed } => {
             let ((depth, name), is_shared, right) = (factor(dtype), read == 2, written + read - 1);
             let left = if is_shared { format!("%{written}") } else { list(written..right) };
@@ -46,8 +46,8 @@ pub fn text(instruction: Instruction, written: usize, read: usize) -> String {
                 list(0..written)
             )
         }
-        Instruction::CommitProducts => "wgmma.commit_group.sync.aligned;".to_owned(),
-        Instruction::AwaitProducts(pending) => format!("wgmma.wait_group.sync.aligned {pending};"),
+        Instruction::CommitMma => "wgmma.commit_group.sync.aligned;".to_owned(),
+        Instruction::AwaitMma(pending) => format!("wgmma.wait_group.sync.aligned {pending};"),
     }
 }
 

@@ -31,7 +31,7 @@ pub fn print(kernel: &Kernel) -> String {
     if interface.shared_words > 0 {
         _ = writeln!(text, "var<workgroup> words: array<u32, {}>;", interface.shared_words);
     }
-    // The first row of groups is always full, and most launches have no other, so it starts with nothing to look up.
+    // The first row of workgroups is always full, and most launches have no other, so it starts with nothing to look up.
     let body = body(kernel, &Wgsl(&interface.buffers));
     _ = write!(
         text,

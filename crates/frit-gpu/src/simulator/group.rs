@@ -1,4 +1,4 @@
-//! Runs one group, with all of its threads in step.
+//! Runs one workgroup, with all of its threads in step.
 
 use frit_ir::{Binary, DType, Result, Scalar, ensure, eval};
 

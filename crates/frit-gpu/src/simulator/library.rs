@@ -1,10 +1,10 @@
-//! A library's product, as plain sums.
+//! A library's matmul, as plain sums.
 
 use frit_ir::{DType, Result, Scalar, ensure, error};
 
 use super::{Allocation, span};
 use crate::driver::{Command, Range};
-use crate::library::{LibraryProduct, Matrix, ProductSizes};
+use crate::library::{GemmSizes, LibraryGemm, Matrix};
 
 fn element(range: &Range, dtype: DType, index: u32, access: impl FnOnce(&mut [u8])) -> Result<()> {
     let mut memory = Allocation::of(&range.memory)?;
@@ -17,16 +17,16 @@ fn load(range: &Range, dtype: DType, index: u32) -> Result<f64> {
     Ok(Scalar::from_bits(dtype, u64::from_le_bytes(bits)).to_f64())
 }
 
-pub fn multiply(product: &LibraryProduct, command: &Command) -> Result<()> {
+pub fn multiply(product: &LibraryGemm, command: &Command) -> Result<()> {
     let ([left, right, result, _, residual, bias], Some(sizes)) =
-        (&command.buffers[..], ProductSizes::of(&command.parameters))
+        (&command.buffers[..], GemmSizes::of(&command.parameters))
     else {
         return Err(error!(Device, "a product's arguments do not fit it"));
     };
     let types = [product.factors, product.factors, product.result, product.result];
     for (matrix, dtype) in [sizes.left, sizes.right, sizes.result, sizes.residual].into_iter().zip(types) {
         let bytes = (matrix.offset | matrix.pitch | matrix.batch_stride) as usize * dtype.size();
-        ensure!(bytes.is_multiple_of(LibraryProduct::ALIGNMENT), Device, "a matrix is off its alignment");
+        ensure!(bytes.is_multiple_of(LibraryGemm::ALIGNMENT), Device, "a matrix is off its alignment");
     }
     for at in 0..sizes.batch * sizes.rows * sizes.columns {
         let (batch, row, column) =

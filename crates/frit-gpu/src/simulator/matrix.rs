@@ -16,10 +16,10 @@ pub struct Pending {
     /// For each thread, the words that its copies will write, and where.
     copies: Vec<Batches<(usize, u32)>>,
     /// For each warp.
-    products: Vec<Batches<Product>>,
+    products: Vec<Batches<Gemm>>,
 }
 
-struct Product {
+struct Gemm {
     dtype: DType,
     is_transposed: bool,
     sums: Vec<usize>,
@@ -128,13 +128,13 @@ impl Group<'_> {
                     _ => Left::Held(self.held(warp, &args[..4])),
                 };
                 let right = self.get(args[args.len() - 1], first);
-                let product = Product { dtype, is_transposed, sums: out.to_vec(), left, right };
+                let product = Gemm { dtype, is_transposed, sums: out.to_vec(), left, right };
                 // The hardware may read at any time from now on.
                 self.factors(warp, &product)?;
                 self.pending.products[warp].1.push(product);
             }
-            Instruction::CommitProducts => self.pending.products[warp].commit(),
-            Instruction::AwaitProducts(pending) => {
+            Instruction::CommitMma => self.pending.products[warp].commit(),
+            Instruction::AwaitMma(pending) => {
                 for product in self.pending.products[warp].all_but(pending) {
                     let [left, right] = self.factors(warp, &product)?;
                     self.add_product(warp, product.dtype, [&left, &right], &product.sums);
@@ -159,7 +159,7 @@ impl Group<'_> {
         (0..8 * blocks).map(|line| std::array::from_fn(|at| word(line, at))).collect()
     }
 
-    fn factors(&mut self, warp: usize, product: &Product) -> Result<[Vec<Line>; 2]> {
+    fn factors(&mut self, warp: usize, product: &Gemm) -> Result<[Vec<Line>; 2]> {
         let rows = warp % 4 * 16..(warp % 4 + 1) * 16;
         let left = match &product.left {
             Left::Described(descriptor) => {
@@ -202,7 +202,7 @@ impl Group<'_> {
                 let (row, column) = (&left[at % 4 / 2 * 8 + lane / 4], &right[at / 4 * 8 + lane % 4 * 2 + at % 2]);
                 let (thread, mut depth) = (warp * WARP + lane, 0);
                 let mut total = f64::from(f32::from_bits(self.get(Term::Local(sum), thread) as u32));
-                // An iterator takes many times as long in an unoptimised build.
+                // An iterator takes many times as long in an unoptimized build.
                 while depth < 16 {
                     (total, depth) = (total + row[depth] * column[depth], depth + 1);
                 }

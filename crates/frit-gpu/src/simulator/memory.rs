@@ -16,7 +16,7 @@ pub fn in_buffer<T>(buffers: &[Range], address: u64, bytes: usize, access: impl 
     Ok(access(&mut Allocation::of(&range.memory)?[range.offset + start..][..bytes]))
 }
 
-/// A group's shared memory.
+/// A workgroup's shared memory.
 pub struct Shared {
     words: Vec<Word>,
     /// The barriers so far.

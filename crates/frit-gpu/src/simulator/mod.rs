@@ -14,7 +14,7 @@ use frit_ir::{Result, error};
 
 use crate::driver::{Command, Handle, downcast};
 use crate::lang::Kernel;
-use crate::library::LibraryProduct;
+use crate::library::LibraryGemm;
 use crate::{Capabilities, DeviceInfo, Driver, Language};
 
 /// A simulated GPU with the capabilities of an H100.
@@ -34,7 +34,7 @@ impl Allocation {
 impl Default for Simulator {
     fn default() -> Self {
         let (name, api) = ("simulated GPU".to_owned(), "simulator".to_owned());
-        let capabilities = Capabilities { library_products: Some(1 << 30), ..Capabilities::typical(Language::Cuda) };
+        let capabilities = Capabilities { library_gemms: Some(1 << 30), ..Capabilities::typical(Language::Cuda) };
         let info = DeviceInfo { identity: Some(name.clone()), name, api, memory_bytes: None, capabilities };
         Self { info, is_fast_math: false }
     }
@@ -90,7 +90,7 @@ impl Driver for Simulator {
         Ok(Arc::new(kernel.clone()))
     }
 
-    fn library_product(&self, product: &LibraryProduct) -> Result<Handle> {
+    fn library_gemm(&self, product: &LibraryGemm) -> Result<Handle> {
         Ok(Arc::new(product.clone()))
     }
 

@@ -41,7 +41,7 @@ pub struct General {
 pub struct Instance {
     /// Its tensors and its parameters.
     pub declared: Declared,
-    /// The number of groups.
+    /// The number of workgroups.
     pub groups: Dim,
 }
 
@@ -78,7 +78,7 @@ impl Declared {
 }
 
 impl General {
-    /// `kernel`, with this many groups in each launch.
+    /// `kernel`, with this many workgroups in each launch.
     pub fn new(name: &str, kernel: Kernel, declared: Declared, groups: Dim) -> Result<Self> {
         ensure!(kernel.interface().checked, Internal, "a user's kernel must check its indices");
         ensure!(declared.types(Role::Output).next().is_some(), Invalid, "it has no output");

@@ -8,7 +8,7 @@ use std::time::Duration;
 use frit_ir::{Result, Signature, ensure};
 use rustc_hash::FxHashSet;
 
-use crate::backend::{DeviceTensor, Epoch};
+use crate::backend::{DeviceTensor, Generation};
 use crate::driver::{Command, Handle};
 use crate::lang::Kernel;
 use crate::{Buffer, Driver, Faults, Gpu};
@@ -45,7 +45,7 @@ pub struct Recorder {
     queue: Arc<Queue>,
     commands: Vec<Command>,
     can_fault: bool,
-    epochs: FxHashSet<Epoch>,
+    generations: FxHashSet<Generation>,
 }
 
 /// Launches that are ready to be queued together.
@@ -129,8 +129,8 @@ impl Queue {
             }
         }
         refuse_while_recording("start another")?;
-        let (queue, epochs) = (Arc::clone(self), FxHashSet::default());
-        let mut recorded = Recorder { queue, commands: Vec::new(), can_fault: false, epochs };
+        let (queue, generations) = (Arc::clone(self), FxHashSet::default());
+        let mut recorded = Recorder { queue, commands: Vec::new(), can_fault: false, generations };
         IS_RECORDING.set(true);
         let _guard = Guard;
         body(&mut recorded)?;
@@ -150,7 +150,7 @@ impl Recorder {
         let launch = prepare(&self.queue)?;
         self.commands.extend(launch.command);
         self.can_fault |= launch.can_fault;
-        self.epochs.extend(tensors.map(DeviceTensor::epoch));
+        self.generations.extend(tensors.map(DeviceTensor::generation));
         Ok(())
     }
 }
@@ -175,8 +175,8 @@ impl Recording {
 
     fn run<T: Default>(&self, run: impl FnOnce(&dyn Driver, &Handle) -> Result<T>) -> Result<T> {
         refuse_while_recording("replay another")?;
-        let Recorder { queue, can_fault, epochs, .. } = &self.recorded;
-        let is_current = epochs.iter().all(Epoch::is_current);
+        let Recorder { queue, can_fault, generations, .. } = &self.recorded;
+        let is_current = generations.iter().all(Generation::is_current);
         ensure!(is_current, Shape, "a tensor has been given another type or shape since it was recorded: record again");
         let Some(handle) = &self.handle else { return Ok(T::default()) };
         run(queue.gpu.driver(), handle).inspect(|_| _ = queue.is_suspect.fetch_or(*can_fault, Ordering::AcqRel))

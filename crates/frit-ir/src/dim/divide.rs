@@ -3,7 +3,7 @@
 use super::{Atom, Dim, Repr, Term};
 
 impl Dim {
-    /// The quotient, rounded towards negative infinity.
+    /// The quotient, rounded toward negative infinity.
     ///
     /// Common factors cancel, so where a symbolic divisor turns out to be zero, the result may be a number.
     #[must_use]
@@ -25,7 +25,7 @@ impl Dim {
         }
     }
 
-    /// The quotient by a positive divisor, rounded towards positive infinity.
+    /// The quotient by a positive divisor, rounded toward positive infinity.
     #[must_use]
     pub fn div_ceil(&self, divisor: impl Into<Dim>) -> Self {
         let divisor = divisor.into();

@@ -1,6 +1,6 @@
 //! Attention, one query at a time.
 
-use super::products::{Matrices, load, row_product};
+use super::matmul::{Matrices, load, row_product};
 use super::reductions::softmax_in_place;
 use super::walk::Clock;
 use super::wide::{Writer, add_scaled, scratch};

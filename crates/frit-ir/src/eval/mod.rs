@@ -1,4 +1,4 @@
-//! The plain evaluator: what each primitive means.
+//! The reference interpreter: what each primitive means.
 //!
 //! It is the oracle for every back end, folds constants, and runs rare operators on rare types. Floats are combined in
 //! `f64` and rounded once; integers are exact, and wrap to their type.
@@ -9,8 +9,8 @@ mod elementwise;
 mod functions;
 mod indexing;
 mod layers;
+mod matmul;
 mod movement;
-mod products;
 mod quantized;
 mod reductions;
 mod sparse;
@@ -247,9 +247,9 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
             }
         }
         (&Op::Resample(axis), [x, at, weights]) => indexing::resample(x, at, weights, axis, out, clock),
-        (Op::MatMul, [a, b]) => widened!(a, products::matmul(a, b, out, clock)),
-        (Op::ByteMatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
-            products::byte_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
+        (Op::MatMul, [a, b]) => widened!(a, matmul::matmul(a, b, out, clock)),
+        (Op::Int8MatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
+            matmul::int8_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
         }
         (Op::QuantizedMatMul(format), [a, blocks, grid @ ..]) => {
             let grid = if let [zero, scale] = grid { Some([zero, scale]) } else { None };
@@ -266,6 +266,6 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
             let taps = windows::Taps::new(x, taps, window, false, sizes)?;
             widened!(x, windows::pool(*kind, x, &taps, out, clock))
         }
-        _ => bail!(Internal, "the evaluator has no rule for {} of {} inputs", op.name(), inputs.len()),
+        _ => bail!(Internal, "the reference interpreter has no rule for {} of {} inputs", op.name(), inputs.len()),
     }
 }

@@ -1,6 +1,6 @@
 //! Block-quantized weights.
 
-use super::products::matmul;
+use super::matmul::matmul;
 use super::walk::Clock;
 use crate::quant::QuantFormat;
 use crate::{DType, Result, Tensor};

@@ -163,7 +163,7 @@ fn rankings_place_ties_and_nan() {
 }
 
 #[test]
-fn softmax_and_normalisation() {
+fn softmax_and_normalization() {
     let x = [tensor(&[2, 2], &[1000.0, -INF, 1000.0, -INF])];
     close(&run(Op::Softmax { axis: 0, log: false }, &x), &[0.5, NAN, 0.5, NAN]);
     close(&run(Op::Softmax { axis: 1, log: true }, &x), &[0.0, -INF, 0.0, -INF]);
@@ -210,8 +210,8 @@ fn matmul_broadcasts_and_crosses_panels() {
 
     let (a, b) = (tensor(&[1, 2], &[255u8, 3]), tensor(&[2, 2], &[-128i8, 1, 127, 2]));
     let bytes = [a, b, tensor(&[1, 1], &[5]), tensor(&[1, 2], &[0, 1]), tensor(&[1, 1], &[0.5f32])];
-    check(Op::ByteMatMul, &bytes[..4], &[1, 2], &[250 * -128 - 2 * 127, -2]);
-    check(Op::ByteMatMul, &bytes, &[1, 2], &[-16127f32, -1.0]);
+    check(Op::Int8MatMul, &bytes[..4], &[1, 2], &[250 * -128 - 2 * 127, -2]);
+    check(Op::Int8MatMul, &bytes, &[1, 2], &[-16127f32, -1.0]);
 
     let (a, blocks) = (tensor(&[1, 16], &[[1f32; 8], [2.0; 8]].concat()), tensor(&[1, 8], &[0x31u8; 8]));
     let (zero, scale) = (tensor(&[1, 1], &[1f32]), tensor(&[1, 2], &[0.5f32, 10.0]));

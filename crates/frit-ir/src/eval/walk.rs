@@ -27,7 +27,7 @@ impl<'a> Clock<'a> {
     }
 }
 
-/// The distance between neighbours on each axis of a row-major tensor.
+/// The distance between neighbors on each axis of a row-major tensor.
 pub(super) fn strides(shape: &[usize]) -> Vec<isize> {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
 }
@@ -74,7 +74,7 @@ impl Around {
 
 /// Several strided views of one shape that is not empty, visited together a row at a time.
 ///
-/// Neighbouring axes are merged where every view allows it, so that rows are as long as they can be.
+/// Neighboring axes are merged where every view allows it, so that rows are as long as they can be.
 pub(super) struct Rows {
     /// The number of elements in a row.
     pub length: usize,

@@ -35,7 +35,7 @@ impl StringList {
         &self.text[position.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[position]]
     }
 
-    /// Adds the string that `parts` make together. `held` more bytes count towards the memory limit.
+    /// Adds the string that `parts` make together. `held` more bytes count toward the memory limit.
     fn push(&mut self, parts: &[&str], held: usize, limits: &Limits) -> Result<()> {
         let length = parts.iter().map(|part| part.len()).sum();
         let total = held + self.bytes() + length;

@@ -26,7 +26,7 @@ fn equal_strings_have_equal_handles_and_a_run_leaves_the_constants_alone() {
 }
 
 #[test]
-fn text_counts_towards_the_memory_limit() {
+fn text_counts_toward_the_memory_limit() {
     let limits = Limits { memory: Some(1000), ..Limits::default() };
     let [a, b] = ["a", "b"].map(|letter| letter.repeat(600));
     assert_eq!(Tensor::from_strings(&[2], [&a, &b], &limits).unwrap_err().kind(), ErrorKind::Memory);

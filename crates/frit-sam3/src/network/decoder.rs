@@ -9,7 +9,7 @@ use super::{Network, PromptTokens, dims};
 const DECODER: &str = "detr_decoder";
 
 pub struct Decoded {
-    /// `[queries, width]`, normalised.
+    /// `[queries, width]`, normalized.
     pub queries: Value,
     /// `[queries, 4]`, as fractions of the image.
     pub corners: Value,
@@ -73,7 +73,7 @@ impl Network<'_> {
         self.g.div(x, rest).and_then(|odds| self.g.log(odds))
     }
 
-    /// `[heads, 1 + queries, cells]`: how each head favours a cell, by its distances from the edges of a query's box.
+    /// `[heads, 1 + queries, cells]`: how each head favors a cell, by its distances from the edges of a query's box.
     fn box_bias(&mut self, boxes: Value) -> Result<Value> {
         let (side, count, heads) = (self.config.grid(), self.config.queries, self.config.decoder.heads);
         let corners = self.corners(boxes).and_then(|corners| self.g.reshape(corners, dims([count, 1, 2, 2])))?;

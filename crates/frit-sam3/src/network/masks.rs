@@ -6,7 +6,7 @@ use super::{EPSILON, Network, PromptTokens, dims};
 
 const HEAD: &str = "mask_decoder";
 
-/// The number of groups that the pixel decoder normalises its channels in.
+/// The number of groups that the pixel decoder normalizes its channels in.
 const GROUPS: usize = 8;
 
 impl Network<'_> {
@@ -51,12 +51,12 @@ impl Network<'_> {
         self.g.reshape(logits, dims([self.config.queries, side, side]))
     }
 
-    /// Normalises each group of a feature map's channels.
+    /// Normalizes each group of a feature map's channels.
     fn group_norm(&mut self, module: &str, map: Value, side: usize) -> Result<Value> {
         let width = self.config.width();
         let (scale, shift) = self.parameters(module, &[width], width)?;
         let mean = self.group_means(map, side)?;
-        let squares = self.g.sub(map, mean).and_then(|centred| self.g.mul(centred, centred))?;
+        let squares = self.g.sub(map, mean).and_then(|centered| self.g.mul(centered, centered))?;
         let variance = self.group_means(squares, side)?;
         let deviation = self.g.affine(variance, 1.0, EPSILON.into()).and_then(|padded| self.g.sqrt(padded))?;
         let gain = self.g.div(scale, deviation)?;

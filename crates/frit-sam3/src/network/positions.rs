@@ -30,11 +30,11 @@ impl Network<'_> {
         self.sines(cells, &[0, 1])
     }
 
-    /// From centres and sizes to `(x1, y1, x2, y2)`.
+    /// From centers and sizes to `(x1, y1, x2, y2)`.
     pub(super) fn corners(&mut self, boxes: Value) -> Result<Value> {
-        let (centres, sizes) = (self.g.slice(boxes, 1, 0, 2)?, self.g.slice(boxes, 1, 2, 2)?);
+        let (centers, sizes) = (self.g.slice(boxes, 1, 0, 2)?, self.g.slice(boxes, 1, 2, 2)?);
         let halves = self.g.affine(sizes, 0.5, 0.0)?;
-        let ends = [self.g.sub(centres, halves)?, self.g.add(centres, halves)?];
+        let ends = [self.g.sub(centers, halves)?, self.g.add(centers, halves)?];
         self.g.concat(&ends, 1)
     }
 }

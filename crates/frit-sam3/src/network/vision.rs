@@ -135,7 +135,7 @@ impl Network<'_> {
 
     /// The heads of the queries and then those of the keys, with their rotary encoding.
     ///
-    /// The checkpoint's pairs are neighbours. Putting each head's even outputs before its odd ones changes no dot product,
+    /// The checkpoint's pairs are neighbors. Putting each head's even outputs before its odd ones changes no dot product,
     /// and lets the rotation work on whole vectors.
     fn queries_and_keys(&mut self, module: &str, tokens: Value, square: Square) -> Result<Value> {
         let (width, heads, pairs) =

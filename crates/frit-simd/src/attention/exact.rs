@@ -6,12 +6,12 @@
 
 use frit_ir::ZeroRows;
 
-use super::{Head, LINE, Problem};
+use super::{Head, LINE_WORDS, Problem};
 
 /// The elements of scratch memory for a query, a key or a value, the sums, and the scores.
 pub(super) fn scratch(problem: &Problem) -> [usize; 4] {
     let Problem { keys, depth, width, .. } = *problem;
-    [depth, depth.max(width), width, keys].map(|elements| elements.next_multiple_of(LINE))
+    [depth, depth.max(width), width, keys].map(|elements| elements.next_multiple_of(LINE_WORDS))
 }
 
 /// Computes a row of the output again.
@@ -75,8 +75,8 @@ pub(super) unsafe fn attend(problem: &Problem, head: &Head, query: usize, memory
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let mut sums = [0.0; LINE];
-    for (a, b) in a.chunks(LINE).zip(b.chunks(LINE)) {
+    let mut sums = [0.0; LINE_WORDS];
+    for (a, b) in a.chunks(LINE_WORDS).zip(b.chunks(LINE_WORDS)) {
         sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (a, b))| *sum += a * b);
     }
     sums.iter().sum()

@@ -3,10 +3,10 @@
 //! There may be fewer heads than threads, so the keys are cut into chunks whose results a second phase merges. The
 //! chunks depend only on the number of keys.
 
-use super::{Head, LINE, Problem, Redo, biased, weight, within};
+use super::{Head, LINE_WORDS, Problem, Redo, biased, weight, within};
 use crate::axes::pieces;
 use crate::kernel::carve;
-use crate::tile::{self, Rows, Strip};
+use crate::microkernel::{self, MacroKernel, Rows};
 use crate::{Simd, Task, dispatch};
 
 /// The most keys of a chunk.
@@ -30,10 +30,10 @@ impl FewQueries {
     pub fn new(problem: &Problem) -> Self {
         let Problem { isa, queries, keys, depth, width, .. } = *problem;
         let chunks = keys.div_ceil(CHUNK_KEYS).max(1);
-        let chunk_keys = keys.div_ceil(chunks).next_multiple_of(LINE);
-        let row_len = (width + 2).next_multiple_of(LINE);
-        let (panel, scores) = (depth.max(chunk_keys) * isa.panel_columns(), queries * chunk_keys);
-        let scratch = [panel.next_multiple_of(LINE), scores, scores, queries * row_len];
+        let chunk_keys = keys.div_ceil(chunks).next_multiple_of(LINE_WORDS);
+        let row_len = (width + 2).next_multiple_of(LINE_WORDS);
+        let (panel, scores) = (depth.max(chunk_keys) * isa.nr(), queries * chunk_keys);
+        let scratch = [panel.next_multiple_of(LINE_WORDS), scores, scores, queries * row_len];
         Self { chunks, chunk_keys, row_len, partial_len: queries * row_len, scratch }
     }
 
@@ -71,11 +71,11 @@ impl FewQueries {
                 partial.write_bytes(0, self.partial_len);
                 return (0..queries).for_each(|query| statistics_of(query).write([f32::MIN, 0.0]));
             }
-            let left = Rows::Strided { start: head.query.start, stride: head.query.strides[0] };
-            for (key, count) in pieces(keys, isa.panel_columns()) {
+            let left = Rows::of_f32(head.query.start, head.query.strides[0]);
+            for (key, count) in pieces(keys, isa.nr()) {
                 let panel = head.key.transposed().block([0, first_key + key], [depth, count]).to_panel(isa, copy);
-                let plain = Strip::new(queries, depth, left, panel, scores.add(key), stride as isize);
-                tile::multiply(isa, &Strip { left_step: head.query.strides[1], ..plain });
+                let plain = MacroKernel::new(queries, depth, left, panel, scores.add(key), stride as isize);
+                microkernel::multiply(isa, &MacroKernel { a_step: head.query.strides[1], ..plain });
             }
             match head.bias {
                 Some(source) => source.block([0, first_key], [queries, keys]).copy_to(isa, bias, stride),
@@ -87,11 +87,14 @@ impl FewQueries {
                 (0..own.start).chain(own.end..keys).for_each(|key| bias.add(key).write(f32::NEG_INFINITY));
                 statistics_of(query).write(dispatch!(isa, |s| weigh(s, problem, scores, bias, keys)));
             }
-            let weights = Rows::Strided { start: scores, stride: stride as isize };
-            for (column, count) in pieces(width, isa.panel_columns()) {
+            let weights = Rows::of_f32(scores, stride as isize);
+            for (column, count) in pieces(width, isa.nr()) {
                 let panel = head.value.block([first_key, column], [keys, count]).to_panel(isa, copy);
                 let sums = partial.add(column);
-                tile::multiply(isa, &Strip::new(queries, keys, weights, panel, sums, self.row_len as isize));
+                microkernel::multiply(
+                    isa,
+                    &MacroKernel::new(queries, keys, weights, panel, sums, self.row_len as isize),
+                );
             }
         }
     }
@@ -127,7 +130,7 @@ impl FewQueries {
     }
 }
 
-/// Turns one query's products into weights. Returns the largest score, and the total of the weights.
+/// Turns one query's matmuls into weights. Returns the largest score, and the total of the weights.
 ///
 /// # Safety
 /// Both rows must have `keys` elements, padded to whole vectors.

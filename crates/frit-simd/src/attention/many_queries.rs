@@ -1,19 +1,20 @@
 //! Flash attention with one query in each lane.
 //!
-//! Everything is transposed: scores are `key × queryᵀ` and results are `valueᵀ × weights`. So both products have a
+//! Everything is transposed: scores are `key × queryᵀ` and results are `valueᵀ × weights`. So both matmuls have a
 //! panel of queries on their right, and the softmax needs no sum or maximum across lanes.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::products::{Mixture, Scores, padded_width};
+use super::tiles::TILE_KEYS;
+use super::tiles::{Mixture, Scores, padded_width};
 use super::upcoming::Upcoming;
-use super::{Head, LINE, Matrix, Problem, Redo, Span, weight, weights, within};
+use super::{Head, LINE_WORDS, Matrix, Problem, Redo, Span, weight, weights, within};
 use crate::cache::l2_bytes;
 use crate::kernel::carve;
-use crate::pack::MatrixBlock;
-use crate::tile::steps::Product;
-use crate::tile::{self, Storage, TILE_ROWS};
+use crate::microkernel::step::OwnTile;
+use crate::microkernel::{self, Storage};
+use crate::prepack::MatrixBlock;
 use crate::{Simd, Task, dispatch};
 
 /// About how many scores exist at a time: half of a first-level cache.
@@ -66,10 +67,10 @@ struct State {
 impl ManyQueries {
     pub fn new(problem: &Problem, threads: usize) -> Self {
         let Problem { isa, queries, keys, depth, width, .. } = *problem;
-        let (columns, threads) = (isa.panel_columns(), threads.max(1));
-        let usual_keys = if columns > LINE { BLOCK_SCORES / columns } else { NARROW_KEYS };
+        let (columns, threads) = (isa.nr(), threads.max(1));
+        let usual_keys = if columns > LINE_WORDS { BLOCK_SCORES / columns } else { NARROW_KEYS };
         let blocks = ((keys + usual_keys / 2) / usual_keys).max(1);
-        let block_keys = keys.div_ceil(blocks).next_multiple_of(TILE_ROWS).max(1);
+        let block_keys = keys.div_ceil(blocks).next_multiple_of(TILE_KEYS).max(1);
 
         // Copying keys and values costs about as much as eight more queries, and a thread may idle for part of a task.
         let panels = queries.div_ceil(columns);
@@ -84,17 +85,17 @@ impl ManyQueries {
         let groups = choices.min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(fewest);
         let group_panels = panels.div_ceil(groups);
 
-        let copy_strides = [depth, width].map(|row| row.next_multiple_of(LINE) | LINE);
-        let state_len = LINE + ((depth + padded_width(width) + 5) * columns).next_multiple_of(LINE);
+        let copy_strides = [depth, width].map(|row| row.next_multiple_of(LINE_WORDS) | LINE_WORDS);
+        let state_len = LINE_WORDS + ((depth + padded_width(width) + 5) * columns).next_multiple_of(LINE_WORDS);
         // The scores' memory has room for a last whole tile, and also stages the results on their way out.
-        let scores = ((block_keys + TILE_ROWS).max(copy_strides[1]) * columns).next_multiple_of(LINE);
+        let scores = ((block_keys + TILE_KEYS).max(copy_strides[1]) * columns).next_multiple_of(LINE_WORDS);
         let scratch = [group_panels * state_len, scores, block_keys * copy_strides[0], block_keys * copy_strides[1]];
         Self { groups, group_panels, block_keys, copy_strides, state_len, scratch }
     }
 
     /// The panels of queries in one of a head's tasks.
     fn panels(&self, problem: &Problem, group: usize) -> Range<usize> {
-        let boundary = |group: usize| group * problem.queries.div_ceil(problem.isa.panel_columns()) / self.groups;
+        let boundary = |group: usize| group * problem.queries.div_ceil(problem.isa.nr()) / self.groups;
         boundary(group)..boundary(group + 1)
     }
 
@@ -112,7 +113,7 @@ impl ManyQueries {
         };
         let queries_of = |matrix: Matrix, index: usize, columns| {
             let panels = self.panels(problem, index % self.groups);
-            let [first, end] = [panels.start, panels.end].map(|panel| queries.min(panel * problem.isa.panel_columns()));
+            let [first, end] = [panels.start, panels.end].map(|panel| queries.min(panel * problem.isa.nr()));
             Some(matrix.block([first, 0], [end - first, columns]))
         };
         if !left.is_empty() {
@@ -131,12 +132,12 @@ impl ManyQueries {
     pub unsafe fn run(&self, problem: &Problem, task: Task<'_>, redo: Redo<'_>) {
         let Problem { isa, queries, depth, width, .. } = *problem;
         let (head, group) = (problem.head(task.operands, task.index / self.groups), task.index % self.groups);
-        let (stride, [states, scores, key_copy, value_copy]) = (isa.panel_columns(), carve(task.scratch, self.scratch));
+        let (stride, [states, scores, key_copy, value_copy]) = (isa.nr(), carve(task.scratch, self.scratch));
         let panels = self.panels(problem, group);
         let states = panels.clone().enumerate().map(|(slot, panel)| {
             let span = states.wrapping_add(slot * self.state_len);
             let [scaled, sums, largest, totals, shrink, starts, ends] = carve(
-                span.wrapping_add(LINE).cast(),
+                span.wrapping_add(LINE_WORDS).cast(),
                 [depth, padded_width(width), 1, 1, 1, 1, 1].map(|rows| rows * stride),
             );
             let first_query = panel * stride;
@@ -177,7 +178,7 @@ impl ManyQueries {
                     dot.interleave(value_copy.start, self.copy_strides[1], count, width);
                 }
                 let blocks = self.upcoming(problem, &task, &head, first_key + count..seen.end);
-                let upcoming = &mut Upcoming::new(blocks, panels.len() * count.div_ceil(TILE_ROWS));
+                let upcoming = &mut Upcoming::new(blocks, panels.len() * count.div_ceil(TILE_KEYS));
                 for state in states.clone() {
                     let bias = head.bias.map(|bias| Matrix { start: bias.at(state.first_query, first_key), ..bias });
                     state.attend(problem, [key_copy, value_copy], bias, first_key..first_key + count, scores, upcoming);
@@ -352,7 +353,7 @@ impl State {
         scores: *mut f32,
         keys: usize,
     ) {
-        let stride = tile::tile_vectors::<S>() * S::LANES;
+        let stride = microkernel::tile_vectors::<S>() * S::LANES;
         let at = |rows: *mut f32, row: usize, v: usize| rows.wrapping_add(row * stride + lane + v * S::LANES);
         // SAFETY: `scores` has `keys` rows, at least one, and they and the state's rows have `N` vectors from `lane` on.
         unsafe {
@@ -403,7 +404,7 @@ impl State {
         let (&Problem { isa, width, .. }, doubts) = (problem, self.shrink);
         let results = MatrixBlock::of_f32(self.sums, [self.queries, width], [1, self.stride as isize]);
         let least = problem.least_score();
-        // The queries were scaled first here. If the model scales last, its products overflow at scores of about this.
+        // The queries were scaled first here. If the model scales last, its matmuls overflow at scores of about this.
         let most = f32::MAX / 2.0 * (problem.settings.factors()[1].abs() * unit(problem)).min(1.0);
         // SAFETY: the state's rows are a whole panel wide, `staging` has room for its results, and only this task
         // writes these rows of the output.
@@ -423,7 +424,7 @@ impl State {
             if let (Ok(stride), 1, 0) = (head.out.strides[0].try_into(), head.out.strides[1], width % isa.lanes()) {
                 results.copy_to(isa, head.out.at(self.first_query, 0), stride);
             } else {
-                let stride = width.next_multiple_of(LINE);
+                let stride = width.next_multiple_of(LINE_WORDS);
                 results.copy_to(isa, staging, stride);
                 for query in 0..self.queries {
                     for column in 0..width {

@@ -1,13 +1,13 @@
-//! Flash attention: scaled dot-product attention in `f32`, with an online softmax in place of the matrix of scores.
+//! Flash attention: scaled dot-matmul attention in `f32`, with an online softmax in place of the matrix of scores.
 //!
 //! See Dao, "FlashAttention-2" (2023). Blocks of keys outside the queries' key ranges are skipped.
 
 mod exact;
 mod few_queries;
 mod many_queries;
-mod products;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod upcoming;
 
 use std::f32::consts::LOG2_E;
@@ -16,16 +16,14 @@ use std::ops::Range;
 use frit_ir::AttentionOperands;
 
 use crate::axes::Axes;
+use crate::cache::LINE_WORDS;
 use crate::kernel::carve;
 use crate::math::exp2_nonpositive_each;
-use crate::pack::MatrixBlock;
-use crate::tile::{PairDot, Storage};
+use crate::microkernel::{Bf16Dot, Storage};
+use crate::prepack::MatrixBlock;
 use crate::{Fault, Isa, Kernel, Layout, Simd, Task};
 use few_queries::FewQueries;
 use many_queries::ManyQueries;
-
-/// The elements of a cache line.
-const LINE: usize = 16;
 
 /// The operands that an attention may have, with its output.
 const ROLES: usize = 7;
@@ -44,7 +42,7 @@ pub struct AttentionSpec<'a> {
     pub storages: [Storage; 2],
     /// `[batch.., queries, width]`.
     pub out: &'a Layout,
-    /// Whether the two products may round their operands to bf16, where that is faster. All else stays in `f32`.
+    /// Whether the two matmuls may round their operands to bf16, where that is faster. All else stays in `f32`.
     pub allows_bf16: bool,
 }
 
@@ -78,7 +76,7 @@ struct Problem {
     scale: f32,
     mask_level: f32,
     /// What multiplies pairs of bf16 numbers, if they are allowed. Few queries wait for memory, and never use it.
-    pairs: Option<PairDot>,
+    pairs: Option<Bf16Dot>,
 }
 
 /// One matrix of one head.
@@ -255,7 +253,7 @@ impl Attention {
 
         let ([scale, mask_level], storages) =
             ([settings.scale, settings.mask_level].map(|x| x.to_f64() as f32), spec.storages);
-        let pairs = PairDot::detect(isa).filter(|_| spec.allows_bf16);
+        let pairs = Bf16Dot::detect(isa).filter(|_| spec.allows_bf16);
         let problem =
             Problem { isa, heads, queries, keys, depth, width, strides, storages, settings, scale, mask_level, pairs };
         let method = if 2 * queries <= isa.lanes() {
@@ -312,7 +310,7 @@ impl Kernel for Attention {
                 format!("{isa} flash attention, keys across lanes, chunks of {} keys", method.chunk_keys)
             }
             Method::Many(method) => {
-                let queries = self.problem.queries.min(method.group_panels * isa.panel_columns());
+                let queries = self.problem.queries.min(method.group_panels * isa.nr());
                 let rounding = if self.problem.pairs.is_some() { ", multiplied in bf16" } else { "" };
                 format!(
                     "{isa} flash attention, queries across lanes, blocks of {queries}x{}{rounding}",

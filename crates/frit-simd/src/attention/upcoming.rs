@@ -1,7 +1,7 @@
 //! Prefetching the rows of heads, which lie too far apart for the processor to guess them.
 
-use super::LINE;
-use crate::pack::MatrixBlock;
+use super::LINE_WORDS;
+use crate::prepack::MatrixBlock;
 use crate::simd::prefetch_far;
 
 /// Some rows of one matrix.
@@ -46,7 +46,7 @@ impl Upcoming {
                 self.current += 1;
                 continue;
             }
-            (0..rows.words).step_by(LINE).for_each(|word| prefetch_far(rows.next.wrapping_add(word)));
+            (0..rows.words).step_by(LINE_WORDS).for_each(|word| prefetch_far(rows.next.wrapping_add(word)));
             (rows.next, rows.count, left) = (rows.next.wrapping_byte_offset(rows.stride), rows.count - 1, left - 1);
         }
     }

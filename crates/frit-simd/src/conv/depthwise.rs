@@ -1,19 +1,18 @@
-//! Depthwise convolution with a common width and stride, where neighbouring outputs share the inputs that they load.
+//! Depthwise convolution with a common width and stride, where neighboring outputs share the inputs that they load.
 
 use std::ops::Range;
 
 use super::geometry::Geometry;
 use super::{Job, Method, Run};
 use crate::axes::{Split, divide, pieces, runs};
-use crate::matmul::plan::threads_keep_rows;
+use crate::cache::LINE_WORDS;
+use crate::gemm::blocking::threads_keep_rows;
 use crate::simd::prefetch_to_write;
 use crate::{Isa, Simd, with_token};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
-/// The channels of a cache line, and the fewest that a task takes.
-const LINE: usize = 16;
-const TASK_CHANNELS: usize = 4 * LINE;
+const TASK_CHANNELS: usize = 4 * LINE_WORDS;
 /// The results that the epilogue's tail waits for: many, but still in the first-level cache.
 const TAIL_VALUES: usize = 2048;
 
@@ -41,11 +40,12 @@ impl Depthwise {
         let by_pixels = Split::new(spans, cost * geometry.channels, threads);
         // Threads share out the channels where they do so in the product before.
         let rounds = (geometry.channels / TASK_CHANNELS / threads.max(1)).min(2);
-        let (spans, pieces) = if !threads_keep_rows(geometry.pixels(), threads) && rounds > 0 && by_pixels.tasks > 1 {
-            (Split::new(spans, 0, 1), rounds * threads)
-        } else {
-            (by_pixels, 1)
-        };
+        let (spans, pieces) =
+            if !threads_keep_rows(isa.mr(), geometry.pixels(), threads) && rounds > 0 && by_pixels.tasks > 1 {
+                (Split::new(spans, 0, 1), rounds * threads)
+            } else {
+                (by_pixels, 1)
+            };
         Some(Self { isa, geometry, line_spans, spans, pieces })
     }
 
@@ -61,8 +61,9 @@ impl Depthwise {
             _ => sum_span::<S, 7, 1>,
         };
         let (spans, piece) = divide(job.index, self.pieces);
-        let edge =
-            |piece: usize| if piece == self.pieces { *channels } else { channels / LINE * piece / self.pieces * LINE };
+        let edge = |piece: usize| {
+            if piece == self.pieces { *channels } else { channels / LINE_WORDS * piece / self.pieces * LINE_WORDS }
+        };
         let channels = edge(piece)..edge(piece + 1);
 
         let mut unfinished: Option<Range<usize>> = None;
@@ -137,7 +138,7 @@ struct Row {
     weights: *const f32,
 }
 
-/// Up to [`SPAN`] neighbouring outputs of a line.
+/// Up to [`SPAN`] neighboring outputs of a line.
 #[derive(Clone, Copy)]
 struct Span<'a> {
     rows: &'a [Row],
@@ -150,7 +151,7 @@ struct Span<'a> {
     run: Run,
 }
 
-/// Repeats a statement with a constant, because the optimiser does not unroll loops this long by itself.
+/// Repeats a statement with a constant, because the optimizer does not unroll loops this long by itself.
 macro_rules! for_each_constant {
     ($name:ident in [$($value:literal)*] $body:block) => {$({
         const $name: usize = $value;
@@ -175,7 +176,7 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
             // The last vector overlaps the one before, instead of being partial.
             for channel in channels.clone().step_by(S::LANES).map(|channel| channel.min(channels.end - S::LANES)) {
                 let mut sums = [s.zero(); SPAN];
-                if channel % LINE < S::LANES {
+                if channel % LINE_WORDS < S::LANES {
                     // The next span's lines may have to come from another core.
                     for pixel in SPAN..2 * SPAN {
                         prefetch_to_write(output.at(span.run.first + pixel, channel));

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::THIN;
 use super::winograd::Gains;
 use crate::axes::{Axes, Axis};
-use crate::pack::{MatrixBlock, MatrixSource, PackedMatrix};
+use crate::microkernel::{Bf16Dot, Panel, Storage};
+use crate::prepack::{MatrixBlock, MatrixSource, PackedMatrix};
 use crate::simd::MAX_LANES;
-use crate::tile::{PairDot, Panel, Storage};
-use crate::{Isa, Layout, OutOfMemory, Team};
+use crate::{Isa, Layout, OutOfMemory, ThreadPool};
 
 /// How filters connect channels, and so what their axes mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,11 +51,16 @@ impl PackedFilters {
     ///
     /// # Panics
     /// If the view has fewer than two axes, does not divide into the groups, or reaches outside its bytes.
-    pub fn new(isa: Isa, source: FilterSource<'_>, connections: Connections, team: &Team) -> Result<Self, OutOfMemory> {
+    pub fn new(
+        isa: Isa,
+        source: FilterSource<'_>,
+        connections: Connections,
+        pool: &ThreadPool,
+    ) -> Result<Self, OutOfMemory> {
         let FilterSource { bytes, storage, offset, layout } = source;
         let arrangement = Arrangement::new(isa, layout, connections);
         let (layout, batch_axes) = (&arrangement.view, arrangement.batch_axes);
-        let matrix = PackedMatrix::new(isa, &MatrixSource { bytes, storage, offset, layout, batch_axes }, team)?;
+        let matrix = PackedMatrix::new(isa, &MatrixSource { bytes, storage, offset, layout, batch_axes }, pool)?;
         assert_eq!(matrix.bytes(), arrangement.panels(std::ptr::null()).bytes());
         if arrangement.form == Form::Groups {
             for (index, tap) in
@@ -67,7 +72,7 @@ impl PackedFilters {
         }
         let Arrangement { form, groups, inputs, taps, transposed, .. } = arrangement;
         let may_suit = form == Form::Matrices && groups == 1 && !transposed && inputs >= THIN && taps >= 3;
-        let gains = may_suit.then(|| Gains::survey(&matrix, taps, team)).flatten().map(Arc::new);
+        let gains = may_suit.then(|| Gains::survey(&matrix, taps, pool)).flatten().map(Arc::new);
         Ok(Self { arrangement, are_finite: gains.is_some() || matrix.is_finite(), matrix, gains })
     }
 
@@ -76,13 +81,13 @@ impl PackedFilters {
     ///
     /// # Errors
     /// When the memory can't be allocated.
-    pub fn rounded(self, team: &Team) -> Result<Self, OutOfMemory> {
+    pub fn rounded(self, pool: &ThreadPool) -> Result<Self, OutOfMemory> {
         let Arrangement { isa, form, groups, inputs, outputs, .. } = self.arrangement;
         let suits = form == Form::Matrices && groups == 1 && inputs >= THIN && inputs.is_multiple_of(2);
-        match PairDot::detect(isa).filter(|_| suits && outputs.is_multiple_of(isa.panel_columns())) {
+        match Bf16Dot::detect(isa).filter(|_| suits && outputs.is_multiple_of(isa.nr())) {
             Some(dot) => {
                 let arrangement = Arrangement { pairs: Some(dot), ..self.arrangement };
-                Ok(Self { arrangement, matrix: self.matrix.paired(dot, team)?, ..self })
+                Ok(Self { arrangement, matrix: self.matrix.paired(dot, pool)?, ..self })
             }
             None => Ok(self),
         }
@@ -167,7 +172,7 @@ pub(super) struct Arrangement {
     pub outputs: usize,
     pub taps: usize,
     /// What multiplies the filters, if each two inputs' weights are a pair of bf16 numbers in one word.
-    pub pairs: Option<PairDot>,
+    pub pairs: Option<Bf16Dot>,
     /// The source as `[batch.., depth.., columns]`.
     view: Layout,
     batch_axes: usize,
@@ -223,8 +228,8 @@ impl Arrangement {
         let (shape, last) = (&self.view.shape, self.view.rank() - 1);
         let (matrices, pairs) = (shape[..self.batch_axes].iter().product(), self.pairs);
         let depth = shape[self.batch_axes..last].iter().product::<usize>() / if pairs.is_some() { 2 } else { 1 };
-        let (columns, width) = (shape[last], self.isa.panel_columns());
-        Panels { start, matrices, depth, columns, padded: columns.next_multiple_of(self.isa.lanes()), width, pairs }
+        let (columns, width) = (shape[last], self.isa.nr());
+        Panels { start, matrices, depth, columns, padded: columns.next_multiple_of(self.isa.lanes()), width }
     }
 
     /// One for each panel of each tap.
@@ -289,14 +294,11 @@ pub(super) struct Panels {
     pub padded: usize,
     /// The columns of a whole panel.
     width: usize,
-    /// What multiplies the words, if they are pairs.
-    pub pairs: Option<PairDot>,
 }
 
 impl Panels {
     /// What a pool has.
-    pub const NONE: Self =
-        Self { start: std::ptr::null(), matrices: 0, depth: 0, columns: 0, padded: 0, width: 1, pairs: None };
+    pub const NONE: Self = Self { start: std::ptr::null(), matrices: 0, depth: 0, columns: 0, padded: 0, width: 1 };
 
     pub fn bytes(&self) -> usize {
         self.matrices * self.depth * self.padded * size_of::<f32>()

@@ -40,7 +40,7 @@ pub(super) struct Axis {
     pub period: usize,
     pub input: usize,
     pub output: usize,
-    /// The elements between neighbouring inputs.
+    /// The elements between neighboring inputs.
     pub pitch: isize,
 }
 
@@ -132,7 +132,7 @@ pub(super) struct Geometry {
     pub channels: usize,
     pub channel_pitch: isize,
     pub output_channels: usize,
-    /// The elements between neighbouring output pixels.
+    /// The elements between neighboring output pixels.
     pub output_pitch: isize,
     pub transposed: bool,
 }

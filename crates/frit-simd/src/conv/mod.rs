@@ -11,7 +11,7 @@
 mod depthwise;
 mod filters;
 mod geometry;
-mod listed;
+mod indirect;
 mod staging;
 mod sums;
 #[cfg(test)]
@@ -27,12 +27,13 @@ pub use filters::{Connections, FilterSource, Filters, PackedFilters};
 pub use geometry::Slide;
 
 use crate::epilogue::{Block, Epilogue};
-use crate::tile::Finish;
+use crate::microkernel::Finish;
+use crate::microkernel::{MicroKernel, Operands};
 use crate::{Buffer, Fault, Isa, Kernel, Layout, Simd, Task, math};
 use depthwise::Depthwise;
 use filters::{Arrangement, Form, Panels};
 use geometry::Geometry;
-use listed::{Listed, Operation};
+use indirect::{Indirect, Operation};
 use staging::Staging;
 use winograd::Winograd;
 
@@ -103,17 +104,20 @@ impl Convolution {
         let pairs = pairs.filter(|_| winograd.is_none());
         let staging = Staging::if_needed(isa, &mut geometry, copies, is_thin, pairs, threads)?;
         let depth = if pairs.is_some() { inputs / 2 } else { inputs * if is_thin { geometry.join_taps() } else { 1 } };
-        let listed = |operation| Box::new(Listed::new(isa, geometry, operation, threads));
+        let indirect = |operation| Box::new(Indirect::new(isa, geometry, operation, threads));
         let method: Box<dyn Method> = match form {
             Form::Channels => match Depthwise::new(isa, geometry, threads) {
                 Some(depthwise) => Box::new(depthwise),
-                None => listed(Operation::Channels),
+                None => indirect(Operation::Channels),
             },
-            Form::Groups => listed(Operation::Groups { width: inputs }),
-            Form::Rows => listed(Operation::Dots { groups }),
+            Form::Groups => indirect(Operation::Groups { width: inputs }),
+            Form::Rows => indirect(Operation::Dots { groups }),
             Form::Matrices => match winograd {
                 Some(winograd) => Box::new(winograd.reading(geometry)),
-                None => listed(Operation::Tiles { groups, depth }),
+                None => {
+                    let kernel = MicroKernel::best(isa, if pairs.is_some() { Operands::Bf16 } else { Operands::F32 });
+                    indirect(Operation::Gemm { kernel, groups, depth })
+                }
             },
         };
         Ok(Self {
@@ -133,7 +137,7 @@ impl Convolution {
         let mut geometry = Geometry::new(sliding, false)?;
         assert_eq!(geometry.channels, geometry.output_channels);
         let staging = Staging::if_needed(isa, &mut geometry, 1, false, None, threads)?;
-        let method = Box::new(Listed::new(isa, geometry, Operation::Pool(pool), threads));
+        let method = Box::new(Indirect::new(isa, geometry, Operation::Pool(pool), threads));
         Self::assemble(staging, None, method, epilogue, &geometry)
     }
 

@@ -5,8 +5,8 @@ use frit_ir::{Result, ensure};
 use super::geometry::Geometry;
 use crate::Isa;
 use crate::axes::{Split, runs};
+use crate::microkernel::Bf16Dot;
 use crate::plane::{self, Plane};
-use crate::tile::PairDot;
 
 const SIZE: usize = size_of::<f32>();
 
@@ -22,7 +22,7 @@ pub(super) struct Staging {
     /// The pixels of a line, with the zeros at both ends.
     width: usize,
     /// What rounds each two channels to one word, if anything does.
-    pairs: Option<PairDot>,
+    pairs: Option<Bf16Dot>,
     /// The words from one pixel to the next.
     pitch: usize,
     elements: usize,
@@ -39,7 +39,7 @@ impl Staging {
         geometry: &mut Geometry,
         copies: usize,
         joins_taps: bool,
-        pairs: Option<PairDot>,
+        pairs: Option<Bf16Dot>,
         threads: usize,
     ) -> Result<Option<Self>> {
         let source = *geometry;

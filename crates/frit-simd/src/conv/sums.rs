@@ -3,8 +3,8 @@
 use super::filters::Panels;
 use super::{Pool, load_some, store_some};
 use crate::axes::pieces;
+use crate::microkernel::tile_vectors;
 use crate::simd::MAX_LANES;
-use crate::tile::tile_vectors;
 use crate::{Isa, Simd, dispatch};
 
 /// The independent sums that hide the latency of one.

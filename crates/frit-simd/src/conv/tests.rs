@@ -5,8 +5,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::Team;
-use crate::tile::Storage;
+use crate::ThreadPool;
+use crate::microkernel::Storage;
 use crate::views::View;
 
 /// A window over an input of this size. Each axis is `(length, taps, stride, dilation, before, after)`.
@@ -174,9 +174,12 @@ impl Case {
             let epilogue = Epilogue::new(isa, &expr, shape, &[bias.layout.clone(), residual.layout.clone()]).unwrap();
             let (bytes, layout) = (bytemuck::cast_slice(&filters.values), &filters.layout);
             let source = FilterSource { bytes, storage: Storage::F32, offset: 0, layout };
-            let packed = PackedFilters::new(isa, source, self.connections, Team::shared(1)).unwrap();
-            let packed =
-                Filters::Packed(Arc::new(if self.in_bf16 { packed.rounded(Team::shared(2)).unwrap() } else { packed }));
+            let packed = PackedFilters::new(isa, source, self.connections, ThreadPool::shared(1)).unwrap();
+            let packed = Filters::Packed(Arc::new(if self.in_bf16 {
+                packed.rounded(ThreadPool::shared(2)).unwrap()
+            } else {
+                packed
+            }));
             let operand = Filters::Operand(layout.clone(), self.connections);
             let kernel = |form: &Filters, threads| {
                 Convolution::new(isa, sliding, form.clone(), epilogue.clone(), threads).unwrap()
@@ -236,9 +239,9 @@ fn random_windows_match_plain_sums() {
 
 #[test]
 fn deep_filters_are_summed_in_blocks() {
-    Case::new(&[(7, 3, 2, 1, 1, 1); 2], [130, 70]).check_by("direct");
-    Case::new(&[(9, 2, 2, 1, 0, 1)], [1031, 20]).check_by("direct");
-    Case::new(&[(11, 1, 2, 1, 0, 0); 2], [40, 600]).check_by("direct");
+    Case::new(&[(7, 3, 2, 1, 1, 1); 2], [130, 70]).check_by("indirect");
+    Case::new(&[(9, 2, 2, 1, 0, 1)], [1031, 20]).check_by("indirect");
+    Case::new(&[(11, 1, 2, 1, 0, 0); 2], [40, 600]).check_by("indirect");
     Case::new(&[(5, 4, 2, 1, 1, 1)], [600, 9]).transposed().check_by("2 phases");
 }
 
@@ -247,11 +250,11 @@ fn taps_that_read_only_padding_are_skipped() {
     for dilation in [5, 11, 30] {
         let axes =
             [(23, 3, 1, dilation, dilation as isize, dilation as isize), (12, 3, 2, dilation, dilation as isize, 40)];
-        Case { batch: 2, ..Case::new(&axes, [17, 9]) }.check_by("direct");
+        Case { batch: 2, ..Case::new(&axes, [17, 9]) }.check_by("indirect");
         Case::new(&axes, [1, 1]).grouped(19).check_by("depthwise");
     }
-    Case::new(&[(2, 3, 1, 1, 3, 1), (9, 1, 1, 1, 0, 0), (40, 2, 1, 1, 0, 0)], [5, 9]).check_by("direct");
-    Case::new(&[(300, 64, 2, 9, 400, 400)], [3, 9]).check_by("direct");
+    Case::new(&[(2, 3, 1, 1, 3, 1), (9, 1, 1, 1, 0, 0), (40, 2, 1, 1, 0, 0)], [5, 9]).check_by("indirect");
+    Case::new(&[(300, 64, 2, 9, 400, 400)], [3, 9]).check_by("indirect");
 }
 
 #[test]
@@ -270,7 +273,7 @@ fn stems_read_planar_and_interleaved_images() {
         let patches = Case { planar, ..Case::new(&[(32, 16, 16, 1, 0, 0); 2], [3, 20]) };
         assert_eq!(patches.check().contains("staged"), planar);
     }
-    Case::new(&[(3, 2, 1 << 40, 1, 1 << 40, 0)], [2, 5]).check_by("direct");
+    Case::new(&[(3, 2, 1 << 40, 1, 1 << 40, 0)], [2, 5]).check_by("indirect");
     Case::new(&[(30, 3, 2, 1, -3, 2)], [2, 5]).check_by("staged");
 }
 
@@ -399,7 +402,7 @@ fn awkward_filters_are_summed_directly() {
             assert!(!Case { values: [count, filters], is_exact, ..case }.check().contains("Winograd"));
         }
     }
-    Case::new(&[(13, 3, 1, 1, 3, 1), (19, 3, 1, 1, 1, 4)], [19, 33]).check_by("direct");
+    Case::new(&[(13, 3, 1, 1, 3, 1), (19, 3, 1, 1, 1, 4)], [19, 33]).check_by("indirect");
 }
 
 #[test]
@@ -456,7 +459,7 @@ fn strides_beyond_the_filter_leave_gaps() {
 fn pairs_of_bf16_numbers_are_multiplied_exactly() {
     let paired = |axes: &[_], channels| Case { in_bf16: true, ..Case::new(axes, channels) };
     // Only AMD's processors with AVX-512 and the emulated token have pairs.
-    if Isa::for_tests().into_iter().all(|isa| crate::tile::PairDot::detect(isa).is_none()) {
+    if Isa::for_tests().into_iter().all(|isa| crate::microkernel::Bf16Dot::detect(isa).is_none()) {
         return;
     }
     paired(&[(7, 3, 2, 1, 1, 1); 2], [130, 128]).check_by("in bf16");

@@ -6,7 +6,7 @@ mod tests;
 use frit_ir::{Binary, DType, Expr, ExprBuilder, Instr, Reg, Result, ensure};
 
 use crate::axes::{Axes, Axis, pieces, runs};
-use crate::lanes::{Program, bounded};
+use crate::interpreter::{Program, bounded};
 use crate::plane::{self, Plane};
 use crate::{Isa, Layout};
 
@@ -93,7 +93,7 @@ impl Epilogue {
         ensure!(!divides_integers(expr), Unsupported, "an epilogue can't divide integers");
         let input = expr.args().find(|&(position, _)| position == 0).map_or(DType::F32, |(_, dtype)| dtype);
         ensure!(input.size() == 4, Unsupported, "an epilogue starts from four-byte values");
-        let sized = crate::lanes::sized_operands(expr, 1, shape, operands)?;
+        let sized = crate::interpreter::sized_operands(expr, 1, shape, operands)?;
 
         let mut outer = Axes::new(shape, &sized, |axis| axis + 1 < shape.len());
         let rows = outer.take(None);

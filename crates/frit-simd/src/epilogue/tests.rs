@@ -7,7 +7,7 @@ const SHAPE: [usize; 3] = [3, 13, 70];
 
 type Body = fn(&mut ExprBuilder, &[Reg]) -> Result<Reg>;
 
-/// The arguments are the product, a bias, a residual, and a scale for each batch and column.
+/// The arguments are the matmul, a bias, a residual, and a scale for each batch and column.
 fn expression(body: Body) -> Expr {
     Expr::build(&[DType::F32; 4], body).unwrap()
 }
@@ -61,7 +61,7 @@ fn the_head_takes_what_a_tile_can_do() {
     }
 }
 
-/// The product after `head`, computed plainly.
+/// The matmul after `head`, computed plainly.
 fn through(head: Head) -> Strided {
     let tensors = tensors();
     let value = |operand: usize, at: usize| tensors[operand].get(at).to_f64() as f32;
@@ -75,7 +75,7 @@ fn through(head: Head) -> Strided {
 }
 
 #[test]
-fn blocks_of_any_shape_match_the_evaluator() {
+fn blocks_of_any_shape_match_the_reference() {
     for (isa, (body, ..)) in Isa::for_tests().into_iter().flat_map(|isa| CASES.map(|case| (isa, case))) {
         let (expr, mut operands) = (expression(body), operands());
         let (epilogue, pointers) = (epilogue(isa, &expr), operands.iter_mut().map(Strided::start).collect::<Vec<_>>());

@@ -6,12 +6,11 @@ mod tests;
 use frit_ir::{Expr, Result};
 
 use crate::axes::{Axes, Axis, Split, pieces, runs};
-use crate::lanes::{Program, sized_operands};
+use crate::cache::LINE_WORDS;
+use crate::interpreter::{Program, sized_operands};
 use crate::plane::{self, Plane};
 use crate::{Fault, Isa, Kernel, Layout, Task};
 
-/// Four-byte elements in a cache line: the least that a block should take from each line that it touches.
-const LINE: usize = 16;
 /// The elements from which a plane's dispatch costs little.
 const FULL_PLANE: usize = 512;
 /// The elements in a block that is only copied, and so needs no registers.
@@ -67,12 +66,12 @@ impl Map {
         let rows = outer.take(across.or(longer.filter(|_| is_small)));
 
         let lanes = if program.copied_operand().is_some() { COPY_BLOCK } else { program.lanes() };
-        let widest = if across.is_some() { lanes / LINE } else { lanes };
+        let widest = if across.is_some() { lanes / LINE_WORDS } else { lanes };
         // Equal blocks leave no sliver at the end of a row.
-        let width = columns.len.div_ceil(columns.len.div_ceil(widest).max(1)).next_multiple_of(LINE);
+        let width = columns.len.div_ceil(columns.len.div_ceil(widest).max(1)).next_multiple_of(LINE_WORDS);
         let width = width.min(widest).min(columns.len).max(1);
         let height = match lanes / width {
-            height if height > LINE => height - height % LINE,
+            height if height > LINE_WORDS => height - height % LINE_WORDS,
             height => height,
         };
         let (blocks_per_strip, strips_per_plane) = (columns.len.div_ceil(width), rows.len.div_ceil(height));
@@ -89,14 +88,14 @@ impl Kernel for Map {
     }
 
     fn describe(&self) -> String {
-        let verb = if self.program.copied_operand().is_some() { "copy" } else { "lane program" };
+        let verb = if self.program.copied_operand().is_some() { "copy" } else { "vectorized elementwise program" };
         format!("{verb} in blocks of {}x{}", self.height.min(self.rows.len), self.width)
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         let (output, copied) = (self.columns.strides.len() - 1, self.program.copied_operand());
-        for (strip, first, count) in runs(self.split.range(task.index), self.blocks_per_strip) {
-            let (plane, row) = crate::axes::divide(strip, self.strips_per_plane);
+        for (call, first, count) in runs(self.split.range(task.index), self.blocks_per_strip) {
+            let (plane, row) = crate::axes::divide(call, self.strips_per_plane);
             let (row, first) = (row * self.height, first * self.width);
             let rows = self.height.min(self.rows.len - row);
             for (column, columns) in pieces((count * self.width).min(self.columns.len - first), self.width) {

@@ -32,7 +32,7 @@ fn rounding(dtype: DType) -> f64 {
 }
 
 #[test]
-fn unary_functions_match_the_evaluator() {
+fn unary_functions_match_the_reference() {
     let mut random = Random::new();
     for (&function, &dtype) in Unary::ALL.iter().flat_map(|function| DType::ALL.iter().map(move |to| (function, to))) {
         let Ok(expr) = Expr::build(&[dtype], |builder, args| builder.unary(function, args[0])) else { continue };
@@ -52,7 +52,7 @@ fn unary_functions_match_the_evaluator() {
 }
 
 #[test]
-fn binary_functions_match_the_evaluator() {
+fn binary_functions_match_the_reference() {
     let mut random = Random::new();
     for (&function, &dtype) in Binary::ALL.iter().flat_map(|function| DType::ALL.iter().map(move |to| (function, to))) {
         let Ok(expr) = Expr::build(&[dtype; 2], |builder, args| builder.binary(function, args[0], args[1])) else {
@@ -74,7 +74,7 @@ fn binary_functions_match_the_evaluator() {
 }
 
 #[test]
-fn casts_and_selections_match_the_evaluator() {
+fn casts_and_selections_match_the_reference() {
     let mut random = Random::new();
     for (&from, &to) in DType::ALL.iter().flat_map(|from| DType::ALL.iter().map(move |to| (from, to))) {
         let expr = Expr::build(&[from, DType::Bool, to], |builder, args| {
@@ -112,7 +112,7 @@ fn random_expression(builder: &mut ExprBuilder, args: &[Reg], random: &mut Rando
 }
 
 #[test]
-fn expressions_over_any_layouts_match_the_evaluator() {
+fn expressions_over_any_layouts_match_the_reference() {
     let mut random = Random::new();
     for case in 0..900 {
         let (shape, isa) = (SHAPES[case % SHAPES.len()], random.pick(&Isa::for_tests()));
@@ -127,7 +127,7 @@ fn expressions_over_any_layouts_match_the_evaluator() {
 }
 
 #[test]
-fn idioms_match_the_evaluator() {
+fn idioms_match_the_reference() {
     fn quantized(e: &mut ExprBuilder, x: &[Reg], dtype: DType) -> Result<Reg> {
         let whole = e.div(x[0], x[1]).and_then(|y| e.unary(Unary::Round, y))?;
         e.add(x[2], whole).map(|y| e.cast(y, dtype))
@@ -137,7 +137,7 @@ fn idioms_match_the_evaluator() {
         let code = zero.map_or(Ok(whole), |zero| e.add(whole, f64::from(zero))).map(|y| e.cast(y, dtype))?;
         Ok(e.cast(code, DType::F32))
     }
-    fn centred(e: &mut ExprBuilder, x: &[Reg], dtype: DType) -> Result<Reg> {
+    fn centered(e: &mut ExprBuilder, x: &[Reg], dtype: DType) -> Result<Reg> {
         e.div(x[0], x[1]).and_then(|y| e.unary(Unary::Round, y)).map(|y| e.cast(y, dtype))
     }
     fn hard_sigmoid(e: &mut ExprBuilder, x: &[Reg]) -> Result<Reg> {
@@ -146,8 +146,8 @@ fn idioms_match_the_evaluator() {
     type Body = fn(&mut ExprBuilder, &[Reg]) -> Result<Reg>;
     // Each has the number of passes that it should take.
     let cases: [(Body, usize); 15] = [
-        (|e, x| centred(e, x, DType::U8), 1),
-        (|e, x| centred(e, x, DType::I8), 1),
+        (|e, x| centered(e, x, DType::U8), 1),
+        (|e, x| centered(e, x, DType::I8), 1),
         (|e, x| requantized(e, x, None, DType::U8), 1),
         (|e, x| requantized(e, x, None, DType::I8), 1),
         (|e, x| requantized(e, x, Some(119.0), DType::U8), 1),

@@ -1,4 +1,4 @@
-//! The operations that vector maths is written in, on one vector or on several at once.
+//! The operations that vector math is written in, on one vector or on several at once.
 
 use crate::Simd;
 

@@ -3,13 +3,12 @@
 use super::Indexing;
 use super::indices::Picks;
 use crate::axes::{Split, pieces, runs};
+use crate::cache::LINE_BYTES;
 use crate::cache::l2_bytes;
 use crate::plane::{self, Plane};
 use crate::simd::prefetch;
 use crate::{Fault, Isa, Kernel, Layout, Task};
 
-/// The bytes of a cache line.
-const LINE: usize = 64;
 /// How many rows ahead to fetch. The hardware can't guess where an index will point.
 const LONG_AHEAD: usize = 8;
 /// The same for rows of at most a line.
@@ -48,7 +47,7 @@ impl Gather {
     ) -> Result<(), Fault> {
         let Picks { reader, stride, .. } = self.picks;
         let is_far = reader.bound.saturating_mul(stride.unsigned_abs()) > l2_bytes() / 2;
-        let ahead = if bytes > LINE { LONG_AHEAD } else { SHORT_AHEAD };
+        let ahead = if bytes > LINE_BYTES { LONG_AHEAD } else { SHORT_AHEAD };
         let prefetched = if is_far { rows.saturating_sub(ahead) } else { 0 };
         let source = |row| {
             // SAFETY: the caller vouches for each row's index.
@@ -57,7 +56,7 @@ impl Gather {
         };
         for row in 0..prefetched {
             if let Ok(next) = source(row + ahead) {
-                pieces(bytes.min(4 * LINE), LINE).for_each(|(byte, _)| prefetch(next.wrapping_add(byte)));
+                pieces(bytes.min(4 * LINE_BYTES), LINE_BYTES).for_each(|(byte, _)| prefetch(next.wrapping_add(byte)));
             }
             copy(source(row)?, output.at(row, 0));
         }

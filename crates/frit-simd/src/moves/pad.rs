@@ -19,7 +19,7 @@ struct PaddedAxis {
     to: isize,
 }
 
-/// Neighbouring positions of the output that are evenly spaced in the input.
+/// Neighboring positions of the output that are evenly spaced in the input.
 struct Stretch {
     start: usize,
     len: usize,

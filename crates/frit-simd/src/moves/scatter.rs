@@ -7,7 +7,7 @@ use frit_ir::{Binary, DType, Expr, Reduction, Result, ensure};
 use super::Indexing;
 use super::indices::Picks;
 use crate::axes::{Split, pieces, runs};
-use crate::lanes::Program;
+use crate::interpreter::Program;
 use crate::plane::{self, Plane, with_word};
 use crate::sequence::{Sequence, Source};
 use crate::{Fault, Isa, Kernel, Layout, Map, Task};

@@ -61,7 +61,7 @@ fn indexing<'a>(inputs: &[Tensor], layouts: &'a [Layout], axis: usize, elements:
 }
 
 #[test]
-fn gathers_match_the_evaluator() {
+fn gathers_match_the_reference() {
     for_each_table(&DTYPES, |random, table, axis| {
         let elements = random.0.random();
         let inputs = [table.clone(), indices_into(random, &table, axis, elements)];
@@ -73,9 +73,9 @@ fn gathers_match_the_evaluator() {
 }
 
 #[test]
-fn scatters_match_the_evaluator() {
+fn scatters_match_the_reference() {
     for_each_table(&[DType::F32, DType::F32, DType::U8, DType::I64], |random, table, axis| {
-        // Sums and products of these are exact, so the evaluator's wider totals make no difference.
+        // Sums and products of these are exact, so the reference interpreter's wider totals make no difference.
         let exact = |random: &mut Random| random.pick(&[-2.0, -1.0, 1.0, 2.0, 4.0f64]).into();
         let table = random.tensor_of(table.dtype(), table.shape(), exact);
         let elements = random.0.random();
@@ -96,7 +96,7 @@ fn scatters_match_the_evaluator() {
 }
 
 #[test]
-fn padding_matches_the_evaluator() {
+fn padding_matches_the_reference() {
     for_each_table(&DTYPES, |random, mut x, _| {
         let (dtype, mode) =
             (x.dtype(), random.pick(&[PadMode::Constant, PadMode::Reflect, PadMode::Edge, PadMode::Wrap]));
@@ -115,7 +115,7 @@ fn padding_matches_the_evaluator() {
 }
 
 #[test]
-fn resampling_matches_the_evaluator() {
+fn resampling_matches_the_reference() {
     for_each_table(&[DType::F32], |random, x, axis| {
         let shape = [random.pick(&[0, 1, 7, 23]), random.pick(&[0, 1, 2, 4, 11])];
         let inputs = [x.clone(), indices(random, &shape, x.shape()[axis]), random.tensor(DType::F32, &shape)];
@@ -168,7 +168,7 @@ fn an_index_out_of_range_is_a_fault() {
 }
 
 #[test]
-fn cache_updates_match_the_evaluator() {
+fn cache_updates_match_the_reference() {
     for_each_table(&DTYPES, |random, cache, axis| {
         let (mut shape, truncates) = (cache.shape().to_vec(), random.pick(&[false, true]));
         let length = shape[axis] + random.pick(&[0, 1, 9]);

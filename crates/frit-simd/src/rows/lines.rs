@@ -44,7 +44,7 @@ impl Lines {
         if self.len == 0 { 0 } else { self.outer.count() * self.across.len }
     }
 
-    /// Whether the elements of every line are neighbouring `f32` values.
+    /// Whether the elements of every line are neighboring `f32` values.
     pub fn are_contiguous(&self) -> bool {
         self.along == [4, 4]
     }

@@ -1,4 +1,4 @@
-//! Layer, RMS, instance and group normalisation.
+//! Layer, RMS, instance and group normalization.
 //!
 //! The variance is the mean square of the distances from the mean. Where the mean is too large for that to be accurate
 //! in `f32`, [`moments`](super::moments) takes both again.
@@ -32,7 +32,7 @@ pub struct Normalization<'a> {
     pub epsilon: f32,
     /// If false, the mean is taken as zero.
     pub center: bool,
-    /// Its argument zero is the normalised value.
+    /// Its argument zero is the normalized value.
     pub epilogue: &'a Expr,
     /// Its other arguments, each with the shape of `x`.
     pub operands: &'a [Layout],
@@ -109,7 +109,7 @@ struct Affine {
     bias: Option<usize>,
 }
 
-/// Recognises the usual epilogues, `x * scale` and `x * scale + bias`, which cost nothing in the last pass.
+/// Recognizes the usual epilogues, `x * scale` and `x * scale + bias`, which cost nothing in the last pass.
 fn affine(expr: &Expr, operands: &[Layout]) -> Option<Affine> {
     let instr = |reg: Reg| expr.instrs()[reg.index()].0;
     let per_column = |reg: Reg| {
@@ -129,7 +129,7 @@ fn affine(expr: &Expr, operands: &[Layout]) -> Option<Affine> {
     (instr(x) == Instr::Arg(0)).then_some(Affine { scale, bias })
 }
 
-/// Normalisation of contiguous rows of `f32`.
+/// Normalization of contiguous rows of `f32`.
 struct NormalizeRows {
     isa: Isa,
     epsilon: f32,

@@ -6,7 +6,7 @@ use super::cast;
 use super::fold::total_type;
 use super::lines::Lines;
 use crate::axes::{Split, pieces};
-use crate::lanes::Program;
+use crate::interpreter::Program;
 use crate::plane::Plane;
 use crate::{Fault, Isa, Kernel, Layout, Task};
 

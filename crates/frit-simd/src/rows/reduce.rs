@@ -4,7 +4,7 @@ use frit_ir::{DType, Expr, Reduction, Result};
 
 use super::fold::{Total, fold_f32_rows, fold_rows, total_type, with_total};
 use crate::axes::{Axes, Axis, Split, divide, pieces, runs};
-use crate::lanes::{Program, sized_operands};
+use crate::interpreter::{Program, sized_operands};
 use crate::plane::Plane;
 use crate::{Buffer, Fault, Isa, Kernel, Layout, Task};
 

@@ -89,7 +89,7 @@ fn reduction(case: &mut Case) -> Reduction {
 }
 
 #[test]
-fn reductions_match_the_evaluator() {
+fn reductions_match_the_reference() {
     for dtypes in [&FLOATS[..], &OTHERS] {
         Case::for_each(dtypes, |case| {
             let (kind, axes) = (reduction(case), case.axes());
@@ -113,7 +113,7 @@ fn long_reductions_are_cut_into_parts() {
 }
 
 #[test]
-fn scans_match_the_evaluator() {
+fn scans_match_the_reference() {
     Case::for_each(&[&FLOATS[2..], &OTHERS].concat(), |case| {
         let (kind, axis, dtype) = (reduction(case), case.axis, case.x.dtype());
         let kind = if kind == Reduction::Mean { Reduction::Sum } else { kind };
@@ -125,7 +125,7 @@ fn scans_match_the_evaluator() {
 }
 
 #[test]
-fn positions_of_extremes_match_the_evaluator() {
+fn positions_of_extremes_match_the_reference() {
     Case::for_each(&[&FLOATS[2..], &OTHERS].concat(), |case| {
         let (axis, dtype, len) = (case.axis, case.x.dtype(), case.x.shape()[case.axis]);
         let (largest, last) = (case.random.0.random(), case.random.0.random());
@@ -145,7 +145,7 @@ fn positions_of_extremes_match_the_evaluator() {
 }
 
 #[test]
-fn softmax_matches_the_evaluator() {
+fn softmax_matches_the_reference() {
     Case::for_each(&FLOATS, |case| {
         let (axis, dtype, log) = (case.axis, case.x.dtype(), case.random.0.random());
         case.sprinkle(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY, f64::NEG_INFINITY, -1e4, 1e4]);
@@ -156,7 +156,7 @@ fn softmax_matches_the_evaluator() {
 }
 
 #[test]
-fn normalization_matches_the_evaluator() {
+fn normalization_matches_the_reference() {
     Case::for_each(&FLOATS, |case| {
         let (axes, center, dtype, shape) = (case.axes(), case.random.0.random(), case.x.dtype(), case.x.shape());
         let form = case.random.0.random_range(0..4);

@@ -118,7 +118,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store_f16(self, to: *mut u16, value: Self::F32);
-    /// Writes the upper half of each lane: its bf16 value, rounded towards zero.
+    /// Writes the upper half of each lane: its bf16 value, rounded toward zero.
     ///
     /// # Safety
     /// `LANES` values must be writable.

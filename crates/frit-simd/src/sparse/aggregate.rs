@@ -1,4 +1,4 @@
-//! Combines the messages of each row, with the work divided by entries rather than by rows.
+//! SpMM and its relatives: combines the messages of each row, with the work divided by entries rather than by rows.
 //!
 //! The entries are cut into *pieces* at fixed positions. A first phase checks the offsets, and combines each piece that
 //! lies wholly within one row, so all threads share a row with very many entries. The second phase gives each task rows
@@ -13,7 +13,7 @@ use super::fold::{Segment, fold};
 use super::messages::{MOST_AHEAD, MessageSpec, Messages, Terms, Use, Window};
 use super::offsets::Offsets;
 use crate::axes::{Split, pieces};
-use crate::tile::{Scattered, TILE_ROWS};
+use crate::microkernel::Scattered;
 use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Task};
 
 /// The entries in a piece.
@@ -53,7 +53,7 @@ impl Rows {
         let (entries, row_cost) = (messages.entries, 1 + extra_cost / messages.cost());
         let work = rows.saturating_mul(row_cost).saturating_add(entries).saturating_mul(messages.cost());
         let tasks = if threads > 1 { (work / GRAIN).clamp(1, threads * TASKS_PER_THREAD) } else { 1 };
-        let tasks = [tasks.min(entries / PIECE + rows / GRAIN).max(1), tasks.min(rows.div_ceil(TILE_ROWS))];
+        let tasks = [tasks.min(entries / PIECE + rows / GRAIN).max(1), tasks.min(rows.div_ceil(messages.isa.mr()))];
         Ok(Self { messages, kind, offsets: Offsets::new(offsets, rows, entries), row_cost, tasks })
     }
 
@@ -114,7 +114,7 @@ impl<'a> Walk<'a> {
         let (offsets, tasks) = (self.rows.offsets, self.rows.tasks[0]);
         // SAFETY: the promise of `new`.
         unsafe { offsets.check(self.offsets, Split::exactly(offsets.rows + 1, tasks).range(task))? };
-        // Long rows are often neighbours, so the pieces are dealt like cards.
+        // Long rows are often neighbors, so the pieces are dealt like cards.
         for piece in (task..offsets.entries / PIECE).step_by(tasks) {
             let entries = piece * PIECE..(piece + 1) * PIECE;
             if self.offset(self.search(|_, offset| offset > entries.start)) >= entries.end {
@@ -132,7 +132,9 @@ impl<'a> Walk<'a> {
         let cost = |row: usize, offset: usize| row as u128 * row_cost as u128 + offset as u128;
         let boundary = |task: usize| {
             let wanted = cost(offsets.rows, offsets.entries) * task as u128 / tasks as u128;
-            self.search(|row, offset| cost(row, offset) >= wanted).next_multiple_of(TILE_ROWS).min(offsets.rows)
+            self.search(|row, offset| cost(row, offset) >= wanted)
+                .next_multiple_of(self.rows.messages.isa.mr())
+                .min(offsets.rows)
         };
         let share = boundary(task)..boundary(task + 1);
         self.end = self.offset(share.end);

@@ -9,7 +9,7 @@ use crate::{Simd, dispatch};
 /// The most vectors of columns in one pass over a row's messages.
 const PASS_VECTORS: usize = 8;
 
-/// Neighbouring messages that belong to one row.
+/// Neighboring messages that belong to one row.
 #[derive(Clone, Copy)]
 pub(super) struct Segment {
     /// The row's results, which are dense.

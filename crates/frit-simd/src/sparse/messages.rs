@@ -9,11 +9,11 @@ use frit_ir::{Binary, DType, Instr, Message, Result};
 
 use crate::axes::{Axes, pieces};
 use crate::cache::l2_bytes;
-use crate::lanes::Program;
+use crate::interpreter::Program;
+use crate::microkernel::Scattered;
 use crate::moves::IndexReader;
 use crate::plane::{self, Plane, with_word};
 use crate::simd::prefetch;
-use crate::tile::Scattered;
 use crate::{Fault, Isa, Layout};
 
 /// The most entries in a window.

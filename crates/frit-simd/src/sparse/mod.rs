@@ -6,8 +6,8 @@ mod aggregate;
 mod fold;
 mod messages;
 mod offsets;
-mod product;
 mod sort;
+mod spmm_gemm;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -15,6 +15,6 @@ mod tests;
 pub use aggregate::Aggregate;
 pub use messages::MessageSpec;
 pub use offsets::EntryRows;
-pub use product::{AggregateMatMul, Factor};
 pub use sort::SortEdges;
+pub use spmm_gemm::{AggregateMatMul, Factor};
 pub use sums::MessageSums;

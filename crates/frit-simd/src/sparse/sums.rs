@@ -1,4 +1,4 @@
-//! Sums each message over its last axis: the sampled dense-dense product, and the scores of graph attention.
+//! Sums each message over its last axis: SDDMM, and the scores of graph attention.
 
 use frit_ir::Result;
 

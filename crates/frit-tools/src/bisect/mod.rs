@@ -1,7 +1,7 @@
-//! Finds the first step where a device or a precision departs from the plain evaluator.
+//! Finds the first divergence of a device or a precision from the reference interpreter, and the pass or kernel behind it.
 //!
-//! There are three runs. The evaluator runs the model as it was imported, which settles whether the outputs are right.
-//! The device runs the compiled steps, and shows what each gave. The evaluator then follows those same
+//! There are three runs. The reference interpreter runs the model as it was imported, which settles whether the outputs are right.
+//! The device runs the compiled steps, and shows what each gave. The reference interpreter then follows those same
 //! steps on values of its own, so a step is judged with everything that was fused into it. If the outputs are wrong, a
 //! binary search over the compiler's passes tells a faulty pass from a faulty kernel.
 
@@ -33,7 +33,7 @@ const MOST_DEPARTURES: usize = 6;
 
 const F16_MAX: f64 = 65504.0;
 
-/// Compares a run of `model` with the plain evaluator. By default, the tolerance suits the least precise type in it.
+/// Compares a run of `model` with the reference interpreter. By default, the tolerance suits the least precise type in it.
 pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> Result<Verdict> {
     let compiled = model.program().clone();
     let (device, precision) = (compiled.device(), compiled.profile().precision);
@@ -41,7 +41,7 @@ pub fn bisect(model: &mut Runner, feed: &Feed, tolerance: Option<Tolerance>) -> 
         bail!(Invalid, "device {} is the standard itself: choose another to compare with it", Device::Reference)
     };
     let got = model.run(feed)?;
-    let expected = model.on_reference()?.run(feed).context(|| "on the plain evaluator")?;
+    let expected = model.on_reference()?.run(feed).context(|| "on the reference interpreter")?;
     let Lowered { graph, options, inputs, outputs, strings } = lowered(&mut model.session, arguments(feed))?;
     let tolerance = tolerance.unwrap_or_else(|| usual_tolerance(&graph, precision));
     let wrong = model.outputs().iter().zip(got.iter().zip(&expected)).filter_map(|(port, (got, expected))| {
@@ -121,7 +121,7 @@ impl Subject<'_> {
             .all(|(a, b)| difference(&a.clone().into(), &b.clone().into(), self.tolerance).is_none())
     }
 
-    /// The pass that turns a right model into a wrong one. No kernel takes part: the evaluator runs both.
+    /// The pass that turns a right model into a wrong one. No kernel takes part: the reference interpreter runs both.
     fn faulty_pass(&self) -> Result<Option<&'static str>> {
         let (passes, expected) = (self.options.passes, eval::evaluate(self.graph, self.inputs, &(self.limits)())?);
         let is_right_after = |count: usize| -> Result<bool> {
@@ -157,7 +157,7 @@ fn usual_tolerance(graph: &Graph, precision: Precision) -> Tolerance {
     })
 }
 
-/// Follows a program step by step, with the evaluator's values and the device's side by side.
+/// Follows a program step by step, with the reference interpreter's values and the device's side by side.
 struct Judge<'a> {
     exact: Shadow<'a>,
     device: Shadow<'a>,
@@ -239,10 +239,10 @@ impl<'a> Judge<'a> {
     }
 
     fn difference(&self, step: &Step, got: &[Tensor], expected: &[Tensor]) -> Option<String> {
-        // The last bit of a float may decide which of two codes it is quantised to.
-        let quantises = step.reads().any(|view| view.dtype.is_float());
+        // The last bit of a float may decide which of two codes it is quantized to.
+        let quantizes = step.reads().any(|view| view.dtype.is_float());
         let is_rounding = |got: &Tensor, expected: &Tensor| {
-            (quantises && matches!(got.dtype(), DType::I8 | DType::U8) && got.shape() == expected.shape())
+            (quantizes && matches!(got.dtype(), DType::I8 | DType::U8) && got.shape() == expected.shape())
                 && got.scalars().zip(expected.scalars()).all(|(a, b)| a.to_i128().abs_diff(b.to_i128()) <= 1)
         };
         let mut suspects = got.iter().zip(expected).filter(|(got, expected)| !is_rounding(got, expected));

@@ -1,4 +1,4 @@
-//! Runs a compiled program's steps on the plain evaluator.
+//! Runs a compiled program's steps on the reference interpreter.
 
 use frit_compiler::{Home, Placement, Program, Step, View, plan};
 use frit_ir::{Expr, Limits, Op, Result, Sizes, Tensor, error, eval};

@@ -1,10 +1,10 @@
-//! What comparing a device with the plain evaluator has found.
+//! What comparing a device with the reference interpreter has found.
 
 use std::fmt;
 
 use serde::Serialize;
 
-/// The outcome of [`bisect`](super::bisect). It prints for people, and serialises as `verify --json` does.
+/// The outcome of [`bisect`](super::bisect). It prints for people, and serializes as `verify --json` does.
 #[derive(Clone, Debug, Serialize)]
 pub struct Verdict {
     /// Whether every output is within the tolerance.
@@ -21,7 +21,7 @@ pub struct Verdict {
     pub steps: usize,
     /// The largest L2 error of a step that is within the tolerance.
     pub largest_error: f64,
-    /// The first few steps that are not. After each, the evaluator goes on from the device's result.
+    /// The first few steps that are not. After each, the reference interpreter goes on from the device's result.
     pub departures: Vec<Departure>,
     /// The outputs that are not.
     pub outputs: Vec<WrongOutput>,
@@ -47,7 +47,7 @@ pub enum Fault {
     Rounding,
 }
 
-/// A step whose result is not the evaluator's.
+/// A step whose result is not the reference interpreter's.
 #[derive(Clone, Debug, Serialize)]
 pub struct Departure {
     /// Its position in the program, counting the steps that have nothing to do at these sizes.
@@ -80,7 +80,7 @@ pub enum Cause {
     Inherited,
 }
 
-/// An output that is not the evaluator's.
+/// An output that is not the reference interpreter's.
 #[derive(Clone, Debug, Serialize)]
 pub struct WrongOutput {
     /// Its name.
@@ -115,7 +115,7 @@ impl fmt::Display for Departure {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, precision, tolerance, steps, largest_error, .. } = self;
-        writeln!(f, "{device} in {precision} against the plain evaluator, within {tolerance}")?;
+        writeln!(f, "{device} in {precision} against the reference interpreter, within {tolerance}")?;
         match self.departures.split_first() {
             None => writeln!(f, "no departure in {steps} steps; the largest L2 error is {largest_error:.1e}")?,
             Some((first, later)) => {

@@ -47,7 +47,7 @@ function showDetails() {
   show(
     panel,
     html("h2", { "aria-live": "polite" }, dot(step), `#${step.index} ${step.title}`),
-    ceilings &&
+    roofline &&
       ENGINES[step.engine] &&
       html("p", { class: step.engine === "fallback" ? "bad" : "muted" }, ENGINES[step.engine]),
     html("p", { class: "muted" }, step.kernel, " ", step.sources.length > 0 && openSource),
@@ -81,13 +81,13 @@ const timeline = (() => {
   };
   fill(canvas, listeners, []);
   return () => {
-    const { pen, width, height, colour } = surface(canvas);
+    const { pen, width, height, color } = surface(canvas);
     for (const step of steps) {
       const wide = weight(step) * width;
-      Object.assign(pen, { fillStyle: colour(step.family), globalAlpha: matches(step) ? 1 : 0.15 });
+      Object.assign(pen, { fillStyle: color(step.family), globalAlpha: matches(step) ? 1 : 0.15 });
       pen.fillRect(starts[step.index] * width, 0, wide - (wide > 3), height - 6);
     }
-    Object.assign(pen, { fillStyle: colour("text"), globalAlpha: 1 });
+    Object.assign(pen, { fillStyle: color("text"), globalAlpha: 1 });
     if (state.step)
       pen.fillRect(starts[state.step.index] * width, height - 4, Math.max(weight(state.step) * width, 4), 3);
   };

@@ -50,14 +50,14 @@ function longList(items, render, page = 40) {
   return list;
 }
 
-/** A canvas's context, cleared and scaled to CSS pixels, with its size and the theme's colours. */
+/** A canvas's context, cleared and scaled to CSS pixels, with its size and the theme's colors. */
 function surface(canvas) {
   const { clientWidth: width, clientHeight: height } = canvas;
   Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
   const [pen, style, known] = [canvas.getContext("2d"), getComputedStyle(canvas), {}];
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.font = `11px ${style.fontFamily}`;
-  return { pen, width, height, colour: (name) => (known[name] ??= style.getPropertyValue(`--${name}`)) };
+  return { pen, width, height, color: (name) => (known[name] ??= style.getPropertyValue(`--${name}`)) };
 }
 
 /** Shows these lines beside the pointer, or hides the tip if there are none. */

@@ -22,14 +22,14 @@ state.views.Graph = (() => {
     fill(picture, { width, height, viewBox: `0 0 ${layout.width} ${layout.height}` }, []);
   }
 
-  const centre = (x, y) => pane.scrollTo(x * zoom - pane.clientWidth / 2, y * zoom - pane.clientHeight / 2);
+  const center = (x, y) => pane.scrollTo(x * zoom - pane.clientWidth / 2, y * zoom - pane.clientHeight / 2);
 
   function rescale(factor) {
     const x = (pane.scrollLeft + Math.min(pane.clientWidth, layout.width * zoom) / 2) / zoom;
     const y = (pane.scrollTop + pane.clientHeight / 2) / zoom;
     zoom = clamp(zoom * factor, 0.2, 2);
     resize();
-    centre(x, y);
+    center(x, y);
     draw();
   }
 
@@ -49,14 +49,14 @@ state.views.Graph = (() => {
     const frame = (rx) => svg("rect", { class: "box", width: NODE.width, height: NODE.height, rx });
     const transform = `translate(${node.x - NODE.width / 2} ${node.y})`;
     if (port) {
-      const centred = { "text-anchor": "middle" };
-      const name = text(NODE.width / 2, 26, shorten(port.name, 24), { class: "name", ...centred });
+      const centered = { "text-anchor": "middle" };
+      const name = text(NODE.width / 2, 26, shorten(port.name, 24), { class: "name", ...centered });
       return svg(
         "g",
         { class: "node port", transform },
         frame(29),
         name,
-        text(NODE.width / 2, 42, `${port.role}, ${size(port.bytes)}`, centred),
+        text(NODE.width / 2, 42, `${port.role}, ${size(port.bytes)}`, centered),
       );
     }
     const kind = `node${step === state.step ? " chosen" : ""}${matches(step) ? "" : " faded"}`;
@@ -134,7 +134,7 @@ state.views.Graph = (() => {
     if (node && (cause === "view" || cause === "step")) {
       const [x, y] = [node.x * zoom - pane.scrollLeft, node.y * zoom - pane.scrollTop];
       const isHidden = x < 0 || x > pane.clientWidth || y < 0 || y + NODE.height * zoom > pane.clientHeight;
-      if (isHidden || cause === "view") centre(node.x, node.y);
+      if (isHidden || cause === "view") center(node.x, node.y);
     }
     draw();
   }

@@ -74,7 +74,7 @@ function addTrunks(nodes, layers) {
 function pack(layer, wish) {
   for (const item of layer) item.wish = wish(item);
   layer.sort((a, b) => a.wish - b.wish || a.width - b.width);
-  // With the room before each item taken off, this is isotonic regression: neighbours that collide share their mean.
+  // With the room before each item taken off, this is isotonic regression: neighbors that collide share their mean.
   const blocks = [];
   let room = 0;
   layer.forEach((item, at) => {
@@ -107,14 +107,14 @@ function layOut() {
   const layers = Array.from({ length: most(nodes, (node) => node.layer + 1) }, () => []);
   for (const node of nodes) layers[node.layer].push(node);
   addTrunks(nodes, layers);
-  const towards = (side) => (item) => {
+  const toward = (side) => (item) => {
     const boxes = item.width ? item[side].filter((other) => other.width) : [];
     const others = boxes.length ? boxes : item[side];
     return others.length ? sum(others, (other) => other.x) / others.length : (item.x ?? 0);
   };
   for (let sweep = 0; sweep < 3; sweep++) {
     const downwards = sweep % 2 === 0;
-    for (const layer of downwards ? layers : [...layers].reverse()) pack(layer, towards(downwards ? "above" : "below"));
+    for (const layer of downwards ? layers : [...layers].reverse()) pack(layer, toward(downwards ? "above" : "below"));
   }
   const items = layers.flat();
   const half = most(items, (item) => Math.abs(item.x) + item.width / 2) + NODE.margin;

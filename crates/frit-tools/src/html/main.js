@@ -18,7 +18,7 @@ function showHeading() {
     ["nodes → kernels", `${count(run.nodes)} → ${count(run.kernels)}`],
     ["arena", size(run.arenaBytes)],
     ["weights", size(run.weightBytes)],
-    ceilings && [
+    roofline && [
       "fallbacks",
       fallbacks
         ? html("button", { class: "link", onclick: findFallbacks }, html("span", { class: "bad" }, count(fallbacks)))

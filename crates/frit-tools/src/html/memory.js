@@ -58,24 +58,24 @@ state.views.Memory = (() => {
     const chosen = state.step.index;
     if (chosen < start || chosen >= start + span || start < 0)
       start = clamp(chosen - (span >> 1), 0, steps.length - span);
-    const { pen, width, height, colour } = surface(canvas);
+    const { pen, width, height, color } = surface(canvas);
     const [floor, ceiling, across] = [height - BOTTOM, TOP + LIVE + GAP, (width - LEFT - RIGHT) / span];
     const x = (step) => LEFT + (clamp(step, start, start + span) - start) * across;
     const y = (bytes) => floor - (bytes / run.arenaBytes) * (floor - ceiling);
     const label = (text, left, top, textAlign) =>
-      Object.assign(pen, { fillStyle: colour("muted"), textAlign }).fillText(text, left, top);
+      Object.assign(pen, { fillStyle: color("muted"), textAlign }).fillText(text, left, top);
     const rule = (bytes, top) => {
-      Object.assign(pen, { fillStyle: colour("line") }).fillRect(LEFT, top, width - LEFT - RIGHT, 1);
+      Object.assign(pen, { fillStyle: color("line") }).fillRect(LEFT, top, width - LEFT - RIGHT, 1);
       label(size(bytes), LEFT - 8, top + 4, "right");
     };
 
-    Object.assign(pen, { fillStyle: colour("chosen") }).fillRect(x(chosen), TOP, Math.max(across, 2), floor - TOP);
+    Object.assign(pen, { fillStyle: color("chosen") }).fillRect(x(chosen), TOP, Math.max(across, 2), floor - TOP);
     for (let quarter = 0; quarter <= 4; quarter++)
       rule((run.arenaBytes * quarter) / 4, y((run.arenaBytes * quarter) / 4));
     rule(run.arenaBytes, TOP);
     rule(0, TOP + LIVE);
     label("Alive at each step", LEFT, TOP - 8, "left");
-    label("Each buffer at its offset, in the colour of the step that writes it", LEFT, ceiling - 8, "left");
+    label("Each buffer at its offset, in the color of the step that writes it", LEFT, ceiling - 8, "left");
     const every = [1, 2, 5]
       .flatMap((digit) => [0, 1, 2, 3, 4, 5].map((power) => digit * 10 ** power))
       .sort((a, b) => a - b)
@@ -89,7 +89,7 @@ state.views.Memory = (() => {
       for (const edge of [step, step + 1]) pen.lineTo(x(edge), TOP + LIVE * (1 - live[step] / run.arenaBytes));
     }
     pen.lineTo(x(start + span), TOP + LIVE);
-    Object.assign(pen, { fillStyle: colour("edge"), globalAlpha: 0.6 }).fill();
+    Object.assign(pen, { fillStyle: color("edge"), globalAlpha: 0.6 }).fill();
 
     const frame = (block) => {
       const [wide, high] = [x(block.end) - x(block.first), y(block.offset) - y(block.offset + block.bytes)];
@@ -102,10 +102,10 @@ state.views.Memory = (() => {
     };
     const inSight = blocks.filter((block) => block.end > start && block.first < start + span);
     for (const block of inSight) {
-      const look = { fillStyle: colour(block.writers[0].family), globalAlpha: block.writers.some(matches) ? 1 : 0.15 };
+      const look = { fillStyle: color(block.writers[0].family), globalAlpha: block.writers.some(matches) ? 1 : 0.15 };
       Object.assign(pen, look).fillRect(...frame(block));
     }
-    Object.assign(pen, { strokeStyle: colour("text"), lineWidth: 1.5, globalAlpha: 1 });
+    Object.assign(pen, { strokeStyle: color("text"), lineWidth: 1.5, globalAlpha: 1 });
     for (const block of inSight) if (block.users.includes(state.step)) pen.strokeRect(...frame(block));
     blockAt = ({ offsetX, offsetY }) =>
       inSight.findLast((block) => {

@@ -11,10 +11,10 @@ use frit_formats::tensors::write_whole;
 use frit_ir::Result;
 use serde_json::{Value as Json, json};
 
-use crate::ceilings::Ceilings;
 use crate::explain::{engine_name, explain, kernels};
 use crate::feed::Feed;
 use crate::outputs::type_of;
+use crate::roofline::Roofline;
 use crate::runner::Runner;
 
 const PAGE: &str = include_str!("page.html");
@@ -49,7 +49,7 @@ fn gather(title: &str, model: &mut Runner, feed: &Feed) -> Result<Json> {
     let (device, profile) = (model.program().device(), model.program().profile().clone());
     let is_timed = device != Device::Reference;
     let (explanation, report) = explain(model, feed, is_timed)?;
-    let ceilings = is_timed.then(|| Ceilings::measure(device, &profile)).transpose()?;
+    let roofline = is_timed.then(|| Roofline::measure(device, &profile)).transpose()?;
     let Explanation { node_count, arena_bytes, live_bytes, scratch_bytes, weight_bytes, .. } = explanation;
     let steps = explanation.steps.iter().zip(&report.steps);
     Ok(json!({
@@ -66,12 +66,12 @@ fn gather(title: &str, model: &mut Runner, feed: &Feed) -> Result<Json> {
         "liveBytes": live_bytes,
         "scratchBytes": scratch_bytes,
         "weightBytes": weight_bytes,
-        "steps": Json::from_iter(steps.map(|(info, own)| step(info, own, &report, ceilings.as_ref()))),
+        "steps": Json::from_iter(steps.map(|(info, own)| step(info, own, &report, roofline.as_ref()))),
         "buffers": Json::from_iter(report.buffers.iter().map(buffer)),
         "fusions": Json::from_iter(explanation.fusions.iter().map(crate::fusions::to_json)),
         "sources": Json::from_iter(report.sources.iter().map(|source| json!({ "source": source }))),
         "gpuKernels": gpu_kernels(model, feed),
-        "ceilings": ceilings,
+        "roofline": roofline,
     }))
 }
 
@@ -100,7 +100,7 @@ fn gpu_kernels(model: &Runner, feed: &Feed) -> Json {
     Json::Null
 }
 
-fn step(info: &StepInfo, own: &StepReport, report: &Report, ceilings: Option<&Ceilings>) -> Json {
+fn step(info: &StepInfo, own: &StepReport, report: &Report, roofline: Option<&Roofline>) -> Json {
     let buffers = own.reads.iter().map(|&buffer| &report.buffers[buffer]);
     let weights: f64 =
         buffers.filter(|buffer| matches!(buffer.role, Role::Weight)).map(|buffer| buffer.bytes as f64).sum();
@@ -120,8 +120,8 @@ fn step(info: &StepInfo, own: &StepReport, report: &Report, ceilings: Option<&Ce
         "flops": info.flops,
         "bytes": info.bytes,
         "seconds": info.seconds,
-        "arithmeticSeconds": ceilings.map(|ceilings| info.flops / ceilings.flops),
-        "memorySeconds": ceilings.map(|ceilings| info.bytes / ceilings.bandwidth_at(working_set)),
+        "arithmeticSeconds": roofline.map(|roofline| info.flops / roofline.flops),
+        "memorySeconds": roofline.map(|roofline| info.bytes / roofline.bandwidth_at(working_set)),
     })
 }
 

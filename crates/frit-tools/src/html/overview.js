@@ -74,23 +74,23 @@ function roofline(shown) {
   const points = shown.filter((step) => step.flops > 0 && step.bytes > 0 && step.seconds > 0);
   points.sort((a, b) => b.seconds - a.seconds).splice(MOST_POINTS);
   const [intensity, speed] = [(step) => step.flops / step.bytes, (step) => step.flops / step.seconds];
-  const [memory, cache] = [ceilings.bandwidth.at(-1)[1], most(ceilings.bandwidth, ([, rate]) => rate)];
+  const [memory, cache] = [roofline.bandwidth.at(-1)[1], most(roofline.bandwidth, ([, rate]) => rate)];
   const axis = (low, high, start, end) => {
     const [from, to] = [Math.log10(low), Math.log10(high)];
     const place = (value) => start + ((Math.log10(value) - from) / (to - from)) * (end - start);
     const ticks = Array.from({ length: Math.floor(to) - Math.ceil(from) + 1 }, (_, at) => 10 ** (Math.ceil(from) + at));
     return Object.assign(place, { low, high, ticks });
   };
-  const leftmost = Math.min(least(points, intensity), ceilings.flops / cache / 4) / 2;
-  const x = axis(leftmost, Math.max(most(points, intensity), ceilings.flops / memory) * 3, LEFT, WIDTH - 8);
+  const leftmost = Math.min(least(points, intensity), roofline.flops / cache / 4) / 2;
+  const x = axis(leftmost, Math.max(most(points, intensity), roofline.flops / memory) * 3, LEFT, WIDTH - 8);
   const lowest = Math.min(least(points, speed), leftmost * memory) / 1.5;
-  const y = axis(lowest, Math.max(most(points, speed), ceilings.flops) * 2.5, HEIGHT - BOTTOM, 14);
+  const y = axis(lowest, Math.max(most(points, speed), roofline.flops) * 2.5, HEIGHT - BOTTOM, 14);
 
   const label = (left, top, anchor, text) => svg("text", { x: left, y: top, "text-anchor": anchor }, text);
   const roof = (rate, kind) =>
     svg("path", {
       class: kind,
-      d: `M${LEFT} ${y(x.low * rate)}L${x(ceilings.flops / rate)} ${y(ceilings.flops)}H${WIDTH - 8}`,
+      d: `M${LEFT} ${y(x.low * rate)}L${x(roofline.flops / rate)} ${y(roofline.flops)}H${WIDTH - 8}`,
     });
   const point = (step) =>
     svg("circle", {
@@ -124,14 +124,14 @@ state.views.Overview = {
   element: html("div", { class: "scroll", tabindex: 0 }),
   update(cause) {
     if (cause === "step" || cause === "look") return;
-    const shown = (ceilings ? timed : steps).filter(matches);
+    const shown = (roofline ? timed : steps).filter(matches);
     if (!shown.length) return show(this.element, html("p", { class: "empty" }, "No step matches."));
-    if (!ceilings) {
-      const untimed = card("", "Operators", "The plain evaluator does not time its steps.", operatorTable(shown));
+    if (!roofline) {
+      const untimed = card("", "Operators", "The reference interpreter does not time its steps.", operatorTable(shown));
       return show(this.element, html("div", { class: "cards" }, untimed));
     }
-    const [cache, memory] = [most(ceilings.bandwidth, ([, rate]) => rate), ceilings.bandwidth.at(-1)[1]];
-    const limits = `Measured here: ${work(ceilings.flops)}/s, ${traffic(memory)} from memory`;
+    const [cache, memory] = [most(roofline.bandwidth, ([, rate]) => rate), roofline.bandwidth.at(-1)[1]];
+    const limits = `Measured here: ${work(roofline.flops)}/s, ${traffic(memory)} from memory`;
     const caches = cache > memory ? `, and up to ${traffic(cache)} from the caches (dashed).` : ".";
     const method = `A step's limit is the longer of two times: its operations at the rate of the fastest dense product,
       and its bytes at the rate of a plain pass over as many. Winograd's method, packed weights and products of bytes can

@@ -3,9 +3,9 @@
 const run = JSON.parse(byId("data").textContent, (key, value) =>
   typeof value === "string" && key !== "source" ? visible(value) : value,
 );
-const { steps, buffers, ceilings } = run;
+const { steps, buffers, roofline } = run;
 
-/** Each colour's operators, by the start of their names. The first match counts. */
+/** Each color's operators, by the start of their names. The first match counts. */
 const FAMILIES = [
   ["sparse", /^(aggregate|segment|message|sort_?edges|entry)/],
   ["product", /matmul|^layers/],
@@ -77,7 +77,7 @@ function search(text) {
   change("search", { words: text.toLowerCase().split(/\s+/).filter(Boolean) });
 }
 
-const hue = (step) => `--hue: var(--${step.engine === "fallback" && ceilings ? "bad" : step.family})`;
+const hue = (step) => `--hue: var(--${step.engine === "fallback" && roofline ? "bad" : step.family})`;
 const dot = (step) => html("span", { class: "dot", style: hue(step) });
 const stepLink = (step) =>
   html("button", { class: "link", onclick: () => select(step) }, `#${step.index} ${step.title}`);

@@ -8,7 +8,7 @@ state.views.Steps = (() => {
     html("span", { style: `margin-left: ${14 * step.depth}px` }),
     dot(step),
     step.title,
-    step.engine === "fallback" && ceilings && html("span", { class: "bad" }, " fallback"),
+    step.engine === "fallback" && roofline && html("span", { class: "bad" }, " fallback"),
   ];
   /** A heading, a class, a cell's contents, and what the column sorts by. */
   const COLUMNS = [

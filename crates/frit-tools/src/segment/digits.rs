@@ -10,11 +10,11 @@ const WIDTH: f32 = 0.6;
 const GAP: f32 = 0.24;
 
 /// An elliptical arc between two angles in degrees, where 0 is right and 90 is down.
-fn arc(centre: Point, radii: Point, from: f32, to: f32) -> Vec<Point> {
+fn arc(center: Point, radii: Point, from: f32, to: f32) -> Vec<Point> {
     const STEPS: u8 = 16;
     let point = |step: u8| {
         let (sine, cosine) = (from + (to - from) * f32::from(step) / f32::from(STEPS)).to_radians().sin_cos();
-        [centre[0] + radii[0] * cosine, centre[1] + radii[1] * sine]
+        [center[0] + radii[0] * cosine, center[1] + radii[1] * sine]
     };
     (0..=STEPS).map(point).collect()
 }

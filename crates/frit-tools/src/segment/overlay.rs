@@ -7,7 +7,7 @@ use image::{Rgb, RgbImage};
 
 use super::digits::Lettering;
 
-/// Neighbours in the list differ most, and black writing shows on all.
+/// Neighbors in the list differ most, and black writing shows on all.
 const COLOURS: [[u8; 3]; 10] = [
     [255, 92, 92],
     [64, 190, 255],
@@ -21,7 +21,7 @@ const COLOURS: [[u8; 3]; 10] = [
     [140, 150, 255],
 ];
 
-/// How much of a mask's colour covers the picture.
+/// How much of a mask's color covers the picture.
 const TINT: f32 = 0.45;
 
 /// Columns, and rows.
@@ -40,15 +40,15 @@ pub fn draw(picture: &mut RgbImage, instances: &[Instance]) {
         };
         let sides = edges(columns).map(|edge| [edge, rows.clone()]).into_iter();
         for side in sides.chain(edges(rows).map(|edge| [columns.clone(), edge])) {
-            fill(picture, side, |_, _| colour(index));
+            fill(picture, side, |_, _| color(index));
         }
     }
     for (index, (instance, [columns, rows])) in instances.iter().zip(&areas).enumerate().rev() {
-        draw_score(picture, instance.score, [columns.start, rows.start], figures, colour(index));
+        draw_score(picture, instance.score, [columns.start, rows.start], figures, color(index));
     }
 }
 
-fn colour(index: usize) -> [u8; 3] {
+fn color(index: usize) -> [u8; 3] {
     COLOURS[index % COLOURS.len()]
 }
 
@@ -62,10 +62,10 @@ fn area(picture: &RgbImage, bounds: [f32; 4]) -> Area {
     [edge(0)..edge(2), edge(1)..edge(3)]
 }
 
-/// Colours those pixels of an area that are in the picture.
-fn fill(picture: &mut RgbImage, [columns, rows]: Area, colour: impl Fn(u32, u32) -> [u8; 3]) {
+/// Colors those pixels of an area that are in the picture.
+fn fill(picture: &mut RgbImage, [columns, rows]: Area, color: impl Fn(u32, u32) -> [u8; 3]) {
     for y in rows.start..rows.end.min(picture.height()) {
-        (columns.start..columns.end.min(picture.width())).for_each(|x| picture[(x, y)] = Rgb(colour(x, y)));
+        (columns.start..columns.end.min(picture.width())).for_each(|x| picture[(x, y)] = Rgb(color(x, y)));
     }
 }
 
@@ -90,12 +90,12 @@ fn draw_masks(picture: &mut RgbImage, instances: &[Instance], outline: u32) {
             [(x.saturating_sub(outline), y), (x + outline, y), (x, y.saturating_sub(outline)), (x, y + outline)];
         let own = owner(x, y);
         let is_inside = around.into_iter().all(|(x, y)| owner(x, y) == own);
-        pixel.0 = mixed(pixel.0, colour(own.into()), if is_inside { TINT } else { 1.0 });
+        pixel.0 = mixed(pixel.0, color(own.into()), if is_inside { TINT } else { 1.0 });
     }
 }
 
 /// Writes a score on a tab that stands on a box's top left corner, or hangs from it where there is no room above.
-fn draw_score(picture: &mut RgbImage, score: f32, corner: [u32; 2], figures: f32, colour: [u8; 3]) {
+fn draw_score(picture: &mut RgbImage, score: f32, corner: [u32; 2], figures: f32, color: [u8; 3]) {
     const MARGIN: f32 = 0.35;
     const HALF_STROKE: f32 = 0.075;
     let lettering = Lettering::new(&format!("{score:.2}"));
@@ -105,6 +105,6 @@ fn draw_score(picture: &mut RgbImage, score: f32, corner: [u32; 2], figures: f32
     fill(picture, [left..left + width, top..top + height], |x, y| {
         let point = [x - left, y - top].map(|offset| (offset as f32 + 0.5) / figures - MARGIN);
         let ink = (HALF_STROKE - lettering.distance(point)) * figures + 0.5;
-        mixed(colour, [0; 3], ink.clamp(0.0, 1.0))
+        mixed(color, [0; 3], ink.clamp(0.0, 1.0))
     });
 }

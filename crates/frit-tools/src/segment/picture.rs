@@ -30,7 +30,7 @@ fn decode(bytes: &[u8]) -> Result<RgbImage> {
     let (width, height) = decoder.dimensions();
     let fits = u64::from(width) * u64::from(height) <= MAX_PIXELS;
     ensure!(fits, Invalid, "it is {width} by {height}, which is over 2^28 pixels");
-    // The decoder would make up the missing part in grey.
+    // The decoder would make up the missing part in gray.
     ensure!(format != ImageFormat::Jpeg || is_whole_jpeg(bytes), Invalid, "the JPEG file is cut short");
     let orientation = decoder.orientation().map_err(damaged)?;
     let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
@@ -40,8 +40,8 @@ fn decode(bytes: &[u8]) -> Result<RgbImage> {
     }
     let layer = picture.into_rgba8();
     Ok(RgbImage::from_fn(layer.width(), layer.height(), |x, y| {
-        let [colour @ .., alpha] = layer[(x, y)].0.map(u32::from);
-        Rgb(colour.map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
+        let [color @ .., alpha] = layer[(x, y)].0.map(u32::from);
+        Rgb(color.map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
     }))
 }
 
@@ -122,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn deep_grey_with_alpha_is_laid_on_white() {
+    fn deep_gray_with_alpha_is_laid_on_white() {
         let levels: Vec<u16> = vec![0x4040, 0xffff, 0, 0, 0, 0x8080];
         let picture = ImageBuffer::<LumaA<u16>, _>::from_raw(3, 1, levels).unwrap();
         assert_eq!(*decode(&encoded(picture, ImageFormat::Png)).unwrap(), [[64; 3], [255; 3], [127; 3]].concat());

@@ -56,7 +56,7 @@ pub fn run(gpu: &Gpu, is_small: bool) -> Result<()> {
     let fill = |entries: usize| {
         let cache = KernelCache::new(CacheOptions { capacity: NonZeroUsize::MAX, disk: None }, None);
         keys[..entries].iter().try_for_each(|&key| cache.get_or_make(key, &compiled).map(drop))?;
-        // Hits all over a large cache also miss the processor's own, which hits on a fixed number of entries do not.
+        // Hits all over a large cache also miss the SM's own, which hits on a fixed number of entries do not.
         let mut wanted = |among: usize| -> Vec<_> {
             (0..lookups).map(|_| keys[rng.random_range(0..among) * (entries / among)]).collect()
         };

@@ -3,7 +3,7 @@
 //! A kernel is written by running a closure once, on [`Scalar`]s that record what is done to them. There are two kinds:
 //!
 //! - [`Kernel::map`] computes each element of an output from those of its inputs. It runs on the CPU and on GPUs, and in
-//!   a graph it fuses with its neighbours.
+//!   a graph it fuses with its neighbors.
 //! - `Kernel::new` has loops, shared memory and barriers, and checks every index. It needs a GPU, and the cargo feature
 //!   `cuda` or `wgpu`.
 //!

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use frit_compiler::state::Entry;
-use frit_compiler::{Inputs, Runner, TensorRef};
+use frit_compiler::{Inputs, Lru, Runner, TensorRef};
 use frit_formats::onnx::OnnxModel;
 use frit_ir::{Limits, bail, ensure, error};
 
@@ -51,8 +51,7 @@ pub(super) struct Dispatcher {
     positions: HashMap<String, usize>,
     /// For each of those, which of the given inputs it is in this run.
     sources: Vec<Option<usize>>,
-    /// The most recently used first.
-    runners: Vec<(Arc<Variant>, Box<dyn Runner>)>,
+    runners: Lru<(Arc<Variant>, Box<dyn Runner>)>,
 }
 
 impl Dispatcher {
@@ -60,7 +59,7 @@ impl Dispatcher {
         let ports = program.model().inputs().iter().chain(program.model().overridable_inputs());
         let sources = ports.clone().map(|_| None).collect();
         let positions = ports.enumerate().map(|(position, port)| (port.name().to_owned(), position)).collect();
-        Self { program, positions, sources, runners: Vec::new() }
+        Self { program, positions, sources, runners: Lru::default() }
     }
 
     pub fn memory(&self) -> usize {
@@ -187,13 +186,9 @@ fn ordinary<'a>(sources: &[Option<usize>], given: &'a Given<'_, '_>, position: u
 }
 
 /// The runner for `variant`, moved to the front.
-fn runner<'a>(runners: &'a mut Vec<(Arc<Variant>, Box<dyn Runner>)>, variant: &Arc<Variant>) -> &'a mut dyn Runner {
-    match runners.iter().position(|(other, _)| Arc::ptr_eq(other, variant)) {
-        Some(found) => runners[..=found].rotate_right(1),
-        None => {
-            runners.truncate(RUNNERS - 1);
-            runners.insert(0, (Arc::clone(variant), Arc::clone(&variant.executable).runner()));
-        }
+fn runner<'a>(runners: &'a mut Lru<(Arc<Variant>, Box<dyn Runner>)>, variant: &Arc<Variant>) -> &'a mut dyn Runner {
+    if runners.touch(|(other, _)| Arc::ptr_eq(other, variant)).is_none() {
+        runners.insert((Arc::clone(variant), Arc::clone(&variant.executable).runner()), RUNNERS);
     }
     &mut *runners[0].1
 }

@@ -96,7 +96,7 @@ fn attention_on_warps() {
     ];
     for precision in [Precision::F16, Precision::Tf32, Precision::F32] {
         let reports = case(precision, &shapes[usize::from(precision == Precision::Tf32)..])
-            .check_on_tensor_cores(|device| (device.architecture, device.processors) = (80, 1));
+            .check_on_tensor_cores(|device| (device.architecture, device.multiprocessors) = (80, 1));
         assert_ran(&reports, "scores on tensor cores");
     }
 }
@@ -148,13 +148,13 @@ fn hostile_case(precision: Precision, queries: usize, keys: usize) -> Case {
 fn plain_attention_hides_what_is_masked_and_keeps_the_rest() {
     assert_ran(&hostile_case(Precision::F32, 260, 70).check_as(|device| device.architecture = 0), "in registers");
     let reports =
-        hostile_case(Precision::F32, 5, 530).check_as(|device| (device.architecture, device.processors) = (0, 8));
+        hostile_case(Precision::F32, 5, 530).check_as(|device| (device.architecture, device.multiprocessors) = (0, 8));
     assert_ran(&reports, "keys split");
 }
 
 #[test]
 fn attention_on_tensor_cores_hides_what_is_masked_and_keeps_the_rest() {
-    let older = |device: &mut frit_gpu::Capabilities| (device.architecture, device.processors) = (80, 1);
+    let older = |device: &mut frit_gpu::Capabilities| (device.architecture, device.multiprocessors) = (80, 1);
     assert_ran(&hostile_case(Precision::F32, 67, 150).check_on_tensor_cores(older), "in two terms");
     assert_ran(&hostile_case(Precision::F16, 3, 530).check_on_tensor_cores(|_| ()), "warpgroups, keys split");
 }

@@ -167,8 +167,8 @@ impl Case {
     /// Checks it as if each GPU were a small one with no shuffles, and then a large one. They choose other kernels.
     #[track_caller]
     pub fn check_on_small_and_large(&self) -> Vec<Report> {
-        let small = self.check_as(|device| (device.processors, device.subgroup) = (1, 1));
-        [small, self.check_as(|device| device.processors = 132)].concat()
+        let small = self.check_as(|device| (device.multiprocessors, device.subgroup) = (1, 1));
+        [small, self.check_as(|device| device.multiprocessors = 132)].concat()
     }
 
     /// Checks it on each GPU, posing as one with other capabilities.
@@ -190,7 +190,7 @@ impl Case {
         self.check_on(&[gpu], &[], |_| ())
     }
 
-    /// Asserts that it agrees with the evaluator, with every candidate kernel and with the fastest, and that launching,
+    /// Asserts that it agrees with the reference interpreter, with every candidate kernel and with the fastest, and that launching,
     /// recording and replaying give the same bits.
     #[track_caller]
     fn check_on(&self, gpus: &[Gpu], languages: &[Language], adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {

@@ -152,7 +152,7 @@ fn a_launch_broadcasts_and_takes_types_as_a_graph_does() {
 }
 
 #[test]
-fn an_elementwise_kernel_fuses_with_its_neighbours() {
+fn an_elementwise_kernel_fuses_with_its_neighbors() {
     let mut g = Graph::new();
     let x = g.input("x", DType::F32, ["rows".into(), 16.into()]).unwrap();
     let [w, bias] = [random(1, &[16, 16]), random(2, &[16])].map(|tensor| g.constant(tensor).unwrap());
@@ -241,10 +241,10 @@ fn a_kernel_takes_the_place_of_an_onnx_operator() {
     };
     let probabilities = run(&model);
     model.register_kernel("", "Softmax", |_| Ok(Kernel::map("exp", |[x]| x.exp())));
-    let normalised = |row: &[f32]| row.iter().map(|x| x / row.iter().sum::<f32>()).collect::<Vec<_>>();
+    let normalized = |row: &[f32]| row.iter().map(|x| x / row.iter().sum::<f32>()).collect::<Vec<_>>();
     let powers = run(&model);
     assert_ne!(powers, probabilities);
-    assert_close(&powers.chunks(10).flat_map(normalised).collect::<Vec<_>>(), &probabilities, 1e-5);
+    assert_close(&powers.chunks(10).flat_map(normalized).collect::<Vec<_>>(), &probabilities, 1e-5);
 }
 
 #[test]
@@ -289,7 +289,7 @@ fn a_fault_names_its_kernel_and_leaves_the_gpu_usable() {
             let y = upload(&gpu, &[0; 3]);
             gpu.launch(&stray(name, offsets), &x, &y).unwrap();
             assert_fails(y.download(), &format!("kernel {name:?}: index 3 is out of range for an axis of length 3"));
-            // With no barrier, what a thread finds of its neighbour's write is arbitrary.
+            // With no barrier, what a thread finds of its neighbor's write is arbitrary.
             let known = if name == "shared" { 1 } else { 3 };
             assert_eq!(y.download().unwrap().values::<i32>().unwrap()[..known], expected[..known]);
         }

@@ -13,8 +13,8 @@ use crate::harness::{Case, assert_ran, backend, load};
 fn check(case: &Case) -> Vec<Report> {
     let has_library = std::cell::Cell::new(false);
     let reports = case.check_on_tensor_cores(|device| {
-        device.library_products = device.library_products.and(Some(0));
-        has_library.set(device.library_products.is_some());
+        device.library_gemms = device.library_gemms.and(Some(0));
+        has_library.set(device.library_gemms.is_some());
     });
     if has_library.get() { reports } else { Vec::new() }
 }
@@ -84,7 +84,7 @@ fn session(disk: &DiskCache, selection: Selection, open: &[usize], rows: &[usize
     let y = case.graph.matmul(x, w).and_then(|product| case.graph.unary(Unary::Tanh, product)).unwrap();
     case.output(y);
     let gpu = Gpu::new(Box::new(Simulator::default()), CacheOptions { disk: Some(disk.clone()), ..Default::default() });
-    let capabilities = Capabilities { library_products: Some(0), ..gpu.capabilities().clone() };
+    let capabilities = Capabilities { library_gemms: Some(0), ..gpu.capabilities().clone() };
     let mut runner = load(&backend(&gpu, Precision::F32).posing_as(capabilities).selecting(selection), &case.graph);
     let loaded = disk.usage().unwrap().entries;
     let run = |&rows: &usize| {
@@ -102,7 +102,7 @@ fn a_candidate_that_needs_more_memory_than_the_limit_is_passed_over() {
     let (x, w) = (case.input(&[6, 8]), case.weight(&[8, 8]));
     case.add(Op::MatMul, &[x, w]);
     let gpu = Gpu::new(Box::new(Simulator::default()), CacheOptions { disk: None, ..Default::default() });
-    let capabilities = Capabilities { library_products: Some(0), ..gpu.capabilities().clone() };
+    let capabilities = Capabilities { library_gemms: Some(0), ..gpu.capabilities().clone() };
     let mut runner = load(&backend(&gpu, Precision::F32).posing_as(capabilities), &case.graph);
     let limits = Limits { memory: Some(1 << 16), ..Limits::default() };
     let report = runner.inspect(&|position| (&case.inputs[position]).into(), 0, &limits).unwrap();

@@ -1,4 +1,4 @@
-//! The GPU back end against the plain evaluator, on every device that this machine has.
+//! The GPU back end against the reference interpreter, on every device that this machine has.
 //!
 //! Each case's kernels are also translated to MSL, and compiled with NVRTC. A test that found no device to run on is
 //! reported as ignored. It fails instead if `FRIT_TEST_REQUIRE` names what is missing (`cuda`, `wgpu`, `nvrtc`).
@@ -12,6 +12,7 @@ mod control;
 #[path = "../support/decoders.rs"]
 mod decoders;
 mod elementwise;
+mod gemm;
 mod harness;
 mod indexing;
 mod kernels;
@@ -19,7 +20,6 @@ mod language;
 mod layers;
 mod library;
 mod non_finite;
-mod products;
 mod quantized;
 mod rows;
 mod sessions;

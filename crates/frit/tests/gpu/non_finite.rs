@@ -80,8 +80,8 @@ fn a_constant_row_normalizes_to_zero_and_an_offset_or_an_outlier_costs_no_accura
         let y = normalize(&mut close, &[2, length], |row, at| noise(at) + if row == 0 || at == 0 { 1e6 } else { 0.0 });
         close.output(y);
     }
-    exact.check_as(|device| device.processors = 132);
-    close.check_as(|device| device.processors = 132);
+    exact.check_as(|device| device.multiprocessors = 132);
+    close.check_as(|device| device.multiprocessors = 132);
 }
 
 #[test]

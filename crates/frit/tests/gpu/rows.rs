@@ -21,7 +21,7 @@ fn reductions() {
 }
 
 #[test]
-fn normalisation_and_softmax() {
+fn normalization_and_softmax() {
     let mut case = Case::new();
     for (shape, open, axis) in [([3, 5, 96], &[0][..], 2), ([2, 37, 5], &[], 1), ([1, 2, 9001], &[2], 2)] {
         let (x, scale) = (case.open(DType::F32, &shape, open), case.open(DType::F32, &shape, open));
@@ -37,7 +37,7 @@ fn normalisation_and_softmax() {
 }
 
 #[test]
-fn searches_break_ties_and_place_nan_as_the_evaluator_does() {
+fn searches_break_ties_and_place_nan_as_the_reference_does() {
     let mut case = Case::new();
     let value = |at: usize| if at % 97 == 96 { f32::NAN } else { (at * 7 % 5) as f32 };
     let x = case.given(Tensor::new(&[5, 44], (0..220).map(value).collect()).unwrap(), &[0]);
@@ -57,7 +57,7 @@ fn few_long_rows_are_cut_into_parts() {
     case.add(Op::ArgReduce { axis: 1, largest: true, last: false }, &[along]);
     case.add(Op::Softmax { axis: 0, log: false }, &[across]);
     case.add(Op::Reduce { kind: Reduction::Mean, axes: vec![0] }, &[across]);
-    let reports = case.check_as(|device| device.processors = 132);
+    let reports = case.check_as(|device| device.multiprocessors = 132);
     assert!(reports.iter().flat_map(|report| &report.steps).all(|step| step.kernel.contains("for each part")));
 }
 

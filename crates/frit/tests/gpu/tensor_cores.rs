@@ -2,8 +2,8 @@ use frit_compiler::Precision;
 use frit_gpu::Capabilities;
 use frit_ir::{DType, Op, Unary, Window};
 
+use crate::gemm::{finish, window};
 use crate::harness::{Case, assert_ran};
-use crate::products::{finish, window};
 
 fn case_in(precision: Precision) -> Case {
     let mut case = Case::new();
@@ -18,7 +18,7 @@ fn case_in(precision: Precision) -> Case {
 
 /// A GPU before Hopper's, whose warps multiply by themselves, with less shared memory.
 fn older(device: &mut Capabilities) {
-    (device.architecture, device.shared_bytes, device.processors) = (86, 99 << 10, 2);
+    (device.architecture, device.shared_bytes, device.multiprocessors) = (86, 99 << 10, 2);
 }
 
 /// Two products in a row, so that the second has both factors in the lower precision, and the first has its result so.
@@ -36,7 +36,8 @@ fn layers(precision: Precision, [rows, inner, columns]: [usize; 3], open: &[usiz
 
 #[test]
 fn products_by_warpgroups() {
-    let reports = layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(|device| device.processors = 2);
+    let reports =
+        layers(Precision::F16, [67, 264, 136], &[]).check_on_tensor_cores(|device| device.multiprocessors = 2);
     assert_ran(&reports, "128 x 128 tiles");
     let reports = layers(Precision::Bf16, [9, 1096, 21], &[0]).check_on_tensor_cores(|_| ());
     assert_ran(&reports, "tensor cores, split in depth");

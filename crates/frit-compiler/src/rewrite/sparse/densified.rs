@@ -12,7 +12,7 @@ struct Densified<'a> {
     scatter: &'a Node,
     /// The shape in which the positions count, row by row.
     shape: [i64; 2],
-    /// Whether the product sees its transpose.
+    /// Whether the matmul sees its transpose.
     transposed: bool,
 }
 
@@ -70,7 +70,7 @@ pub fn keep_sparse(graph: &Graph, sparse: Sparse<'_>) -> Result<Graph> {
     })
 }
 
-/// The sparse matrix's lengths along the result and along the sum, if it is the input of a product at `side`.
+/// The sparse matrix's lengths along the result and along the sum, if it is the input of a matmul at `side`.
 fn lengths(matrix: &Densified<'_>, side: usize) -> [Dim; 2] {
     let [rows, columns] = matrix.shape.map(Dim::from);
     if matrix.transposed == (side == 1) { [rows, columns] } else { [columns, rows] }

@@ -1,4 +1,4 @@
-//! Moves products, splits and concatenations off the edges, so that only elementwise work is left in a message.
+//! Moves matmuls, splits and concatenations off the edges, so that only elementwise work is left in a message.
 //!
 //! | On the edges | On the nodes |
 //! |---|---|
@@ -39,7 +39,7 @@ impl Counts {
         counts
     }
 
-    /// Whether `node` is a product, a slice or a concatenation that has a row of floats for each edge.
+    /// Whether `node` is a matmul, a slice or a concatenation that has a row of floats for each edge.
     fn is_edge_work(&self, graph: &Graph, node: &Node) -> bool {
         matches!(node.op, Op::MatMul | Op::Slice { axis: 1.., .. } | Op::Concat(1..))
             && graph.dtype(node.output()).is_float()
@@ -167,7 +167,7 @@ fn reduce_parts(pass: &mut Pass<'_>, node: &Node) -> Result<Option<Value>> {
     pass.emit(Op::Concat(axis), &reduced).map(Some)
 }
 
-/// Takes a sum or a mean before the product, and perhaps the bias, that its messages end with.
+/// Takes a sum or a mean before the matmul, and perhaps the bias, that its messages end with.
 fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Sparse<'_>) -> Result<Option<Value>> {
     let (graph, (messages, _)) = (pass.old, unsorted(pass.old, node));
     if graph.rank(messages) != 2 || !matches!(kind, Reduction::Sum | Reduction::Mean) {
@@ -175,7 +175,7 @@ fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Spars
     }
     let Some((product, bias)) = super::biased_product(graph, pass.uses, messages) else { return Ok(None) };
     let (rows, w) = (&graph.shape(node.output())[0], product.inputs[1]);
-    // The product may have moved before the gathers already. Without a bias or a map, a later pass has the choice.
+    // The matmul may have moved before the gathers already. Without a bias or a map, a later pass has the choice.
     let has_moved = pass.graph.producer(pass.moved(product.output())?).op != Op::MatMul;
     if has_moved || bias.is_none() && !matches!(graph.producer(product.inputs[0]).op, Op::Map(_)) {
         return Ok(None);
@@ -211,7 +211,7 @@ fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Spars
     pass.binary(Binary::Add, result, biases).map(Some)
 }
 
-/// Some neighboring columns of a product's left side, in the new graph.
+/// Some neighboring columns of a matmul's left side, in the new graph.
 #[derive(Clone)]
 struct Part {
     value: Value,

@@ -1,20 +1,20 @@
 //! Sparse and graph work. It has one form: gathers, elementwise work on each entry, then a segment reduction.
 //!
 //! [`densified`] and [`scatters`] bring other spellings to that form, [`edges`] moves what is not elementwise out of
-//! it, [`messages`] makes one operator of it, and [`products`] orders that against the dense products beside it,
+//! it, [`messages`] makes one operator of it, and [`products`] orders that against the dense matmuls beside it,
 //! and joins them.
 
 mod densified;
 mod edges;
 mod messages;
-mod products;
 mod scatters;
+mod spmm;
 
 use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Node, Op, Reduction, Result, Value};
 
 use super::elementwise::{Single, Term};
 use super::rewriter::Rewriter;
-use crate::analysis::{FusionKind, Planner};
+use crate::analysis::{FusionKind, FusionPlanner};
 use crate::uses::Uses;
 use crate::{Options, Target};
 
@@ -23,7 +23,7 @@ use crate::{Options, Target};
 pub struct Sparse<'a> {
     pub target: &'a dyn Target,
     pub options: &'a Options,
-    pub planner: &'a Planner,
+    pub planner: &'a FusionPlanner,
 }
 
 impl Sparse<'_> {
@@ -39,15 +39,15 @@ impl Sparse<'_> {
         if messages::applies(&graph) { messages::fuse(graph, self) } else { Ok(graph) }
     }
 
-    /// Puts each aggregation before or after the product beside it, and makes one product of that and another that is
+    /// Puts each aggregation before or after the matmul beside it, and makes one matmul of that and another that is
     /// added to it.
     pub fn reorder(self, graph: Graph) -> Result<Graph> {
-        if aggregates(&graph) { products::pair(&products::reorder(&graph, self)?, self) } else { Ok(graph) }
+        if aggregates(&graph) { spmm::pair(&spmm::reorder(&graph, self)?, self) } else { Ok(graph) }
     }
 
-    /// Joins aggregations to the products that follow them, in a graph whose maps are fused.
+    /// Joins aggregations to the matmuls that follow them, in a graph whose maps are fused.
     pub fn join(self, graph: Graph) -> Result<Graph> {
-        if aggregates(&graph) { products::join(&graph, self) } else { Ok(graph) }
+        if aggregates(&graph) { spmm::join(&graph, self) } else { Ok(graph) }
     }
 
     /// Whether the device can sort edges, and aggregate stored messages in this way.
@@ -63,14 +63,14 @@ fn aggregates(graph: &Graph) -> bool {
     graph.nodes().any(|node| matches!(node.op, Op::Aggregate { .. }))
 }
 
-/// A sum of gathered rows times stored values is a sparse matrix's product. Anything else is a graph's.
+/// A sum of gathered rows times stored values is a sparse matrix's matmul. Anything else is a graph's.
 fn fusion_kind(kind: Reduction, message: &Message) -> FusionKind {
     let is_product = matches!(message.expr.instrs(), [_, _, (Instr::Binary(Binary::Mul, ..), _)]);
     let has_values = matches!(message.gathered[..], [true, false] | [false, true]);
     if kind == Reduction::Sum && is_product && has_values { FusionKind::SparseDense } else { FusionKind::GraphDense }
 }
 
-/// The product of matrices that gives `value`, and any row that is added to it. Each of those has one reader.
+/// The matmul of matrices that gives `value`, and any row that is added to it. Each of those has one reader.
 fn biased_product<'a>(graph: &'a Graph, uses: &Uses<'_>, value: Value) -> Option<(&'a Node, Option<Value>)> {
     let product = |value: Value| {
         let node = uses.only_reader(value).map(|_| graph.producer(value));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use frit_ir::{Context, Result, Storage, Tensor, bail, ensure, error};
 
-use super::sniff::recognise;
+use super::sniff::recognize;
 use crate::file;
 use crate::onnx::proto::{self, TensorProto};
 use crate::onnx::tensor::{from_raw, shape_of, stored_size};
@@ -51,7 +51,7 @@ impl ExternalData<'_> {
         let file = self.file(&location)?;
         let all = file.bytes();
         let Some(bytes) = all.get(offset..).and_then(|rest| rest.get(..length)) else {
-            match recognise(all) {
+            match recognize(all) {
                 Some(kind) => bail!(Invalid, "the external data file {location:?} holds no weights: it is {kind}"),
                 None => bail!(
                     Invalid,
@@ -87,7 +87,7 @@ impl ExternalData<'_> {
         );
         let file = (self.open)(&path)?;
         // A short tensor would otherwise take the pointer's text for its values.
-        if let Some(kind) = recognise(file.bytes()).filter(|_| file.bytes().starts_with(b"version https://")) {
+        if let Some(kind) = recognize(file.bytes()).filter(|_| file.bytes().starts_with(b"version https://")) {
             bail!(Invalid, "the external data file {location:?} holds no weights: it is {kind}");
         }
         self.files.insert(relative, file.clone());

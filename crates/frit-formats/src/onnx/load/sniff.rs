@@ -4,7 +4,7 @@ use frit_ir::{Result, bail, ensure};
 use prost::encoding::{WireType, decode_key, decode_varint};
 
 /// Names the kinds of file that people end up with in place of a model or its weights.
-pub(super) fn recognise(bytes: &[u8]) -> Option<&'static str> {
+pub(super) fn recognize(bytes: &[u8]) -> Option<&'static str> {
     let head = bytes[..bytes.len().min(256)].to_ascii_lowercase();
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&head).trim_ascii_start();
     let has = |offset: usize, magic: &[u8]| bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic));
@@ -37,7 +37,7 @@ fn starts_like_a_model(bytes: &[u8]) -> bool {
 /// Refuses a file whose first bytes show that it is no model.
 pub(in crate::onnx) fn check_head(mut head: &[u8]) -> Result<()> {
     ensure!(!head.is_empty(), Invalid, "the file is empty (0 bytes), so it is not an ONNX model");
-    if let Some(kind) = recognise(head).filter(|_| !starts_like_a_model(head)) {
+    if let Some(kind) = recognize(head).filter(|_| !starts_like_a_model(head)) {
         bail!(Invalid, "the file is not an ONNX model: it is {kind}");
     }
     ensure!(decode_key(&mut head).is_ok(), Invalid, "{NOT_PROTOBUF}");

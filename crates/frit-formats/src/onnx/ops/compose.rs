@@ -53,7 +53,7 @@ pub(super) trait Compose {
     fn along(&mut self, x: Value, axis: usize, rank: usize) -> Result<Value>;
     /// With one axis replaced by several.
     fn split_axis(&mut self, x: Value, axis: usize, lengths: &[Dim]) -> Result<Value>;
-    /// With neighbouring axes replaced by one.
+    /// With neighboring axes replaced by one.
     fn merge_axes(&mut self, x: Value, axes: Range<usize>) -> Result<Value>;
     /// One position of an axis, without the axis.
     fn part(&mut self, x: Value, axis: usize, position: usize) -> Result<Value>;

@@ -43,7 +43,7 @@ fn gather_elements(cx: &mut Context) -> Result<Value> {
 }
 
 /// Merges the axes of `x` that the tuples in `indices` address, and gives it with each tuple as one position there.
-fn linearise(cx: &mut Context, x: Value, indices: Value, batch_axes: usize) -> Result<(Value, Value)> {
+fn linearize(cx: &mut Context, x: Value, indices: Value, batch_axes: usize) -> Result<(Value, Value)> {
     let (shape, tuples) = (cx.graph.shape(x).to_vec(), cx.graph.shape(indices).to_vec());
     let Some((width, outer)) = tuples.split_last() else { bail!(Invalid, "the indices have rank zero") };
     let addressed = batch_axes.saturating_add(cx.require_length(width, "the length of an index tuple")?);
@@ -76,13 +76,13 @@ fn linearise(cx: &mut Context, x: Value, indices: Value, batch_axes: usize) -> R
 }
 
 pub(super) fn gather_nd(cx: &mut Context) -> Result<Value> {
-    let (rows, positions) = linearise(cx, cx.input(0)?, cx.input(1)?, cx.attribute_or("batch_dims", 0)?)?;
+    let (rows, positions) = linearize(cx, cx.input(0)?, cx.input(1)?, cx.attribute_or("batch_dims", 0)?)?;
     cx.graph.gather(rows, positions, 0)
 }
 
 fn scatter_nd(cx: &mut Context) -> Result<Value> {
     let shape = cx.graph.shape(cx.input(0)?).to_vec();
-    let (rows, positions) = linearise(cx, cx.input(0)?, cx.input(1)?, 0)?;
+    let (rows, positions) = linearize(cx, cx.input(0)?, cx.input(1)?, 0)?;
     let result = scatter(cx, rows, positions, &|combine| Op::Scatter { axis: 0, combine })?;
     cx.graph.reshape(result, &shape)
 }
@@ -119,7 +119,7 @@ fn scatter(cx: &mut Context, x: Value, indices: Value, op: &dyn Fn(Option<Reduct
     let sums = cx.graph.apply(op(Some(Reduction::Sum)), &summed)?;
     let counts = cx.graph.apply(op(Some(Reduction::Sum)), &counted)?;
     cx.graph.map(&[sums, counts], |e, args| {
-        // Integers round towards negative infinity.
+        // Integers round toward negative infinity.
         let excess = e.binary(Binary::Mod, args[0], args[1])?;
         let sum = if wide.is_integer() { e.sub(args[0], excess)? } else { args[0] };
         e.div(sum, args[1]).map(|mean| e.cast(mean, dtype))

@@ -1,4 +1,4 @@
-//! Matrix products and Einstein sums.
+//! Matmuls and Einstein sums.
 
 use frit_ir::{Binary, DType, Dim, Op, Reduction, Result, Value, bail, ensure, error};
 

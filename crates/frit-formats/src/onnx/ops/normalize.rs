@@ -1,4 +1,4 @@
-//! Normalisation layers.
+//! Normalization layers.
 
 use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value, Window, ensure};
 
@@ -20,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         .note("ONNX Runtime's name for RMSNormalization"),
 ];
 
-/// Standardises over the axes from `first` on.
+/// Standardizes over the axes from `first` on.
 #[derive(Clone, Copy)]
 pub(super) struct Norm {
     pub first: usize,
@@ -30,7 +30,7 @@ pub(super) struct Norm {
 }
 
 impl Norm {
-    /// A centred one, with the node's `epsilon`.
+    /// A centered one, with the node's `epsilon`.
     fn read(cx: &Context, first: usize) -> Result<Self> {
         Ok(Self { first, epsilon: cx.attribute_or("epsilon", 1e-5)?, center: true })
     }
@@ -115,7 +115,7 @@ fn instance_normalization(cx: &mut Context) -> Result<Value> {
     channel_affine(cx, standard)
 }
 
-/// Standardises groups of channels, and then applies the node's scale and bias to each channel or each group.
+/// Standardizes groups of channels, and then applies the node's scale and bias to each channel or each group.
 pub(super) fn normalize_groups(cx: &mut Context, x: Value, groups: usize, by_group: bool) -> Result<Value> {
     let (norm, shape) = (Norm::read(cx, 2)?, cx.graph.shape(x).to_vec());
     let channels = cx.graph.ty(x).axis(1)?.clone();
@@ -212,7 +212,7 @@ fn mean_variance_normalization(cx: &mut Context) -> Result<Value> {
     }
     let y = g.map(&[wide, mean, variance], |e, args| {
         let deviation = e.unary(Unary::Sqrt, args[2]).and_then(|deviation| e.add(deviation, epsilon))?;
-        e.sub(args[0], args[1]).and_then(|centred| e.div(centred, deviation))
+        e.sub(args[0], args[1]).and_then(|centered| e.div(centered, deviation))
     })?;
     g.cast(y, g.dtype(x))
 }

@@ -1,4 +1,4 @@
-//! Losses, and the update steps of optimisers.
+//! Losses, and the update steps of optimizers.
 
 use frit_ir::{Binary, DType, Graph, Op, Reduction, Result, Unary, Value, ensure};
 
@@ -58,18 +58,18 @@ fn likelihood_loss(cx: &mut Context, logarithms: Value) -> Result<Value> {
     g.cast(loss, dtype)
 }
 
-/// What an optimiser knows when it updates one tensor. All have that tensor's type.
+/// What an optimizer knows when it updates one tensor. All have that tensor's type.
 struct Update {
     rate: Value,
     /// The number of updates so far.
     count: Value,
     x: Value,
-    /// With the pull of the regulariser.
+    /// With the pull of the regularizer.
     gradient: Value,
 }
 
 /// Applies `rule` to each tensor and its `N` running values, which gives the new tensor and the new running values.
-fn optimise<const N: usize>(
+fn optimize<const N: usize>(
     cx: &mut Context,
     rule: impl Fn(&mut Graph, Update, [Value; N]) -> Result<(Value, [Value; N])>,
 ) -> Result<Vec<Value>> {
@@ -105,7 +105,7 @@ fn descend(graph: &mut Graph, [x, rate, direction, energy]: [Value; 4], epsilon:
 
 fn adagrad(cx: &mut Context) -> Result<Vec<Value>> {
     let (decay, epsilon) = (cx.attribute_or("decay_factor", 0.0f64)?, cx.attribute_or("epsilon", 1e-6)?);
-    optimise(cx, |g, Update { rate, count, x, gradient }, [energy]| {
+    optimize(cx, |g, Update { rate, count, x, gradient }, [energy]| {
         let rate = g.map(&[rate, count], |e, args| {
             let divisor = e.mul(args[1], decay).and_then(|decayed| e.add(decayed, 1.0))?;
             e.div(args[0], divisor)
@@ -119,7 +119,7 @@ fn adagrad(cx: &mut Context) -> Result<Vec<Value>> {
 fn adam(cx: &mut Context) -> Result<Vec<Value>> {
     let (alpha, beta) = (cx.attribute_or("alpha", 0.9f64)?, cx.attribute_or("beta", 0.999f64)?);
     let (epsilon, shrink) = (cx.attribute_or("epsilon", 1e-6)?, cx.attribute_or("norm_coefficient_post", 0.0f64)?);
-    optimise(cx, |g, Update { rate, count, x, gradient }, [velocity, energy]| {
+    optimize(cx, |g, Update { rate, count, x, gradient }, [velocity, energy]| {
         let square = g.binary(Binary::Mul, gradient, gradient)?;
         let velocity = blend(g, (alpha, velocity), (1.0 - alpha, gradient))?;
         let energy = blend(g, (beta, energy), (1.0 - beta, square))?;
@@ -138,7 +138,7 @@ fn adam(cx: &mut Context) -> Result<Vec<Value>> {
 fn momentum(cx: &mut Context) -> Result<Vec<Value>> {
     let (alpha, beta) = (cx.required::<f64>("alpha")?, cx.required::<f64>("beta")?);
     let looks_ahead = cx.choice("mode", &[("standard", false), ("nesterov", true)])?;
-    optimise(cx, |g, Update { rate, count, x, gradient }, [velocity]| {
+    optimize(cx, |g, Update { rate, count, x, gradient }, [velocity]| {
         let push = g.map(&[gradient, count], |e, args| {
             let (damped, has_begun) = (e.mul(args[0], beta)?, e.lt(0.0, args[1])?);
             e.select(has_begun, damped, args[0])

@@ -7,8 +7,8 @@ use crate::onnx::Needs;
 use crate::onnx::context::Context;
 use crate::onnx::form::Form;
 use crate::onnx::item::Item;
-use crate::onnx::pins::guesses::backtracking;
 use crate::onnx::sizes::sample;
+use crate::onnx::specialization::guesses::backtracking;
 
 /// The length that is taken for every axis, to guess which side ordinary inputs take.
 const ORDINARY_LENGTH: i64 = 3840;

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::context::{Binding, Context, Scope};
 use super::form::Form;
 use super::item::Item;
-use super::known::Sources;
+use super::shape_inference::Sources;
 use super::syntax::Body;
 
 /// The most iterations that a loop is written out for.

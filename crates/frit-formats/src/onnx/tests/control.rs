@@ -3,7 +3,7 @@
 use frit_ir::Op;
 
 use super::*;
-use crate::onnx::PinAxes;
+use crate::onnx::AxisGuards;
 
 #[test]
 fn a_branch_on_shapes_is_guessed_and_checked() {
@@ -26,7 +26,7 @@ fn data_may_decide_ranks() {
     ] {
         let (output, needs) = run(text, &[Tensor::scalar(flag), counting(&[length])]);
         assert_eq!((&*output, needs.values.len()), (wanted, 0));
-        assert_eq!(needs.axes, PinAxes::None);
+        assert_eq!(needs.axes, AxisGuards::None);
     }
 }
 

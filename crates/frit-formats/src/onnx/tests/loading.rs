@@ -10,7 +10,7 @@ use prost::Message;
 use super::notation::{self, bytes};
 use super::*;
 use crate::onnx::proto::{Entry, TensorProto};
-use crate::onnx::{AttributeValue, CustomKernel, MAX_NESTING, Pin, write_tensor};
+use crate::onnx::{AttributeValue, CustomKernel, Guard, MAX_NESTING, write_tensor};
 
 const NEGATE: &str = "x:i64[n] -> y { y = Neg x ; }";
 
@@ -139,8 +139,8 @@ fn an_initializer_that_is_an_input_can_be_overridden() {
     let model = load(notation::wrap(&graph, Vec::new())).unwrap();
     assert!(model.inputs().is_empty());
     assert_eq!(run_values(&model, &[]).unwrap().0, [Tensor::scalar(-3i64).into()]);
-    let (mut pins, limits) = (Pins::default(), Limits::default());
-    pins.set("w", Pin::Axes(Vec::new()));
+    let (mut pins, limits) = (Specialization::default(), Limits::default());
+    pins.set("w", Guard::Axes(Vec::new()));
     let Ok(Import::Ready(imported)) = model.import(&pins, &CustomOperators::default(), &limits) else { panic!() };
     assert_eq!(evaluate(&imported.graph, &[Tensor::scalar(4i64)], &limits).unwrap(), [Tensor::scalar(-4i64)]);
 }
@@ -232,7 +232,7 @@ fn a_custom_operator_gets_its_attributes_and_decides_its_length() {
         Ok(CustomKernel { operator: Arc::new(Repeat(times as usize)), outputs: vec![(DType::I64, vec![None])] })
     });
     let model = model("x:i64[n] -> y { r = acme.Repeat x times=2 ; y = Neg r ; }");
-    let Ok(Import::Ready(imported)) = model.import(&Pins::default(), &custom, &limits) else { panic!() };
+    let Ok(Import::Ready(imported)) = model.import(&Specialization::default(), &custom, &limits) else { panic!() };
     assert_eq!(evaluate(&imported.graph, &[counting(&[2])], &limits).unwrap(), [Tensor::vector(vec![0i64, -1, 0, -1])]);
 }
 

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashSet};
 use frit_ir::eval::evaluate;
 use frit_ir::{Limits, Result, Scalar, Tensor};
 
-use super::{CustomOperators, Import, Imported, Needs, OnnxModel, OnnxValue, Pins};
+use super::{CustomOperators, Import, Imported, Needs, OnnxModel, OnnxValue, Specialization};
 use crate::file::InMemory;
 
 fn load(bytes: Vec<u8>) -> Result<OnnxModel> {
@@ -25,7 +25,11 @@ fn model(text: &str) -> OnnxModel {
 
 /// The import with no pins, which must not need any.
 fn import(text: &str) -> Result<Imported> {
-    match load(notation::encode(text))?.import(&Pins::default(), &CustomOperators::default(), &Limits::default())? {
+    match load(notation::encode(text))?.import(
+        &Specialization::default(),
+        &CustomOperators::default(),
+        &Limits::default(),
+    )? {
         Import::Ready(imported) => Ok(imported),
         Import::Needs(needs) => panic!("it needs {needs:?}"),
     }
@@ -44,7 +48,7 @@ fn run_values(model: &OnnxModel, values: &[OnnxValue]) -> Result<(Vec<OnnxValue>
 fn run_noting(
     model: &OnnxModel,
     values: &[OnnxValue],
-    compiled: &mut HashSet<Pins>,
+    compiled: &mut HashSet<Specialization>,
 ) -> Result<(Vec<OnnxValue>, Needs)> {
     let inputs: Vec<_> = model.inputs().iter().map(|port| port.name.as_str()).zip(values).collect();
     let (mut search, limits) = (model.search(&inputs)?, Limits::default());

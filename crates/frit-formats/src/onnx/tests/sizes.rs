@@ -6,7 +6,7 @@ mod operators;
 use frit_ir::Op;
 
 use super::*;
-use crate::onnx::PinAxes;
+use crate::onnx::AxisGuards;
 
 /// The type of the first output, which must follow from the inputs' shapes alone.
 fn symbolic_type(text: &str) -> String {
@@ -134,7 +134,7 @@ fn a_length_of_one_broadcasts_whatever_it_is_called() {
         let (output, needs) = run(text, &[counting(&[3]), Tensor::vector(vec![10i64])]);
         assert_eq!(
             (&*output, needs.axes, needs.lengths),
-            ("i64[3] {10, 11, 12}", PinAxes::None, lengths(&[("b", 0)]).lengths)
+            ("i64[3] {10, 11, 12}", AxisGuards::None, lengths(&[("b", 0)]).lengths)
         );
     }
     let text = "a:i64[n] -> y { at = NonZero a ; y = Add at [10,20] ; }";
@@ -165,7 +165,7 @@ fn an_empty_part_joins_anything() {
 fn sizes_too_long_to_spell_are_pinned() {
     let text = "x:i64[a,b,c,d,e,f,g,h] -> n { s = Shape x ; t = Add s 1 ; y = ConstantOfShape t ; n = Size y ; }";
     let (output, needs) = run(text, &[counting(&[1; 8])]);
-    assert_eq!((&*output, needs.axes), ("i64[] {256}", PinAxes::All));
+    assert_eq!((&*output, needs.axes), ("i64[] {256}", AxisGuards::All));
 }
 
 #[test]

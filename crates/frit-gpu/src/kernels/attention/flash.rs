@@ -1,7 +1,7 @@
 //! Flash attention on tensor cores. It is for CUDA alone, whose arithmetic on infinities can be trusted.
 //!
-//! A group goes through its keys in *rounds*. Each round multiplies the queries by one tile of keys, and the weights of
-//! the round before by their values. Warpgroups do the second product while they take the exponentials of the first.
+//! A workgroup goes through its keys in *rounds*. Each round multiplies the queries by one tile of keys, and the weights of
+//! the round before by their values. Warpgroups do the second matmul while they take the exponentials of the first.
 
 use std::f64::consts::LOG2_E;
 
@@ -17,7 +17,7 @@ use crate::kernels::{Lowering, dividing};
 use crate::lang::{STEP_BYTES, Value, Variable, WARP, WARPGROUP};
 
 /// The rounds whose keys and values are in shared memory, or on their way there.
-const SLOTS: usize = 3;
+const STAGES: usize = 3;
 
 /// A row's sums are rescaled only when a score is this much above the one that they were taken against. That is rare after
 /// the first rounds, and the weights still fit in 16 bits.
@@ -41,7 +41,7 @@ pub struct Plan {
     defers_scale: bool,
 }
 
-/// One thread's share of a group's work.
+/// One thread's share of a workgroup's work.
 struct Thread<'a, 'k> {
     cx: &'a Context<'k>,
     plan: Plan,
@@ -52,7 +52,7 @@ struct Thread<'a, 'k> {
     /// Two for each block.
     rows: Vec<Row<'k>>,
     ranges: Ranges<'a, 'k>,
-    /// The keys that the group goes through.
+    /// The keys that the workgroup goes through.
     keys: Keys<'k>,
     /// Those of them that all its queries see.
     common: Keys<'k>,
@@ -62,7 +62,7 @@ struct Thread<'a, 'k> {
 struct Row<'k> {
     number: Value<'k>,
     is_inside: Value<'k>,
-    /// Those of the group's keys that it sees.
+    /// Those of the workgroup's keys that it sees.
     keys: Keys<'k>,
     /// The score whose weight is 1. No score so far is more than [`SLACK`] above it.
     largest: Variable<'k>,
@@ -100,7 +100,7 @@ impl Plan {
         let is_short = attention.key_count.is_at_most(&32.into());
         let tile = if dtype == DType::F32 || bytes[0] + bytes[1] > MOST_HEAD_BYTES || is_short { 32 } else { 64 };
         let defers_scale = method != Method::Exact && attention.bias.is_none() && attention.scale > 0.0;
-        let fits = SLOTS * tile * (bytes[0] + bytes[1]) <= l.capabilities.shared_bytes;
+        let fits = STAGES * tile * (bytes[0] + bytes[1]) <= l.capabilities.shared_bytes;
         fits.then_some(Self { method, dtype, heads, blocks: 1, tile, defers_scale })
     }
 
@@ -113,9 +113,9 @@ impl Plan {
     }
 
     pub fn lower(self, l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
-        let (unit, processors) = (if self.defers_scale { 1.0 } else { LOG2_E }, l.capabilities.processors);
+        let (unit, multiprocessors) = (if self.defers_scale { 1.0 } else { LOG2_E }, l.capabilities.multiprocessors);
         let run = |l: &mut Lowering<'_>, plan: Self, groups: usize| {
-            let parts = attention.parts_for(groups * processors, &plan.groups(attention));
+            let parts = attention.parts_for(groups * multiprocessors, &plan.groups(attention));
             attention.in_parts(l, (&parts, plan.tile), unit, |l, split| plan.launch(l, attention, split))
         };
         // A warp reads all of a tile for itself, and does that half as often with two blocks. Warpgroups share the reads.
@@ -183,8 +183,8 @@ impl<'a, 'k> Thread<'a, 'k> {
             method,
             dtype,
             tile,
-            keys: Panels::new(cx, attention, (&attention.keys, heads[0]), dtype, [SLOTS, tile]),
-            values: Panels::new(cx, attention, (&attention.values, heads[1]), dtype, [SLOTS, tile]),
+            keys: Panels::new(cx, attention, (&attention.keys, heads[0]), dtype, [STAGES, tile]),
+            values: Panels::new(cx, attention, (&attention.values, heads[1]), dtype, [STAGES, tile]),
             queries: Vec::new(),
             scores: variables(tile / 2, DType::F32),
             weights: variables(tile * dtype.size() / 8, DType::U32),
@@ -202,20 +202,20 @@ impl<'a, 'k> Thread<'a, 'k> {
 
     fn attend(&mut self) {
         let (k, tile, start) = (self.cx.k, self.plan.tile, self.keys.start);
-        (0..SLOTS - 1).for_each(|round| self.fetch(start + round * tile, k.index(round), round > 0));
+        (0..STAGES - 1).for_each(|round| self.fetch(start + round * tile, k.index(round), round > 0));
         self.matrices.queries = self.read_queries();
-        let slot = k.variable(k.index(0));
+        let stage = k.variable(k.index(0));
         let next_slot = |first_key: Value<'k>, fetches: bool| {
-            let own = slot.get();
-            k.await_copies(SLOTS - 2);
+            let own = stage.get();
+            k.await_copies(STAGES - 2);
             if self.plan.method == Method::Warpgroups {
                 k.publish_shared();
             }
             k.barrier();
-            // Every warp has left the round before, so its slot is free.
-            let free = own.eq(0).select(k.index(SLOTS - 1), own - 1);
-            fetches.then(|| self.fetch(first_key + (SLOTS - 1) * tile, free, true));
-            slot.set(own.eq(SLOTS - 1).select(k.index(0), own + 1));
+            // Every warp has left the round before, so its stage is free.
+            let free = own.eq(0).select(k.index(STAGES - 1), own - 1);
+            fetches.then(|| self.fetch(first_key + (STAGES - 1) * tile, free, true));
+            stage.set(own.eq(STAGES - 1).select(k.index(0), own + 1));
             own
         };
         self.round(next_slot(start, true), start, false);
@@ -229,14 +229,14 @@ impl<'a, 'k> Thread<'a, 'k> {
     }
 
     /// Starts the copies for the round whose keys start at `first_key`.
-    fn fetch(&self, first_key: Value<'k>, slot: Value<'k>, has_values: bool) {
+    fn fetch(&self, first_key: Value<'k>, stage: Value<'k>, has_values: bool) {
         let (k, matrices, end) = (self.cx.k, &self.matrices, self.keys.end);
         // The first round runs even for an empty range, and must then find zeros.
         let bound = if self.attention.has_ranges() { end.max(1) } else { end };
-        k.when(first_key.lt(bound), || matrices.keys.fetch(self.batch, [first_key, end], slot));
+        k.when(first_key.lt(bound), || matrices.keys.fetch(self.batch, [first_key, end], stage));
         if has_values {
             let earlier = first_key - self.plan.tile;
-            k.when(earlier.lt(bound), || matrices.values.fetch(self.batch, [earlier, end], slot));
+            k.when(earlier.lt(bound), || matrices.values.fetch(self.batch, [earlier, end], stage));
         }
         k.commit_copies();
     }
@@ -305,10 +305,10 @@ impl<'a, 'k> Thread<'a, 'k> {
         })
     }
 
-    fn round(&self, slot: Value<'k>, first_key: Value<'k>, has_sums: bool) {
+    fn round(&self, stage: Value<'k>, first_key: Value<'k>, has_sums: bool) {
         let (k, matrices, &Attention { scale, mask_level, .. }) = (self.cx.k, &self.matrices, self.attention);
         let bias = self.bias.as_ref().map(|bias| self.read_bias(bias, first_key));
-        matrices.start(slot, true, has_sums);
+        matrices.start(stage, true, has_sums);
         let mut blocks = matrices.await_scores(has_sums);
         for (block, scores) in blocks.iter_mut().enumerate() {
             let scaled = scores.iter().enumerate().map(|(at, &score)| match &bias {
@@ -371,7 +371,7 @@ impl<'a, 'k> Thread<'a, 'k> {
 
     fn write(&self, split: &Split, part: Value<'k>) {
         let (cx, attention, quarter) = (self.cx, self.attention, self.quarter());
-        // Neighbouring threads trade pairs of 16-bit results, so that a row's four threads fill a sector of 32 bytes.
+        // Neighboring threads trade pairs of 16-bit results, so that a row's four threads fill a sector of 32 bytes.
         let lanes = dividing(&attention.columns, 8 / self.plan.dtype.size());
         let (sink, is_odd) = (split.sink(cx, attention, part, lanes), (quarter % 2).eq(1));
         for (at, row) in self.rows.iter().enumerate() {

@@ -1,6 +1,6 @@
-//! The two products of attention on tensor cores: queries by keys, and weights by values.
+//! The two matmuls of attention on tensor cores: queries by keys, and weights by values.
 //!
-//! A warp has some *blocks* of 16 queries. Its scores come out in the layout that the second product wants for its left
+//! A warp has some *blocks* of 16 queries. Its scores come out in the layout that the second matmul wants for its left
 //! side, so they never leave its registers.
 
 use frit_ir::DType;
@@ -15,7 +15,7 @@ pub enum Method {
     Warpgroups,
     /// Warps, on factors that are rounded to the matrices' type.
     Warps,
-    /// Warps, on `f32`s that are each the sum of two TF32 numbers. Three products give all but the last two bits.
+    /// Warps, on `f32`s that are each the sum of two TF32 numbers. Three matmuls give all but the last two bits.
     Exact,
 }
 
@@ -46,9 +46,9 @@ impl<'k> Matrices<'_, 'k> {
         STEP_BYTES / self.dtype.size()
     }
 
-    /// Starts the products that are asked for: new scores from the keys in `slot`, and the weights times its values.
-    pub fn start(&self, slot: Value<'k>, scores: bool, sums: bool) {
-        let (k, first_line) = (self.k, slot * self.tile);
+    /// Starts the matmuls that are asked for: new scores from the keys in `stage`, and the weights times its values.
+    pub fn start(&self, stage: Value<'k>, scores: bool, sums: bool) {
+        let (k, first_line) = (self.k, stage * self.tile);
         if self.method != Method::Warpgroups {
             // In this order the weights' registers are free for the scores.
             sums.then(|| self.add_values(first_line));
@@ -61,7 +61,7 @@ impl<'k> Matrices<'_, 'k> {
         let weights: Vec<Vec<_>> =
             self.weights.iter().map(|words| words.iter().map(|word| word.get()).collect()).collect();
         let updated = [(scores, &self.scores), (sums, &self.sums)].into_iter().filter(|(is_asked, _)| *is_asked);
-        k.begin_products(&updated.flat_map(|(_, blocks)| blocks.concat()).collect::<Vec<_>>());
+        k.begin_mma(&updated.flat_map(|(_, blocks)| blocks.concat()).collect::<Vec<_>>());
         if scores {
             for (panel, step, chunk) in self.key_steps() {
                 let right = (panel.lines.describe(first_line, chunk, 0), false);
@@ -69,7 +69,7 @@ impl<'k> Matrices<'_, 'k> {
                     k.wide_multiply(self.dtype, WideLeft::Registers(quad(queries, step)), right, scores);
                 }
             }
-            k.commit_products();
+            k.commit_mma();
         }
         if sums {
             for step in 0..self.tile / self.step() {
@@ -81,14 +81,14 @@ impl<'k> Matrices<'_, 'k> {
                     }
                 }
             }
-            k.commit_products();
+            k.commit_mma();
         }
     }
 
     /// The scores, once they are there. The sums, if they were started too, may still be under way.
     pub fn await_scores(&self, has_sums: bool) -> Vec<Vec<Value<'k>>> {
         if self.method == Method::Warpgroups {
-            self.k.await_products(has_sums.into(), &self.scores.concat());
+            self.k.await_mma(has_sums.into(), &self.scores.concat());
         }
         self.scores.iter().map(|scores| scores.iter().map(|score| score.get()).collect()).collect()
     }
@@ -96,14 +96,14 @@ impl<'k> Matrices<'_, 'k> {
     /// After this the sums and the weights may be touched.
     pub fn await_sums(&self) {
         if self.method == Method::Warpgroups {
-            self.k.await_products(0, &self.sums.concat());
+            self.k.await_mma(0, &self.sums.concat());
         }
     }
 
-    /// Keeps a block's weights, which lie as its scores did, for the next product with the values.
+    /// Keeps a block's weights, which lie as its scores did, for the next matmul with the values.
     pub fn keep_weights(&self, block: usize, weights: &[Value<'k>]) {
         let words: Vec<_> = match self.dtype {
-            // A thread has neighbouring keys, where a left side has keys 4 apart. The values are read to match.
+            // A thread has neighboring keys, where a left side has keys 4 apart. The values are read to match.
             DType::F32 => {
                 weights.chunks(4).flat_map(|own| [0, 2, 1, 3].map(|at| own[at].bitcast(DType::U32))).collect()
             }

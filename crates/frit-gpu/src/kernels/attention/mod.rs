@@ -64,7 +64,7 @@ struct Weight<'k> {
     total: Value<'k>,
 }
 
-/// Neighbouring sums of a row.
+/// Neighboring sums of a row.
 struct Run<'k> {
     column: Value<'k>,
     /// Whether the result has these columns.

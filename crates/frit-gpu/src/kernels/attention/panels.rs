@@ -1,4 +1,4 @@
-//! Tiles of keys or of values in shared memory, in a ring of slots that copies fill ahead of their use.
+//! Tiles of keys or of values in shared memory, in a multistage pipeline that copies fill ahead of their use.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::kernels::dividing;
 use crate::kernels::operand::Operand;
 use crate::lang::{STEP_BYTES, Swizzled, Value};
 
-/// Some columns of all the slots, with a line for each key.
+/// Some columns of all the stages, with a line for each key.
 pub struct Panel<'k> {
     pub lines: Swizzled<'k>,
     pub columns: Range<usize>,
@@ -24,7 +24,7 @@ pub struct Panels<'a, 'k> {
     source: Operand<'a, 'k>,
     /// The head's size before padding.
     head: usize,
-    /// The keys of a slot.
+    /// The keys of a stage.
     tile: usize,
     pub panels: Vec<Panel<'k>>,
 }
@@ -34,7 +34,7 @@ pub fn padded(head: usize, dtype: DType) -> usize {
     head.next_multiple_of(STEP_BYTES / dtype.size())
 }
 
-/// `count` neighbours of a row from `column` on, with zeros where a column is not inside it.
+/// `count` neighbors of a row from `column` on, with zeros where a column is not inside it.
 pub fn read_padded<'k>(
     source: &Operand<'_, 'k>,
     locate: impl Fn(Value<'k>) -> Value<'k>,
@@ -49,27 +49,27 @@ pub fn read_padded<'k>(
 }
 
 impl<'a, 'k> Panels<'a, 'k> {
-    /// `slots` tiles of `view`, as elements of `dtype`.
+    /// `stages` tiles of `view`, as elements of `dtype`.
     pub fn new(
         cx: &'a Context<'k>,
         attention: &'a Attention,
         (view, head): (&View, usize),
         dtype: DType,
-        [slots, tile]: [usize; 2],
+        [stages, tile]: [usize; 2],
     ) -> Self {
         let (mut panels, mut start) = (Vec::new(), 0);
         while start < padded(head, dtype) {
             let bytes = 1 << ((padded(head, dtype) - start) * dtype.size()).min(128).ilog2();
             let columns = start..start + bytes / dtype.size();
             start = columns.end;
-            panels.push(Panel { lines: cx.k.swizzled(dtype, slots * tile, bytes), columns });
+            panels.push(Panel { lines: cx.k.swizzled(dtype, stages * tile, bytes), columns });
         }
         let source = cx.operand(view, dividing(&head.into(), 16 / dtype.size()));
         Self { cx, attention, source, head, tile, panels }
     }
 
-    /// Starts to fill a slot with the tile from `first_key` on. Keys from `end` on are zero, and are not read.
-    pub fn fetch(&self, batch: Value<'k>, [first_key, end]: [Value<'k>; 2], slot: Value<'k>) {
+    /// Starts to fill a stage with the tile from `first_key` on. Keys from `end` on are zero, and are not read.
+    pub fn fetch(&self, batch: Value<'k>, [first_key, end]: [Value<'k>; 2], stage: Value<'k>) {
         let (cx, k, source) = (self.cx, self.cx.k, &self.source);
         for Panel { lines, columns } in &self.panels {
             let (lanes, chunks) = (lines.memory.lanes(), self.tile * lines.width);
@@ -90,7 +90,7 @@ impl<'a, 'k> Panels<'a, 'k> {
                     }
                 };
                 let locate = |column| source.locate(&self.attention.position([batch, key, column]));
-                let place = lines.index(line, chunk) + slot * chunks;
+                let place = lines.index(line, chunk) + stage * chunks;
                 k.when(if start + k.threads() <= chunks { k.constant(true) } else { at.lt(chunks) }, || {
                     if is_copy {
                         let from = is_inside(column).select(locate(column) / lanes, 0);

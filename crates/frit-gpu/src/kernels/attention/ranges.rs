@@ -7,7 +7,7 @@ use crate::kernels::context::Context;
 use crate::kernels::operand::Operand;
 use crate::lang::Value;
 
-/// Some neighbouring keys.
+/// Some neighboring keys.
 #[derive(Clone, Copy)]
 pub struct Keys<'k> {
     pub start: Value<'k>,
@@ -54,7 +54,7 @@ impl<'a, 'k> Ranges<'a, 'k> {
         Keys { start: self.bounds[0].as_ref().map_or(cx.k.index(0), |starts| read(starts, end)), end }
     }
 
-    /// What `count` queries see. Every thread reads all their bounds, so the group agrees without a barrier.
+    /// What `count` queries see. Every thread reads all their bounds, so the workgroup agrees without a barrier.
     pub fn of_tile(&self, batch: Value<'k>, first_row: Value<'k>, count: usize) -> Span<'k> {
         let (k, first) = (self.cx.k, self.of_query(batch, first_row));
         if self.bounds.iter().flatten().all(|bounds| bounds.view.strides[self.attention.outer] == 0) {

@@ -1,7 +1,7 @@
 //! Flash attention with plain multiply-adds, for many queries and small heads.
 //!
 //! A thread keeps two queries and their sums in registers, and all threads read the same key from shared memory at once.
-//! No weight then passes between threads. A head that is too large for one thread is shared by a few neighbours.
+//! No weight then passes between threads. A head that is too large for one thread is shared by a few neighbors.
 
 use std::f64::consts::LOG2_E;
 
@@ -71,7 +71,7 @@ impl Plan {
         (heads[0] > 0 && heads[1] > 0 && team <= l.capabilities.subgroup.min(4)).then_some(Self { heads, team })
     }
 
-    /// The queries of a group.
+    /// The queries of a workgroup.
     pub fn rows(self) -> usize {
         ROWS * THREADS / self.team
     }
@@ -83,7 +83,7 @@ impl Plan {
 
     pub fn lower(self, l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
         let groups = &attention.batch * attention.rows.div_ceil(self.rows());
-        let parts = attention.parts_for(GROUPS_FOR_EACH_PROCESSOR * l.capabilities.processors, &groups);
+        let parts = attention.parts_for(GROUPS_FOR_EACH_PROCESSOR * l.capabilities.multiprocessors, &groups);
         attention.in_parts(l, (&parts, self.tile()), LOG2_E, |l, split| {
             let grid = [&split.parts, &attention.batch, &attention.rows.div_ceil(self.rows())];
             l.launch(&format!("{} queries in registers{}", self.rows(), split.suffix()), THREADS, |cx| {

@@ -1,4 +1,4 @@
-//! Flash attention with plain multiply-adds, for heads of any size. Scores and weights are tiled products.
+//! Flash attention with plain multiply-adds, for heads of any size. Scores and weights are tiled matmuls.
 
 use std::f64::consts::LOG2_E;
 
@@ -18,7 +18,7 @@ const TILE: usize = 64;
 /// The rows and the columns of it that one thread has.
 const OWN: usize = 4;
 
-/// With no more shared elements than this, a processor runs several groups at once, and they hide each other's waits.
+/// With no more shared elements than this, an SM runs several groups at once, and they hide each other's waits.
 const SHARED_ELEMENTS: usize = 18 << 10;
 
 pub fn current<'k>(variables: &[Variable<'k>]) -> Vec<Value<'k>> {
@@ -31,7 +31,7 @@ pub fn update<'k>(variables: &[Variable<'k>], values: &[Value<'k>]) {
 
 pub fn lower(l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
     let groups = &attention.batch * attention.rows.div_ceil(TILE);
-    let parts = attention.parts_for(2 * l.capabilities.processors, &groups);
+    let parts = attention.parts_for(2 * l.capabilities.multiprocessors, &groups);
     attention.in_parts(l, (&parts, TILE), LOG2_E, |l, split| launch(l, attention, split))
 }
 

@@ -13,7 +13,7 @@ use crate::lang::{Atomic, Value};
 
 const NAME: &str = "counting sort";
 
-/// The groups for each processor in a pass that merges.
+/// The groups for each SM in a pass that merges.
 const MERGING_GROUPS: usize = 6;
 
 /// Row `r` has the entries `order[offsets[r]..offsets[r + 1]]`, in rising order.
@@ -68,7 +68,8 @@ impl Groups {
         passes(l, (entries, 1), &|l, run, _| {
             let groups = entries.div_ceil(THREADS);
             // A pass that has nothing to do takes as long as its groups do to start.
-            let groups = if run == 1 { groups } else { groups.minimum(MERGING_GROUPS * l.capabilities.processors) };
+            let groups =
+                if run == 1 { groups } else { groups.minimum(MERGING_GROUPS * l.capabilities.multiprocessors) };
             l.launch(if run == 1 { NAME } else { "merging long rows" }, THREADS, |cx| {
                 let (k, run_length) = (cx.k, (run > 1).then(|| cx.parameter(&run.into())));
                 if let Some(run_length) = run_length {

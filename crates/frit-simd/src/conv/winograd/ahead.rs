@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::tile::Region;
+use crate::microkernel::Region;
 
 /// Memory that a task's products bring in between them, so that the transforms don't wait for it.
 pub(super) struct Lookahead {

@@ -6,7 +6,7 @@ use crate::Simd;
 use crate::axes::{divide, pieces};
 use crate::conv::geometry::Geometry;
 use crate::conv::{Job, Run};
-use crate::tile::{self, Finish, Panel, Rows, Strip};
+use crate::microkernel::{self, Finish, MacroKernel, Panel, Rows};
 
 impl Winograd {
     /// Computes the channels of panel `index` of some tiles' outputs, through the epilogue's head.
@@ -16,7 +16,7 @@ impl Winograd {
     /// places must be the task's to write.
     pub(super) unsafe fn sum_directly<S: Simd>(&self, s: S, job: &Job<'_>, places: &[Place], index: usize) {
         let Geometry { axes: [z, y, x], batch_pitch, channels, .. } = self.geometry;
-        let (panel, width, taps) = (job.filters.panel(0, index), self.isa.panel_columns(), self.geometry.taps());
+        let (panel, width, taps) = (job.filters.panel(0, index), self.isa.nr(), self.geometry.taps());
         let widened = job.scratch.wrapping_add(self.scratch.0[5]).cast::<f32>();
         let block_depth = if self.is_paired { self.sides[1].taps * WIDENED } else { channels };
 
@@ -48,14 +48,14 @@ impl Winograd {
                         unsafe { widen_pairs(s, weights.start.cast(), [depth / 2, width], widened) };
                         weights = Panel::of_f32(widened, width as isize, width);
                     }
-                    let left = Rows::Listed { table: pixels.as_ptr(), term_stride: 0 };
-                    let strip = Strip {
+                    let left = Rows::Indirect { table: pixels.as_ptr().cast(), entry_stride: 0 };
+                    let call = MacroKernel {
                         accumulate: tap > 0 || first > 0,
                         finish: if tap + 1 == taps && first + depth == channels { head } else { Finish::NONE },
-                        ..Strip::new(run.count, depth, left, weights, out, job.output.pitch * run.step as isize)
+                        ..MacroKernel::new(run.count, depth, left, weights, out, job.output.pitch * run.step as isize)
                     };
                     // SAFETY: each pixel is inside the input or is the zeros, and the run's outputs are the task's.
-                    unsafe { tile::multiply(self.isa, &strip) };
+                    unsafe { microkernel::multiply(self.isa, &call) };
                 }
             }
         }

@@ -13,9 +13,9 @@ use std::sync::OnceLock;
 use super::Winograd;
 use crate::axes::pieces;
 use crate::conv::geometry::{Axis, Geometry};
-use crate::pack::PackedMatrix;
-use crate::tile::Panel;
-use crate::{Simd, Team, dispatch};
+use crate::microkernel::Panel;
+use crate::prepack::PackedMatrix;
+use crate::{Simd, ThreadPool, dispatch};
 
 /// The most that a tile's largest pixel may exceed its smallest. ResNet-50, DETR and VITS stay under this.
 const MAX_SPREAD: f32 = 16.0;
@@ -58,10 +58,10 @@ impl Gains {
     ///
     /// That is so if a weight is huge or not finite, if some output's weights are small integers, whose sums are exact as
     /// written, or if some output all but ignores a tap or most of the channels, as a masked or pruned filter does.
-    pub fn survey(matrix: &PackedMatrix, taps: usize, team: &Team) -> Option<Self> {
+    pub fn survey(matrix: &PackedMatrix, taps: usize, pool: &ThreadPool) -> Option<Self> {
         let channels = matrix.depth() / taps;
         let panels = Vec::from_iter((0..matrix.panels()).map(|_| OnceLock::new()));
-        team.for_each(panels.len(), &|index| {
+        pool.for_each(panels.len(), &|index| {
             let panel = matrix.panel(0, index);
             // SAFETY: a packed panel has `taps * channels` rows of whole vectors.
             let shares = dispatch!(matrix.isa(), |s| unsafe { survey_panel(s, panel, taps, channels) });

@@ -1,4 +1,4 @@
-//! Winograd's minimal filtering: F(4×4, 3×3) on images, and F(4, 3), F(5, 4) and F(4, 5) along lines.
+//! Winograd's minimal filtering (Lavin and Gray, 2016): F(4×4, 3×3) on images, and F(4, 3), F(5, 4) and F(4, 5) along lines.
 //!
 //! Transformed filters are up to four times as large as plain ones, and reading them from memory would cost more than
 //! they save on small images. So only the plain filters are kept, and each run transforms them in the cache. The
@@ -6,7 +6,7 @@
 //!
 //! A longer filter along a line is cut into *chunks* of taps, which count as more input channels. So do the
 //! planes of a filter over a volume. With dilation `d`, a tile takes every `d`-th pixel, and a *cell* of `d` tiles
-//! covers a run of neighbouring pixels.
+//! covers a run of neighboring pixels.
 //!
 //! The method is from Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2015). [`guard`] keeps it from
 //! spreading an outlier or a NaN over a tile.
@@ -23,8 +23,9 @@ use std::sync::Arc;
 use super::geometry::{Axis, Geometry};
 use super::{Job, Method, Output, Run, lay_out};
 use crate::axes::{divide, pieces, runs};
+use crate::cache::LINE_WORDS;
 use crate::cache::l2_bytes;
-use crate::tile::{self, Panel, Region, Rows, Strip};
+use crate::microkernel::{self, MacroKernel, Panel, Region, Rows};
 use crate::{Isa, Simd, with_token};
 use ahead::Lookahead;
 pub(super) use guard::Gains;
@@ -32,8 +33,6 @@ use guard::Spread;
 use plan::{Plan, Products};
 use transforms::{Loops, MAX_VALUES, Maps, Place, Taps, Values};
 
-/// The elements of a cache line.
-const LINE: usize = 16;
 /// The channels whose paired filters are widened at a time.
 const WIDENED: usize = 8;
 /// Wider cells would make blocks that outgrow the cache.
@@ -98,7 +97,7 @@ impl Winograd {
         }
         let Geometry { axes: [z, y, x], channels, output_channels: columns, .. } = geometry;
         let applies = (y.step, x.step) == (1, 1) && x.dilation.max(y.dilation) <= MAX_DILATION;
-        if !applies || geometry.transposed || channels < LINE || geometry.pixels() == 0 {
+        if !applies || geometry.transposed || channels < LINE_WORDS || geometry.pixels() == 0 {
             return None;
         }
         // A window that is all padding must be exactly zero, and one that is mostly padding is little work directly.
@@ -129,7 +128,7 @@ impl Winograd {
             return None;
         }
 
-        let (products, chunks, width) = (products(sides), chunks(sides[1]), isa.panel_columns());
+        let (products, chunks, width) = (products(sides), chunks(sides[1]), isa.nr());
         let plan = Plan::new(isa, products, threads);
         let cached_depth = (l2_bytes() / 4 / (products.values * width * size_of::<f32>())).next_power_of_two().max(32);
         let block_depth = channels.min(if plan.shares_filters { 256 } else { cached_depth });
@@ -140,7 +139,7 @@ impl Winograd {
         winograd.scratch = lay_out([
             channels * size_of::<f32>(),
             tiles * size_of::<Place>(),
-            chunks * winograd.depth_blocks() * spaced(tiles * longest.next_multiple_of(LINE)) * bytes,
+            chunks * winograd.depth_blocks() * spaced(tiles * longest.next_multiple_of(LINE_WORDS)) * bytes,
             usize::from(!plan.shares_filters) * spaced(longest * width) * bytes,
             spaced(tiles * width) * bytes,
             usize::from(is_paired) * sides[0].taps * sides[1].taps * WIDENED * width * size_of::<f32>(),
@@ -183,12 +182,12 @@ impl Winograd {
     }
 
     fn panels(&self) -> usize {
-        self.products.columns.div_ceil(self.isa.panel_columns())
+        self.products.columns.div_ceil(self.isa.nr())
     }
 
     /// The transformed inputs of one block of the depth, and the elements from one tile to the next.
     fn inputs(&self, job: &Job<'_>, block: usize) -> (Values, usize) {
-        let pitch = self.longest_block().next_multiple_of(LINE);
+        let pitch = self.longest_block().next_multiple_of(LINE_WORDS);
         let stride = spaced(self.block_tiles() * pitch);
         let start = job.scratch.wrapping_add(self.scratch.0[2]).cast::<f32>();
         (Values { start: start.wrapping_add(block * self.products.values * stride), stride }, pitch)
@@ -196,7 +195,7 @@ impl Winograd {
 
     /// Where one block of one panel of the transformed filters is kept.
     fn filters(&self, job: &Job<'_>, panel: usize, block: usize) -> Values {
-        let stride = spaced(self.longest_block() * self.isa.panel_columns());
+        let stride = spaced(self.longest_block() * self.isa.nr());
         let start = if self.plan.shares_filters {
             let before = (panel * self.chunks * self.depth_blocks() + block) * self.products.values * stride;
             job.shared.cast::<f32>().wrapping_add(before)
@@ -358,7 +357,7 @@ impl Winograd {
     /// The products of one panel.
     fn sums(&self, job: &Job<'_>) -> Values {
         let start = job.scratch.wrapping_add(self.scratch.0[4]).cast();
-        Values { start, stride: spaced(self.block_tiles() * self.isa.panel_columns()) }
+        Values { start, stride: spaced(self.block_tiles() * self.isa.nr()) }
     }
 
     /// Sums the products of `tiles` transformed tiles and one panel of the filters.
@@ -375,7 +374,7 @@ impl Winograd {
         lookahead: &mut Option<Lookahead>,
     ) {
         let sums = self.sums(job);
-        let (panel, width) = (job.filters.panel(0, index), self.isa.panel_columns());
+        let (panel, width) = (job.filters.panel(0, index), self.isa.nr());
         let (values, taps) = (self.products.values, self.sides[0].taps * self.sides[1].taps);
         let row = panel.step as usize / size_of::<f32>();
         let mut blocks = self.blocks().enumerate().peekable();
@@ -411,10 +410,13 @@ impl Winograd {
                     self.transform((s, loops), job, [&taps, &next_taps], [channels.len(), row], filters);
                 }
                 for value in 0..values {
-                    let left = Rows::Strided { start: inputs.at(value, 0), stride: pitch as isize };
+                    let left = Rows::of_f32(inputs.at(value, 0), pitch as isize);
                     let right = Panel::of_f32(filters.at(value, 0), row as isize, row);
-                    let strip = Strip::new(tiles, channels.len(), left, right, sums.at(value, 0), width as isize);
-                    tile::multiply(self.isa, &Strip { accumulate: block > 0, ahead: ahead(value), ..strip });
+                    let call = MacroKernel::new(tiles, channels.len(), left, right, sums.at(value, 0), width as isize);
+                    microkernel::multiply(
+                        self.isa,
+                        &MacroKernel { accumulate: block > 0, ahead: ahead(value), ..call },
+                    );
                 }
             }
         }
@@ -438,7 +440,7 @@ impl Winograd {
 
     /// The tasks that share the transform of one panel: each takes a cache line's worth of channels.
     fn filter_tasks(&self) -> usize {
-        self.geometry.channels.div_ceil(LINE)
+        self.geometry.channels.div_ceil(LINE_WORDS)
     }
 
     /// # Safety
@@ -446,12 +448,14 @@ impl Winograd {
     unsafe fn transform_filters<S: Simd>(&self, s: S, loops: &Loops<S>, job: &Job<'_>) {
         let (index, part) = divide(job.index, self.filter_tasks());
         let panel = job.filters.panel(0, index);
-        let (row, first) = (panel.step as usize / size_of::<f32>(), part * LINE);
+        let (row, first) = (panel.step as usize / size_of::<f32>(), part * LINE_WORDS);
         for (block, (chunk, channels)) in self.blocks().enumerate().filter(|(_, block)| block.1.contains(&first)) {
             let to = self.filters(job, index, block).skip((first - channels.start) * row);
-            let (taps, ahead) = (self.taps(panel, chunk, first), self.taps(panel, chunk, first + LINE));
+            let (taps, ahead) = (self.taps(panel, chunk, first), self.taps(panel, chunk, first + LINE_WORDS));
             // SAFETY: the caller's promise, and only this task writes these rows.
-            unsafe { self.transform((s, loops), job, [&taps, &ahead], [LINE.min(channels.end - first), row], to) };
+            unsafe {
+                self.transform((s, loops), job, [&taps, &ahead], [LINE_WORDS.min(channels.end - first), row], to)
+            };
         }
     }
 
@@ -468,7 +472,7 @@ impl Winograd {
             // SAFETY: the caller's promise.
             return unsafe { self.transform_filters(s, loops, job) };
         }
-        let (Plan { block_cells, group_panels, groups, .. }, width) = (self.plan, self.isa.panel_columns());
+        let (Plan { block_cells, group_panels, groups, .. }, width) = (self.plan, self.isa.nr());
         let (block, group) = divide(job.index, groups);
         let cells = block * block_cells..self.products.cells.min((block + 1) * block_cells);
         let panels = group * group_panels..self.panels().min((group + 1) * group_panels);
@@ -511,7 +515,7 @@ impl Method for Winograd {
 
     fn shared_bytes(&self) -> usize {
         let arrays = self.panels() * self.chunks * self.depth_blocks() * self.products.values;
-        let elements = arrays * spaced(self.longest_block() * self.isa.panel_columns());
+        let elements = arrays * spaced(self.longest_block() * self.isa.nr());
         usize::from(self.plan.shares_filters) * elements * size_of::<f32>()
     }
 
@@ -534,5 +538,5 @@ impl Method for Winograd {
 
 /// The distance between arrays of this length: an odd number of cache lines, so that they spread over the cache's sets.
 fn spaced(elements: usize) -> usize {
-    elements.next_multiple_of(LINE) | LINE
+    elements.next_multiple_of(LINE_WORDS) | LINE_WORDS
 }

@@ -2,7 +2,6 @@
 
 use crate::Isa;
 use crate::cache::l2_bytes;
-use crate::tile::TILE_ROWS;
 
 // Costs count multiply-adds of whole vectors.
 /// Transforming one vector of one value of an input or an output tile.
@@ -47,7 +46,7 @@ impl Plan {
     /// The plan that ends soonest on `threads` threads.
     pub fn new(isa: Isa, products: Products, threads: usize) -> Self {
         let Products { values, cells, cell_tiles, depth, columns } = products;
-        let (width, lanes, threads) = (isa.panel_columns(), isa.lanes(), threads.max(1));
+        let (width, lanes, threads) = (isa.nr(), isa.lanes(), threads.max(1));
         let panels = columns.div_ceil(width);
         let plan = |block_cells: usize, groups: usize, shares_filters: bool| {
             let group_panels = panels.div_ceil(groups);
@@ -71,8 +70,8 @@ impl Plan {
         let may_share = values * depth * panels * width * size_of::<f32>() <= SHARED_BYTES;
         let mut best = Self { cost: f64::INFINITY, ..plan(1, 1, false) };
         for shares_filters in [false, true].into_iter().filter(|&shares| may_share || !shares) {
-            let least_tiles = if shares_filters { 4 * TILE_ROWS } else { 9 * TILE_ROWS };
-            let most_cells = cached_tiles.clamp(least_tiles, 16 * TILE_ROWS).div_ceil(cell_tiles);
+            let least_tiles = if shares_filters { 4 * isa.mr() } else { 9 * isa.mr() };
+            let most_cells = cached_tiles.clamp(least_tiles, 16 * isa.mr()).div_ceil(cell_tiles);
             let fewest = cells.div_ceil(most_cells);
             for blocks in [fewest, fewest.next_multiple_of(threads), 2 * fewest, 4 * fewest] {
                 for groups in [1, 2, 4, threads.div_ceil(blocks), threads] {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::LINE;
+use super::LINE_WORDS;
 use crate::Simd;
 use crate::axes::pieces;
 use crate::conv::{Output, Run};
@@ -183,7 +183,7 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
             #[inline(always)]
             move || {
                 for at in (0..count).step_by(S::LANES) {
-                    if at % (2 * LINE) == 0 {
+                    if at % (2 * LINE_WORDS) == 0 {
                         for tap in 0..if SQUARE { R * R } else { R } {
                             prefetch_far(ahead[tap].wrapping_add(at / 2));
                         }

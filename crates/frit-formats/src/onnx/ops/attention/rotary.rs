@@ -16,10 +16,10 @@ impl Rotation {
         Ok(Self([graph.gather(cosines, positions, 0)?, graph.gather(sines, positions, 0)?]))
     }
 
-    /// Turns the first `pairs` pairs of each head. Partners are neighbours, or else half of the turned part apart.
-    pub fn apply(self, graph: &mut Graph, x: Value, pairs: &Dim, neighbours: bool) -> Result<Value> {
+    /// Turns the first `pairs` pairs of each head. Partners are neighbors, or else half of the turned part apart.
+    pub fn apply(self, graph: &mut Graph, x: Value, pairs: &Dim, neighbors: bool) -> Result<Value> {
         let [batch, heads, tokens, width] = graph.axes(x, "the input")?;
-        let (split, side) = if neighbours { ([pairs.clone(), 2.into()], 4) } else { ([2.into(), pairs.clone()], 3) };
+        let (split, side) = if neighbors { ([pairs.clone(), 2.into()], 4) } else { ([2.into(), pairs.clone()], 3) };
         graph.require_at_most(&(pairs * 2), &width, "more elements are rotated than a head has")?;
         let turned = graph.slice(x, 3, 0, pairs * 2).and_then(|turned| graph.split_axis(turned, 3, &split))?;
         let mut operands = vec![graph.part(turned, side, 0)?, graph.part(turned, side, 1)?];
@@ -38,7 +38,7 @@ impl Rotation {
         })?;
         graph.require_shape(real, &[batch, heads, tokens, pairs.clone()], "the rotated pairs")?;
         let mut parts = vec![real, imaginary];
-        if neighbours {
+        if neighbors {
             parts = vec![graph.stack(&parts, 4).and_then(|both| graph.merge_axes(both, 3..5))?];
         }
         if width != pairs * 2 {
@@ -49,7 +49,7 @@ impl Rotation {
 
     /// Turns the node's first input, as its attributes say.
     pub fn apply_to_input(self, cx: &mut Context) -> Result<Value> {
-        let (x, neighbours) = (cx.input(0)?, flag(cx, "interleaved", false)?);
+        let (x, neighbors) = (cx.input(0)?, flag(cx, "interleaved", false)?);
         let (heads, turned) = (cx.attribute_or("num_heads", 0usize)?, cx.attribute_or("rotary_embedding_dim", 0usize)?);
         let g = &mut cx.graph;
         let is_joined = g.rank(x) == 3;
@@ -62,7 +62,7 @@ impl Rotation {
             _ => split_heads(g, x, heads)?,
         };
         let pairs = g.quotient(&if turned > 0 { turned.into() } else { g.width(split)? }, 2, "the rotated width")?;
-        let y = self.apply(g, split, &pairs, neighbours)?;
+        let y = self.apply(g, split, &pairs, neighbors)?;
         if is_joined { join_heads(g, y) } else { Ok(y) }
     }
 }

@@ -5,7 +5,7 @@ use frit_ir::{Attention, Binary, DType, Dim, Graph, Op, Reduction, Result, Unary
 use super::mask::Masking;
 use crate::onnx::ops::compose::Compose;
 
-/// Neighbouring query heads may share one head of keys and values.
+/// Neighboring query heads may share one head of keys and values.
 #[derive(Clone, Copy)]
 pub(in crate::onnx::ops) struct Heads {
     pub q: Value,

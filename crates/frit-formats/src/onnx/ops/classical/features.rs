@@ -39,7 +39,7 @@ fn scaler(cx: &mut Context) -> Result<Value> {
     let wide = g.widen(x)?;
     g.map(&[wide, offsets, scales], |e, args| {
         let [offset, scale] = [args[1], args[2]].map(|arg| e.cast(arg, e.dtype(args[0])));
-        e.sub(args[0], offset).and_then(|centred| e.mul(centred, scale)).map(|y| e.cast(y, DType::F32))
+        e.sub(args[0], offset).and_then(|centered| e.mul(centered, scale)).map(|y| e.cast(y, DType::F32))
     })
 }
 

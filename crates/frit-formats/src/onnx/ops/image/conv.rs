@@ -105,7 +105,7 @@ pub(in crate::onnx::ops) fn causal_conv_with_state(cx: &mut Context) -> Result<V
     for operand in &mut operands {
         *operand = g.channels_last(*operand).and_then(|operand| g.widen(operand))?;
     }
-    // One tap has no neighbour to be distant from.
+    // One tap has no neighbor to be distant from.
     let dilations = vec![if remembered == 0 && dilation > 0 { 1 } else { dilation }];
     let y = g.apply(Op::Conv { window: Window { dilations, ..Window::plain(1) }, groups }, &operands)?;
     let bias = bias.map(|bias| g.widen(bias)).transpose()?;

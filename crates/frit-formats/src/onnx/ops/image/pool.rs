@@ -22,7 +22,7 @@ fn kernel_shape(cx: &Context, rank: usize) -> Result<Vec<usize>> {
     per_axis(cx, "kernel_shape", rank, 1)
 }
 
-/// ONNX Runtime rounds the number of strides towards zero, so a window that is too long for its axis by less than a
+/// ONNX Runtime rounds the number of strides toward zero, so a window that is too long for its axis by less than a
 /// stride still has one place. This is how far it then reaches beyond the axis.
 fn lone_overhang(graph: &mut Graph, span: &Dim, padded: &Dim, stride: usize) -> Result<Dim> {
     match (span - padded).as_const() {

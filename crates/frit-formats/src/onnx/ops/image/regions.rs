@@ -74,7 +74,7 @@ fn roi_align(cx: &mut Context) -> Result<Value> {
         let points = g.map(&[ends[0], bin, bins, samples, needed], |e, args| {
             // Spare samples repeat the last one, which leaves a maximum as it is.
             let sample = e.sub(args[4], 1.0).and_then(|last| clamp(e, args[3], 0.0, last))?;
-            let (offset, count) = (e.add(sample, 0.5).and_then(|centre| e.mul(centre, args[1]))?, e.max(args[4], 1.0)?);
+            let (offset, count) = (e.add(sample, 0.5).and_then(|center| e.mul(center, args[1]))?, e.max(args[4], 1.0)?);
             let (offset, start) = (e.div(offset, count)?, e.mul(args[2], args[1]).and_then(|at| e.add(args[0], at))?);
             e.add(start, offset)
         })?;

@@ -234,8 +234,8 @@ impl Method {
         graph.map(&operands, |e, args| {
             let [position, scale, old, new] = [args[0], args[1], args[2], args[3]];
             let (old_last, new_last, is_single) = (e.sub(old, 1.0)?, e.sub(new, 1.0)?, e.le(new, 1.0)?);
-            let centre = e.add(position, 0.5).and_then(|centre| e.div(centre, scale))?;
-            let half_pixel = e.sub(centre, 0.5)?;
+            let center = e.add(position, 0.5).and_then(|center| e.div(center, scale))?;
+            let half_pixel = e.sub(center, 0.5)?;
             let point = match self.coordinates {
                 Coordinates::HalfPixel => half_pixel,
                 Coordinates::HalfPixelSymmetric => {
@@ -248,7 +248,7 @@ impl Method {
                     e.select(is_single, 0.0, point)?
                 }
                 Coordinates::Asymmetric => e.div(position, scale)?,
-                Coordinates::TfHalfPixelForNn => centre,
+                Coordinates::TfHalfPixelForNn => center,
                 Coordinates::CropAndResize => {
                     let (extent, start) = (e.sub(args[5], args[4])?, e.mul(args[4], old_last)?);
                     let (steps, count) = (e.select(is_single, 1.0, position)?, e.select(is_single, 2.0, new_last)?);

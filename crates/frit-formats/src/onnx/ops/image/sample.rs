@@ -26,7 +26,7 @@ fn affine_grid(cx: &mut Context) -> Result<Value> {
         g.widen(theta).and_then(|theta| g.split_axis(theta, 0, &[&size[..1], &vec![Dim::ONE; rank]].concat()))?;
     let mut grid = g.part(columns, rank + 2, rank)?;
     for (axis, length) in space.iter().enumerate() {
-        // Cell centres, counted in half cells from the middle.
+        // Cell centers, counted in half cells from the middle.
         let (cells, last) = (g.ramp(length, axis + 1, rank + 2, dtype)?, g.number(&(length - 1), dtype)?);
         let extent = g.number(&if aligned { (length - 1).maximum(1) } else { length.clone() }, dtype)?;
         let column = g.part(columns, rank + 2, rank - 1 - axis)?;
@@ -52,7 +52,7 @@ struct Sampler {
     /// Without one, the nearest cell is taken.
     filter: Option<Filter>,
     outside: Outside,
-    /// Whether -1 and 1 are the centres of the outer cells, or else their edges.
+    /// Whether -1 and 1 are the centers of the outer cells, or else their edges.
     aligned: bool,
 }
 

@@ -24,6 +24,6 @@ fn non_max_suppression(cx: &mut Context) -> Result<Value> {
             None => cx.graph.constant(Tensor::zeros(dtype, &[0], cx.limits())?)?,
         });
     }
-    let operator = Arc::new(NonMaxSuppression { centred: cx.attribute_or("center_point_box", false)? });
+    let operator = Arc::new(NonMaxSuppression { centered: cx.attribute_or("center_point_box", false)? });
     Ok(cx.host(operator, &inputs, vec![(DType::I64, vec![None, Some(3.into())])])?[0])
 }

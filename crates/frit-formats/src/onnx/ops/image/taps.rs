@@ -1,4 +1,4 @@
-//! Interpolation as weighted sums of neighbouring cells.
+//! Interpolation as weighted sums of neighboring cells.
 
 use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, Op, Reg, Result, Scalar, Unary, Value};
 

@@ -13,7 +13,7 @@ use crate::onnx::ops::quantized::packing::unpack_bytes;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("MoE", moe).note("without a third layer and the sparse mixer"),
-    one("QMoE", quantized_moe).note("as MoE, with normalised routing and integer weights that are not prepacked"),
+    one("QMoE", quantized_moe).note("as MoE, with normalized routing and integer weights that are not prepacked"),
 ];
 
 const ATTRIBUTES: [&str; 7] = [
@@ -147,7 +147,7 @@ fn quantized_moe(cx: &mut Context) -> Result<Value> {
     accept(cx, 13, &[&ATTRIBUTES[..], &REFUSED, &own].concat())?;
     ensure!(cx.attribute_or("quant_type", "int")? == "int", Unsupported, "attribute \"quant_type\" must be \"int\"");
     let layers = [Layer::quantized(cx, 2, 11)?, Layer::quantized(cx, 5, 12)?];
-    // Without the attribute, ONNX Runtime normalises all the same on a CPU, and does not on a GPU.
+    // Without the attribute, ONNX Runtime normalizes all the same on a CPU, and does not on a GPU.
     let adds_up = cx.attribute_or("normalize_routing_weights", false)?;
     ensure!(adds_up, Unsupported, "attribute \"normalize_routing_weights\" must be 1");
     mix(cx, layers, adds_up)

@@ -14,7 +14,7 @@ use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::normalize::{Norm, affine};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[many("GroupQueryAttention", group_query_attention)
-    .note("without a quantised or windowed cache, query_seqlens and qk_output")];
+    .note("without a quantized or windowed cache, query_seqlens and qk_output")];
 
 const ATTRIBUTES: [&str; 14] = [
     "causal",
@@ -34,7 +34,7 @@ const ATTRIBUTES: [&str; 14] = [
 ];
 const REFUSED: [&str; 3] = ["kv_cache_bit_width", "qk_output", "sliding_window_cache"];
 
-/// The new tokens' heads, normalised if there are weights for that.
+/// The new tokens' heads, normalized if there are weights for that.
 fn new_heads(cx: &mut Context) -> Result<Heads> {
     let (count, shared) = (cx.required::<usize>("num_heads")?, cx.required::<usize>("kv_num_heads")?);
     let (query, apart, g) = (cx.input(0)?, pair(cx, 1, "the keys and values")?, &mut cx.graph);
@@ -52,7 +52,7 @@ fn new_heads(cx: &mut Context) -> Result<Heads> {
             }
         }
     };
-    if let Some([q_weights, k_weights]) = pair(cx, 14, "the weights that normalise queries and keys")? {
+    if let Some([q_weights, k_weights]) = pair(cx, 14, "the weights that normalize queries and keys")? {
         for (x, weights, name) in
             [(&mut heads.q, q_weights, "q_norm_epsilon"), (&mut heads.k, k_weights, "k_norm_epsilon")]
         {
@@ -74,7 +74,7 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     let (mut heads, past, last) = (new_heads(cx)?, pair(cx, 3, "the past keys and values")?, cx.input(5)?);
     let total = cx.input(6).and_then(|total| cx.dim(total)).and_then(|total| cx.as_length(total))?;
     let (tables, placed) = (pair(cx, 7, "the cosines and sines")?, cx.optional(9)?);
-    let (rotates, neighbours) = (flag(cx, "do_rotary", false)?, flag(cx, "rotary_interleaved", false)?);
+    let (rotates, neighbors) = (flag(cx, "do_rotary", false)?, flag(cx, "rotary_interleaved", false)?);
     ensure!(tables.is_some() || !rotates, Invalid, "do_rotary needs cosines and sines");
     // The window counts the query's own key.
     let window = cx.attribute_or("local_window_size", -1i64)?;
@@ -102,9 +102,9 @@ fn group_query_attention(cx: &mut Context) -> Result<Vec<Value>> {
     let positions = positions_from(g, first_query, &tokens)?;
     if let Some(tables) = tables.filter(|_| rotates) {
         let (placed, pairs) = (placed.unwrap_or(positions), g.width(tables[0])?);
-        heads.q = Rotation::at(g, tables, placed)?.apply(g, heads.q, &pairs, neighbours)?;
+        heads.q = Rotation::at(g, tables, placed)?.apply(g, heads.q, &pairs, neighbors)?;
         let placed = if fresh == tokens { placed } else { g.slice(placed, 1, 0, &fresh)? };
-        heads.k = Rotation::at(g, tables, placed)?.apply(g, heads.k, &pairs, neighbours)?;
+        heads.k = Rotation::at(g, tables, placed)?.apply(g, heads.k, &pairs, neighbors)?;
     }
     match past {
         Some([k, v]) => {

@@ -1,4 +1,4 @@
-//! ONNX Runtime's own operators, which its optimiser and its quantiser write into models.
+//! ONNX Runtime's own operators, which its optimizer and its quantizer write into models.
 //!
 //! The domain has had one version while its operators gained attributes and inputs, so each function first names those
 //! that it knows, and anything else is refused.

@@ -1,4 +1,4 @@
-//! Normalisation layers that are fused with what comes before them.
+//! Normalization layers that are fused with what comes before them.
 
 use frit_ir::{Binary, DType, Dim, Reduction, Result, Unary, Value, ensure};
 

@@ -1,4 +1,4 @@
-//! Operators on eight-bit activations. All but the products dequantise, compute in `f32`, and quantise again.
+//! Operators on eight-bit activations. All but the products dequantize, compute in `f32`, and quantize again.
 
 use frit_ir::{Binary, DType, Reduction, Result, Unary, Value, ensure};
 

@@ -1,4 +1,4 @@
-//! Weights that are quantised in blocks. The activations stay floats, whatever `accuracy_level` would allow.
+//! Weights that are quantized in blocks. The activations stay floats, whatever `accuracy_level` would allow.
 
 use frit_ir::quant::QuantFormat;
 use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, bail, ensure};
@@ -117,7 +117,7 @@ fn matmul_bnb4(cx: &mut Context) -> Result<Value> {
     g.matmul(x, weights)
 }
 
-/// Gathers first, so that the table stays quantised.
+/// Gathers first, so that the table stays quantized.
 fn gather_block_quantized(cx: &mut Context) -> Result<Value> {
     accept(cx, 4, &["bits", "block_size", "gather_axis", "quantize_axis"])?;
     let (table, indices, scales, zeros) = (cx.input(0)?, cx.input(1)?, cx.input(2)?, cx.optional(3)?);

@@ -1,4 +1,4 @@
-//! Linear quantisation: a code stands for `(code - zero) * scale`.
+//! Linear quantization: a code stands for `(code - zero) * scale`.
 
 use frit_ir::{Binary, DType, Dim, Graph, Reduction, Result, Unary, Value, ensure};
 

@@ -1,4 +1,4 @@
-//! Operators on quantised tensors.
+//! Operators on quantized tensors.
 
 pub(super) mod gguf;
 pub(super) mod linear;

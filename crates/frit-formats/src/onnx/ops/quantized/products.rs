@@ -49,7 +49,7 @@ fn per_row(graph: &mut Graph, parameter: Value) -> Result<Value> {
     if graph.rank(parameter) == 1 { graph.unsqueeze(parameter, 1) } else { Ok(parameter) }
 }
 
-/// The `i32` matrix product.
+/// The `i32` matmul.
 pub(in crate::onnx::ops) fn multiply(graph: &mut Graph, mut a: Codes, mut b: Codes) -> Result<Value> {
     a.zero = a.zero.map(|zero| per_row(graph, zero)).transpose()?;
     b.zero = b.zero.map(|zero| per_column(graph, zero)).transpose()?;
@@ -63,14 +63,14 @@ pub(in crate::onnx::ops) fn product_scale(graph: &mut Graph, a: Value, b: Value)
     graph.binary(Binary::Mul, a, b)
 }
 
-/// The matrix product of two quantised tensors, in the type of their scales.
+/// The matmul of two quantized tensors, in the type of their scales.
 pub(in crate::onnx::ops) fn multiply_to_float(graph: &mut Graph, a: (Value, Grid), b: (Value, Grid)) -> Result<Value> {
     let sums = multiply(graph, Codes { values: a.0, zero: a.1.zero }, Codes { values: b.0, zero: b.1.zero })?;
     let scale = product_scale(graph, a.1.scale, b.1.scale)?;
     Grid { scale, zero: None }.dequantize(graph, sums, graph.dtype(scale))
 }
 
-/// The matrix product of floats, which are quantised first, with a quantised tensor.
+/// The matmul of floats, which are quantized first, with a quantized tensor.
 pub(in crate::onnx::ops) fn quantize_and_multiply(graph: &mut Graph, x: Value, b: (Value, Grid)) -> Result<Value> {
     let grid = Grid::fitted(graph, x)?;
     let codes = grid.quantize(graph, x, DType::U8)?;

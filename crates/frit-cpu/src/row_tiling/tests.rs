@@ -1,0 +1,102 @@
+use frit_compiler::Report;
+use frit_ir::{Binary, DType, Graph, Op, Result, Tensor, TensorType, Unary, Value};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::testing::{assert_matches_reference, random};
+
+struct Model {
+    graph: Graph,
+    input: Tensor,
+    rng: SmallRng,
+}
+
+impl Model {
+    fn new(seed: u64, shape: &[usize]) -> (Self, Value) {
+        let (mut graph, mut rng) = (Graph::new(), SmallRng::seed_from_u64(seed));
+        let input = random(&mut rng, DType::F32, shape);
+        let x = graph.input("x", TensorType::of(&input)).unwrap();
+        (Self { graph, input, rng }, x)
+    }
+
+    fn layer(&mut self, x: Value, columns: usize) -> Result<Value> {
+        let depth = self.graph.shape(x).last().and_then(frit_ir::Dim::as_const).unwrap() as usize;
+        let weights = self.graph.constant(random(&mut self.rng, DType::F32, &[depth, columns]))?;
+        let product = self.graph.matmul(x, weights)?;
+        self.graph.map(&[product], |e, x| e.mul(x[0], 0.25).and_then(|y| e.unary(Unary::Tanh, y)))
+    }
+
+    fn normalize(&mut self, x: Value) -> Result<Value> {
+        let axes = vec![self.graph.rank(x) - 1];
+        self.graph.apply(Op::Normalize { axes, epsilon: 0.1f32.into(), center: true }, &[x])
+    }
+
+    fn check(mut self, outputs: &[Value]) -> Report {
+        outputs.iter().enumerate().for_each(|(number, &value)| self.graph.output(format!("y{number}"), value));
+        assert_matches_reference(&self.graph, &[self.input])
+    }
+}
+
+fn banded(report: &Report) -> Vec<bool> {
+    report.steps.iter().map(|step| step.kernel.contains("on bands")).collect()
+}
+
+#[test]
+fn a_feed_forward_block_runs_in_bands() -> Result<()> {
+    let (mut model, x) = Model::new(1, &[2, 55, 12]);
+    let normalized = model.normalize(x)?;
+    let hidden = model.layer(normalized, 40)?;
+    let projected = model.layer(hidden, 12)?;
+    let sum = model.graph.binary(Binary::Add, projected, normalized)?;
+    let y = model.graph.softmax(sum, 2)?;
+    assert_eq!(banded(&model.check(&[y])), [true; 4]);
+    Ok(())
+}
+
+#[test]
+fn tall_results_stay_in_the_cache() -> Result<()> {
+    // The hidden layer is several times any second-level cache, for each of three threads.
+    let (mut model, x) = Model::new(3, &[25_013, 1]);
+    let hidden = model.layer(x, 128)?;
+    let y = model.layer(hidden, 1)?;
+    assert_eq!(banded(&model.check(&[y])), [true; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_step_that_reads_other_rows_waits_for_them() -> Result<()> {
+    for shift in [0, 1] {
+        let (mut model, x) = Model::new(2, &[401, 8]);
+        let first = model.layer(x, 8)?;
+        let moved = match shift {
+            0 => model.graph.reverse(first, 0)?,
+            _ => model.graph.slice(first, 0, 400, 1).and_then(|row| model.graph.binary(Binary::Add, row, first))?,
+        };
+        let y = model.layer(moved, 5)?;
+        assert!(!banded(&model.check(&[y]))[0]);
+    }
+    Ok(())
+}
+
+/// Results of many widths and lifetimes make the planner reuse memory in every way.
+#[test]
+fn bands_never_overwrite_what_another_still_reads() -> Result<()> {
+    let mut steps_in_bands = 0;
+    for seed in 0..40 {
+        let (mut model, x) = Model::new(seed, &[149, 16]);
+        let mut values = vec![x];
+        for _ in 0..12 {
+            let (last, other) = (values[values.len() - 1], values[model.rng.random_range(0..values.len())]);
+            let columns = [4, 16, 16, 32][model.rng.random_range(0..4)];
+            values.push(match model.rng.random_range(0..7) {
+                0 => model.graph.softmax(last, 0)?,
+                1 => model.graph.concat(&[last, other], 1)?,
+                2 => model.normalize(last)?,
+                _ => model.layer(last, columns)?,
+            });
+        }
+        steps_in_bands += banded(&model.check(&[values[12], values[5]])).into_iter().filter(|&banded| banded).count();
+    }
+    assert!(steps_in_bands > 100, "only {steps_in_bands} steps ran in bands");
+    Ok(())
+}

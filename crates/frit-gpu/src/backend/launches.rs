@@ -1,0 +1,170 @@
+//! Bound launches: joins a binding's dispatches to memory, and launches, records or replays them. On CUDA a recording is a
+//! CUDA graph.
+
+use std::ops::Range;
+
+use frit_compiler::{BufferId, Home, Lru};
+use frit_ir::{Context, Op, Result, Signature, Sizes, error};
+
+use super::binding::Dispatch;
+use super::{Runner, autotune, inspect};
+use crate::Buffer;
+use crate::driver::{Command, Handle};
+
+/// How many sets of bound launches a session keeps in each segment. Each has at most one recording of each stage.
+pub const BOUND_LAUNCHES: usize = 32;
+
+/// How many of those may be for one set of sizes. Callers often take turns with a few tensors.
+const ALIKE: usize = 4;
+
+/// The sizes of the weights that are worth fetching ahead, and that stay in the GPU's cache until they are read.
+const FETCHED_AHEAD: Range<usize> = 16 << 10..12 << 20;
+
+/// A binding's dispatches, joined to some memory.
+pub struct BoundLaunches {
+    sizes: Sizes,
+    /// The inputs, the outputs, the arena and the scratch, which this keeps alive.
+    memory: Vec<Buffer>,
+    commands: Vec<Command>,
+    /// For each stage, its recording once it has one.
+    recordings: Vec<Option<Handle>>,
+    /// How often it has come again. Twice in a row counts double.
+    returns: usize,
+}
+
+impl BoundLaunches {
+    /// Recording costs more than it saves where sizes keep changing, and only come again by chance.
+    fn is_worth_recording(&self) -> bool {
+        self.returns >= 2
+    }
+}
+
+impl Runner {
+    pub(super) fn unbind_launches(&mut self) {
+        self.launches.iter_mut().for_each(Lru::clear);
+        // Those of subprograms hold parts of this arena.
+        self.children.iter_mut().flatten().for_each(Self::unbind_launches);
+    }
+
+    /// Drops the segment's bound launches for the current sizes. They can outlive their binding, and a new one may differ.
+    pub(super) fn unbind_sizes(&mut self, segment: usize) {
+        self.launches[segment].retain(|bound| bound.sizes != self.sizes);
+    }
+
+    /// Brings the bound launches for the segment's binding and the memory at hand to the front.
+    pub(super) fn bind_launches(&mut self, segment: usize) -> Result<()> {
+        let memory =
+            || self.terminals.iter().flatten().chain(self.chunks[..=segment].iter().flatten()).chain(&self.scratch);
+        let is_alike = |bound: &BoundLaunches| bound.sizes == self.sizes;
+        let serves = |bound: &BoundLaunches| {
+            is_alike(bound)
+                && bound.memory.len() == memory().count()
+                && bound.memory.iter().zip(memory()).all(|(old, new)| old.starts_with(new))
+        };
+        if let Some(found) = self.launches[segment].touch(serves) {
+            let returns = &mut self.launches[segment][0].returns;
+            *returns = returns.saturating_add(if found == 0 { 2 } else { 1 });
+            return Ok(());
+        }
+        let binding = &self.bindings[segment][0];
+        let commands = binding.dispatches.iter().map(|dispatch| self.command(dispatch, dispatch.step));
+        let mut commands = commands.collect::<Result<Vec<_>>>()?;
+        self.fetch_ahead(&binding.dispatches, &mut commands);
+        let (memory, recordings) = (memory().cloned().collect(), vec![None; binding.stages.len()]);
+        let launches = &mut self.launches[segment];
+        let mut alike = 1..;
+        launches.retain(|bound| !is_alike(bound) || alike.next() < Some(ALIKE));
+        launches.insert(
+            BoundLaunches { sizes: self.sizes.clone(), memory, commands, recordings, returns: 0 },
+            BOUND_LAUNCHES,
+        );
+        Ok(())
+    }
+
+    /// Has each matmul fetch the next one's weights, which a small batch would otherwise wait for.
+    fn fetch_ahead(&self, dispatches: &[Dispatch], commands: &mut [Command]) {
+        let mut upcoming = None;
+        for (position, command) in commands.iter_mut().enumerate().rev() {
+            let step = &self.loaded.program.steps[dispatches[position].step];
+            let is_first = position == 0 || dispatches[position - 1].step != dispatches[position].step;
+            if is_first && matches!(step.op, Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. }) {
+                let own = self.loaded.weights[step.inputs[1].buffer.0].as_ref().map(|weight| &weight.buffer);
+                let own = own.filter(|weight| FETCHED_AHEAD.contains(&weight.bytes())).map(Buffer::range);
+                command.upcoming = std::mem::replace(&mut upcoming, own);
+            }
+        }
+    }
+
+    /// A dispatch on its step's buffers, but with the float weights of a step of the same unique step.
+    fn command(&self, dispatch: &Dispatch, weights_of: usize) -> Result<Command> {
+        let (program, unique) = (&self.loaded.program, &self.loaded.unique_steps[dispatch.unique]);
+        let faults = self.faults.as_ref().ok_or_else(|| error!(Internal, "a run has no record for its faults"))?;
+        let buffer = |&id: &BufferId| match program.buffers.get(id.0) {
+            Some(buffer) => {
+                let is_lent = buffer.dtype.is_float() && matches!(buffer.home, Home::Weight(_));
+                self.buffer(unique.counterpart(program, id, if is_lent { weights_of } else { dispatch.step }).0)
+            }
+            None => {
+                let bytes = &dispatch.scratch[id.0 - program.buffers.len()];
+                self.scratch[0].slice(bytes.start, bytes.len())
+            }
+        };
+        let buffers =
+            unique.kernels.launches[dispatch.launch].buffers.iter().map(buffer).collect::<Result<Vec<_>>>()?;
+        let tag = (faults, dispatch.step as u32);
+        unique.functions[dispatch.launch].command(dispatch.groups, &buffers, &dispatch.arguments, tag)
+    }
+
+    pub(super) fn run_dispatches(&mut self, segment: usize, stage: usize, dispatches: Range<usize>) -> Result<()> {
+        if dispatches.is_empty() {
+            return Ok(());
+        }
+        let (driver, bound) = (self.loaded.gpu.driver(), &mut self.launches[segment][0]);
+        if bound.is_worth_recording() && bound.recordings[stage].is_none() {
+            bound.recordings[stage] = Some(driver.record(&bound.commands[dispatches.clone()])?);
+            tracing::debug!("recorded {} launches", dispatches.len());
+        }
+        let (commands, dispatches) =
+            (&bound.commands[dispatches.clone()], &self.bindings[segment][0].dispatches[dispatches]);
+        // SAFETY: each kernel stays inside the views of its step, and checks the indices that come from data. The binding
+        // proved that the views lie inside their buffers, and the bound launches keep those alive.
+        unsafe {
+            match (&mut self.times, &bound.recordings[stage]) {
+                (Some(times), _) => inspect::time(&self.loaded, dispatches, commands, times),
+                (None, Some(recording)) => driver.replay(recording),
+                (None, None) => driver.launch(commands),
+            }
+        }
+    }
+
+    /// Runs the fastest of a step's candidates, and first times them unless that is known by now.
+    pub(super) fn autotune(&self, segment: usize, candidates: &[Range<usize>], key: Signature) -> Result<()> {
+        let (gpu, dispatches) = (&self.loaded.gpu, &self.bindings[segment][0].dispatches);
+        let commands = |candidate: usize, weights_of: usize| -> Result<Vec<_>> {
+            dispatches[candidates[candidate].clone()]
+                .iter()
+                .map(|dispatch| self.command(dispatch, weights_of))
+                .collect()
+        };
+        let Some(&Dispatch { step, unique, .. }) = dispatches.get(candidates[0].start) else { return Ok(()) };
+        let fastest = match gpu.cache().choice(key).filter(|&known| known < candidates.len()) {
+            Some(known) => known,
+            None => {
+                // In a run, each step of the unique step reads other weights, which the GPU's cache may have lost.
+                let steps = &self.loaded.unique_steps[unique].steps;
+                let repeat = |candidate, repeat: usize| commands(candidate, steps[repeat % steps.len()]);
+                // SAFETY: as in `run_dispatches`. The weights of one unique step have the same sizes.
+                let fastest = unsafe { autotune::fastest(gpu.driver(), candidates.len(), repeat) };
+                let launches = &self.loaded.unique_steps[unique].kernels.launches;
+                let name =
+                    |own: &Range<usize>| dispatches[own.clone()].iter().map(|one| &launches[one.launch].description);
+                let names = || candidates.iter().map(|own| name(own).collect()).collect::<Vec<Vec<_>>>();
+                tracing::debug!("those of {} are {:?}", self.loaded.program.steps[step].label(), names());
+                let fastest = fastest.context(|| self.loaded.program.steps[step].label())?;
+                gpu.cache().keep_choice(key, fastest).min(candidates.len() - 1)
+            }
+        };
+        // SAFETY: as in `run_dispatches`.
+        unsafe { gpu.driver().launch(&commands(fastest, step)?) }
+    }
+}

@@ -1,0 +1,189 @@
+//! GEMM and implicit GEMM on tensor cores, with a multistage pipeline of asynchronous copies as in CUTLASS.
+//!
+//! A workgroup takes a tile of the result. Tiles of both factors pass through a multistage pipeline in shared memory, so that
+//! several are on their way while one is multiplied.
+
+mod feed;
+mod heuristics;
+mod sums;
+
+use frit_compiler::Home;
+use frit_ir::{DType, Dim, Result};
+
+use super::context::Context;
+use super::gemm::Gemm;
+use super::{Lowering, dividing};
+use crate::Capabilities;
+use crate::lang::{Value, WARP};
+use feed::{Feed, LINE_BYTES, held_inside};
+pub use heuristics::lower;
+use sums::{Sums, Unit};
+
+/// The part of the result that one workgroup computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Tile {
+    /// 64 or 128.
+    rows: usize,
+    /// A multiple of 32 up to 256. It is a power of two, except for warpgroups.
+    columns: usize,
+    /// The most tiles of each factor in shared memory, which is at least 2.
+    stages: usize,
+}
+
+impl Tile {
+    const fn new(rows: usize, columns: usize, stages: usize) -> Self {
+        Self { rows, columns, stages }
+    }
+
+    fn threads(self) -> usize {
+        self.rows / 16 * WARP
+    }
+
+    fn stage_bytes(self) -> usize {
+        (self.rows + self.columns) * LINE_BYTES
+    }
+
+    fn count(self, gemm: &Gemm) -> Dim {
+        &gemm.batch * gemm.left.lines().div_ceil(self.rows) * gemm.right.lines().div_ceil(self.columns)
+    }
+}
+
+/// A matmul in `dtype`, with each workgroup taking a tile over one of `parts` of K.
+#[derive(Clone, Copy)]
+struct Tiled<'a> {
+    gemm: &'a Gemm,
+    dtype: DType,
+    unit: Unit,
+    tile: Tile,
+    split_k: usize,
+}
+
+/// How tiles pass through the ring.
+#[derive(Clone, Copy)]
+struct Pipeline {
+    stages: usize,
+    /// How many are on their way when one is needed.
+    ahead: usize,
+    /// How many matmuls are still at work when the next is started.
+    overlap: usize,
+    /// Whether the ring is too small for the whole depth.
+    is_refilled: bool,
+}
+
+impl Tiled<'_> {
+    /// The depth of a tile.
+    fn step(&self) -> usize {
+        LINE_BYTES / self.dtype.size()
+    }
+
+    /// The tiles in K of one part.
+    fn steps(&self) -> Dim {
+        self.gemm.depth.div_ceil(self.step()).div_ceil(self.split_k)
+    }
+
+    fn pipeline(&self, capabilities: &Capabilities) -> Pipeline {
+        let stages = self.tile.stages.min(capabilities.shared_bytes / self.tile.stage_bytes()).max(2);
+        if let Some(steps) = self.steps().maximum(1).as_usize().filter(|&steps| steps <= stages) {
+            return Pipeline { stages: steps, ahead: steps, overlap: 1, is_refilled: false };
+        }
+        let overlap = usize::from(self.unit == Unit::Warpgroup && stages > 3);
+        Pipeline { stages, ahead: stages - 1 - overlap, overlap, is_refilled: true }
+    }
+
+    /// How many workgroups can share an SM. Besides its sums, a thread needs a few dozen of its 65,536 registers.
+    fn resident(&self, capabilities: &Capabilities) -> usize {
+        let registers = self.tile.columns / 2
+            + match self.unit {
+                Unit::Warpgroup => 48,
+                Unit::Warp => 64,
+                Unit::Thread => 96,
+            };
+        let shared_bytes = self.pipeline(capabilities).stages * self.tile.stage_bytes();
+        ((1 << 16) / (self.tile.threads() * registers)).min(capabilities.shared_bytes / shared_bytes).max(1)
+    }
+
+    fn lower(&self, l: &mut Lowering<'_>) -> Result<()> {
+        let &Self { gemm, tile, .. } = self;
+        let (split_k, rows, columns) = (&Dim::from(self.split_k), gemm.left.lines(), gemm.right.lines());
+        let shape = [split_k.clone(), gemm.batch.clone(), rows.clone(), columns.clone()];
+        let partial = (*split_k != 1).then(|| l.scratch(DType::F32, &shape));
+        let grid = [split_k, &gemm.batch, &rows.div_ceil(tile.rows), &columns.div_ceil(tile.columns)];
+        let run = (16 / l.storage(partial.as_ref().unwrap_or(&l.step.outputs[0])).size()).clamp(4, 8);
+        let (lanes, split) = (dividing(&columns, run), if *split_k == 1 { "" } else { ", split in depth" });
+
+        let (stages, unit) =
+            (self.pipeline(l.capabilities).stages, if self.unit == Unit::Thread { "" } else { ", on tensor cores" });
+        l.launch(
+            &format!("{} x {} tiles in a ring of {stages}{unit}{split}", tile.rows, tile.columns),
+            tile.threads(),
+            |cx| {
+                cx.k.leave_room_for(self.resident(cx.lowering.capabilities));
+                let [part, batch, tile_row, tile_column] = cx.split(cx.k.group(), grid);
+                let row = |row| held_inside(cx, tile_row * tile.rows + row, (&rows, tile.rows), 1);
+                let column = |at| held_inside(cx, tile_column * tile.columns + at, (&columns, tile.columns), lanes);
+                let sums = self.multiply(cx, [part, batch], [&row, &|line| column(Sums::column_of(line, run))]);
+                let target = gemm.target(cx, partial.as_ref(), lanes);
+                for ([down, across], values) in sums.runs(run) {
+                    for (at, values) in values.chunks(lanes).enumerate() {
+                        target.write([part, batch, row(down), column(across + at * lanes)], values);
+                    }
+                }
+                Dim::product(grid)
+            },
+        )?;
+        partial.map_or(Ok(()), |partial| gemm.add_parts(l, &partial))
+    }
+
+    /// The sums of a workgroup's tile. `sources` give the factors' lines for those of the tile.
+    fn multiply<'k>(
+        &self,
+        cx: &Context<'k>,
+        [part, batch]: [Value<'k>; 2],
+        sources: [&dyn Fn(Value<'k>) -> Value<'k>; 2],
+    ) -> Sums<'k> {
+        let (k, Gemm { left, right, depth, .. }) = (cx.k, self.gemm);
+        let Pipeline { stages, ahead, overlap, is_refilled } = self.pipeline(cx.lowering.capabilities);
+        let feeds = [(left, self.tile.rows), (right, self.tile.columns)]
+            .map(|(factor, lines)| Feed::new(cx, factor, self.dtype, lines, stages));
+        let (steps, all_steps) = (cx.size(&self.steps()), cx.size(&depth.div_ceil(self.step())));
+        let first = part * steps;
+        let count = (first + steps).min(all_steps).max(first) - first;
+        let fill = |at: Value<'k>, sides: &[usize]| {
+            let place = [batch, (first + at) * self.step()];
+            k.when(at.lt(count), || {
+                sides.iter().for_each(|&side| feeds[side].fill(at % stages, place, depth, sources[side]))
+            });
+        };
+        let fill_and_commit = |at, sides| {
+            fill(at, sides);
+            k.commit_copies();
+        };
+
+        // Weights are on their way while the launch before this one ends.
+        let home = cx.lowering.program.buffers.get(right.view.buffer.0).map(|buffer| &buffer.home);
+        let (early, late) = [1, 0].split_at(matches!(home, Some(Home::Weight(_))).into());
+        k.repeat(0, ahead, 1, |at| fill(at, early));
+        cx.await_earlier_launches();
+        k.repeat(0, ahead, 1, |at| fill_and_commit(at, late));
+
+        let sums = Sums::new(k, self.dtype, self.tile, self.unit);
+        let refill = |at: Value<'k>| fill_and_commit(at + ahead, if is_refilled { &[0, 1] } else { &[] });
+        k.repeat(0, count, 1, |at| {
+            k.await_copies(ahead - 1);
+            // Whichever of the matmul and the copies goes on in the background is started first.
+            if self.unit == Unit::Warpgroup {
+                k.publish_shared();
+                k.barrier();
+                sums.add(&feeds, at % stages);
+                refill(at);
+                sums.wait(overlap);
+            } else {
+                k.barrier();
+                refill(at);
+                sums.add(&feeds, at % stages);
+            }
+        });
+        sums.wait(0);
+        sums
+    }
+}

@@ -1,0 +1,219 @@
+//! Matrices of bytes, rearranged for the int8 micro-kernels.
+
+use crate::axes::{Axes, pieces};
+use crate::microkernel::{MicroKernel, Operands, Region};
+use crate::prepack::{LARGE, lies_within};
+use crate::simd::MAX_LANES;
+use crate::{Buffer, Isa, Layout, OutOfMemory, ThreadPool, dispatch};
+
+/// The columns of the widest panel.
+pub(in crate::gemm) const MAX_NR: usize = 4 * MAX_LANES;
+
+/// A block of a matrix of bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Int8Block {
+    pub start: *const u8,
+    pub shape: [usize; 2],
+    pub strides: [isize; 2],
+    /// 0x80 to move every value by 128, from signed to unsigned or back; or else zero.
+    pub flip: u8,
+}
+
+impl Int8Block {
+    /// Writes the block as a panel of signed bytes: the sum of each column as `i32`, then a row for each step.
+    ///
+    /// # Safety
+    /// The block must be readable and no wider than a panel. `to` must be aligned, with room for [`panel_bytes`].
+    pub unsafe fn write_panel(self, isa: Isa, kernel: &MicroKernel, to: *mut u8) {
+        let width = kernel.nr;
+        // SAFETY: the caller's promise.
+        dispatch!(isa, |_s| unsafe {
+            if kernel.k_group == 4 { self.interleave::<4>(width, to) } else { self.interleave::<2>(width, to) }
+        });
+    }
+
+    /// # Safety
+    /// As for [`Int8Block::write_panel`].
+    #[inline(always)]
+    unsafe fn interleave<const GROUP: usize>(self, width: usize, to: *mut u8) {
+        let [depth, columns] = self.shape;
+        let mut sums = [0i32; MAX_NR];
+        for step in 0..depth.div_ceil(GROUP) {
+            let mut rows = [[self.flip; MAX_NR]; GROUP];
+            for (row, bytes) in (step * GROUP..depth).zip(&mut rows) {
+                // SAFETY: the caller's promise.
+                unsafe { self.read_row(row, 0, &mut bytes[..columns]) };
+            }
+            // SAFETY: the caller's promise.
+            let words = unsafe {
+                std::slice::from_raw_parts_mut(to.add((4 + step * GROUP) * width).cast::<[u8; GROUP]>(), width)
+            };
+            for (column, (word, sum)) in words.iter_mut().zip(&mut sums).enumerate() {
+                for (byte, row) in word.iter_mut().zip(&rows) {
+                    *byte = row[column] ^ self.flip;
+                    *sum = sum.wrapping_add(byte.cast_signed().into());
+                }
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<i32>().copy_from_nonoverlapping(sums.as_ptr(), width) };
+    }
+
+    /// Copies part of a row as it is.
+    ///
+    /// # Safety
+    /// The part must be readable.
+    #[inline(always)]
+    unsafe fn read_row(self, row: usize, first: usize, to: &mut [u8]) {
+        let from = self.start.wrapping_offset(row as isize * self.strides[0] + first as isize * self.strides[1]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.strides[1] == 1 {
+                return to.as_mut_ptr().copy_from_nonoverlapping(from, to.len());
+            }
+            for (column, byte) in to.iter_mut().enumerate() {
+                *byte = *from.offset(column as isize * self.strides[1]);
+            }
+        }
+    }
+
+    /// Writes the block as rows of words that are `stride` words apart. A word has `group` unsigned numbers.
+    ///
+    /// # Safety
+    /// The block must be readable, and the rows aligned and writable. The end of a last word is left as it is: it
+    /// meets zeros in the panel.
+    pub unsafe fn write_words(self, isa: Isa, kernel: &MicroKernel, to: *mut u32, stride: usize) {
+        #[inline(always)]
+        unsafe fn rows<T: From<u8>>(block: Int8Block, to: *mut u32, stride: usize) {
+            for row in 0..block.shape[0] {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let (from, to) =
+                        (block.start.offset(row as isize * block.strides[0]), to.add(row * stride).cast::<T>());
+                    if block.strides[1] == 1 {
+                        for k in 0..block.shape[1] {
+                            *to.add(k) = (*from.add(k) ^ block.flip).into();
+                        }
+                    } else {
+                        for k in 0..block.shape[1] {
+                            *to.add(k) = (*from.offset(k as isize * block.strides[1]) ^ block.flip).into();
+                        }
+                    }
+                }
+            }
+        }
+        // SAFETY: the caller's promise.
+        dispatch!(isa, |_s| unsafe {
+            if kernel.k_group == 4 { rows::<u8>(self, to, stride) } else { rows::<u16>(self, to, stride) }
+        });
+    }
+
+    /// Whether no signed value's magnitude is above `bound`, which is below 128.
+    ///
+    /// # Safety
+    /// The block must be readable.
+    unsafe fn is_within(mut self, bound: u8) -> bool {
+        if self.strides[0] == 1 {
+            self.shape.reverse();
+            self.strides.reverse();
+        }
+        let mut bytes = [0; 512];
+        (0..self.shape[0]).all(|row| {
+            pieces(self.shape[1], bytes.len()).all(|(first, count)| {
+                // SAFETY: the caller's promise.
+                unsafe { self.read_row(row, first, &mut bytes[..count]) };
+                bytes[..count].iter().fold(0, |most, &byte| (byte ^ self.flip).wrapping_add(bound).max(most))
+                    <= 2 * bound
+            })
+        })
+    }
+
+    /// The sum of each row's unsigned values, which wraps.
+    ///
+    /// # Safety
+    /// The block must be readable.
+    pub unsafe fn row_sums(self, sums: &mut [i32]) {
+        let mut bytes = [0; 256];
+        for (row, sum) in sums.iter_mut().enumerate() {
+            *sum = 0;
+            for (first, count) in pieces(self.shape[1], bytes.len()) {
+                // SAFETY: the caller's promise.
+                unsafe { self.read_row(row, first, &mut bytes[..count]) };
+                *sum = sum.wrapping_add(bytes[..count].iter().map(|&byte| i32::from(byte ^ self.flip)).sum());
+            }
+        }
+    }
+}
+
+/// The bytes of one panel, which are whole cache lines.
+pub(in crate::gemm) fn panel_bytes(kernel: &MicroKernel, depth: usize) -> usize {
+    (depth.div_ceil(8).saturating_add(1)).saturating_mul(8 * kernel.nr)
+}
+
+/// A batch of Bs of bytes, in panels that are padded with zeros to their whole width.
+#[derive(Debug)]
+pub struct PackedInt8 {
+    pub(in crate::gemm) kernel: &'static MicroKernel,
+    /// K and N.
+    pub(in crate::gemm) shape: [usize; 2],
+    buffer: Buffer,
+}
+
+impl PackedInt8 {
+    /// Packs the view `[batch.., depth, columns]` of `bytes`, whose element zero is at `offset`. They are packed
+    /// for `kernel`, or for a faster one with the same vectors if their range allows one.
+    ///
+    /// # Errors
+    /// When the memory can't be allocated.
+    ///
+    /// # Panics
+    /// If the view has fewer than two axes, or reaches outside its bytes.
+    pub fn new(
+        (isa, kernel): (Isa, &'static MicroKernel),
+        bytes: &[u8],
+        offset: usize,
+        layout: &Layout,
+        signed: bool,
+        pool: &ThreadPool,
+    ) -> Result<Self, OutOfMemory> {
+        assert!(lies_within(layout, offset, bytes.len()), "a view of weights reaches outside their bytes");
+        let last = layout.rank() - 1;
+        let (depth, columns, width) = (layout.shape[last - 1], layout.shape[last], kernel.nr);
+        let (batch, panels) = (Axes::new(&layout.shape[..last - 1], &[(layout, 1)], |_| true), columns.div_ceil(width));
+        let count = batch.count().saturating_mul(panels);
+        let (strides, flip) = ([layout.strides[last - 1], layout.strides[last]], if signed { 0 } else { 0x80 });
+        let block = |matrix: usize, column: usize, columns: usize| {
+            let position = offset as isize + batch.offset(0, matrix) + column as isize * strides[1];
+            Int8Block { start: bytes.as_ptr().wrapping_offset(position), shape: [depth, columns], strides, flip }
+        };
+        // SAFETY: the view's extent was checked above.
+        let is_bounded = |matrix| unsafe { block(matrix, 0, columns).is_within(Operands::INT7_BOUND) };
+        let kernel = kernel.for_int7(isa).filter(|_| count > 0 && (0..batch.count()).all(is_bounded)).unwrap_or(kernel);
+        let buffer = Buffer::zeroed(count.saturating_mul(panel_bytes(kernel, depth)))?;
+        let packed = Self { kernel, shape: [depth, columns], buffer };
+
+        let task = |index: usize| {
+            let column = index % panels * width;
+            let block = block(index / panels, column, width.min(columns - column));
+            // SAFETY: the view's extent was checked above, and only this task writes this panel.
+            unsafe { block.write_panel(isa, kernel, packed.region(0, index).start.cast_mut()) };
+        };
+        if packed.bytes() < LARGE {
+            (0..count).for_each(task)
+        } else {
+            pool.for_each(count, &task)
+        }
+        Ok(packed)
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// A panel, as [`Int8Block::write_panel`] wrote it.
+    pub(in crate::gemm) fn region(&self, batch: usize, index: usize) -> Region {
+        let (panels, bytes) = (self.shape[1].div_ceil(self.kernel.nr), panel_bytes(self.kernel, self.shape[0]));
+        Region { start: self.buffer.as_ptr().wrapping_add((batch * panels + index) * bytes), bytes }
+    }
+}

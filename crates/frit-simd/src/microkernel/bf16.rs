@@ -1,0 +1,248 @@
+//! The micro-kernel for bf16 dot products: two numbers to a lane, summed in `f32`: twice the work for each instruction.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+#[cfg(target_arch = "x86_64")]
+use super::Packing;
+use super::step::OwnTile;
+#[cfg(target_arch = "x86_64")]
+use super::table::Row;
+use super::{MicroKernel, Operands};
+use crate::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Avx512, Simd};
+
+/// Proof that the machine multiplies pairs of bf16 numbers faster than it does `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bf16Dot {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512Bf16),
+    #[cfg(test)]
+    Emulated,
+}
+
+impl Bf16Dot {
+    pub fn detect(isa: Isa) -> Option<Self> {
+        MicroKernel::find(isa, Operands::Bf16).and(match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(s) => Some(Self::Avx512(Avx512Bf16(s))),
+            #[cfg(test)]
+            Isa::Emulated(_) => Some(Self::Emulated),
+            _ => None,
+        })
+    }
+
+    /// Rounds rows of `count` values to nearest, and writes them as pairs, padded with zeros to a whole vector.
+    ///
+    /// # Safety
+    /// Each is a first row and the elements between rows. They must be valid, and either the same or apart.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub unsafe fn round_rows(self, from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
+        // SAFETY: the caller's promise, and the proof is in `self`.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(Avx512Bf16(s)) => round_rows_avx512(s, from, to, rows, count),
+                #[cfg(test)]
+                Self::Emulated => emulated::round_rows(from, to, rows, count),
+            }
+        }
+    }
+
+    /// Rounds `count` rows to nearest, and makes row `i` hold the pairs of rows `2 i` and `2 i + 1`, or of an odd last row
+    /// and zeros.
+    ///
+    /// # Safety
+    /// The rows, which are `stride` elements apart, must be valid for `columns` rounded up to whole vectors.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub unsafe fn interleave(self, rows: *mut f32, stride: usize, count: usize, columns: usize) {
+        // SAFETY: the caller's promise, and the proof is in `self`.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(Avx512Bf16(s)) => interleave_avx512(s, rows, stride, count, columns),
+                #[cfg(test)]
+                Self::Emulated => emulated::interleave(rows, stride, count, columns),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`OwnTile::run`].
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    pub(super) unsafe fn compute(self, tile: impl OwnTile, vectors: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(step) => tile.compute_with(step, vectors),
+                #[cfg(test)]
+                Self::Emulated => tile.compute_with(emulated::Bf16, vectors),
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) fn is_amd() -> bool {
+    // Asking traps to the hypervisor, so it is done once.
+    static IS_AMD: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| __cpuid(0).ebx == u32::from_le_bytes(*b"Auth"));
+    *IS_AMD
+}
+
+/// `vdpbf16ps`.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512Bf16(Avx512);
+
+#[cfg(target_arch = "x86_64")]
+impl Row for Avx512Bf16 {
+    const OPERANDS: Operands = Operands::Bf16;
+    const PACKING: Packing = Packing::Bf16x2;
+
+    unsafe fn new(token: Avx512) -> Self {
+        Self(token)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl super::step::Step for Avx512Bf16 {
+    type Token = Avx512;
+
+    #[inline(always)]
+    fn token(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter(self, body: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+        fn call(body: impl FnOnce()) {
+            body();
+        }
+        // SAFETY: the step is only made where the machine has these features.
+        unsafe { call(body) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        use std::mem::transmute;
+        // SAFETY: as above, and any bits are a vector of either type.
+        unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+    }
+}
+
+/// # Safety
+/// As for [`Bf16Dot::round_rows`], on a machine with these features.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+unsafe fn round_rows_avx512(s: Avx512, from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
+    const LANES: usize = Avx512::LANES;
+    let (whole, rest) = (count / (2 * LANES), count % (2 * LANES));
+    for row in 0..rows as isize {
+        // SAFETY: the caller's promise. A masked load touches none of the lanes that it leaves out.
+        unsafe {
+            let (from, to) = (from.0.offset(row * from.1), to.0.offset(row * to.1).cast::<__m512bh>());
+            for vector in 0..whole {
+                let (first, second) =
+                    (s.load(from.add(2 * vector * LANES)), s.load(from.add((2 * vector + 1) * LANES)));
+                // The instruction's second operand becomes the lower half.
+                to.add(vector).write_unaligned(_mm512_cvtne2ps_pbh(second, first));
+            }
+            if rest > 0 {
+                let from = from.add(2 * whole * LANES);
+                let first = s.load_partial(from, rest.min(LANES));
+                let second = s.load_partial(from.wrapping_add(LANES), rest.saturating_sub(LANES));
+                to.add(whole).write_unaligned(_mm512_cvtne2ps_pbh(second, first));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Bf16Dot::interleave`], on a machine with these features.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
+unsafe fn interleave_avx512(s: Avx512, rows: *mut f32, stride: usize, count: usize, columns: usize) {
+    let sources: [u16; 32] = std::array::from_fn(|at| (at / 2 + at % 2 * Avx512::LANES) as u16);
+    // SAFETY: the caller's promise, and any bits are a vector of any type.
+    unsafe {
+        let sources = _mm512_loadu_si512(sources.as_ptr().cast());
+        for row in (0..count).step_by(2) {
+            for column in (0..columns).step_by(Avx512::LANES) {
+                let from = rows.add(row * stride + column);
+                let second = if row + 1 < count { s.load(from.add(stride)) } else { s.zero() };
+                let halves = std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(second, s.load(from)));
+                s.store(rows.add(row / 2 * stride + column), s.with_bits(_mm512_permutexvar_epi16(sources, halves)));
+            }
+        }
+    }
+}
+
+/// The same in plain Rust, so that everything around these instructions is tested on any machine.
+#[cfg(test)]
+pub(super) mod emulated {
+    use half::bf16;
+
+    use crate::microkernel::step::Step;
+    use crate::microkernel::table::Row;
+    use crate::microkernel::{Operands, Packing};
+    use crate::simd::{Emulated, MAX_LANES};
+
+    #[derive(Clone, Copy)]
+    pub struct Bf16;
+
+    impl Row for Bf16 {
+        const OPERANDS: Operands = Operands::Bf16;
+        const PACKING: Packing = Packing::Bf16x2;
+
+        unsafe fn new(_: Emulated) -> Self {
+            Self
+        }
+    }
+
+    impl Step for Bf16 {
+        type Token = Emulated;
+
+        fn token(self) -> Emulated {
+            Emulated
+        }
+
+        #[inline(never)]
+        fn mul_add(self, a: [f32; MAX_LANES], b: [f32; MAX_LANES], sum: [f32; MAX_LANES]) -> [f32; MAX_LANES] {
+            let halves = |word: f32| bytemuck::cast::<f32, [bf16; 2]>(word).map(bf16::to_f32);
+            std::array::from_fn(|i| {
+                let (a, b) = (halves(a[i]), halves(b[i]));
+                a[0].mul_add(b[0], a[1].mul_add(b[1], sum[i]))
+            })
+        }
+    }
+
+    pub unsafe fn interleave(rows: *mut f32, stride: usize, count: usize, columns: usize) {
+        for row in (0..count).step_by(2) {
+            for column in 0..columns.next_multiple_of(MAX_LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let value = |row| if row < count { *rows.add(row * stride + column) } else { 0.0 };
+                    *rows.add(row / 2 * stride + column) =
+                        bytemuck::cast([value(row), value(row + 1)].map(bf16::from_f32));
+                }
+            }
+        }
+    }
+
+    pub unsafe fn round_rows(from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
+        for row in 0..rows as isize {
+            for k in 0..count.next_multiple_of(2 * MAX_LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let value = if k < count { *from.0.offset(row * from.1).add(k) } else { 0.0 };
+                    *to.0.offset(row * to.1).cast::<bf16>().add(k) = bf16::from_f32(value);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The micro-kernels for int8 GEMM, which sum products of bytes exactly.
+//!
+//! x86's `vpmaddubsw` saturates at 16 bits, which full-range weights reach. It serves only weights that can't.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+use super::step::Step;
+use super::table::Row;
+use super::{Operands, Packing};
+use crate::Simd;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Avx2, Avx512};
+
+/// VNNI's step on any instruction set: each byte is shifted out of its word and multiplied in 32 bits.
+#[derive(Clone, Copy)]
+pub(super) struct Shifted<S>(S);
+
+impl<S: Simd> Row for Shifted<S> {
+    const OPERANDS: Operands = Operands::Int8;
+    const PACKING: Packing = Packing::U8x4;
+
+    unsafe fn new(token: S) -> Self {
+        Self(token)
+    }
+}
+
+impl<S: Simd> Step for Shifted<S> {
+    type Token = S;
+    const INTEGER: bool = true;
+
+    #[inline(always)]
+    fn token(self) -> S {
+        self.0
+    }
+
+    // Inlined for the emulated token, this would dominate the tests' compile time.
+    #[cfg_attr(not(test), inline(always))]
+    #[cfg_attr(test, inline(never))]
+    fn mul_add(self, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
+        let s = self.0;
+        let (low_byte, mut sum) = (s.with_bits(s.splat_i32(0xff)), s.to_bits(sum));
+        for shift in [0, 8, 16, 24] {
+            let unsigned = s.to_bits(s.and(s.with_bits(s.shr_i32(s.to_bits(a), shift)), low_byte));
+            let signed = s.shr_i32(s.shl_i32(s.to_bits(b), 24 - shift), 24);
+            sum = s.add_i32(sum, s.mul_i32(unsigned, signed));
+        }
+        s.with_bits(sum)
+    }
+}
+
+/// `vpdpbusd`: four products of bytes in each lane. It must only be made where the machine has the instruction.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub(super) struct Vnni<S>(S);
+
+/// `vpmaddubsw`, then `vpmaddwd` by ones: VNNI's step in three instructions, for weights within [`Operands::INT7_BOUND`].
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub(super) struct MaddUbs<S>(S);
+
+/// `vpmaddwd`: two products of 16 bits in each lane. The panel's bytes are widened as they are read.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub(super) struct Madd<S>(S);
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! x86_steps {
+    ($token:ty, $vector:ty, $features:literal,
+     $dpbusd:ident, $maddubs:ident, $madd:ident, $widen:ident, $load_half:ident) => {
+        impl Row for Vnni<$token> {
+            const OPERANDS: Operands = Operands::Int8;
+            const PACKING: Packing = Packing::U8x4;
+
+            unsafe fn new(token: $token) -> Self {
+                Self(token)
+            }
+        }
+
+        impl Step for Vnni<$token> {
+            type Token = $token;
+            const INTEGER: bool = true;
+
+            #[inline(always)]
+            fn token(self) -> $token {
+                self.0
+            }
+
+            #[inline(always)]
+            fn enter(self, body: impl FnOnce()) {
+                #[inline(never)]
+                #[target_feature(enable = $features)]
+                fn call(body: impl FnOnce()) {
+                    body();
+                }
+                // SAFETY: the step is only made where the machine has these features.
+                unsafe { call(body) }
+            }
+
+            #[inline(always)]
+            fn mul_add(self, a: $vector, b: $vector, sum: $vector) -> $vector {
+                let s = self.0;
+                // SAFETY: as above.
+                s.with_bits(unsafe { $dpbusd(s.to_bits(sum), s.to_bits(a), s.to_bits(b)) })
+            }
+        }
+
+        impl Row for MaddUbs<$token> {
+            const OPERANDS: Operands = Operands::Int7;
+            const PACKING: Packing = Packing::U8x4;
+
+            unsafe fn new(token: $token) -> Self {
+                Self(token)
+            }
+        }
+
+        impl Step for MaddUbs<$token> {
+            type Token = $token;
+            const INTEGER: bool = true;
+            const MR: usize = super::registers::MR - 1;
+
+            #[inline(always)]
+            fn token(self) -> $token {
+                self.0
+            }
+
+            #[inline(always)]
+            fn mul_add(self, a: $vector, b: $vector, sum: $vector) -> $vector {
+                let s = self.0;
+                // SAFETY: the token proves that the machine has these instructions.
+                let fours = unsafe { $madd($maddubs(s.to_bits(a), s.to_bits(b)), s.splat_i32(0x0001_0001)) };
+                s.with_bits(s.add_i32(s.to_bits(sum), fours))
+            }
+        }
+
+        impl Row for Madd<$token> {
+            const OPERANDS: Operands = Operands::Int8;
+            const PACKING: Packing = Packing::U16x2;
+
+            unsafe fn new(token: $token) -> Self {
+                Self(token)
+            }
+        }
+
+        impl Step for Madd<$token> {
+            type Token = $token;
+            const INTEGER: bool = true;
+
+            #[inline(always)]
+            fn token(self) -> $token {
+                self.0
+            }
+
+            #[inline(always)]
+            unsafe fn load_b(self, row: *const u8, column: usize) -> $vector {
+                // SAFETY: the token proves that the machine has these instructions, and the caller vouches for the row.
+                self.0.with_bits(unsafe { $widen($load_half(row.add(2 * column).cast())) })
+            }
+
+            #[inline(always)]
+            fn mul_add(self, a: $vector, b: $vector, sum: $vector) -> $vector {
+                let s = self.0;
+                // SAFETY: the token proves that the machine has this instruction.
+                s.with_bits(s.add_i32(s.to_bits(sum), unsafe { $madd(s.to_bits(a), s.to_bits(b)) }))
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+x86_steps!(
+    Avx512,
+    __m512,
+    "avx512vnni,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2",
+    _mm512_dpbusd_epi32,
+    _mm512_maddubs_epi16,
+    _mm512_madd_epi16,
+    _mm512_cvtepi8_epi16,
+    _mm256_loadu_si256
+);
+#[cfg(target_arch = "x86_64")]
+x86_steps!(
+    Avx2,
+    __m256,
+    "avxvnni,avx2,fma,f16c,bmi1,bmi2",
+    _mm256_dpbusd_avx_epi32,
+    _mm256_maddubs_epi16,
+    _mm256_madd_epi16,
+    _mm256_cvtepi8_epi16,
+    _mm_loadu_si128
+);

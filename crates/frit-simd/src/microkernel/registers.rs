@@ -1,0 +1,274 @@
+//! The micro-kernel's loop, compiled for each [`Step`] and each shape.
+
+use super::step::Step;
+use super::{MacroKernel, Rescale, Rows, tile_vectors};
+use crate::Simd;
+use crate::cache::LINE_BYTES;
+use crate::simd::{prefetch, prefetch_far, prefetch_to_write};
+
+/// The most rows that the loop is compiled for.
+pub(crate) const MR: usize = 6;
+/// The steps along the depth between two bursts of prefetches.
+const BURST_DEPTH: usize = 32;
+
+/// How far the tiles of one strip have come.
+pub(super) struct Progress {
+    /// The first row that is not done.
+    row: usize,
+    /// The bytes from one panel to the next, for a tile that is wider than a panel.
+    panel_stride: isize,
+    /// The next line to prefetch.
+    ahead: *const u8,
+    ahead_end: *const u8,
+    /// The bytes to prefetch at a time.
+    burst: usize,
+}
+
+impl Progress {
+    pub fn new(call: &MacroKernel<'_>, panel_stride: isize) -> Self {
+        let (start, bytes) = (call.ahead.start, call.ahead.bytes);
+        let bursts = call.rows.div_ceil(MR) * call.batch.len() * call.k.div_ceil(BURST_DEPTH);
+        let burst = if bytes == 0 { 0 } else { bytes.div_ceil(bursts.max(1)) };
+        Self { row: 0, panel_stride, ahead: start, ahead_end: start.wrapping_add(bytes), burst }
+    }
+}
+
+/// # Safety
+/// As for [`super::multiply`], with a whole panel, and words as `step` takes them.
+pub(super) unsafe fn whole_panel<P: Step>(step: P, call: &MacroKernel<'_>) {
+    let progress = &mut Progress::new(call, 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { tile_vectors::<P::Token>() == 4 } {
+            all_rows::<P, 4>(step, call, progress);
+        } else {
+            all_rows::<P, 2>(step, call, progress);
+        }
+    }
+}
+
+/// Covers the strip's rows with tiles.
+///
+/// # Safety
+/// As for [`super::multiply`], with a panel of `VECTORS` vectors for `step`.
+pub(super) unsafe fn all_rows<P: Step, const VECTORS: usize>(step: P, call: &MacroKernel<'_>, progress: &mut Progress) {
+    while progress.row < call.rows {
+        // Under four rows a tile waits for loads and for its own sums, so the last two share their rows evenly.
+        let (height, count) = match call.rows - progress.row {
+            left if left <= P::MR => (left, 1),
+            left if left < P::MR + 4 => (left.div_ceil(2), 1),
+            left => (P::MR, (left - 4) / P::MR),
+        };
+        // SAFETY: the caller's promise, and these rows are the strip's.
+        unsafe {
+            match height {
+                1 => tiles::<P, 1, VECTORS>(step, call, progress, count),
+                2 => tiles::<P, 2, VECTORS>(step, call, progress, count),
+                3 => tiles::<P, 3, VECTORS>(step, call, progress, count),
+                4 => tiles::<P, 4, VECTORS>(step, call, progress, count),
+                5 => tiles::<P, 5, VECTORS>(step, call, progress, count),
+                _ => tiles::<P, MR, VECTORS>(step, call, progress, count),
+            }
+        }
+    }
+}
+
+/// Computes the next `count` tiles of `ROWS` rows.
+///
+/// # Safety
+/// As for [`all_rows`], and the strip must have that many rows left.
+#[inline(always)]
+pub(super) unsafe fn tiles<P: Step, const ROWS: usize, const VECTORS: usize>(
+    step: P,
+    call: &MacroKernel<'_>,
+    progress: &mut Progress,
+    count: usize,
+) {
+    step.enter(
+        #[inline(always)]
+        move || {
+            for _ in 0..count {
+                // SAFETY: the caller's promise.
+                unsafe { tile::<P, ROWS, VECTORS>(step, call, progress) };
+                progress.row += ROWS;
+            }
+        },
+    );
+}
+
+/// # Safety
+/// As for [`tiles`].
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
+    step: P,
+    call: &MacroKernel<'_>,
+    progress: &mut Progress,
+) {
+    let (s, first, lanes, panel_vectors) = (step.token(), progress.row, P::Token::LANES, tile_vectors::<P::Token>());
+    let whole = P::WHOLE || VECTORS > panel_vectors;
+    let edge = Edge::<VECTORS>(if whole { lanes } else { call.panel.columns - (VECTORS - 1) * lanes });
+    let (out_stride, finish) = (call.out_stride, &call.finish);
+    let out = call.out.wrapping_offset(first as isize * out_stride);
+    let residual = finish.residual.wrapping_offset(first as isize * finish.residual_stride);
+    let mut sums = [[s.zero(); VECTORS]; ROWS];
+
+    // SAFETY: every access is to a row and a column of the strip, or to the padding of a panel's last vector.
+    unsafe {
+        if call.accumulate {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    sums[r][v] = edge.load(s, out.wrapping_offset((r as isize).wrapping_mul(out_stride)), v);
+                }
+            }
+        }
+        if !finish.residual.is_null() {
+            for r in 0..ROWS {
+                for column in (0..VECTORS * lanes).step_by(LINE_BYTES / size_of::<f32>()) {
+                    prefetch(residual.wrapping_offset(r as isize * finish.residual_stride + column as isize));
+                }
+            }
+        }
+        // The arena's lines were often last used on another core, which takes as long as memory to give them up.
+        for r in 0..ROWS {
+            for column in (0..VECTORS * lanes).step_by(LINE_BYTES / size_of::<f32>()) {
+                prefetch_to_write(out.wrapping_offset((r as isize).wrapping_mul(out_stride) + column as isize));
+            }
+        }
+
+        let (a_step, panel_step, panel_stride) = (call.a_step, call.panel.step, progress.panel_stride);
+        let mut ahead = progress.ahead;
+        for (index, entry) in call.batch.iter().enumerate() {
+            let mut a = [std::ptr::null(); ROWS];
+            for r in 0..ROWS {
+                a[r] = match call.a {
+                    Rows::Strided { start, stride } => start.wrapping_offset((first + r) as isize * stride),
+                    Rows::Indirect { table, entry_stride } => *table.add(index * entry_stride + first + r),
+                };
+            }
+            let mut position = entry.a_offset;
+            let mut b = call.panel.skip(entry.panel_row).start;
+            let mut remaining = call.k;
+            while remaining > 0 {
+                step.between_bursts();
+                let steps = remaining.min(match step.burst_depth() {
+                    Some(depth) => depth,
+                    None if ahead >= progress.ahead_end => usize::MAX,
+                    None => {
+                        let stop = progress.ahead_end.min(ahead.wrapping_add(progress.burst));
+                        while ahead < stop {
+                            prefetch_far(ahead);
+                            ahead = ahead.wrapping_add(LINE_BYTES);
+                        }
+                        BURST_DEPTH
+                    }
+                });
+                remaining -= steps;
+                for _ in 0..steps {
+                    let mut columns = [s.zero(); VECTORS];
+                    for v in 0..VECTORS {
+                        let panel = b.wrapping_offset((v / panel_vectors) as isize * panel_stride);
+                        columns[v] = step.load_b(panel, v % panel_vectors * lanes);
+                    }
+                    for r in 0..ROWS {
+                        let factor = s.splat(a[r].wrapping_offset(position).cast::<f32>().read_unaligned());
+                        for v in 0..VECTORS {
+                            sums[r][v] = step.mul_add(factor, columns[v], sums[r][v]);
+                        }
+                    }
+                    position += a_step;
+                    b = b.wrapping_offset(panel_step);
+                }
+            }
+        }
+        progress.ahead = ahead;
+
+        if P::INTEGER {
+            let Rescale { offsets, scales } = call.rescale;
+            for v in 0..VECTORS {
+                let offset = s.to_bits(s.load(offsets.wrapping_add(v * lanes).cast()));
+                for r in 0..ROWS {
+                    sums[r][v] = s.with_bits(s.add_i32(s.to_bits(sums[r][v]), offset));
+                }
+            }
+            if !scales.is_null() {
+                for v in 0..VECTORS {
+                    let scale = s.load(scales.wrapping_add(v * lanes));
+                    for r in 0..ROWS {
+                        sums[r][v] = s.mul(s.to_f32(s.to_bits(sums[r][v])), scale);
+                    }
+                }
+            }
+        }
+        if !finish.bias.is_null() {
+            for v in 0..VECTORS {
+                let bias = edge.load(s, finish.bias, v);
+                for r in 0..ROWS {
+                    sums[r][v] = s.add(sums[r][v], bias);
+                }
+            }
+        }
+        if !finish.residual.is_null() {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    let addend =
+                        edge.load(s, residual.wrapping_offset((r as isize).wrapping_mul(finish.residual_stride)), v);
+                    sums[r][v] = s.add(sums[r][v], addend);
+                }
+            }
+        }
+        if let Some((low, high)) = finish.clamp {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    sums[r][v] = s.max(s.splat(low), sums[r][v]);
+                }
+            }
+            // A ReLU has no upper bound, and a shallow tile notices the difference.
+            if high < f32::INFINITY {
+                for r in 0..ROWS {
+                    for v in 0..VECTORS {
+                        sums[r][v] = s.min(s.splat(high), sums[r][v]);
+                    }
+                }
+            }
+        }
+        for r in 0..ROWS {
+            for v in 0..VECTORS {
+                edge.store(s, out.wrapping_offset((r as isize).wrapping_mul(out_stride)), v, sums[r][v]);
+            }
+        }
+    }
+}
+
+/// The number of lanes that are columns in the last of a row's `VECTORS` vectors.
+#[derive(Clone, Copy)]
+struct Edge<const VECTORS: usize>(usize);
+
+impl<const VECTORS: usize> Edge<VECTORS> {
+    /// # Safety
+    /// The row's columns must be readable.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: *const f32, vector: usize) -> S::F32 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let from = row.wrapping_add(vector * S::LANES);
+            if self.is_masked::<S>(vector) { s.load_partial(from, self.0) } else { s.load(from) }
+        }
+    }
+
+    /// # Safety
+    /// The row's columns must be writable.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(self, s: S, row: *mut f32, vector: usize, value: S::F32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let to = row.wrapping_add(vector * S::LANES);
+            if self.is_masked::<S>(vector) { s.store_partial(to, value, self.0) } else { s.store(to, value) }
+        }
+    }
+
+    #[inline(always)]
+    fn is_masked<S: Simd>(self, vector: usize) -> bool {
+        vector == VECTORS - 1 && self.0 < S::LANES
+    }
+}
