@@ -213,7 +213,7 @@ pub struct Engine {
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Refuses a run that needs more, such as 2GiB [default: what the machine has]
-    #[arg(long, value_name = "SIZE", value_parser = frit::__private::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = frit_tools::parse_size)]
     memory_limit: Option<usize>,
     /// A compile profile in TOML, which the other flags override
     #[arg(long, value_name = "FILE")]

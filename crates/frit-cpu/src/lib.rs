@@ -9,6 +9,7 @@ mod binding;
 mod host;
 mod inspect;
 mod loaded;
+mod machine_memory;
 mod ops;
 #[cfg(test)]
 mod random_graphs;
@@ -27,6 +28,7 @@ use frit_compiler::{Backend, Executable, Precision, Program};
 use frit_ir::{Error, Limits, Result, error};
 pub use frit_simd::{Isa, default_threads};
 use frit_simd::{OutOfMemory, ThreadPool};
+pub use machine_memory::machine_memory;
 
 /// What kernels are built for.
 #[derive(Clone, Copy, Debug)]

@@ -27,7 +27,7 @@ pub fn open(path: &Path) -> Result<Arc<dyn Storage>> {
 }
 
 /// The first bytes of a file, by which one of the wrong kind is refused before it is copied.
-pub(crate) fn head(path: &Path) -> Result<Vec<u8>> {
+pub fn head(path: &Path) -> Result<Vec<u8>> {
     let mut head = Vec::new();
     open_regular(path)?.take(HEAD).read_to_end(&mut head).context(|| cannot_read(path))?;
     Ok(head)

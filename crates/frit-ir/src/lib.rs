@@ -25,6 +25,7 @@ mod op;
 pub mod quant;
 mod scalar;
 mod signature;
+mod size_text;
 mod strings;
 mod tensor;
 #[cfg(test)]
@@ -47,6 +48,7 @@ pub use message::Message;
 pub use op::{CustomOp, Op, PadMode, Reduction, Results, Shared, Window};
 pub use scalar::Scalar;
 pub use signature::Signature;
+pub use size_text::parse_size;
 pub use strings::{StringList, StringPool, StringsBuilder};
 pub use tensor::{Literal, Storage, Tensor, byte_size};
 pub use text::List;

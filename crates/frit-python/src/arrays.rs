@@ -146,14 +146,12 @@ pub unsafe fn over<'py>(
 }
 
 /// An array that owns the tensor's elements. They are copied only if something else shares them, as a weight does.
-pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+pub fn from_tensor(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     if tensor.dtype() == DType::String {
         return objects::from_strings(py, &tensor);
     }
-    let mut owned = frit::__private::to_ir(&tensor).clone();
-    drop(tensor);
-    let (start, dtype, shape) = (owned.bytes_mut().raise()?.as_mut_ptr(), owned.dtype(), owned.shape().to_vec());
-    let owner = PyCapsule::new_with_value(py, owned, c"frit.tensor")?;
+    let (start, dtype, shape) = (tensor.bytes_mut().raise()?.as_mut_ptr(), tensor.dtype(), tensor.shape().to_vec());
+    let owner = PyCapsule::new_with_value(py, tensor, c"frit.tensor")?;
     // SAFETY: the capsule holds the only reference to the elements, which stay in place when a tensor moves.
     unsafe { over(owner.into_any(), start.cast(), dtype, &shape, None) }
 }

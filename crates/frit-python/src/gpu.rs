@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use frit::__private::{cuda_address, cuda_borrow, cuda_synchronize_all, device_buffer};
+use frit::__private::device_buffer;
+use frit::gpu::cuda;
 use frit::gpu::{DeviceTensor, Gpu};
 use frit::{DType, Device, Result, Session};
 use frit_ir::{bail, ensure, error};
@@ -38,7 +39,7 @@ impl Spares {
         drop(freed);
         // A framework gives a tensor back, or takes one to be written, while its own kernels are still queued.
         if spares.iter().flatten().any(|spare| spare.1) || inputs.iter().any(|(_, array)| array.is_shared()) {
-            cuda_synchronize_all(&gpu)?;
+            cuda::synchronize_all(&gpu)?;
         }
         let or_empty = |spare: Option<(_, _)>| spare.map_or_else(|| gpu.zeros(DType::Bool, &[0]), |spare| Ok(spare.0));
         let mut outputs = spares.into_iter().map(or_empty).collect::<Result<_>>()?;
@@ -115,7 +116,7 @@ impl DeviceArray {
     pub fn layout(&self) -> Result<Layout> {
         let Device::Cuda(number) = self.gpu.device() else { bail!(Unsupported, "only a CUDA device has addresses") };
         let address = match &self.memory {
-            Memory::Own(tensor, _) => cuda_address(tensor)?,
+            Memory::Own(tensor, _) => cuda::address(tensor)?,
             Memory::Foreign { address, .. } => *address,
         };
         self.is_shared.store(true, Ordering::Relaxed);
@@ -133,7 +134,7 @@ impl DeviceArray {
             // SAFETY: the loan, or else the caller who gave the address, keeps the memory alive as long as `self`, which
             // outlives the result. That nothing writes an input during a run is a documented condition.
             Memory::Foreign { address, .. } => unsafe {
-                cuda_borrow(&self.gpu, *address, self.dtype, &self.shape).map(Held::Foreign)
+                cuda::borrow(&self.gpu, *address, self.dtype, &self.shape).map(Held::Foreign)
             },
         }
     }
@@ -142,7 +143,7 @@ impl DeviceArray {
     fn settled(&self) -> Result<Held<'_>> {
         fork::claim(self.gpu.device())?;
         if self.is_shared() {
-            cuda_synchronize_all(&self.gpu)?;
+            cuda::synchronize_all(&self.gpu)?;
         }
         self.tensor()
     }
@@ -231,7 +232,7 @@ impl Drop for DeviceArray {
             spares.push((tensor, self.is_shared()));
         } else if self.is_shared() {
             // If the device has failed, nothing is left to use the memory.
-            let _ = cuda_synchronize_all(&self.gpu);
+            let _ = cuda::synchronize_all(&self.gpu);
         }
     }
 }
@@ -239,5 +240,5 @@ impl Drop for DeviceArray {
 /// The stream that a tensor's producer is to make wait for it.
 #[pyfunction]
 pub fn cuda_stream(py: Python<'_>, device: &str) -> PyResult<usize> {
-    released(py, None, || frit::__private::cuda_stream(&open(device.parse()?)?))?.raise()
+    released(py, None, || cuda::stream(&open(device.parse()?)?))?.raise()
 }

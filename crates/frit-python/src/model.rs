@@ -75,7 +75,7 @@ impl Model {
 
     /// The contents of its ONNX file and of its external data, as they were when it was loaded.
     fn files<'py>(&self, py: Python<'py>) -> PyResult<Option<(Bound<'py, PyBytes>, Bound<'py, PyDict>)>> {
-        let Some(files) = frit::__private::onnx_files(&self.model) else { return Ok(None) };
+        let Some((model, parts)) = self.model.to_parts() else { return Ok(None) };
         // `PyBytes::new` panics where memory runs out.
         let copy = |from: &[u8]| {
             PyBytes::new_with(py, from.len(), |to| {
@@ -84,10 +84,10 @@ impl Model {
             })
         };
         let external = PyDict::new(py);
-        for (path, contents) in &files.external {
-            external.set_item(path.to_string_lossy(), copy(contents.bytes())?)?;
+        for (path, contents) in parts {
+            external.set_item(path.to_string_lossy(), copy(contents)?)?;
         }
-        Ok(Some((copy(files.model.bytes())?, external)))
+        Ok(Some((copy(model)?, external)))
     }
 
     fn inputs(&self) -> PyResult<Vec<Described>> {
@@ -131,7 +131,7 @@ impl Model {
         profile.fusion &= fusion;
         profile.memory_limit = match memory_limit {
             Some(Size::Bytes(bytes)) => Some(bytes),
-            Some(Size::Text(text)) => Some(frit::__private::parse_size(&text).raise()?),
+            Some(Size::Text(text)) => Some(frit_ir::parse_size(&text).raise()?),
             None => profile.memory_limit,
         };
         fork::claim(device).raise()?;

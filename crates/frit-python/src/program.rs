@@ -1,8 +1,8 @@
 //! A compiled model that any number of Python threads may run at once.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use frit::{Device, ErrorKind, Outputs, Session};
+use frit::{Device, Outputs, Session, SessionPool};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyDict;
@@ -12,13 +12,10 @@ use crate::call::{Flag, released};
 use crate::errors::Raise;
 use crate::fork;
 
-/// One session for each run that has been under way at the same time.
 struct Pool {
-    program: frit::Program,
-    /// The most recently used last.
-    idle: Vec<Session>,
-    busy: usize,
-    /// The [`fork::count`] of the process whose runs are counted in `busy`.
+    /// Each call that is under way holds a clone.
+    sessions: Arc<SessionPool>,
+    /// The [`fork::count`] of the process that made the last such clone.
     forks: usize,
 }
 
@@ -35,7 +32,7 @@ impl Program {
     pub fn new(program: frit::Program) -> Self {
         Self {
             device: program.device(),
-            pool: Mutex::new(Pool { program, idle: Vec::new(), busy: 0, forks: fork::count() }),
+            pool: Mutex::new(Pool { sessions: Arc::new(SessionPool::new(program)), forks: fork::count() }),
             #[cfg(feature = "gpu")]
             spares: Default::default(),
         }
@@ -45,15 +42,18 @@ impl Program {
         self.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A child shares its parent's weights, unless the fork cut off a run, which may have held a lock of theirs.
-    fn recover_from_fork(&self, py: Python<'_>) -> PyResult<()> {
-        let inherited = Some(self.pool(py)).filter(|pool| pool.busy > 0 && pool.forks != fork::count());
-        if let Some(old) = inherited.map(|pool| pool.program.clone()) {
+    /// The sessions. A forked child shares its parent's, unless the fork cut off a call, which may have held a lock of theirs.
+    fn sessions(&self, py: Python<'_>) -> PyResult<Arc<SessionPool>> {
+        fork::claim(self.device).raise()?;
+        let inherited =
+            Some(self.pool(py)).filter(|pool| pool.forks != fork::count() && Arc::strong_count(&pool.sessions) > 1);
+        if let Some(old) = inherited.map(|pool| pool.sessions.program().clone()) {
             let program = released(py, None, || old.model().compile(old.device(), old.profile().clone()))?.raise()?;
-            let fresh = Pool { program, idle: Vec::new(), busy: 0, forks: fork::count() };
-            std::mem::forget(std::mem::replace(&mut *self.pool(py), fresh));
+            self.pool(py).sessions = Arc::new(SessionPool::new(program));
         }
-        Ok(())
+        let mut pool = self.pool(py);
+        pool.forks = fork::count();
+        Ok(Arc::clone(&pool.sessions))
     }
 
     /// Does `work` in a session that no other thread has, without the GIL.
@@ -63,21 +63,8 @@ impl Program {
         stop: Option<&Flag>,
         work: impl FnOnce(&mut Session) -> frit::Result<T> + Send,
     ) -> PyResult<T> {
-        fork::claim(self.device).raise()?;
-        self.recover_from_fork(py)?;
-        let mut pool = self.pool(py);
-        (pool.busy, pool.forks) = (pool.busy + 1, fork::count());
-        let mut session = pool.idle.pop().unwrap_or_else(|| pool.program.session());
-        drop(pool);
-
-        let outcome = released(py, stop, || work(&mut session));
-        let mut pool = self.pool(py);
-        pool.busy = pool.busy.saturating_sub(1);
-        if !matches!(&outcome, Ok(Err(error)) if error.kind() == ErrorKind::Internal) {
-            pool.idle.push(session);
-        }
-        drop(pool);
-        outcome?.raise()
+        let sessions = self.sessions(py)?;
+        released(py, stop, || sessions.with_session(work))?.raise()
     }
 }
 
@@ -92,7 +79,7 @@ impl Program {
     }
 
     fn threads(&self, py: Python<'_>) -> Option<usize> {
-        self.pool(py).program.profile().threads
+        self.pool(py).sessions.program().profile().threads
     }
 
     /// Every output, or `None` without running unless `feed` is a `dict` of arrays that can be read in place.
@@ -137,9 +124,8 @@ impl Program {
 
     /// Frees the memory of the sessions that are not running.
     fn release_memory(&self, py: Python<'_>) -> PyResult<()> {
-        fork::claim(self.device).raise()?;
-        let idle = std::mem::take(&mut self.pool(py).idle);
-        py.detach(|| drop(idle));
+        let sessions = self.sessions(py)?;
+        py.detach(|| sessions.release_memory());
         #[cfg(feature = "gpu")]
         self.spares.clear();
         Ok(())
@@ -150,7 +136,7 @@ impl Drop for Program {
     fn drop(&mut self) {
         if fork::is_lost(self.device) {
             let pool = self.pool.get_mut().unwrap_or_else(PoisonError::into_inner);
-            std::mem::forget((pool.program.clone(), std::mem::take(&mut pool.idle)));
+            std::mem::forget(Arc::clone(&pool.sessions));
             #[cfg(feature = "gpu")]
             std::mem::forget(std::mem::take(&mut self.spares));
         }

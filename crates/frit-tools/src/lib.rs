@@ -29,6 +29,7 @@ pub mod verify;
 use std::path::{Path, PathBuf};
 
 pub use frit_formats::onnx::{Axis, OnnxValue as Value, Port, ValueType};
+pub use frit_ir::parse_size;
 pub use frit_ir::{Error, Result};
 
 /// The file or folder that a `MODEL` argument names: itself, or the cached download of `hf:OWNER/REPO[@REVISION][/FILE]`.

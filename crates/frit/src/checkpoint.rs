@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use frit_formats::tensors;
-use frit_ir::{Limits, List, ensure, error};
+use frit_cpu::machine_memory;
+use frit_formats::file;
+use frit_formats::tensors::{self, gguf};
+use frit_ir::quant::QuantFormat;
+use frit_ir::{Context, Limits, List, Op, ensure, error};
 
-use crate::memory::machine_memory;
 use crate::{DType, Graph, Result, Tensor, Value};
 
-/// Named tensors from safetensors or NumPy files. It needs the `checkpoint` feature.
+/// Named tensors from safetensors, GGUF or NumPy files. It needs the `checkpoint` feature.
 #[derive(Clone)]
-pub struct Checkpoint(BTreeMap<String, Tensor>);
+pub struct Checkpoint(BTreeMap<String, (Tensor, Option<&'static QuantFormat>)>);
 
 impl Checkpoint {
-    /// Opens a `.safetensors` or `.npz` file, or a folder with `model.safetensors` or the shards that its index lists.
+    /// Opens a `.safetensors`, `.gguf` or `.npz` file, or a folder with `model.safetensors` or the shards that its index lists.
     ///
     /// The checkpoint keeps a private copy, so the files may be overwritten or deleted afterwards.
     ///
@@ -23,6 +25,12 @@ impl Checkpoint {
     /// When a file is missing or malformed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let (path, limits) = (path.as_ref(), Limits { memory: machine_memory(), ..Limits::default() });
+        if path.is_file() && file::head(path)?.starts_with(gguf::MAGIC) {
+            let tensors = gguf::read(&file::open(path)?, &limits).context(|| path.display())?.tensors;
+            return Ok(Self(
+                tensors.into_iter().map(|(name, (tensor, format))| (name, (Tensor(tensor), format))).collect(),
+            ));
+        }
         let named = match path.is_dir() {
             true => tensors::read_checkpoint(path, &limits)?.into_iter().collect(),
             false => tensors::read(path, &limits)?,
@@ -35,18 +43,22 @@ impl Checkpoint {
         self.0.keys().map(String::as_str)
     }
 
-    /// The tensor called `name`.
+    /// The tensor called `name`. A block-quantized one is `u8`, with a row of blocks for each row of weights.
     ///
     /// # Errors
     /// When there is none.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
+        self.entry(name).map(|(tensor, _)| tensor)
+    }
+
+    fn entry(&self, name: &str) -> Result<&(Tensor, Option<&'static QuantFormat>)> {
         self.0.get(name).ok_or_else(|| error!(Invalid, "the checkpoint has no tensor {name:?}"))
     }
 }
 
 impl FromIterator<(String, Tensor)> for Checkpoint {
     fn from_iter<I: IntoIterator<Item = (String, Tensor)>>(tensors: I) -> Self {
-        Self(tensors.into_iter().collect())
+        Self(tensors.into_iter().map(|(name, tensor)| (name, (tensor, None))).collect())
     }
 }
 
@@ -57,18 +69,28 @@ impl fmt::Debug for Checkpoint {
 }
 
 impl Graph {
-    /// Adds a checkpoint's tensor as an `f32` constant. It may be stored as any float type, and must have this shape.
+    /// Adds a checkpoint's tensor as an `f32` constant, which must have this shape.
+    ///
+    /// It may be stored as any float type, or block-quantized. [`Graph::linear`] keeps the latter in its format.
     pub fn weight(&mut self, checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Value> {
-        let tensor = checkpoint.get(name)?;
-        let (dtype, found) = (tensor.dtype(), tensor.shape());
-        let fits = dtype.is_float() && found == shape;
+        let (tensor, format) = checkpoint.entry(name)?;
+        let mut found = tensor.shape().to_vec();
+        if let Some((format, row)) = format.zip(found.last_mut()) {
+            *row = *row / format.bytes() * format.block();
+        }
+        let fits = (format.is_some() || tensor.dtype().is_float()) && found == shape;
+        let stored = format.map_or(tensor.dtype().name(), QuantFormat::name);
         ensure!(
             fits,
             Invalid,
-            "tensor {name:?} is {dtype}{}, but must be floats of shape {}",
-            List(found),
+            "tensor {name:?} is {stored}{}, but must be floats of shape {}",
+            List(&found),
             List(shape)
         );
-        self.constant(tensor.clone()).and_then(|stored| self.cast(stored, DType::F32))
+        let stored = self.constant(tensor.clone())?;
+        match format {
+            Some(format) => self.build([stored], |g, blocks| g.apply(Op::Dequantize(format), &blocks)),
+            None => self.cast(stored, DType::F32),
+        }
     }
 }

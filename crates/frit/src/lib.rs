@@ -36,7 +36,6 @@ pub mod gpu;
 mod graph;
 pub mod kernel;
 mod matrix_market;
-mod memory;
 mod model;
 mod port;
 mod profile;
@@ -63,21 +62,18 @@ pub use model::Model;
 pub use port::{Axis, Port};
 pub use profile::Profile;
 pub use program::Program;
-pub use session::{CancelToken, Session};
+pub use session::{CancelToken, Session, SessionPool};
 pub use tensor::{Tensor, TensorView};
 
-/// Not part of the API: it serves Frit's own crates, and any release may change or remove any of it.
+/// Not part of the API: it lets Frit's diagnostic tools and tests see the compiler's own types, and any release may change or remove any of it.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::data::{from_onnx, to_onnx};
     pub use crate::device::describe_host;
     pub use crate::explain::node_labels;
-    #[cfg(feature = "cuda")]
-    pub use crate::gpu::interop::{cuda_address, cuda_borrow, cuda_stream, cuda_synchronize_all};
     #[cfg(feature = "gpu")]
     pub use crate::gpu::{launch::time_recording, tensor::device_buffer};
-    pub use crate::memory::{machine_memory, parse_size};
-    pub use crate::model::{model_from_ir, onnx_files};
+    pub use crate::model::model_from_ir;
     pub use crate::port::declared_type;
     pub use crate::program::{backend, compile_within};
     #[cfg(feature = "gpu")]

@@ -5,8 +5,8 @@ use std::path::Path;
 use frit_formats::matrix_market::Matrix;
 use frit_ir::Limits;
 
-use crate::memory::machine_memory;
 use crate::{DType, Graph, Result, Sparse, Tensor};
+use frit_cpu::machine_memory;
 
 /// The entries of a Matrix Market (`.mtx`) file, with those that its symmetry implies.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use frit_formats::file::InMemory;
-use frit_formats::onnx::{CustomOperators, Files, Import, OnnxModel, Specialization};
+use frit_formats::onnx::{CustomOperators, Import, OnnxModel, Specialization};
 use frit_ir::{Limits, bail};
 
 use crate::program::compile_within;
@@ -56,6 +56,13 @@ impl Model {
     ) -> Result<Self> {
         let external = external.into_iter().map(|(name, bytes)| (name.into(), InMemory::share(bytes))).collect();
         OnnxModel::from_memory(InMemory::share(model), &external).map(Self::from_onnx)
+    }
+
+    /// What [`Model::from_parts`] takes to make it again, as it was when it was loaded. A graph that was built has none.
+    pub fn to_parts(&self) -> Option<(&[u8], impl Iterator<Item = (&Path, &[u8])>)> {
+        let Source::Onnx(model) = &self.source else { return None };
+        let external = model.files().external.iter().map(|(path, contents)| (path.as_path(), contents.bytes()));
+        Some((model.files().model.bytes(), external))
     }
 
     fn from_onnx(model: OnnxModel) -> Self {
@@ -160,11 +167,6 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("inputs", &self.inputs).field("outputs", &self.outputs).finish_non_exhaustive()
     }
-}
-
-/// What an ONNX model was loaded from.
-pub fn onnx_files(model: &Model) -> Option<&Files> {
-    if let Source::Onnx(model) = &model.source { Some(model.files()) } else { None }
 }
 
 /// A model of a graph in the compiler's own form.

@@ -8,8 +8,8 @@ use frit_formats::file;
 use frit_ir::{Context, ensure, error};
 use serde::Deserialize;
 
-use crate::memory::parse_size;
 use crate::{Error, Precision, Result};
+use frit_ir::parse_size;
 
 /// The format version that is written, and the newest that is read.
 const VERSION: usize = 1;

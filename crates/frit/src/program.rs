@@ -9,10 +9,10 @@ use frit_compiler::{Backend, Executable, Lru, Options};
 use frit_formats::onnx::{Import, Imported, Needs, Specialization};
 use frit_ir::{Graph, Limits, Op};
 
-use crate::memory::machine_memory;
 use crate::model::Source;
 use crate::reference::Reference;
 use crate::{Axis, Device, ErrorKind, Model, Port, Profile, Result, Session};
+use frit_cpu::machine_memory;
 
 /// How many variants a program keeps.
 const VARIANTS: usize = 32;

@@ -68,6 +68,14 @@ impl Tensor {
         self.0.bytes()
     }
 
+    /// The same for writing. They are copied first if a clone or a model shares them.
+    ///
+    /// # Errors
+    /// When it holds strings, or there is no memory for the copy.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        refuse_strings(self.dtype()).and_then(|()| self.0.bytes_mut())
+    }
+
     /// Its elements. They are borrowed, unless they lie unaligned in a file.
     ///
     /// # Errors

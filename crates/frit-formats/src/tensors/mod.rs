@@ -1,5 +1,6 @@
-//! Tensor files: NumPy's `.npy` and `.npz`, and `.safetensors`, whole or in shards.
+//! Tensor files: NumPy's `.npy` and `.npz`, and `.safetensors`, whole or in shards. [`gguf`] reads llama.cpp's.
 
+pub mod gguf;
 mod npy;
 mod npz;
 mod safetensors;

@@ -4,7 +4,7 @@
 
 mod cache;
 #[cfg(feature = "cuda")]
-pub(crate) mod interop;
+pub mod cuda;
 pub(crate) mod launch;
 mod sources;
 pub(crate) mod tensor;

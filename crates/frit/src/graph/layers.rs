@@ -1,6 +1,6 @@
 //! Reductions, and the layers of neural networks.
 
-use frit_ir::{Binary, Op, Reduction, Scalar, bail, error};
+use frit_ir::{Binary, Op, Reduction, Scalar, bail};
 
 use super::{resolve_axes, resolve_axis};
 use crate::{Dim, Graph, Result, Value};
@@ -149,9 +149,8 @@ impl Graph {
 
     /// `x` times the transpose of `weights [out, in]`, plus any `bias [out]`.
     pub fn linear(&mut self, x: Value, weights: Value, bias: Option<Value>) -> Result<Value> {
-        let columns = self.transpose(weights, &[1, 0])?;
-        let product = self.matmul(x, columns)?;
-        bias.map_or(Ok(product), |bias| self.add(product, bias))
+        let bias = self.own_optional(bias)?;
+        self.build([x, weights], |g, [x, weights]| frit_nn::linear::linear(g, x, weights, bias))
     }
 
     /// `softmax(q kᵀ / sqrt(width) + bias) v`, without storing the scores.
@@ -159,14 +158,8 @@ impl Graph {
     /// `q` is `[.., queries, width]`, `k` is `[.., keys, width]`, `v` is `[.., keys, any]`, and `bias` broadcasts to
     /// `[.., queries, keys]`. Leading axes broadcast, so query heads that share keys are one more axis of `q`.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, bias: Option<Value>) -> Result<Value> {
-        let width =
-            self.length(q, -1)?.as_usize().ok_or_else(|| error!(Invalid, "the width of a head must be a number"))?;
-        let operands = self.own_all(&[q, k, v].into_iter().chain(bias).collect::<Vec<_>>())?;
-        self.build([], |g, []| {
-            let operands = g.align(&operands, 2)?;
-            let plain = frit_ir::Attention::new((width as f32).sqrt().recip());
-            g.apply(Op::Attention(frit_ir::Attention { has_bias: bias.is_some(), ..plain }), &operands)
-        })
+        let bias = self.own_optional(bias)?;
+        self.build([q, k, v], |g, heads| frit_nn::attention::attend(g, heads, bias))
     }
 
     /// The convolution of `x` with `weights [out, in / groups, taps..]`, plus any `bias [out]`.

@@ -155,12 +155,16 @@ impl Graph {
         Ok(value.inner)
     }
 
+    fn own_optional(&self, value: Option<Value>) -> Result<Option<frit_ir::Value>> {
+        value.map(|value| self.own(value)).transpose()
+    }
+
     fn own_all(&self, values: &[Value]) -> Result<Vec<frit_ir::Value>> {
         values.iter().map(|&value| self.own(value)).collect()
     }
 
     /// Adds what `body` makes of `operands`.
-    fn build<const N: usize>(
+    pub(crate) fn build<const N: usize>(
         &mut self,
         operands: [Value; N],
         body: impl FnOnce(&mut frit_ir::Graph, [frit_ir::Value; N]) -> Result<frit_ir::Value>,

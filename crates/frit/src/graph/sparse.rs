@@ -1,8 +1,8 @@
 //! Sparse matrices: making them, converting them, and their products with dense ones.
 
-use frit_ir::{Binary, Limits, Op, Reduction, Scalar, Sizes, ensure, error, eval};
+use frit_nn::sparse::Sparse as Matrix;
 
-use crate::{DType, Dim, Graph, Reduce, Result, Value};
+use crate::{Dim, Graph, Reduce, Result, Value};
 
 /// A sparse matrix in a [`Graph`], or the edges of a graph: an entry at `(row, column)` is an edge from the node
 /// `column` to the node `row`.
@@ -31,12 +31,8 @@ use crate::{DType, Dim, Graph, Reduce, Result, Value};
 #[derive(Clone, Debug)]
 pub struct Sparse {
     shape: [Dim; 2],
-    rows: Value,
-    columns: Value,
-    values: Option<Value>,
-    offsets: Value,
-    /// The entries in the order of their rows, unless they have it already.
-    order: Option<Value>,
+    graph: u64,
+    inner: Matrix,
 }
 
 impl Sparse {
@@ -47,22 +43,22 @@ impl Sparse {
 
     /// The row of each entry, which is the target of each edge.
     pub fn rows(&self) -> Value {
-        self.rows
+        Value { graph: self.graph, inner: self.inner.rows }
     }
 
     /// The column of each entry, which is the source of each edge.
     pub fn columns(&self) -> Value {
-        self.columns
+        Value { graph: self.graph, inner: self.inner.columns }
     }
 
     /// The value of each entry, or nothing if all are 1.
     pub fn values(&self) -> Option<Value> {
-        self.values
+        self.inner.values.map(|inner| Value { graph: self.graph, inner })
     }
 
     /// Where each row's entries start, and where the last row's end, in the matrix that [`Graph::to_csr`] gives.
     pub fn offsets(&self) -> Value {
-        self.offsets
+        Value { graph: self.graph, inner: self.inner.offsets }
     }
 }
 
@@ -71,13 +67,8 @@ impl Sparse {
 impl Graph {
     /// A matrix of this shape from the row and the column of each entry, in any order.
     pub fn coo(&mut self, rows: Value, columns: Value, values: Option<Value>, shape: [Dim; 2]) -> Result<Sparse> {
-        self.check_indices(rows, &shape[0], "rows")?;
-        self.check_indices(columns, &shape[1], "columns")?;
-        self.require_entries(columns, rows, "the columns")?;
-        let (graph, targets) = (self.id, self.own(rows)?);
-        let sorted: Vec<_> = self.inner.add(Op::SortEdges(shape[0].0.clone()), &[targets])?.outputs().collect();
-        let [offsets, order] = [sorted[0], sorted[1]].map(|inner| Value { graph, inner });
-        self.replace_values(&Sparse { shape, rows, columns, values: None, offsets, order: Some(order) }, values)
+        let (rows, columns, values) = (self.own(rows)?, self.own(columns)?, self.own_optional(values)?);
+        self.build_sparse(|g| Matrix::coo(g, rows, columns, values, shape.map(|dim| dim.0)))
     }
 
     /// A matrix of `width` columns, whose row `r` has the entries from `offsets[r]` up to `offsets[r + 1]`.
@@ -88,79 +79,46 @@ impl Graph {
         values: Option<Value>,
         width: impl Into<Dim>,
     ) -> Result<Sparse> {
-        let width = width.into();
-        self.check_indices(columns, &width, "columns")?;
-        let entry_rows = Op::EntryRows(self.length(columns, 0)?.0);
-        let rows = self.build([offsets], |g, [offsets]| g.apply(entry_rows.clone(), &[offsets]))?;
-        self.check_constant(&entry_rows, offsets, "offsets")?;
-        let shape = [self.length(offsets, 0)? - 1, width];
-        self.replace_values(&Sparse { shape, rows, columns, values: None, offsets, order: None }, values)
+        let (offsets, columns, values) = (self.own(offsets)?, self.own(columns)?, self.own_optional(values)?);
+        self.build_sparse(|g| Matrix::csr(g, offsets, columns, values, width.into().0))
     }
 
     /// The edges among `nodes` nodes that a `[2, edges]` list gives: first their sources, then their targets.
     pub fn edge_list(&mut self, list: Value, nodes: impl Into<Dim>) -> Result<Sparse> {
-        let (nodes, shape) = (nodes.into(), self.shape(list)?);
-        ensure!(
-            shape.len() == 2 && shape[0] == 2.into(),
-            Invalid,
-            "an edge list must be [2, edges], not {}",
-            self.inner.ty(list.inner)
-        );
-        self.check_constant(&Op::CheckIndices(nodes.0.clone()), list, "edges")?;
-        let mut ends = |row| self.slice(list, 0, row, 1).and_then(|ends| self.squeeze(ends, &[0]));
-        let (sources, targets) = (ends(0)?, ends(1)?);
-        self.coo(targets, sources, None, [nodes.clone(), nodes])
+        let list = self.own(list)?;
+        self.build_sparse(|g| Matrix::edge_list(g, list, nodes.into().0))
     }
 
     /// The same entries with other values, or with none.
     ///
     /// Values are usually a vector. With more axes, as for attention's heads, they scale the leading axes of a row.
     pub fn replace_values(&mut self, matrix: &Sparse, values: Option<Value>) -> Result<Sparse> {
-        values.map(|values| self.require_entries(values, matrix.columns, "the values")).transpose()?;
-        Ok(Sparse { values, ..matrix.clone() })
+        let (matrix, values) = (self.own_sparse(matrix)?, self.own_optional(values)?);
+        self.build_sparse(|g| matrix.with_values(g, values))
     }
 
     /// The transpose, which reverses every edge.
     pub fn sparse_transpose(&mut self, matrix: &Sparse) -> Result<Sparse> {
-        let [height, width] = matrix.shape.clone();
-        self.coo(matrix.columns, matrix.rows, matrix.values, [width, height])
+        let matrix = self.own_sparse(matrix)?;
+        self.build_sparse(|g| matrix.transpose(g))
     }
 
     /// The same matrix with its entries in the order of their rows, which its [offsets](Sparse::offsets) delimit.
     pub fn to_csr(&mut self, matrix: &Sparse) -> Result<Sparse> {
-        let columns = self.in_row_order(matrix.columns, matrix)?;
-        let values = matrix.values.map(|values| self.in_row_order(values, matrix)).transpose()?;
-        self.csr(matrix.offsets, columns, values, &matrix.shape[1])
+        let matrix = self.own_sparse(matrix)?;
+        self.build_sparse(|g| matrix.to_csr(g))
     }
 
     /// The elements of a matrix that are not zero, row by row.
     pub fn to_sparse(&mut self, dense: Value) -> Result<Sparse> {
-        let shape = <[Dim; 2]>::try_from(self.shape(dense)?);
-        let shape = shape.map_err(|_| error!(Invalid, "{} is not a matrix", self.inner.ty(dense.inner)))?;
-        let flat = self.reshape(dense, [Dim::product(&shape)])?;
-        let mask = self.cast(flat, DType::Bool)?;
-        let (positions, width) = (self.nonzero(mask)?, self.dim_value(&shape[1])?);
-        let mut coordinate = |function| self.build([positions, width], |g, [at, width]| g.binary(function, at, width));
-        let (rows, columns) = (coordinate(Binary::Div)?, coordinate(Binary::Rem)?);
-        let values = self.gather(flat, positions, 0)?;
-        self.coo(rows, columns, Some(values), shape)
+        let dense = self.own(dense)?;
+        self.build_sparse(|g| Matrix::from_dense(g, dense))
     }
 
     /// The matrix with its zeros written out. One without values gives `f32`.
     pub fn to_dense(&mut self, matrix: &Sparse) -> Result<Value> {
-        let values = self.values_or_ones(matrix, DType::F32)?;
-        self.build([matrix.rows, matrix.columns, values], |g, [rows, columns, values]| {
-            let shape = matrix.shape.clone().map(|dim| dim.0);
-            let [height, width] = &shape;
-            let row = g.apply(Op::CheckIndices(height.clone()), &[rows])?;
-            let (column, stride) = (g.apply(Op::CheckIndices(width.clone()), &[columns])?, g.size(width)?);
-            let positions =
-                g.map(&[row, stride, column], |e, a| e.mul(a[0], a[1]).and_then(|start| e.add(start, a[2])))?;
-            let trailing = g.shape(values)[1..].to_vec();
-            let zeros = g.fill(Scalar::from_i128(g.dtype(values), 0), &[&[height * width], &trailing[..]].concat())?;
-            let flat = g.apply(Op::Scatter { axis: 0, combine: Some(Reduction::Sum) }, &[zeros, positions, values])?;
-            g.reshape(flat, &[&shape[..], &trailing].concat())
-        })
+        let matrix = self.own_sparse(matrix)?;
+        self.build([], |g, []| matrix.to_dense(g))
     }
 
     /// `matrix × x`, where `x` is `[columns, ..]`.
@@ -170,71 +128,23 @@ impl Graph {
 
     /// `x × matrix`, where `x` is `[.., rows]`.
     pub fn matmul_sparse(&mut self, x: Value, matrix: &Sparse) -> Result<Value> {
-        let last = self.shape(x)?.len().saturating_sub(1);
-        let (flipped, transposed) =
-            (self.build([x], |g, [x]| g.move_axis(x, last, 0))?, self.sparse_transpose(matrix)?);
-        let product = self.sparse_matmul(&transposed, flipped)?;
-        self.build([product], |g, [product]| g.move_axis(product, 0, last))
+        let matrix = self.own_sparse(matrix)?;
+        self.build([x], |g, [x]| matrix.premultiplied(g, x))
     }
 
     /// `a × bᵀ` at the entries of `pattern` alone, whose values take no part: the sampled dense-dense product.
     ///
     /// `a` is `[rows, .., depth]` and `b` is `[columns, .., depth]`. The result is `[entries, ..]`.
     pub fn sampled_matmul(&mut self, pattern: &Sparse, a: Value, b: Value) -> Result<Value> {
-        let ranks = [self.shape(a)?.len(), self.shape(b)?.len()];
-        ensure!(
-            ranks[0] == ranks[1] && ranks[0] > 1,
-            Invalid,
-            "a sampled product takes two matrices, or stacks of one rank"
-        );
-        self.require_rows(a, &pattern.shape[0], "the left side does not have a row for each of the pattern's rows")?;
-        self.require_rows(
-            b,
-            &pattern.shape[1],
-            "the right side does not have a row for each of the pattern's columns",
-        )?;
-        let (left, right) = (self.gather(a, pattern.rows, 0)?, self.gather(b, pattern.columns, 0)?);
-        let products = self.mul(left, right)?;
-        self.sum_last_axis(products)
+        let pattern = self.own_sparse(pattern)?;
+        self.build([a, b], |g, [a, b]| pattern.sampled_matmul(g, a, b))
     }
 
-    pub(super) fn sum_last_axis(&mut self, x: Value) -> Result<Value> {
-        let sums = self.reduce(x, &[-1], Reduce::Sum)?;
-        self.squeeze(sums, &[-1])
+    pub(super) fn own_sparse<'a>(&self, matrix: &'a Sparse) -> Result<&'a Matrix> {
+        self.own(matrix.rows()).map(|_| &matrix.inner)
     }
 
-    /// `x`, which has a row for each entry, in the order of the matrix's rows.
-    pub(super) fn in_row_order(&mut self, x: Value, matrix: &Sparse) -> Result<Value> {
-        matrix.order.map_or(Ok(x), |order| self.gather(x, order, 0))
-    }
-
-    pub(super) fn values_or_ones(&mut self, matrix: &Sparse, dtype: DType) -> Result<Value> {
-        let entries = self.length(matrix.columns, 0)?;
-        matrix.values.map_or_else(|| self.build([], |g, []| g.fill(Scalar::from_i128(dtype, 1), &[entries.0])), Ok)
-    }
-
-    pub(super) fn require_rows(&mut self, x: Value, rows: &Dim, otherwise: &str) -> Result<()> {
-        let found = self.length(x, 0)?;
-        self.inner.require_equal(&found.0, &rows.0, otherwise).map(drop)
-    }
-
-    pub(super) fn require_entries(&mut self, x: Value, like: Value, role: &str) -> Result<()> {
-        self.require_rows(x, &self.length(like, 0)?, &format!("{role} are not as many as the entries"))
-    }
-
-    fn check_indices(&self, indices: Value, bound: &Dim, role: &str) -> Result<()> {
-        let ty = self.inner.ty(self.own(indices)?);
-        let fits = ty.rank() == 1 && matches!(ty.dtype, DType::I32 | DType::I64);
-        ensure!(fits, Invalid, "a sparse matrix's {role} must be a vector of i32 or i64, not {ty}");
-        self.check_constant(&Op::CheckIndices(bound.0.clone()), indices, role)
-    }
-
-    /// Runs a checking operator now, if nothing that it needs waits for a run.
-    fn check_constant(&self, check: &Op, part: Value, role: &str) -> Result<()> {
-        let Some(tensor) = self.inner.as_constant(self.own(part)?).filter(|_| check.is_foldable()) else {
-            return Ok(());
-        };
-        let outcome = eval::evaluate_op(check, std::slice::from_ref(tensor), &mut Sizes::default(), &Limits::default());
-        frit_ir::Context::context(outcome, || format!("a sparse matrix's {role}")).map(drop)
+    pub(super) fn build_sparse(&mut self, make: impl FnOnce(&mut frit_ir::Graph) -> Result<Matrix>) -> Result<Sparse> {
+        make(&mut self.inner).map(|inner| Sparse { shape: inner.shape.clone().map(Dim), graph: self.id, inner })
     }
 }

@@ -4,6 +4,7 @@ mod dispatch;
 mod inside;
 #[cfg(feature = "gpu")]
 mod on_device;
+mod pool;
 mod state;
 
 use std::fmt;
@@ -21,6 +22,7 @@ use dispatch::{Dispatcher, Getter, Given};
 pub use inside::{Lowered, inspect, lowered};
 #[cfg(feature = "gpu")]
 pub use on_device::repeat_on_device;
+pub use pool::SessionPool;
 use state::Resident;
 
 /// Stops runs from another thread. Once cancelled, it stays so.

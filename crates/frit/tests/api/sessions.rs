@@ -102,3 +102,22 @@ fn state_is_fed_back_and_survives_a_failed_run() {
         assert_eq!(*session.run(step(&[0])).unwrap()["sums"].values::<f32>().unwrap(), [5.0, 50.0]);
     }
 }
+
+#[test]
+fn a_pool_lends_sessions_to_threads_and_keeps_nothing_of_theirs() {
+    let pool = frit::SessionPool::new(on_cpu(&cache().unwrap()));
+    let request = |id: i64| {
+        pool.with_session(|session| {
+            assert!(session.state("past").is_err());
+            session.feed_back("present", "past", Tensor::zeros(DType::F32, &[2, 0, 1])?)?;
+            let outputs = session.run([("ids", Tensor::new(&[1], vec![id])?)])?;
+            session.set_timeout(Some(std::time::Duration::ZERO));
+            Ok(outputs["sums"].values::<f32>()?[0])
+        })
+    };
+    std::thread::scope(|scope| {
+        for id in 0..3 {
+            scope.spawn(move || (0..20).for_each(|_| assert_eq!(request(id), Ok(id as f32 + 1.0))));
+        }
+    });
+}

@@ -118,7 +118,7 @@ fn a_large_copy_comes_back_whole() {
 
 #[test]
 fn foreign_cuda_memory_is_read_where_it_is_or_copied_if_misaligned() {
-    use frit::__private::{cuda_address, cuda_borrow};
+    use frit::gpu::cuda;
     let (gpus, _turn) = crate::kernels::gpus();
     let Some(gpu) = gpus.into_iter().find(|gpu| gpu.device() == Device::Cuda(0)) else {
         return crate::skip("there is no CUDA device");
@@ -130,10 +130,10 @@ fn foreign_cuda_memory_is_read_where_it_is_or_copied_if_misaligned() {
     for start in [0, 0, 0, 4, 1] {
         let values = frit::__private::from_ir(case.random(DType::F32, &[125]));
         owner.write(values.view()).unwrap();
-        let address = cuda_address(&owner).unwrap() + 4 * start as u64;
+        let address = cuda::address(&owner).unwrap() + 4 * start as u64;
         // SAFETY: the owner outlives the run, and holds the elements.
-        let x = unsafe { cuda_borrow(&gpu, address, DType::F32, &[5, 24]) }.unwrap();
-        assert_eq!(cuda_address(&x).unwrap() == address, start != 1);
+        let x = unsafe { cuda::borrow(&gpu, address, DType::F32, &[5, 24]) }.unwrap();
+        assert_eq!(cuda::address(&x).unwrap() == address, start != 1);
         session.run_on_device([("x1", &x)], &mut outputs).unwrap();
         let copy = frit::Tensor::new(&[5, 24], values.values::<f32>().unwrap()[start..][..120].to_vec()).unwrap();
         assert_eq!(outputs[0].download().unwrap(), session.run([("x1", copy)]).unwrap()["y0"]);

@@ -4,10 +4,10 @@ use frit_ir::{Binary, Dim, Result, Tensor, Value, bail};
 
 use super::Operator;
 use super::arithmetic::formula;
-use super::compose::Compose;
 use super::recurrent::activation::Activation;
 use super::slicing::slice;
 use crate::onnx::context::Context;
+use frit_nn::compose::Compose;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("Affine", |cx| {

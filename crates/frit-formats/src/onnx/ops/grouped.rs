@@ -3,8 +3,8 @@
 use frit_ir::{Binary, Dim, Op, Result, Value, ensure};
 
 use super::Operator;
-use super::compose::Compose;
 use crate::onnx::context::Context;
+use frit_nn::compose::Compose;
 
 pub(super) const OPERATORS: &[Operator] = &[Operator::one("GroupedMatMul", grouped_matmul)];
 

@@ -5,7 +5,6 @@ mod arithmetic;
 mod attention;
 mod cast;
 mod classical;
-mod compose;
 mod control;
 mod determinant;
 mod experimental;

@@ -2,10 +2,12 @@
 
 use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value, Window, ensure};
 
+use frit_nn::norm::{Norm, affine, inverse_deviation, moments};
+
 use super::Operator;
-use super::compose::{Compose, float_type};
 use crate::onnx::attributes::resolve_axes;
 use crate::onnx::context::Context;
+use frit_nn::compose::{Compose, float_type};
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::many("BatchNormalization", batch_normalization),
@@ -20,69 +22,14 @@ pub(super) const OPERATORS: &[Operator] = &[
         .note("ONNX Runtime's name for RMSNormalization"),
 ];
 
-/// Standardizes over the axes from `first` on.
-#[derive(Clone, Copy)]
-pub(super) struct Norm {
-    pub first: usize,
-    pub epsilon: f32,
-    /// Whether the mean is taken off.
-    pub center: bool,
-}
-
-impl Norm {
-    /// A centered one, with the node's `epsilon`.
-    fn read(cx: &Context, first: usize) -> Result<Self> {
-        Ok(Self { first, epsilon: cx.attribute_or("epsilon", 1e-5)?, center: true })
-    }
-
-    fn axes(self, graph: &Graph, x: Value) -> Vec<usize> {
-        (self.first..graph.rank(x)).collect()
-    }
-
-    pub fn apply(self, graph: &mut Graph, x: Value) -> Result<Value> {
-        graph
-            .apply(Op::Normalize { axes: self.axes(graph, x), epsilon: self.epsilon.into(), center: self.center }, &[x])
-    }
-
-    /// The mean, and the reciprocal of the standard deviation.
-    pub fn statistics(self, graph: &mut Graph, x: Value) -> Result<[Value; 2]> {
-        let [mean, variance] = moments(graph, x, &self.axes(graph, x), self.center)?;
-        Ok([mean, inverse_deviation(graph, variance, self.epsilon)?])
-    }
-}
-
-/// The mean and the variance, in at least `f32`. Without `center`, the variance is that around zero.
-fn moments(graph: &mut Graph, x: Value, axes: &[usize], center: bool) -> Result<[Value; 2]> {
-    let x = graph.widen(x)?;
-    let mean = graph.reduce(Reduction::Mean, x, axes)?;
-    let deviations = if center { graph.binary(Binary::Sub, x, mean)? } else { x };
-    let squares = graph.binary(Binary::Mul, deviations, deviations)?;
-    Ok([mean, graph.reduce(Reduction::Mean, squares, axes)?])
-}
-
-fn inverse_deviation(graph: &mut Graph, variance: Value, epsilon: f32) -> Result<Value> {
-    graph.map(&[variance], |e, args| {
-        let deviation = e.add(args[0], f64::from(epsilon)).and_then(|padded| e.unary(Unary::Sqrt, padded))?;
-        e.div(1.0, deviation)
-    })
-}
-
-/// `x * scale + shift` in the type of `scale`, with the shape of `x`.
-pub(super) fn affine(graph: &mut Graph, x: Value, scale: Value, shift: Option<Value>) -> Result<Value> {
-    let (dtype, shape) = (graph.dtype(scale), graph.shape(x).to_vec());
-    let operands: Vec<_> = [x, scale].into_iter().chain(shift).collect();
-    let y = graph.map(&operands, |e, args| {
-        let x = e.cast(args[0], dtype);
-        let scaled = e.mul(x, args[1])?;
-        args.get(2).map_or(Ok(scaled), |&shift| e.add(scaled, shift))
-    })?;
-    graph.require_shape(y, &shape, "the scaled result")?;
-    Ok(y)
+/// A centered norm, with the node's `epsilon`.
+fn read_norm(cx: &Context, first: usize) -> Result<Norm> {
+    Ok(Norm { first, epsilon: cx.attribute_or("epsilon", 1e-5)?, center: true })
 }
 
 fn layer_normalization(cx: &mut Context, center: bool) -> Result<Vec<Value>> {
     let (x, scale, shift) = (cx.input(0)?, cx.input(1)?, cx.optional(2)?);
-    let norm = Norm { center, ..Norm::read(cx, cx.axis(-1, cx.graph.rank(x))?)? };
+    let norm = Norm { center, ..read_norm(cx, cx.axis(-1, cx.graph.rank(x))?)? };
     let stash = cx.attribute_or("stash_type", DType::F32)?;
     let wide = if stash == DType::F64 { cx.graph.cast(x, stash)? } else { x };
     let standard = norm.apply(&mut cx.graph, wide)?;
@@ -111,13 +58,13 @@ fn channel_affine(cx: &mut Context, x: Value) -> Result<Value> {
 
 fn instance_normalization(cx: &mut Context) -> Result<Value> {
     let x = cx.input(0)?;
-    let standard = Norm::read(cx, 2)?.apply(&mut cx.graph, x)?;
+    let standard = read_norm(cx, 2)?.apply(&mut cx.graph, x)?;
     channel_affine(cx, standard)
 }
 
 /// Standardizes groups of channels, and then applies the node's scale and bias to each channel or each group.
 pub(super) fn normalize_groups(cx: &mut Context, x: Value, groups: usize, by_group: bool) -> Result<Value> {
-    let (norm, shape) = (Norm::read(cx, 2)?, cx.graph.shape(x).to_vec());
+    let (norm, shape) = (read_norm(cx, 2)?, cx.graph.shape(x).to_vec());
     let channels = cx.graph.ty(x).axis(1)?.clone();
     let size = cx.graph.quotient(&channels, groups, "the number of channels")?;
     let grouped = cx.graph.split_axis(x, 1, &[groups.into(), size]).and_then(|x| norm.apply(&mut cx.graph, x))?;

@@ -6,8 +6,8 @@ use frit_ir::{Binary, DType, Dim, Op, Reduction, Result, Scalar, Value, ensure};
 use frit_ops::random::{Distribution, Noise};
 
 use super::Operator;
-use super::compose::{Compose, float_type};
 use crate::onnx::context::Context;
+use frit_nn::compose::{Compose, float_type};
 
 const NOTE: &str = "draws on the host, and not the same numbers as other runtimes";
 

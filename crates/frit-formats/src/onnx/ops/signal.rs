@@ -7,9 +7,9 @@ use frit_ir::{Binary, DType, Dim, Result, Scalar, Unary, Value, ensure};
 use frit_ops::fft::Fourier;
 
 use super::Operator;
-use super::compose::{Compose, float_type};
 use crate::onnx::attributes::resolve_axis;
 use crate::onnx::context::Context;
+use frit_nn::compose::{Compose, float_type};
 
 const NOTE: &str = "runs on the host, in f64";
 

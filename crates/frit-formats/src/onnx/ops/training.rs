@@ -3,8 +3,8 @@
 use frit_ir::{Binary, DType, Graph, Op, Reduction, Result, Unary, Value, ensure};
 
 use super::Operator;
-use super::compose::Compose;
 use crate::onnx::context::Context;
+use frit_nn::compose::Compose;
 
 const TRAINING: &str = "ai.onnx.preview.training";
 

@@ -7,9 +7,9 @@ use frit_ops::unique::DistinctRows;
 
 use super::Operator;
 use super::classical::text::sortable;
-use super::compose::Compose;
 use crate::onnx::attributes::resolve_axis;
 use crate::onnx::context::Context;
+use frit_nn::compose::Compose;
 
 pub(super) const OPERATORS: &[Operator] = &[Operator::many("Unique", unique).note("runs on the host")];
 

@@ -1,20 +1,17 @@
 //! Attention, and what surrounds it in a transformer. Heads have the axes `[batch, heads, tokens, width]`.
 
-pub(super) mod mask;
-pub(super) mod rotary;
-pub(super) mod scores;
-
 use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, bail, ensure};
 
-use self::mask::{Band, Mask};
-use self::rotary::Rotation;
-use self::scores::{Heads, Weighing};
+use frit_nn::attention::{Band, Heads, Mask, Weighing};
+use frit_nn::attention::{join_heads, positions_from, split_heads, write_cache};
+use frit_nn::rope::Rotation;
+
 use super::Operator;
-use super::compose::{Compose, float_type};
 use super::image::window::flat_index;
 use crate::onnx::context::Context;
 use crate::onnx::item::Item;
 use crate::onnx::syntax::Body;
+use frit_nn::compose::{Compose, float_type};
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::many("Attention", attention),
@@ -22,18 +19,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::one("RotaryEmbedding", rotary_embedding),
     Operator::one("TensorScatter", tensor_scatter),
 ];
-
-/// From `[batch, tokens, heads * width]` to heads.
-pub(super) fn split_heads(graph: &mut Graph, x: Value, heads: impl Into<Dim>) -> Result<Value> {
-    let (heads, [_, _, hidden]) = (heads.into(), graph.axes(x, "a tensor of joined heads")?);
-    let width = graph.quotient(&hidden, &heads, "the hidden size")?;
-    graph.split_axis(x, 2, &[heads, width]).and_then(|x| graph.move_axis(x, 2, 1))
-}
-
-/// The inverse of [`split_heads`].
-pub(super) fn join_heads(graph: &mut Graph, x: Value) -> Result<Value> {
-    graph.move_axis(x, 1, 2).and_then(|x| graph.merge_axes(x, 2..4))
-}
 
 /// An attribute that is 0 or 1. Runtimes disagree on what any other number means.
 pub(super) fn flag(cx: &Context, name: &str, default: bool) -> Result<bool> {
@@ -51,13 +36,6 @@ pub(super) fn pair(cx: &Context, first: usize, role: &str) -> Result<Option<[Val
     }
 }
 
-/// `cache` with `update` written along `axis` from `starts` on. There may be one start for all sequences.
-pub(super) fn write_cache(graph: &mut Graph, cache: Value, update: Value, starts: Value, axis: usize) -> Result<Value> {
-    let starts = graph.along(starts, 0, 1).and_then(|starts| graph.cast(starts, DType::I64))?;
-    let length = graph.ty(cache).axis(axis)?.clone();
-    graph.apply(Op::CacheUpdate { axis, length, truncates: false }, &[cache, update, starts])
-}
-
 /// `cache` with `update` written along `axis`, at `i64` positions that broadcast to `[batch, tokens]`.
 fn scatter_rows(graph: &mut Graph, cache: Value, update: Value, positions: Value, axis: usize) -> Result<Value> {
     let (ty, tokens) = (graph.ty(cache).clone(), graph.ty(update).axis(axis)?.clone());
@@ -69,13 +47,6 @@ fn scatter_rows(graph: &mut Graph, cache: Value, update: Value, positions: Value
     let operands =
         [graph.merge_axes(cache, 0..axis + 1)?, graph.merge_axes(rows, 0..3)?, graph.merge_axes(update, 0..axis + 1)?];
     graph.apply(Op::Scatter { axis: 0, combine: None }, &operands).and_then(|written| graph.reshape(written, &ty.shape))
-}
-
-/// `starts + 0`, `starts + 1` and so on, as `i64[batch, tokens]`. There may be one start for all.
-pub(super) fn positions_from(graph: &mut Graph, starts: Value, tokens: &Dim) -> Result<Value> {
-    let (starts, steps) =
-        (graph.along(starts, 0, 2).and_then(|starts| graph.cast(starts, DType::I64))?, graph.iota(tokens, 1, 2)?);
-    graph.binary(Binary::Add, starts, steps)
 }
 
 fn tensor_scatter(cx: &mut Context) -> Result<Value> {
@@ -92,13 +63,32 @@ fn tensor_scatter(cx: &mut Context) -> Result<Value> {
     g.binary(Binary::Mod, positions, length).and_then(|positions| scatter_rows(g, cache, update, positions, axis))
 }
 
+/// Turns the node's first input, as its attributes say.
+pub(super) fn rotate_input(rotation: Rotation, cx: &mut Context) -> Result<Value> {
+    let (x, neighbors) = (cx.input(0)?, flag(cx, "interleaved", false)?);
+    let (heads, turned) = (cx.attribute_or("num_heads", 0usize)?, cx.attribute_or("rotary_embedding_dim", 0usize)?);
+    let g = &mut cx.graph;
+    let is_joined = g.rank(x) == 3;
+    ensure!(!is_joined || heads > 0 || turned == 0, Invalid, "attribute \"num_heads\" is missing");
+    let split = match heads {
+        _ if !is_joined => x,
+        0 => g
+            .quotient(&g.width(x)?, g.width(rotation.0[0])? * 2, "the hidden size")
+            .and_then(|heads| split_heads(g, x, heads))?,
+        _ => split_heads(g, x, heads)?,
+    };
+    let pairs = g.quotient(&if turned > 0 { turned.into() } else { g.width(split)? }, 2, "the rotated width")?;
+    let y = rotation.apply(g, split, &pairs, neighbors)?;
+    if is_joined { join_heads(g, y) } else { Ok(y) }
+}
+
 fn rotary_embedding(cx: &mut Context) -> Result<Value> {
     let tables = [cx.input(1)?, cx.input(2)?];
     let rotation = match cx.optional(3)? {
         Some(positions) => Rotation::at(&mut cx.graph, tables, positions)?,
         None => Rotation(tables),
     };
-    rotation.apply_to_input(cx)
+    rotate_input(rotation, cx)
 }
 
 /// A bound of a sliding window, where -1 is none.

@@ -10,7 +10,7 @@ use super::{DOMAIN, ON_HOST, list, one_list, vector};
 use crate::onnx::context::Context;
 use crate::onnx::item::Item;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 use frit_ops::lookup::Lookup;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[

@@ -7,8 +7,8 @@ use frit_ir::{Binary, DType, Graph, Reduction, Result, Scalar, Unary, Value, ens
 use super::{DOMAIN, ON_HOST, one_list, vector};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::normalize::{divide_unless_zero, vector_norms};
+use frit_nn::compose::Compose;
 use frit_ops::distance::PairwiseDistances;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[

@@ -7,7 +7,7 @@ use frit_ir::{DType, ExprBuilder, Graph, Op, Reg, Result, Tensor, Unary, Value};
 use super::{DOMAIN, one_list, vector};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::many("LinearClassifier", linear_classifier).domain(DOMAIN),

@@ -8,7 +8,7 @@ use super::models::{Transform, classify, linear_scores, samples, with_complement
 use super::{DOMAIN, ON_HOST, one_list};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 use frit_ops::distance::Points;
 use frit_ops::svm::{Classifier, Kernel, Regressor};
 

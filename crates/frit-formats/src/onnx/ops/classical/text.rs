@@ -9,7 +9,7 @@ use super::categories::positions;
 use super::{ON_HOST, one_list, vector};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 use frit_ops::lookup::Lookup;
 use frit_ops::ngrams::NgramCounter;
 use frit_ops::numerals::{FormatNumbers, ParseNumbers};

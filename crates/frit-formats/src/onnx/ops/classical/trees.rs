@@ -9,7 +9,7 @@ use super::models::{Transform, classify, samples};
 use super::{DOMAIN, ON_HOST, one_list};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, float_type};
+use frit_nn::compose::{Compose, float_type};
 use frit_ops::forest::{Forest, Node, Test, Trees};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[

@@ -6,7 +6,7 @@ use super::window::Sliding;
 use crate::onnx::attributes::resolve_axes;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("CenterCropPad", center_crop_pad),

@@ -5,7 +5,7 @@ use frit_ir::{Dim, List, Op, Result, Unary, Value, Window, ensure};
 use super::window::{AutoPad, Sliding, explicit_window, per_axis, space};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::many("CausalConvWithState", causal_conv_with_state),

@@ -5,7 +5,7 @@ use frit_ir::{Binary, DType, Dim, Graph, Op, Reduction, Result, Scalar, Unary, V
 use super::window::{AutoPad, Sliding, explicit_window, flat_index, per_axis, space};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp};
+use frit_nn::compose::{Compose, clamp};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("AveragePool", average_pool).note("not with count_include_pad where a dilated window overhangs"),

@@ -6,7 +6,7 @@ use super::taps::{Filter, Stencil, Taps};
 use super::window::per_axis;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp, float_type, within};
+use frit_nn::compose::{Compose, clamp, float_type, within};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] =
     &[Operator::one("MaxRoiPool", max_roi_pool), Operator::one("RoiAlign", roi_align)];

@@ -6,7 +6,7 @@ use super::taps::{Filter, Taps, nearest_indices};
 use crate::onnx::attributes::resolve_axes;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, float_type, within};
+use frit_nn::compose::{Compose, float_type, within};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("Resize", |cx| if cx.opset() < 11 { upsample(cx) } else { resize(cx) }),

@@ -7,7 +7,7 @@ use super::taps::{Filter, Stencil, Taps};
 use super::window::space;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp, float_type};
+use frit_nn::compose::{Compose, clamp, float_type};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("AffineGrid", affine_grid),

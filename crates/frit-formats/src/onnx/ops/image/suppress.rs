@@ -7,7 +7,7 @@ use frit_ops::nms::NonMaxSuppression;
 
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] =
     &[Operator::one("NonMaxSuppression", non_max_suppression).note("runs on the host")];

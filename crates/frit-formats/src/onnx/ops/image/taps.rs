@@ -3,7 +3,7 @@
 use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, Op, Reg, Result, Scalar, Unary, Value};
 
 use super::window::flat_index;
-use crate::onnx::ops::compose::{Compose, clamp, within};
+use frit_nn::compose::{Compose, clamp, within};
 
 /// How a cell's weight falls with its distance.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,7 +3,7 @@
 use frit_ir::{Binary, DType, Dim, Graph, List, Result, Value, Window, ensure};
 
 use crate::onnx::context::Context;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::onnx::ops) enum AutoPad {

@@ -5,13 +5,14 @@ use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Unary, Value, bail, ensure}
 use super::{accept, many, one, refuse_flags, refuse_inputs};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::attention::mask::{Band, Mask, lowest_finite};
-use crate::onnx::ops::attention::rotary::Rotation;
-use crate::onnx::ops::attention::scores::{Heads, Weighing};
-use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads, write_cache};
-use crate::onnx::ops::compose::Compose;
+use crate::onnx::ops::attention::{flag, pair, rotate_input};
 use crate::onnx::ops::quantized::linear::Grid;
 use crate::onnx::ops::quantized::products::multiply_to_float;
+use frit_nn::attention::{Band, Mask, lowest_finite};
+use frit_nn::attention::{Heads, Weighing};
+use frit_nn::attention::{join_heads, positions_from, split_heads, write_cache};
+use frit_nn::compose::Compose;
+use frit_nn::rope::Rotation;
 
 const NOTE: &str = "without do_rotary and past_present_share_buffer";
 
@@ -248,5 +249,6 @@ fn rotary_embedding(cx: &mut Context) -> Result<Value> {
         g.require_equal(&g.ty(positions).count(), &Dim::ONE, "the positions must be a matrix, or one offset")?;
         positions = positions_from(g, positions, &tokens)?;
     }
-    Rotation::at(g, tables, positions)?.apply_to_input(cx)
+    let rotation = Rotation::at(g, tables, positions)?;
+    rotate_input(rotation, cx)
 }

@@ -1,15 +1,17 @@
 //! Mixtures of experts. Each token goes through the feed-forward layers that its router likes best.
 
-use frit_ir::{Binary, Dim, Graph, Op, Reduction, Result, Unary, Value, ensure};
+use frit_ir::{Binary, Dim, Result, Unary, Value, ensure};
+
+use frit_nn::moe::{SwiGlu, combine, route};
 
 use super::weights::middle_code;
 use super::{accept, one, refuse_flags, refuse_inputs};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp};
 use crate::onnx::ops::grouped::by_group;
 use crate::onnx::ops::quantized::linear::{Blocks, Grid};
 use crate::onnx::ops::quantized::packing::unpack_bytes;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("MoE", moe).note("without a third layer and the sparse mixer"),
@@ -70,22 +72,11 @@ impl Layer {
     }
 }
 
-/// A gated unit whose gates and values alternate, or else fill a half each.
 fn swiglu(cx: &mut Context, x: Value) -> Result<Value> {
     let (alpha, beta) = (cx.attribute_or("activation_alpha", 1.0f64)?, cx.attribute_or("activation_beta", 0.0f64)?);
     let (limit, fusion) = (cx.attribute_or("swiglu_limit", f64::INFINITY)?, cx.attribute_or("swiglu_fusion", 0i64)?);
     ensure!(matches!(fusion, 1 | 2), Unsupported, "attribute \"swiglu_fusion\" is {fusion}, but must be 1 or 2");
-    let g = &mut cx.graph;
-    let half = g.quotient(&g.width(x)?, 2, "the first layer's width")?;
-    let (split, side) = if fusion == 1 { ([half, 2.into()], 2) } else { ([2.into(), half], 1) };
-    let x = g.split_axis(x, 1, &split)?;
-    let operands = [g.part(x, side, 0)?, g.part(x, side, 1)?];
-    g.map(&operands, |e, args| {
-        let (gate, value) = (e.min(args[0], limit)?, clamp(e, args[1], -limit, limit)?);
-        let opening = e.mul(gate, alpha).and_then(|gate| e.unary(Unary::Sigmoid, gate))?;
-        let (gate, value) = (e.mul(gate, opening)?, e.add(value, beta)?);
-        e.mul(gate, value)
-    })
+    SwiGlu { alpha, beta, limit, is_interleaved: fusion == 1 }.apply(&mut cx.graph, x)
 }
 
 fn activate(cx: &mut Context, x: Value) -> Result<Value> {
@@ -98,14 +89,6 @@ fn activate(cx: &mut Context, x: Value) -> Result<Value> {
         ("identity", |_, x| Ok(x)),
     ];
     cx.choice("activation_type", &functions)?(cx, x)
-}
-
-/// Each token's `count` experts, and their shares.
-fn route(graph: &mut Graph, logits: Value, count: usize, adds_up: bool) -> Result<[Value; 2]> {
-    let chosen = graph.apply(Op::TopK { axis: 1, k: count.into(), largest: true }, &[logits])?;
-    let scores = if adds_up { logits } else { graph.softmax(logits, 1)? };
-    let scores = graph.apply(Op::GatherElements(1), &[scores, chosen])?;
-    Ok([chosen, if adds_up { graph.softmax(scores, 1)? } else { scores }])
 }
 
 fn mix(cx: &mut Context, layers: [Layer; 2], adds_up: bool) -> Result<Value> {
@@ -124,8 +107,7 @@ fn mix(cx: &mut Context, layers: [Layer; 2], adds_up: bool) -> Result<Value> {
         layers[1].apply(cx, expert, inner)
     })?;
     let g = &mut cx.graph;
-    let terms = g.unsqueeze(shares, 2).and_then(|shares| g.binary(Binary::Mul, answers, shares))?;
-    g.reduce(Reduction::Sum, terms, &[1]).and_then(|y| g.reshape(y, &shape))
+    combine(g, answers, shares).and_then(|y| g.reshape(y, &shape))
 }
 
 fn moe(cx: &mut Context) -> Result<Value> {

@@ -5,9 +5,9 @@ use frit_ir::{Binary, Graph, Op, Result, Unary, Value, ensure};
 use super::{WINDOW, accept, one};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::image::conv::{convolve, filter_window, groups};
 use crate::onnx::ops::recurrent::activation::Activation;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("BiasAdd", bias_add),

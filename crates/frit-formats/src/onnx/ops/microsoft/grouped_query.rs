@@ -6,12 +6,13 @@ use super::attention::scale;
 use super::{accept, many, refuse_flags, refuse_inputs};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::attention::mask::{Band, Mask};
-use crate::onnx::ops::attention::rotary::Rotation;
-use crate::onnx::ops::attention::scores::{Heads, Weighing};
-use crate::onnx::ops::attention::{flag, join_heads, pair, positions_from, split_heads};
-use crate::onnx::ops::compose::Compose;
-use crate::onnx::ops::normalize::{Norm, affine};
+use crate::onnx::ops::attention::{flag, pair};
+use frit_nn::attention::{Band, Mask};
+use frit_nn::attention::{Heads, Weighing};
+use frit_nn::attention::{join_heads, positions_from, split_heads};
+use frit_nn::compose::Compose;
+use frit_nn::norm::{Norm, affine};
+use frit_nn::rope::Rotation;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[many("GroupQueryAttention", group_query_attention)
     .note("without a quantized or windowed cache, query_seqlens and qk_output")];

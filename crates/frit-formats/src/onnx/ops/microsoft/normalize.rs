@@ -5,9 +5,10 @@ use frit_ir::{Binary, DType, Dim, Reduction, Result, Unary, Value, ensure};
 use super::{accept, many, one};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
-use crate::onnx::ops::normalize::{Norm, affine, normalize_groups};
+use crate::onnx::ops::normalize::normalize_groups;
 use crate::onnx::ops::quantized::linear::Grid;
+use frit_nn::compose::Compose;
+use frit_nn::norm::{Norm, affine};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     many("EmbedLayerNormalization", |cx| embed_layer_normalization(cx, false)),

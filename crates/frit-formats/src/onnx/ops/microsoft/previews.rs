@@ -5,10 +5,10 @@ use frit_ir::{Result, Value, ensure};
 use super::{accept, many, one, refuse_flags};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::image::conv::causal_conv_with_state;
 use crate::onnx::ops::image::sample::grid_sample;
 use crate::onnx::ops::recurrent::linear_attention::{HeadCounts, attend_linearly};
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     many("CausalConvWithState", causal_conv).note("one spatial axis, channels first, without state_window"),

@@ -6,7 +6,6 @@ use super::fused::{operand, scaled};
 use super::{WINDOW, accept, many, one};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::image::pool::average;
 use crate::onnx::ops::quantized::linear::{Grid, dequantize_linear, quantize_linear};
 use crate::onnx::ops::quantized::products::{
@@ -14,6 +13,7 @@ use crate::onnx::ops::quantized::products::{
 };
 use crate::onnx::ops::recurrent::activation::Activation;
 use crate::onnx::ops::recurrent::layers::quantized_lstm;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("DequantizeLinear", |cx| accept(cx, 3, &["axis"]).and_then(|()| dequantize_linear(cx))),

@@ -6,10 +6,10 @@ use super::{accept, many, one};
 use crate::onnx::attributes::resolve_axis;
 use crate::onnx::context::Context;
 use crate::onnx::ops::arithmetic::formula;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::image::regions::crop_and_resize;
-use crate::onnx::ops::normalize::Norm;
 use crate::onnx::ops::{Operator, determinant, generate, indexing, slicing, unique};
+use frit_nn::compose::Compose;
+use frit_nn::norm::Norm;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("CropAndResize", crop_and_resize),

@@ -7,9 +7,9 @@ use super::{accept, one, refuse_flags};
 use crate::onnx::attributes::resolve_axis;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::quantized::linear::{Blocks, Grid};
 use crate::onnx::ops::quantized::packing::unpack_bytes;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     one("GatherBlockQuantized", gather_block_quantized).note("an index out of range is an error"),

@@ -5,7 +5,7 @@ use frit_ir::{DType, Dim, Result, Value, ensure, error};
 
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] =
     &[Operator::one("DequantizePacked", dequantize_packed).note("the formats q4_0 to q8_k, iq4_nl, iq4_xs and mxfp4")];

@@ -5,7 +5,7 @@ use frit_ir::{Binary, DType, Dim, Graph, Reduction, Result, Unary, Value, ensure
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
 use crate::onnx::ops::cast::saturating_cast;
-use crate::onnx::ops::compose::{Compose, float_type};
+use frit_nn::compose::{Compose, float_type};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("DequantizeLinear", dequantize_linear),

@@ -4,7 +4,7 @@ use frit_ir::{Binary, DType, Graph, Reduction, Result, Tensor, Value, bail, ensu
 
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[Operator::one("Pack", pack), Operator::one("Unpack", unpack)];
 

@@ -5,8 +5,8 @@ use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, ensure};
 use super::linear::Grid;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::Compose;
 use crate::onnx::ops::image::conv::{filter_window, groups};
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("ConvInteger", conv_integer),

@@ -2,7 +2,7 @@
 
 use frit_ir::{ExprBuilder, Reg, Result, Unary, bail};
 
-use crate::onnx::ops::compose::clamp;
+use frit_nn::compose::clamp;
 
 #[derive(Clone, Copy)]
 pub(in crate::onnx::ops) enum Activation {

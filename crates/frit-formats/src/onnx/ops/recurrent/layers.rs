@@ -6,9 +6,9 @@ use super::activation::Activation;
 use super::{Step, repeat};
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::compose::{Compose, clamp, float_type};
 use crate::onnx::ops::quantized::linear::Grid;
 use crate::onnx::ops::quantized::products::quantize_and_multiply;
+use frit_nn::compose::{Compose, clamp, float_type};
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::many("GRU", |cx| plain(cx, Cell::Gru { resets_product: cx.attribute_or("linear_before_reset", false)? })),

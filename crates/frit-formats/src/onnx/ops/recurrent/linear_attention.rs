@@ -5,8 +5,8 @@ use frit_ir::{Binary, DType, Dim, Graph, Result, Unary, Value, ensure};
 use super::repeat;
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
-use crate::onnx::ops::attention::scores::scaled_queries;
-use crate::onnx::ops::compose::Compose;
+use frit_nn::attention::scaled_queries;
+use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[Operator::many("LinearAttention", linear_attention)];
 

@@ -3,18 +3,21 @@
 use frit_ir::{Attention, Binary, DType, Dim, Graph, Op, Reduction, Result, Unary, Value, ZeroRows};
 
 use super::mask::Masking;
-use crate::onnx::ops::compose::Compose;
+use crate::compose::Compose;
 
 /// Neighboring query heads may share one head of keys and values.
 #[derive(Clone, Copy)]
-pub(in crate::onnx::ops) struct Heads {
+pub struct Heads {
+    /// The queries.
     pub q: Value,
+    /// The keys.
     pub k: Value,
+    /// The values.
     pub v: Value,
 }
 
 /// The queries times `scale`, which by default is one over the root of their width.
-pub(in crate::onnx::ops) fn scaled_queries(graph: &mut Graph, q: Value, scale: Option<f32>) -> Result<Value> {
+pub fn scaled_queries(graph: &mut Graph, q: Value, scale: Option<f32>) -> Result<Value> {
     if let Some(scale) = known_scale(graph, q, scale)? {
         return graph.with_number(Binary::Mul, q, scale.into());
     }
@@ -78,10 +81,12 @@ impl Heads {
 
 /// How scores become weights. A query that may see no key gives zeros.
 #[derive(Clone, Copy, Default)]
-pub(in crate::onnx::ops) struct Weighing {
+pub struct Weighing {
+    /// By default, one over the root of the width.
     pub scale: Option<f32>,
     /// If positive, scores are squashed to less than this.
     pub softcap: f64,
+    /// The keys that each query sees.
     pub masking: Masking,
     /// The type of the softmax.
     pub precision: Option<DType>,

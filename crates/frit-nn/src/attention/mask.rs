@@ -5,27 +5,33 @@
 use frit_ir::{Binary, DType, Dim, Graph, Reduction, Result, Scalar, Value, ensure};
 
 use super::scores::Heads;
-use crate::onnx::ops::compose::{Compose, clamp};
+use crate::compose::{Compose, clamp};
 
 /// A penalty above this is too small to be meant as a mask.
 const WEAKEST_MASK: f64 = -100.0;
 
 /// How far from its own position a query sees, where `None` is without end.
 #[derive(Clone, Copy)]
-pub(in crate::onnx::ops) struct Band {
+pub struct Band {
+    /// The keys before its own.
     pub behind: Option<usize>,
+    /// The keys after its own.
     pub ahead: Option<usize>,
 }
 
 impl Band {
+    /// Its own key and all before it.
     pub const CAUSAL: Self = Self { behind: None, ahead: Some(0) };
 }
 
 /// What [`frit_ir::AttentionOperands`] has beside its heads. Each part broadcasts to `[batch, heads, queries, keys]`.
 #[derive(Clone, Copy, Default)]
-pub(in crate::onnx::ops) struct Masking {
+pub struct Masking {
+    /// What is added to the scores.
     pub bias: Option<Value>,
+    /// The first key that each query sees.
     pub starts: Option<Value>,
+    /// The key after the last that it sees.
     pub ends: Option<Value>,
 }
 
@@ -46,8 +52,10 @@ impl Masking {
 
 /// A [`Masking`] in the making.
 #[derive(Clone)]
-pub(in crate::onnx::ops) struct Mask {
+pub struct Mask {
+    /// The number of queries.
     pub queries: Dim,
+    /// The number of keys.
     pub keys: Dim,
     dtype: DType,
     allowed: Option<Value>,
@@ -55,7 +63,7 @@ pub(in crate::onnx::ops) struct Mask {
 }
 
 /// The lowest finite number of a float type.
-pub(in crate::onnx::ops) fn lowest_finite(dtype: DType) -> f64 {
+pub fn lowest_finite(dtype: DType) -> f64 {
     Scalar::from_bits(dtype, Scalar::lowest(dtype).bits() - 1).to_f64()
 }
 
@@ -77,6 +85,7 @@ impl Mask {
         Ok(Self { queries, keys, dtype: graph.dtype(heads.q), allowed: None, parts: Masking::default() })
     }
 
+    /// Adds `addend` to the scores.
     pub fn add(&mut self, graph: &mut Graph, addend: Value) -> Result<()> {
         self.parts.bias = Some(graph.plus(addend, self.parts.bias)?);
         Ok(())
@@ -144,6 +153,7 @@ impl Mask {
         Ok(())
     }
 
+    /// All of it, as the primitive takes it.
     pub fn finish(self, graph: &mut Graph) -> Result<Masking> {
         let bias = match (self.allowed, self.parts.bias) {
             (None, None) => return Ok(self.parts),

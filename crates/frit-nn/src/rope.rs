@@ -1,14 +1,12 @@
-//! Rotary position embeddings.
+//! RoPE: rotary position embeddings (Su et al., 2021).
 
-use frit_ir::{Dim, Graph, Result, Value, ensure};
+use frit_ir::{Dim, Graph, Result, Value};
 
-use super::{flag, join_heads, split_heads};
-use crate::onnx::context::Context;
-use crate::onnx::ops::compose::Compose;
+use crate::compose::Compose;
 
 /// The cosines and the sines, each `[batch, tokens, pairs]`.
 #[derive(Clone, Copy)]
-pub(in crate::onnx::ops) struct Rotation(pub [Value; 2]);
+pub struct Rotation(pub [Value; 2]);
 
 impl Rotation {
     /// The rows of tables `[positions, pairs]`.
@@ -45,24 +43,5 @@ impl Rotation {
             parts.push(graph.slice(x, 3, pairs * 2, width - pairs * 2)?);
         }
         graph.concat(&parts, 3)
-    }
-
-    /// Turns the node's first input, as its attributes say.
-    pub fn apply_to_input(self, cx: &mut Context) -> Result<Value> {
-        let (x, neighbors) = (cx.input(0)?, flag(cx, "interleaved", false)?);
-        let (heads, turned) = (cx.attribute_or("num_heads", 0usize)?, cx.attribute_or("rotary_embedding_dim", 0usize)?);
-        let g = &mut cx.graph;
-        let is_joined = g.rank(x) == 3;
-        ensure!(!is_joined || heads > 0 || turned == 0, Invalid, "attribute \"num_heads\" is missing");
-        let split = match heads {
-            _ if !is_joined => x,
-            0 => g
-                .quotient(&g.width(x)?, g.width(self.0[0])? * 2, "the hidden size")
-                .and_then(|heads| split_heads(g, x, heads))?,
-            _ => split_heads(g, x, heads)?,
-        };
-        let pairs = g.quotient(&if turned > 0 { turned.into() } else { g.width(split)? }, 2, "the rotated width")?;
-        let y = self.apply(g, split, &pairs, neighbors)?;
-        if is_joined { join_heads(g, y) } else { Ok(y) }
     }
 }

@@ -7,24 +7,24 @@ use frit_ir::{
 };
 
 /// The float type in which to compute with elements of type `dtype`.
-pub(super) fn float_type(dtype: DType) -> DType {
+pub fn float_type(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
 /// `x`, but no less than `low` and no more than `high`.
-pub(super) fn clamp(e: &mut ExprBuilder, x: Reg, low: f64, high: impl Into<Operand>) -> Result<Reg> {
+pub fn clamp(e: &mut ExprBuilder, x: Reg, low: f64, high: impl Into<Operand>) -> Result<Reg> {
     let x = e.min(x, high)?;
     e.max(x, low)
 }
 
 /// Whether `low <= x <= high`.
-pub(super) fn within(e: &mut ExprBuilder, x: Reg, low: f64, high: Reg) -> Result<Reg> {
+pub fn within(e: &mut ExprBuilder, x: Reg, low: f64, high: Reg) -> Result<Reg> {
     let (above, below) = (e.le(low, x)?, e.le(x, high)?);
     e.binary(Binary::And, above, below)
 }
 
 /// Where a method takes a `role`, that names the value in messages, as in "the bias".
-pub(super) trait Compose {
+pub trait Compose {
     /// The lengths of `x`, which must have `N` axes.
     fn axes<const N: usize>(&self, x: Value, role: &str) -> Result<[Dim; N]>;
     /// The length of the last axis.
@@ -38,6 +38,7 @@ pub(super) trait Compose {
     fn number(&mut self, dim: &Dim, dtype: DType) -> Result<Value>;
     /// 0, 1, 2 and so on, along one of `rank` axes.
     fn ramp(&mut self, length: &Dim, axis: usize, rank: usize, dtype: DType) -> Result<Value>;
+    /// A tensor of zeros.
     fn zeros(&mut self, dtype: DType, shape: &[Dim]) -> Result<Value>;
 
     /// In its [`float_type`].
