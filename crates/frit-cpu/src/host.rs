@@ -76,7 +76,7 @@ impl Runner {
         let kernel =
             Map::new(machine.isa, &Expr::identity(dtype), std::slice::from_ref(from.1), to.1, machine.threads())?;
         let operands = [from.0.cast_mut(), to.0];
-        // SAFETY: the caller vouches for the operands that the kernel was just built for.
+        // SAFETY: both operands have the layouts that the kernel was just built for, and are apart.
         let mut launch = unsafe { Launch::new(&kernel, &operands, machine.threads()) }.map_err(out_of_memory)?;
         launch.run().map_err(|fault| error!(Internal, "a copy failed: {fault:?}"))
     }

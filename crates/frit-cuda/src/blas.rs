@@ -103,7 +103,7 @@ struct Owned {
 
 // SAFETY: the library's objects belong to no thread. Its handle is thread-safe, and a lock guards the others.
 unsafe impl Send for Owned {}
-// SAFETY: as above.
+// SAFETY: its handle is thread-safe, and a lock guards the other objects.
 unsafe impl Sync for Owned {}
 
 impl Owned {
@@ -115,7 +115,7 @@ impl Owned {
     /// # Safety
     /// `setter` must be that of the object's kind, and `T` the attribute's type.
     unsafe fn set<T>(&self, setter: SetAttribute, attribute: c_int, value: T) -> Result<()> {
-        // SAFETY: the caller vouches for the types, and the value is copied.
+        // SAFETY: the attribute has the value's type, and the value is copied.
         check(unsafe { setter(self.object, attribute, ptr::from_ref(&value).cast(), size_of::<T>()) }, "take a setting")
     }
 }
@@ -162,7 +162,7 @@ impl Blas {
         let unusable = |cause| error!(Unsupported, "{} is no usable cuBLASLt: {cause}", path.display());
         // SAFETY: loading runs the initializers of NVIDIA's library, which then stays loaded.
         let library = std::mem::ManuallyDrop::new(unsafe { Library::new(path.as_os_str()) }.map_err(unusable)?);
-        // SAFETY: as above.
+        // SAFETY: the library is cuBLASLt, whose functions have the declared types.
         let functions = unsafe { Functions::of(&library) }.map_err(unusable)?;
         let _current = context.enter()?;
         // SAFETY: it writes one handle, for the current context.
@@ -218,7 +218,7 @@ impl Gemm {
             plans.insert(sizes, self.plan(blas, &sizes, bias)?);
         }
         let Plan { operation, layouts: [a, b, c, d], algorithm } = &plans[&sizes];
-        // SAFETY: the caller vouches for the memory, and the library copies its other arguments at once.
+        // SAFETY: the operands are live device memory of the planned sizes, and the library copies its other arguments at once.
         let status = unsafe {
             if kind.has_bias {
                 operation.set(blas.functions.set_operation, code::DESC_BIAS_POINTER, bias)?;

@@ -60,7 +60,7 @@ fn describe(ordinal: i32, version: i32) -> Result<DeviceInfo, DriverError> {
     Ok(DeviceInfo {
         name: result::device::get_name(device)?,
         api: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
-        // SAFETY: as above.
+        // SAFETY: the driver has just given this device.
         memory_bytes: Some(unsafe { result::device::total_mem(device) }?),
         identity: None,
         capabilities,
@@ -76,7 +76,7 @@ pub struct Context {
 
 // SAFETY: the driver's API is thread-safe, and every use makes the context current first.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: the driver's API is thread-safe, so threads may use the context at once.
 unsafe impl Sync for Context {}
 
 /// Keeps a context current, and then gives the thread back the one that it had.

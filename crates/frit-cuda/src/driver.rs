@@ -104,7 +104,8 @@ impl Cuda {
     }
 }
 
-impl Driver for Cuda {
+// SAFETY: memory has the size that was asked for, and one stream orders all work.
+unsafe impl Driver for Cuda {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -140,7 +141,7 @@ impl Driver for Cuda {
     unsafe fn load(&self, binary: &[u8], kernel: &Kernel) -> Result<Handle> {
         let (&overlaps, image) = binary.split_last().ok_or_else(|| error!(Internal, "a kernel's binary is empty"))?;
         let overlap = (overlaps == 1).then(|| Multiprocessors::of(&self.info.capabilities));
-        // SAFETY: the caller vouches for the binary.
+        // SAFETY: the binary is one that this driver has compiled, whole.
         let module = unsafe { Module::load(self.context()?, image, kernel.interface(), overlap) }?;
         Ok(Arc::new(Function { buffers: kernel.interface().buffers.clone(), code: Code::Kernel(module) }))
     }
@@ -167,7 +168,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn replay(&self, recording: &Handle) -> Result<()> {
-        // SAFETY: the caller vouches for the kernels and their memory.
+        // SAFETY: each command's kernel stays inside its ranges, which live until it has run.
         unsafe { downcast::<Graph>(recording)?.replay() }
     }
 

@@ -23,7 +23,7 @@ pub struct Graph {
 
 // SAFETY: a graph belongs to the context, not to a thread, and the lock orders its uses.
 unsafe impl Send for Graph {}
-// SAFETY: as above.
+// SAFETY: the lock orders the uses of a graph.
 unsafe impl Sync for Graph {}
 
 impl Drop for Graph {
@@ -63,7 +63,7 @@ impl Graph {
     pub unsafe fn replay(&self) -> Result<()> {
         let _current = self.context.enter()?;
         let executable = self.executable.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the caller vouches for the kernels and their memory.
+        // SAFETY: each command's kernel stays inside its ranges, which outlive the graph's replays.
         check(unsafe { sys::cuGraphLaunch(*executable, self.context.stream) }, "replay a recording")
     }
 }

@@ -41,7 +41,7 @@ pub struct Module {
 
 // SAFETY: modules and functions belong to the context, not to a thread, and never change once loaded.
 unsafe impl Send for Module {}
-// SAFETY: as above.
+// SAFETY: a loaded module never changes.
 unsafe impl Sync for Module {}
 
 impl Drop for Module {
@@ -65,7 +65,7 @@ impl Module {
         let (context, mut module) = (Arc::clone(context), ptr::null_mut());
         let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let most = overlap.map_or(shared_bytes, |multiprocessors| multiprocessors.shared_bytes(1, shared_bytes));
-        // SAFETY: the caller vouches that the image is whole, and the function is taken from the module that it gives.
+        // SAFETY: the image is a whole one from NVRTC, and the function is taken from the module that it gives.
         unsafe {
             check(sys::cuModuleLoadData(&mut module, image.as_ptr().cast()), "load a kernel")?;
             let (function, gives_up_cache) = (ptr::null_mut(), AtomicBool::new(false));
@@ -112,7 +112,7 @@ impl Launcher {
         let module = match &downcast::<Function>(&command.function)?.code {
             Code::Kernel(module) => module,
             Code::Library(product) => {
-                // SAFETY: the caller vouches for the context and the ranges.
+                // SAFETY: the context is current, and the kernel stays inside the ranges, which are live.
                 return unsafe { product.enqueue(&self.values, &command.parameters, self.stream) };
             }
         };

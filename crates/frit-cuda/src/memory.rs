@@ -80,7 +80,7 @@ impl Slot {
     }
 
     fn wait(&self) -> Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the event lives as long as `self`.
         check(unsafe { sys::cuEventSynchronize(self.done) }, "finish its work")
     }
 

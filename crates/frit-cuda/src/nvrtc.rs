@@ -87,7 +87,7 @@ impl Nvrtc {
     /// # Safety
     /// `F` must be the function's type, and it must not be called after `self` is dropped.
     unsafe fn symbol<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: `T` is the type of the function with this name.
         let symbol = unsafe { self.library.get::<F>(name.as_bytes()) };
         symbol.map(|symbol| *symbol).map_err(|_| error!(Device, "the NVRTC library has no {name}"))
     }

@@ -18,7 +18,11 @@ pub type Handle = Arc<dyn Any + Send + Sync>;
 pub const ALIGNMENT: usize = 256;
 
 /// One device with one queue, on which everything happens in the order of the calls. Threads may share it.
-pub trait Driver: Any + Send + Sync {
+///
+/// # Safety
+/// The safe code above it proves kernels' accesses against the sizes that it asked for, and relies on that order. So memory
+/// must have at least its size for as long as its handle lives, and a kernel must get just the ranges that it was given.
+pub unsafe trait Driver: Any + Send + Sync {
     /// What the device is, and what it can do.
     fn info(&self) -> &DeviceInfo;
 
@@ -74,7 +78,7 @@ pub trait Driver: Any + Send + Sync {
     /// # Safety
     /// As for [`Driver::replay`].
     unsafe fn time(&self, recording: &Handle) -> Result<Duration> {
-        // SAFETY: the caller vouches for the recording.
+        // SAFETY: the recording's kernels stay inside their ranges, which live until it has run.
         time_on_host(self, || unsafe { self.replay(recording) })
     }
 

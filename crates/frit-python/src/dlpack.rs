@@ -81,7 +81,7 @@ pub struct Loan(NonNull<Managed>);
 
 // SAFETY: the structure is only read, and DLPack lets any thread call the deleter.
 unsafe impl Send for Loan {}
-// SAFETY: as above.
+// SAFETY: the structure is only read.
 unsafe impl Sync for Loan {}
 
 impl Loan {

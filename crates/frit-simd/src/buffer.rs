@@ -34,7 +34,7 @@ pub struct Buffer {
 
 // SAFETY: the buffer owns its bytes, like a `Box<[u8]>`.
 unsafe impl Send for Buffer {}
-// SAFETY: as above. Writing through `as_ptr` is the writer's responsibility.
+// SAFETY: shared references only read. Whoever writes through `as_ptr` must keep others off those bytes.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
@@ -82,7 +82,7 @@ impl Buffer {
     /// The contents, as many whole elements as fit.
     pub fn as_mut_slice<T: bytemuck::Pod>(&mut self) -> &mut [T] {
         const { assert!(align_of::<T>() <= Self::ALIGN) };
-        // SAFETY: as in `as_slice`, and the borrow is exclusive.
+        // SAFETY: the memory is initialized and aligned, any bits are a `T`, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr().cast(), self.len / size_of::<T>()) }
     }
 }

@@ -7,7 +7,12 @@ use std::ops::Range;
 /// A kernel is built when sizes are bound, and decides everything then: instruction set, blocking and the
 /// split into tasks. Running it allocates nothing. The split may depend on the number of threads, but the
 /// order in which any one result is summed may not.
-pub trait Kernel: Send + Sync {
+///
+/// # Safety
+/// Schedulers run the tasks of a phase at once, on just the memory that the kernel asks for. So whatever the operands hold,
+/// a task must stay inside their layouts and that memory, write no input, and touch nothing that another task of its
+/// phase writes.
+pub unsafe trait Kernel: Send + Sync {
     /// How many rounds of tasks there are. Every task of one phase ends before the next phase starts.
     fn phases(&self) -> usize {
         1

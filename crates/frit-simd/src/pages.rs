@@ -80,6 +80,6 @@ pub(crate) fn map(len: usize) -> Option<NonNull<u8>> {
 /// # Safety
 /// They must be pages that were mapped here, of which no part is used again.
 pub(crate) unsafe fn unmap(start: NonNull<u8>, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: these pages were mapped here, and no part of them is used again.
     unsafe { libc::munmap(start.as_ptr().cast(), len) };
 }

@@ -63,7 +63,7 @@ pub(crate) use with_word;
 /// Both blocks must be valid, and must not overlap.
 #[inline(always)]
 pub(crate) unsafe fn copy(isa: Isa, size: usize, from: Plane, to: Plane, rows: usize, columns: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both blocks have these rows and columns, and they are apart.
     unsafe {
         match rows == 1 && from.column == size as isize && to.column == size as isize {
             true => to.start.copy_from_nonoverlapping(from.start, columns * size),
@@ -110,7 +110,7 @@ unsafe fn copy_rows(from: Plane, to: Plane, rows: usize, bytes: usize) {
             }
         }
     }
-    // SAFETY: the caller vouches for the rows.
+    // SAFETY: both blocks have this row.
     unsafe {
         match bytes {
             _ if from.row == bytes as isize && to.row == from.row => {
@@ -129,7 +129,7 @@ unsafe fn copy_rows(from: Plane, to: Plane, rows: usize, bytes: usize) {
 #[inline]
 pub(crate) unsafe fn fill_rows<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
     for row in 0..rows {
-        // SAFETY: the caller vouches for the rows.
+        // SAFETY: both blocks have this row.
         unsafe {
             let (value, to) = (from.at(row, 0).cast::<T>().read_unaligned(), to.at(row, 0).cast::<T>());
             (0..columns).for_each(|column| to.add(column).write_unaligned(value));
@@ -140,7 +140,7 @@ pub(crate) unsafe fn fill_rows<T: Copy>(from: Plane, to: Plane, rows: usize, col
 unsafe fn copy_each<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
     for row in 0..rows {
         for column in 0..columns {
-            // SAFETY: the caller vouches for the elements.
+            // SAFETY: both blocks have this element.
             unsafe { to.at(row, column).cast::<T>().write_unaligned(from.at(row, column).cast::<T>().read_unaligned()) }
         }
     }
@@ -160,7 +160,7 @@ unsafe fn transpose<S: Simd>(s: S, from: Plane, to: Plane, rows: usize, columns:
             }
             s.transpose(&mut square);
             for (lane, vector) in square[..S::LANES].iter().enumerate() {
-                // SAFETY: as above.
+                // SAFETY: the target has a vector's worth of columns in each of these rows.
                 unsafe { s.store(to.at(lane, 0).cast(), *vector) };
             }
         }

@@ -63,7 +63,8 @@ impl Stage {
     }
 }
 
-impl Kernel for Sequence {
+// SAFETY: each task is one of its kernels', whose phases stay in order.
+unsafe impl Kernel for Sequence {
     fn phases(&self) -> usize {
         self.phases.len()
     }

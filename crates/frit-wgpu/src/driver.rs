@@ -116,11 +116,11 @@ impl Wgpu {
                 wgpu::PassthroughShaderEntryPoint { name: ENTRY.into(), workgroup_size: (threads as u32, 1, 1) };
             let (entry_points, msl) = (vec![entry].into(), Some(source));
             let descriptor = wgpu::ShaderModuleDescriptorPassthrough { entry_points, msl, ..Default::default() };
-            // SAFETY: the caller vouches for the kernel.
+            // SAFETY: the kernel checks its own indices and divisors, or a binding proves them, and its loops end.
             return unsafe { self.device.create_shader_module_passthrough(descriptor) };
         }
         let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source) };
-        // SAFETY: as above.
+        // SAFETY: the kernel checks the indices that come from data, its other accesses are proved at each binding, and its loops end.
         unsafe { self.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
     }
 
@@ -207,7 +207,8 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
     error!(Device, "wgpu could not read from the device: {cause}")
 }
 
-impl Driver for Wgpu {
+// SAFETY: wgpu gives buffers of the size that was asked for, and its queue orders all work.
+unsafe impl Driver for Wgpu {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -293,7 +294,7 @@ impl Driver for Wgpu {
         };
         let entries: Vec<_> = (0..=interface.buffers.len()).map(slot).collect();
         self.attempt("compile a kernel", || {
-            // SAFETY: the caller vouches for the source.
+            // SAFETY: the source is that of a kernel whose accesses are checked or proved, and whose loops end.
             let module = unsafe { self.module(String::from_utf8_lossy(binary), interface.threads) };
             let layout = self
                 .device
@@ -335,7 +336,7 @@ impl Driver for Wgpu {
 
     unsafe fn time(&self, recording: &Handle) -> Result<Duration> {
         if !self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
-            // SAFETY: the caller vouches for the recording.
+            // SAFETY: the recording's kernels stay inside their ranges, which it keeps alive.
             return time_on_host(self, || unsafe { self.replay(recording) });
         }
         self.synchronize()?;

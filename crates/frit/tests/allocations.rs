@@ -47,7 +47,7 @@ fn warm_tokens_allocate_nothing(name: &str) {
     for length in 1..=256usize {
         let inputs = decoder.next(1, 0);
         let count = allocations(|| decoder.session.run_into(&inputs, &mut outputs).unwrap());
-        assert!(count == 0 || [1, 2, 65, 129].contains(&length), "{name} allocates {count} times at {length} tokens");
+        assert!(count == 0 || [1, 65, 129].contains(&length), "{name} allocates {count} times at {length} tokens");
     }
 }
 

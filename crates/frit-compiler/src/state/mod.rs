@@ -273,7 +273,10 @@ impl State {
         }
         self.fills = levels.into_iter().map(Tensor::vector).collect();
         // The last of these take the fill levels that a run gives.
-        self.made.resize(sources + self.fills.len(), Tensor::scalar(false));
+        self.made.resize(sources, Tensor::scalar(false));
+        for levels in &self.fills {
+            self.made.push(Tensor::zeros(DType::I64, levels.shape(), limits)?);
+        }
         for entry in &mut self.entries {
             let (cache, mut shape) = (cache_of(entry), entry.shape.clone());
             if let Some(&Cache { axis, length: Some(_), .. }) = cache {

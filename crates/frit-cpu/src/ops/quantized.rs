@@ -74,7 +74,8 @@ pub fn bind_dequantize(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
     Ok(Box::new(Dequantize { format, blocks, task_blocks: TASK_WEIGHTS.div_ceil(format.block()) }))
 }
 
-impl Kernel for Dequantize {
+// SAFETY: each task decodes blocks of its own.
+unsafe impl Kernel for Dequantize {
     fn tasks(&self, _: usize) -> usize {
         self.blocks.div_ceil(self.task_blocks)
     }

@@ -16,7 +16,8 @@ pub fn bind(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
     Ok(Box::new(Values { values, stride: bound.outputs[0].strides[0] }))
 }
 
-impl Kernel for Values {
+// SAFETY: each task writes the few values alone.
+unsafe impl Kernel for Values {
     fn tasks(&self, _: usize) -> usize {
         1
     }

@@ -234,7 +234,8 @@ impl RowTiling {
     }
 }
 
-impl Kernel for RowTiling {
+// SAFETY: each task takes rows of its own through steps that were proved not to disturb each other.
+unsafe impl Kernel for RowTiling {
     fn tasks(&self, _: usize) -> usize {
         self.rows.div_ceil(self.height)
     }

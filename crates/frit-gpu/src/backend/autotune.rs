@@ -112,9 +112,9 @@ pub unsafe fn fastest(
         let start = Instant::now();
         queue().and_then(|()| driver.synchronize()).map(|()| start.elapsed())
     };
-    // SAFETY: the caller vouches for the commands.
+    // SAFETY: each command's kernel stays inside its ranges.
     let launch = |commands: &[Command]| time(&|| unsafe { driver.launch(commands) });
-    // SAFETY: as above, and whoever gave the commands keeps their memory and kernels alive.
+    // SAFETY: the recording's kernels stay inside their ranges, which live until the wait.
     let replay = |recording: &Handle| time(&|| unsafe { driver.replay(recording) });
 
     // A first launch may load code, or find that a library has nothing for these sizes.

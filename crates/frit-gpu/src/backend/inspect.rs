@@ -46,7 +46,7 @@ pub unsafe fn time(
         driver.synchronize()?;
         (0..replays).try_fold(f64::INFINITY, |least, _| {
             let start = Instant::now();
-            // SAFETY: the caller vouches for the commands, which outlive the wait.
+            // SAFETY: the commands' kernels stay inside their ranges, which outlive the wait.
             unsafe { driver.replay(&recording) }?;
             driver.synchronize().map(|()| least.min(start.elapsed().as_secs_f64() / repeats as f64))
         })

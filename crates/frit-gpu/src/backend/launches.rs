@@ -153,7 +153,7 @@ impl Runner {
                 // In a run, each step of the unique step reads other weights, which the GPU's cache may have lost.
                 let steps = &self.loaded.unique_steps[unique].steps;
                 let repeat = |candidate, repeat: usize| commands(candidate, steps[repeat % steps.len()]);
-                // SAFETY: as in `run_dispatches`. The weights of one unique step have the same sizes.
+                // SAFETY: the kernels stay inside views that the binding has proved, and duplicate steps have weights of one size.
                 let fastest = unsafe { autotune::fastest(gpu.driver(), candidates.len(), repeat) };
                 let launches = &self.loaded.unique_steps[unique].kernels.launches;
                 let name =
@@ -164,7 +164,7 @@ impl Runner {
                 gpu.cache().keep_choice(key, fastest).min(candidates.len() - 1)
             }
         };
-        // SAFETY: as in `run_dispatches`.
+        // SAFETY: the kernels stay inside views that the binding has proved, and the runner keeps those buffers alive.
         unsafe { gpu.driver().launch(&commands(fastest, step)?) }
     }
 }

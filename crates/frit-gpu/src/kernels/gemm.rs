@@ -71,10 +71,10 @@ impl Gemm {
         if self.dtype().size() != 4 || columns.is_at_most(&FEW_ROWS.into()) {
             return self.direct(l);
         }
-        let has_ring = self.dtype() == DType::F32 && l.capabilities.has_matrix_units();
-        // In full f32, the ring only gains where it copies both sides as they are.
-        let suits_ring = l.matrix_type().is_some() || self.left.runs_along_depth() && self.right.runs_along_depth();
-        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, has_ring && suits_ring) {
+        let has_pipeline = self.dtype() == DType::F32 && l.capabilities.has_matrix_units();
+        // In full f32, the pipeline only gains where it copies both sides as they are.
+        let suits_pipeline = l.matrix_type().is_some() || self.left.runs_along_depth() && self.right.runs_along_depth();
+        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, has_pipeline && suits_pipeline) {
             (true, _) => self.direct(l),
             (false, true) if l.matrix_type().is_some() => pipeline::lower(l, self),
             (false, true) => {

@@ -65,7 +65,8 @@ fn span(bytes: &mut [u8], offset: usize, length: usize) -> Result<&mut [u8]> {
     bytes.get_mut(offset..offset + length).ok_or_else(|| error!(Device, "a copy leaves its allocation"))
 }
 
-impl Driver for Simulator {
+// SAFETY: it checks every access itself, and runs each call before it returns.
+unsafe impl Driver for Simulator {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }

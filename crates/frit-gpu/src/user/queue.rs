@@ -169,7 +169,7 @@ impl Recording {
 
     /// Runs its launches, and gives the time that they took, as [`Driver::time`] does.
     pub fn time(&self) -> Result<Duration> {
-        // SAFETY: as for a replay.
+        // SAFETY: a user's kernel checks every access against its buffers, which the commands keep alive.
         self.run(|driver, handle| unsafe { driver.time(handle) })
     }
 

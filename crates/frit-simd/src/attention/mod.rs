@@ -274,7 +274,8 @@ impl Method {
     }
 }
 
-impl Kernel for Attention {
+// SAFETY: each task has queries, or a chunk of keys, of its own.
+unsafe impl Kernel for Attention {
     fn phases(&self) -> usize {
         match &self.method {
             Method::Few(method) if method.chunks > 1 => 2,

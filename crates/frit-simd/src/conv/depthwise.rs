@@ -95,7 +95,7 @@ impl Depthwise {
                 };
                 let pending =
                     unfinished.take().map_or(span.run.first, |pending| pending.start)..span.run.first + pixels;
-                // SAFETY: the caller's promise. The span leaves out the padding, and its pixels are this task's.
+                // SAFETY: the job has this geometry. The span leaves out the padding, and its pixels are this task's.
                 unsafe {
                     compute(s, job, &span, channels.clone());
                     if pending.len() * channels.len() >= TAIL_VALUES {
@@ -107,7 +107,7 @@ impl Depthwise {
             }
         }
         if let Some(pending) = unfinished {
-            // SAFETY: as above.
+            // SAFETY: this task has just written these pixels and channels.
             unsafe { job.output.apply_tail(pending, channels) };
         }
     }
@@ -127,7 +127,7 @@ impl Method for Depthwise {
     }
 
     unsafe fn run(&self, job: &Job<'_>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the job's input, filters and output have the geometry that this was built from.
         with_token!(self.isa, |s| unsafe { self.run_with(s, job) });
     }
 }
@@ -182,7 +182,7 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
                         prefetch_to_write(output.at(span.run.first + pixel, channel));
                     }
                 }
-                // SAFETY: the caller's promise, and only taps inside the input are read.
+                // SAFETY: the outputs are writable, and only taps inside the input are read.
                 unsafe {
                     for row in span.rows {
                         let mut weights = [s.zero(); TAPS];

@@ -152,7 +152,7 @@ unsafe fn make_diagonals(rows: Panel, width: usize) {
     let mut square = [[0.0; MAX_LANES]; MAX_LANES];
     let cells = || (0..width).flat_map(|row| (0..width).map(move |column| (row, column)));
     for first in (0..rows.columns).step_by(width) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the rows are writable `f32`, and these columns are one whole group of them.
         unsafe {
             cells().for_each(|(input, output)| square[input][output] = *at(input, first + output));
             cells().for_each(|(diagonal, input)| *at(diagonal, first + input) = square[input][input ^ diagonal]);

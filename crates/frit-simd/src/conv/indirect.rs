@@ -224,7 +224,7 @@ impl Indirect {
             let mut pixel = line.wrapping_offset(column.wrapping_mul(x.pitch));
             for at in table.rows..table.rows + count {
                 let entry = if (column as usize) < length { pixel } else { table.padding };
-                // SAFETY: the caller's promise.
+                // SAFETY: the table has room for this run's pixels at every tap.
                 unsafe { table.entries.add(index * table.capacity + at).write(entry) };
                 column += x.step as isize;
                 pixel = pixel.wrapping_offset(x.pitch.wrapping_mul(x.step as isize));
@@ -356,7 +356,7 @@ impl Indirect {
     ) {
         let Geometry { channels, output_channels, .. } = self.geometry;
         let rows = sums::Rows { start: to.start, stride: to.stride, columns: output_channels };
-        // SAFETY: the caller's promise.
+        // SAFETY: the table lists readable pixels, the batch has room for a block of taps, and `to` for those pixels.
         unsafe {
             match self.operation {
                 Operation::Gemm { kernel, groups, depth } => {
@@ -415,7 +415,7 @@ impl Indirect {
                     let (panel, group, column) = panel_at(index);
                     let a_offset = (group * depth + start) as isize;
                     let left = Rows::Indirect { table: table.of_tap(first_tap).cast(), entry_stride: table.capacity };
-                    // SAFETY: the caller's promise. Each entry of the table has all channels of all groups.
+                    // SAFETY: the batch has room for the block. Each entry of the table has all channels of all groups.
                     unsafe {
                         for (at, tap) in block.iter().enumerate() {
                             terms.add(at).write(BatchEntry { a_offset, panel_row: tap.index * depth + start });
@@ -479,7 +479,7 @@ impl Method for Indirect {
         let bounds = self.geometry.bounds(&pixels);
         let reaching = [0, 1, 2].map(|at| self.geometry.axes[at].taps_reaching(&bounds[at], self.geometry.transposed));
         let neutral = if matches!(self.operation, Operation::Pool(Pool::Max)) { f32::NEG_INFINITY } else { 0.0 };
-        // SAFETY: the caller's promise. Scratch memory starts with the row of padding, and the pixels are this task's.
+        // SAFETY: the job has this geometry. Scratch memory starts with the row of padding, and the pixels are this task's.
         unsafe {
             std::slice::from_raw_parts_mut(job.scratch.cast::<f32>(), self.geometry.channels).fill(neutral);
             for pixel in if self.has_gaps { pixels.clone() } else { 0..0 } {

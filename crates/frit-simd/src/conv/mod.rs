@@ -181,7 +181,8 @@ impl Convolution {
     }
 }
 
-impl Kernel for Convolution {
+// SAFETY: each task has pixels or channels of its own.
+unsafe impl Kernel for Convolution {
     fn phases(&self) -> usize {
         self.preparations() + self.method.phases()
     }
@@ -211,7 +212,7 @@ impl Kernel for Convolution {
         let Task { operands, index, scratch, shared, .. } = task;
         let [packed, finite, rest] = self.shared_offsets().map(|offset| shared.wrapping_add(offset));
         let Some(phase) = task.phase.checked_sub(self.preparations()) else {
-            // SAFETY: the caller vouches for the operands, and shared memory has room for both copies.
+            // SAFETY: the operands have the layouts that this was built from, and shared memory has room for both copies.
             unsafe {
                 match (index.checked_sub(self.checking_tasks()), &self.staging, self.packing()) {
                     (None, _, Some(packing)) => finite.cast::<bool>().write(packing.are_finite(operands[1])),
@@ -320,7 +321,7 @@ impl Output<'_> {
         mut sums: [S::F32; N],
     ) {
         let Finish { bias, residual, residual_stride, clamp } = self.head.at(run.first, channel);
-        // SAFETY: the caller's promise, and the head's operands have the output's shape.
+        // SAFETY: the pixels are this task's, and the head's operands have the output's shape.
         unsafe {
             if !bias.is_null() {
                 let bias = load_some(s, bias, lanes);
@@ -361,7 +362,7 @@ impl Output<'_> {
     /// # Safety
     /// As for [`Output::finish`].
     unsafe fn apply_tail(&self, pixels: Range<usize>, channels: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block lies in the output and is this task's, and the epilogue's operands have the output's shape.
         unsafe { self.epilogue.apply_tail(self.operands, self.block(pixels, channels)) }
     }
 
@@ -370,7 +371,7 @@ impl Output<'_> {
     /// # Safety
     /// As for [`Output::finish`].
     unsafe fn apply(&self, pixels: Range<usize>, channels: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block lies in the output and is this task's, and the epilogue's operands have the output's shape.
         unsafe { self.epilogue.apply(self.operands, self.block(pixels, channels)) }
     }
 }
@@ -379,7 +380,7 @@ impl Output<'_> {
 /// As for [`Simd::load_partial`].
 #[inline(always)]
 unsafe fn load_some<S: Simd>(s: S, from: *const f32, count: usize) -> S::F32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `count` values are readable, and no more are read.
     unsafe { if count == S::LANES { s.load(from) } else { s.load_partial(from, count) } }
 }
 
@@ -387,7 +388,7 @@ unsafe fn load_some<S: Simd>(s: S, from: *const f32, count: usize) -> S::F32 {
 /// As for [`Simd::store_partial`].
 #[inline(always)]
 unsafe fn store_some<S: Simd>(s: S, to: *mut f32, value: S::F32, count: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `count` values are writable, and no more are written.
     unsafe { if count == S::LANES { s.store(to, value) } else { s.store_partial(to, value, count) } }
 }
 

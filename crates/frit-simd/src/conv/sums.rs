@@ -66,7 +66,7 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
             let rows: [usize; CHAINS] = std::array::from_fn(|at| (first + at).min(table.rows - 1));
             for column in 0..to.columns {
                 let (offset, mut sums) = (column / outputs * inputs, [s.zero(); CHAINS]);
-                // SAFETY: the caller's promise. The filters' rows are padded to whole vectors.
+                // SAFETY: the pixels are readable and the results writable. The filters' rows are padded to whole vectors.
                 unsafe {
                     for (position, tap) in table.taps.iter().enumerate() {
                         let weights = filters.row(column * taps + tap.index);
@@ -93,7 +93,7 @@ pub(super) unsafe fn dots(isa: Isa, table: &Table<'_>, filters: &Panels, shape: 
             }
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the table's pixels are readable, the filters are rows of that shape, and `to` is writable.
     dispatch!(isa, |s| unsafe { all(s, table, filters, shape, to) });
 }
 
@@ -121,7 +121,7 @@ pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width
                     // Beyond the last pixel, it is computed again.
                     let rows: [usize; PIXELS] = std::array::from_fn(|at| (first + at).min(table.rows - 1));
                     let place = Place { rows, column, count };
-                    // SAFETY: the caller's promise. The first form lets the compiler drop the masks.
+                    // SAFETY: the pixels and the results have these columns. The first form lets the compiler drop the masks.
                     unsafe {
                         match count == S::LANES {
                             true => {
@@ -136,7 +136,7 @@ pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width
     }
     #[inline(always)]
     unsafe fn choose<S: Simd>(s: S, table: &Table<'_>, filters: &Panels, width: usize, to: Rows) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the table's pixels are readable, the filters are groups of this width, and `to` is writable.
         unsafe {
             if const { S::LANES < 8 } {
                 unreachable!("groups share only wide vectors");
@@ -149,7 +149,7 @@ pub(super) unsafe fn groups(isa: Isa, table: &Table<'_>, filters: &Panels, width
             }
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the table's pixels are readable, the filters are groups of this width, and `to` is writable.
     dispatch!(isa, |s| unsafe { choose(s, table, filters, width, to) });
 }
 
@@ -186,7 +186,7 @@ impl<const PIXELS: usize> Place<PIXELS> {
     ) {
         let (Self { rows, column, count }, panel_columns) = (self, tile_vectors::<S>() * S::LANES);
         let (panel, partners) = (filters.panel(0, column / panel_columns), &Self::PARTNERS);
-        // SAFETY: the caller's promise. The filters' rows are padded to whole vectors.
+        // SAFETY: the pixels are readable and the results writable. The filters' rows are padded to whole vectors.
         unsafe {
             for first in (0..width).step_by(DIAGONALS) {
                 let mut sums = [[s.zero(); DIAGONALS]; PIXELS];
@@ -235,7 +235,7 @@ pub(super) unsafe fn channels(isa: Isa, table: &Table<'_>, filters: &Panels, poo
     unsafe fn all<S: Simd, const KIND: u8>(s: S, table: &Table<'_>, filters: &Panels, to: Rows) {
         let wide = to.columns - to.columns % (CHAINS * S::LANES);
         for row in 0..table.rows {
-            // SAFETY: the caller's promise, and these are the row's columns.
+            // SAFETY: the row is writable, and these are its columns.
             unsafe {
                 for column in (0..wide).step_by(CHAINS * S::LANES) {
                     combine::<S, KIND, CHAINS>(s, table, filters, [row, column], S::LANES, to);
@@ -246,7 +246,7 @@ pub(super) unsafe fn channels(isa: Isa, table: &Table<'_>, filters: &Panels, poo
             }
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the table's pixels are readable, any filters have a weight for each channel, and `to` is writable.
     dispatch!(isa, |s| unsafe {
         match pool {
             None => all::<_, WEIGHTED>(s, table, filters, to),
@@ -271,7 +271,7 @@ unsafe fn combine<S: Simd, const KIND: u8, const VECTORS: usize>(
     to: Rows,
 ) {
     let mut results = [s.splat(if KIND == MAX { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
-    // SAFETY: the caller's promise. The filters' rows are padded to whole vectors.
+    // SAFETY: the pixels are readable and the results writable. The filters' rows are padded to whole vectors.
     unsafe {
         for (position, tap) in table.taps.iter().enumerate() {
             let pixel = *table.of_tap(position).add(row);

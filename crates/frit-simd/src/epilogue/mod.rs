@@ -163,7 +163,7 @@ impl Epilogue {
     #[inline]
     pub unsafe fn apply(&self, operands: &[*mut u8], block: Block) {
         if self.whole.is_some() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the block lies in the result, and is a writable target for outputs of four bytes.
             unsafe { self.apply_into(operands, block, block.itself()) }
         }
     }
@@ -175,7 +175,7 @@ impl Epilogue {
     #[inline]
     pub unsafe fn apply_tail(&self, operands: &[*mut u8], block: Block) {
         if self.tail.is_some() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the block lies in the result, and is a writable target for outputs of four bytes.
             unsafe { self.apply_tail_into(operands, block, block.itself()) }
         }
     }
@@ -186,7 +186,7 @@ impl Epilogue {
     /// `operands` must point at element zero of the epilogue's operands, and the block must lie within the result. The
     /// target must be writable, and be either the block itself or apart from it. The same goes for each operand.
     pub unsafe fn apply_into(&self, operands: &[*mut u8], block: Block, target: Target) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block lies in the result and so in each operand, and the target is writable and is it or apart from it.
         unsafe { self.run(self.whole.as_ref(), operands, block, target) }
     }
 
@@ -195,7 +195,7 @@ impl Epilogue {
     /// # Safety
     /// As for [`Epilogue::apply_into`].
     pub unsafe fn apply_tail_into(&self, operands: &[*mut u8], block: Block, target: Target) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block lies in the result and so in each operand, and the target is writable and is it or apart from it.
         unsafe { self.run(self.tail.as_ref(), operands, block, target) }
     }
 
@@ -205,7 +205,7 @@ impl Epilogue {
         let to = Plane { start: target.start, row: target.row_stride * size, column: target.column_stride * size };
         let Some(program) = program.filter(|_| block.columns > 0) else {
             if from.start != to.start {
-                // SAFETY: the caller vouches for both.
+                // SAFETY: the block is readable, and the target is writable and apart from it.
                 unsafe { plane::copy(self.isa, 4, from, to, block.rows, block.columns) };
             }
             return;
@@ -227,7 +227,7 @@ impl Epilogue {
                                 .shifted(first + row, block.column + column)
                         }
                     };
-                    // SAFETY: the caller vouches for the block, and this is a part of it.
+                    // SAFETY: this is a part of the block, which lies in the result and in each operand.
                     let outcome = unsafe { program.run(operand, to.shifted(done + row, column), rows, columns) };
                     debug_assert!(outcome.is_ok(), "only integer division fails");
                 }

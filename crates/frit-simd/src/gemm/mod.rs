@@ -265,7 +265,8 @@ impl Gemm {
     }
 }
 
-impl Kernel for Gemm {
+// SAFETY: each task has its own cell of C.
+unsafe impl Kernel for Gemm {
     fn tasks(&self, _: usize) -> usize {
         self.grid.tasks()
     }

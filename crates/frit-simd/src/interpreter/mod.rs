@@ -143,7 +143,7 @@ impl Program {
         // Planes are written field by field where they are needed. A copy would stall on those stores.
         let locate = |position: usize, plane: &mut MaybeUninit<Plane>| _ = plane.write(operand(position));
         let register_bytes = (rows * columns).next_multiple_of(CHUNK) * self.widest;
-        // SAFETY: the caller's promise, and the file holds all the registers.
+        // SAFETY: the planes have these rows and columns, and the file holds all the registers.
         let run = |file| unsafe { self.run_steps(file, register_bytes, &locate, &output, rows, columns) };
         match self.registers * register_bytes <= SMALL_FILE_BYTES {
             true => with_file::<SMALL_FILE_BYTES>(&run),
@@ -163,7 +163,7 @@ impl Program {
         debug_assert!((1..=self.lanes).contains(&(rows * columns)));
         let (isa, last) = (self.isa, self.steps.len() - 1);
         let mut values = [MaybeUninit::<Plane>::uninit(); MAX_REGISTERS];
-        // SAFETY: the caller vouches for the operands and the output, and a register holds a block. A step reads only
+        // SAFETY: the operands and the output have this block, and a register holds one. A step reads only
         // registers that earlier steps have set, in the types that its action was chosen for.
         unsafe {
             for (position, step) in self.steps.iter().enumerate() {
@@ -262,7 +262,7 @@ impl Call<'_> {
         if self.rows > 1 && joins(self.output) && self.inputs.into_iter().all(joins) {
             (self.rows, self.columns) = (1, self.rows * self.columns);
         }
-        // SAFETY: the caller vouches for the planes.
+        // SAFETY: each plane has these rows and columns.
         unsafe {
             match *action {
                 Action::Routine(routine) => routine(&self),
@@ -276,7 +276,7 @@ impl Call<'_> {
     unsafe fn evaluate(&self, instr: Instr, from: DType, to: DType) -> Result<(), Fault> {
         for (row, column) in (0..self.rows).flat_map(|row| (0..self.columns).map(move |column| (row, column))) {
             let read = |input: usize| {
-                // SAFETY: the caller vouches for the planes.
+                // SAFETY: each plane has this row and column.
                 Scalar::read(from, unsafe {
                     std::slice::from_raw_parts(self.inputs[input].at(row, column), from.size())
                 })
@@ -288,7 +288,7 @@ impl Call<'_> {
             };
             // The expression is well typed, so nothing else can go wrong.
             let result = result.map_err(|_| Fault::DivisionByZero)?;
-            // SAFETY: as above.
+            // SAFETY: the output has this row and column, and its elements have this size.
             unsafe { self.output.at(row, column).copy_from(result.bits().to_le_bytes().as_ptr(), to.size()) };
         }
         Ok(())

@@ -62,7 +62,7 @@ unsafe fn each_vector<S: Simd, F: Function<N>, const N: usize>(s: S, call: &Call
         let (height, width) = if downwards { (4, S::LANES) } else { (1, 4 * S::LANES) };
         let gap = |plane: &Plane| if downwards { plane.row } else { plane.column * S::LANES as isize };
         let mut done = 0;
-        // SAFETY: the caller vouches for `columns` lanes of each row, or for a chunk where the stride is zero.
+        // SAFETY: each row has `columns` lanes, or a chunk where its stride is zero.
         unsafe {
             while in_fours && done + width <= columns {
                 let mut fours = [[[Simd::zero(s); 2]; 2]; N];
@@ -100,7 +100,7 @@ unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call<'_
         function: &impl Fn(A, B, C) -> R,
     ) {
         let mut results = [R::default(); N];
-        // SAFETY: the caller vouches for `N` lanes of each.
+        // SAFETY: each has `N` lanes here.
         unsafe {
             let (a, b, c) = (a.cast::<A>(), b.cast::<B>(), c.cast::<C>());
             for (at, result) in results.iter_mut().enumerate() {
@@ -112,7 +112,7 @@ unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call<'_
     let &Call { rows, columns, inputs: [&a, &b, &c], output: &output, .. } = call;
     for row in 0..rows {
         let at = |column| [a.at(row, column), b.at(row, column), c.at(row, column), output.at(row, column)];
-        // SAFETY: as in `each_vector`.
+        // SAFETY: each row has these lanes, or a chunk where its stride is zero.
         unsafe {
             for chunk in 0..columns / CHUNK {
                 apply::<CHUNK, _, _, _, _>(at(chunk * CHUNK), &function);
@@ -129,7 +129,7 @@ unsafe fn each_lane<A: Copy, B: Copy, C: Copy, R: Copy + Default>(call: &Call<'_
 unsafe fn one_by_one<T: Copy>(call: &Call<'_>, function: fn(T, T) -> Option<T>) -> Result<(), Fault> {
     for row in 0..call.rows {
         for column in 0..call.columns {
-            // SAFETY: the caller vouches for the planes.
+            // SAFETY: each plane has these rows and columns.
             unsafe {
                 let [a, b] = [0, 1].map(|input| call.inputs[input].at(row, column).cast::<T>().read_unaligned());
                 call.output.at(row, column).cast::<T>().write_unaligned(function(a, b).ok_or(Fault::DivisionByZero)?);
@@ -464,7 +464,7 @@ pub(super) fn narrow(dtype: DType) -> Option<Routine> {
 unsafe fn convert_f16<S: Simd, const WIDEN: bool>(s: S, call: &Call<'_>) {
     let &Call { rows, columns, inputs: [&input, ..], output: &output, .. } = call;
     for row in 0..rows {
-        // SAFETY: as in `each_vector`.
+        // SAFETY: each row has these lanes, or a chunk where its stride is zero.
         unsafe {
             for column in (0..columns / S::LANES).map(|vector| vector * S::LANES) {
                 let (from, to) = (input.at(row, column), output.at(row, column));

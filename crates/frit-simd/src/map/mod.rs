@@ -82,7 +82,8 @@ impl Map {
     }
 }
 
-impl Kernel for Map {
+// SAFETY: each task has its own part of the output.
+unsafe impl Kernel for Map {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

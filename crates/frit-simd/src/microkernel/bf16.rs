@@ -39,7 +39,7 @@ impl Bf16Dot {
     /// Each is a first row and the elements between rows. They must be valid, and either the same or apart.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
     pub unsafe fn round_rows(self, from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
-        // SAFETY: the caller's promise, and the proof is in `self`.
+        // SAFETY: both sets of rows are valid, and `self` proves that the machine has the instruction.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
@@ -57,7 +57,7 @@ impl Bf16Dot {
     /// The rows, which are `stride` elements apart, must be valid for `columns` rounded up to whole vectors.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
     pub unsafe fn interleave(self, rows: *mut f32, stride: usize, count: usize, columns: usize) {
-        // SAFETY: the caller's promise, and the proof is in `self`.
+        // SAFETY: the rows are valid in whole vectors, and `self` proves that the machine has the instruction.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
@@ -72,7 +72,7 @@ impl Bf16Dot {
     /// As for [`OwnTile::run`].
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
     pub(super) unsafe fn compute(self, tile: impl OwnTile, vectors: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the tile's memory is valid for that many vectors, and `self` proves that the machine has the instruction.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
@@ -130,7 +130,7 @@ impl super::step::Step for Avx512Bf16 {
     #[inline(always)]
     fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
         use std::mem::transmute;
-        // SAFETY: as above, and any bits are a vector of either type.
+        // SAFETY: the step is only made where the machine has the instruction, and any bits are a vector of either type.
         unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
     }
 }
@@ -143,7 +143,7 @@ unsafe fn round_rows_avx512(s: Avx512, from: (*const f32, isize), to: (*mut f32,
     const LANES: usize = Avx512::LANES;
     let (whole, rest) = (count / (2 * LANES), count % (2 * LANES));
     for row in 0..rows as isize {
-        // SAFETY: the caller's promise. A masked load touches none of the lanes that it leaves out.
+        // SAFETY: each row has `count` values and room for their pairs. A masked load touches none of the lanes that it leaves out.
         unsafe {
             let (from, to) = (from.0.offset(row * from.1), to.0.offset(row * to.1).cast::<__m512bh>());
             for vector in 0..whole {
@@ -168,7 +168,7 @@ unsafe fn round_rows_avx512(s: Avx512, from: (*const f32, isize), to: (*mut f32,
 #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
 unsafe fn interleave_avx512(s: Avx512, rows: *mut f32, stride: usize, count: usize, columns: usize) {
     let sources: [u16; 32] = std::array::from_fn(|at| (at / 2 + at % 2 * Avx512::LANES) as u16);
-    // SAFETY: the caller's promise, and any bits are a vector of any type.
+    // SAFETY: the rows are valid in whole vectors, and any bits are a vector of any type.
     unsafe {
         let sources = _mm512_loadu_si512(sources.as_ptr().cast());
         for row in (0..count).step_by(2) {
@@ -224,7 +224,7 @@ pub(super) mod emulated {
     pub unsafe fn interleave(rows: *mut f32, stride: usize, count: usize, columns: usize) {
         for row in (0..count).step_by(2) {
             for column in 0..columns.next_multiple_of(MAX_LANES) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the rows are valid for their columns, rounded up to whole vectors.
                 unsafe {
                     let value = |row| if row < count { *rows.add(row * stride + column) } else { 0.0 };
                     *rows.add(row / 2 * stride + column) =
@@ -237,7 +237,7 @@ pub(super) mod emulated {
     pub unsafe fn round_rows(from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
         for row in 0..rows as isize {
             for k in 0..count.next_multiple_of(2 * MAX_LANES) {
-                // SAFETY: the caller's promise.
+                // SAFETY: each source row has `count` values, and each target row room for whole vectors of pairs.
                 unsafe {
                     let value = if k < count { *from.0.offset(row * from.1).add(k) } else { 0.0 };
                     *to.0.offset(row * to.1).cast::<bf16>().add(k) = bf16::from_f32(value);

@@ -24,7 +24,7 @@ impl<S: Simd, const STORAGE: u8> Step for Floats<S, STORAGE> {
 
     #[inline(always)]
     unsafe fn load_b(self, row: *const u8, column: usize) -> S::F32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: a whole vector is readable there, in the panel's storage.
         unsafe {
             match STORAGE {
                 BF16 => self.0.load_bf16(row.cast::<u16>().add(column)),
@@ -79,7 +79,7 @@ pub(super) unsafe fn multiply<S: Simd>(s: S, call: &MacroKernel<'_>) {
     debug_assert!((1..=tile_vectors::<S>()).contains(&vectors));
     debug_assert!(call.panel.storage == Storage::F32 || (widens::<S>() && vectors == tile_vectors::<S>()));
     // The `const` conditions keep shapes that an instruction set never uses from being compiled for it.
-    // SAFETY: the caller's promise, and the shape matches the panel.
+    // SAFETY: all that the call describes is valid, and the shape matches the panel.
     unsafe {
         if const { tile_vectors::<S>() == 4 } {
             match (call.panel.storage, vectors) {
@@ -108,7 +108,7 @@ pub(super) unsafe fn multiply<S: Simd>(s: S, call: &MacroKernel<'_>) {
 /// As for [`super::multiply_row`].
 pub(super) unsafe fn row<S: Simd>(s: S, call: &MacroKernel<'_>, panel_stride: isize) {
     let progress = &mut Progress::new(call, panel_stride);
-    // SAFETY: the caller's promise.
+    // SAFETY: the call has one row, and as many whole panels as these vectors span.
     unsafe {
         if const { widens::<S>() } {
             match call.panel.storage {
@@ -126,7 +126,7 @@ pub(super) unsafe fn row<S: Simd>(s: S, call: &MacroKernel<'_>, panel_stride: is
 pub(super) unsafe fn fetching<S: Simd>(token: S, call: &MacroKernel<'_>, rows: &Scattered<'_>, burst_depth: usize) {
     let (count, progress) = (call.rows / MR, &mut Progress::new(call, 0));
     let step = Fetching { token, rows, burst_depth };
-    // SAFETY: the caller's promise.
+    // SAFETY: all that the call describes is valid, its panel is whole `f32`, and its rows make `count` tiles.
     unsafe {
         if const { tile_vectors::<S>() == 4 } {
             tiles::<_, MR, 4>(step, call, progress, count);

@@ -100,7 +100,7 @@ macro_rules! x86_steps {
             #[inline(always)]
             fn mul_add(self, a: $vector, b: $vector, sum: $vector) -> $vector {
                 let s = self.0;
-                // SAFETY: as above.
+                // SAFETY: the step is only made where the machine has this instruction.
                 s.with_bits(unsafe { $dpbusd(s.to_bits(sum), s.to_bits(a), s.to_bits(b)) })
             }
         }

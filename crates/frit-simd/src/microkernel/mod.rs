@@ -186,9 +186,9 @@ pub struct BatchEntry {
 /// What is done to the sums before they leave the registers: `clamp((sum + bias) + residual)`.
 #[derive(Clone, Copy, Debug)]
 pub struct Finish {
-    /// Null, or one value for each of the strip's columns.
+    /// Null, or one value for each of the call's columns.
     pub bias: *const f32,
-    /// Null, or one value for each of the strip's results, with neighboring columns next to each other.
+    /// Null, or one value for each of the call's results, with neighboring columns next to each other.
     pub residual: *const f32,
     /// The elements from one row of the residual to the next.
     pub residual_stride: isize,
@@ -200,7 +200,7 @@ impl Finish {
     /// Stores the sums as they are.
     pub const NONE: Self = Self { bias: ptr::null(), residual: ptr::null(), residual_stride: 0, clamp: None };
 
-    /// The same for a strip that starts `row` rows further down and `column` columns further right.
+    /// The same for a call that starts `row` rows further down and `column` columns further right.
     #[must_use]
     pub fn at(self, row: usize, column: usize) -> Self {
         let moved = |start: *const f32, by: isize| if start.is_null() { start } else { start.wrapping_offset(by) };
@@ -271,7 +271,7 @@ pub struct MacroKernel<'a> {
     pub rescale: Rescale,
     /// What to do to the sums.
     pub finish: Finish,
-    /// Memory to bring into the second-level cache, at an even pace over the strip's work: usually the next panel.
+    /// Memory to bring into the second-level cache, at an even pace over the call's work: usually the next panel.
     pub ahead: Region,
 }
 
@@ -287,10 +287,10 @@ impl MacroKernel<'_> {
 /// Runs a macro-kernel in `f32`. This is an ordinary call: it needs no `dispatch!` around it.
 ///
 /// # Safety
-/// Everything that `strip` describes must be readable, and its results writable. No result may overlap A,
+/// Everything that `call` describes must be readable, and its results writable. No result may overlap A,
 /// the panel, the bias or another result's residual.
 pub unsafe fn multiply(isa: Isa, call: &MacroKernel<'_>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: all that the call describes is valid, and its results are apart from what it reads.
     with_token!(isa, |s| unsafe { fma::multiply(s, call) });
 }
 
@@ -302,7 +302,7 @@ pub unsafe fn multiply(isa: Isa, call: &MacroKernel<'_>) {
 /// As for [`multiply`].
 pub(crate) unsafe fn multiply_fetching(isa: Isa, call: &MacroKernel<'_>, rows: &Scattered<'_>, burst_depth: usize) {
     let is_whole = call.rows.is_multiple_of(isa.mr()) && call.panel.columns == isa.nr();
-    // SAFETY: the caller's promise.
+    // SAFETY: all that the call describes is valid, and only whole tiles of `f32` take the prefetching loop.
     unsafe {
         match is_whole && call.panel.storage == Storage::F32 {
             true => with_token!(isa, |s| fma::fetching(s, call, rows, burst_depth.max(1))),
@@ -311,7 +311,7 @@ pub(crate) unsafe fn multiply_fetching(isa: Isa, call: &MacroKernel<'_>, rows: &
     }
 }
 
-/// Computes a strip of one row across [`Isa::row_panels`] whole panels, each `panel_stride` bytes after the last.
+/// Computes a call of one row across [`Isa::row_panels`] whole panels, each `panel_stride` bytes after the last.
 ///
 /// One row of one panel has too few independent sums to keep a core busy. The results have the same bits as those
 /// of [`multiply`].
@@ -320,6 +320,6 @@ pub(crate) unsafe fn multiply_fetching(isa: Isa, call: &MacroKernel<'_>, rows: &
 /// As for [`multiply`], for all the panels' columns.
 pub unsafe fn multiply_row(isa: Isa, call: &MacroKernel<'_>, panel_stride: isize) {
     debug_assert!(call.rows == 1 && call.panel.columns == isa.nr());
-    // SAFETY: the caller's promise.
+    // SAFETY: all that the call describes is valid for each of the panels.
     with_token!(isa, |s| unsafe { fma::row(s, call, panel_stride) });
 }

@@ -37,7 +37,7 @@ impl Progress {
 /// As for [`super::multiply`], with a whole panel, and words as `step` takes them.
 pub(super) unsafe fn whole_panel<P: Step>(step: P, call: &MacroKernel<'_>) {
     let progress = &mut Progress::new(call, 0);
-    // SAFETY: the caller's promise.
+    // SAFETY: all that the call describes is valid, and its panel has this many vectors.
     unsafe {
         if const { tile_vectors::<P::Token>() == 4 } {
             all_rows::<P, 4>(step, call, progress);
@@ -47,7 +47,7 @@ pub(super) unsafe fn whole_panel<P: Step>(step: P, call: &MacroKernel<'_>) {
     }
 }
 
-/// Covers the strip's rows with tiles.
+/// Covers the call's rows with tiles.
 ///
 /// # Safety
 /// As for [`super::multiply`], with a panel of `VECTORS` vectors for `step`.
@@ -59,7 +59,7 @@ pub(super) unsafe fn all_rows<P: Step, const VECTORS: usize>(step: P, call: &Mac
             left if left < P::MR + 4 => (left.div_ceil(2), 1),
             left => (P::MR, (left - 4) / P::MR),
         };
-        // SAFETY: the caller's promise, and these rows are the strip's.
+        // SAFETY: the panel has this many vectors, and these rows are the call's.
         unsafe {
             match height {
                 1 => tiles::<P, 1, VECTORS>(step, call, progress, count),
@@ -76,7 +76,7 @@ pub(super) unsafe fn all_rows<P: Step, const VECTORS: usize>(step: P, call: &Mac
 /// Computes the next `count` tiles of `ROWS` rows.
 ///
 /// # Safety
-/// As for [`all_rows`], and the strip must have that many rows left.
+/// As for [`all_rows`], and the call must have that many rows left.
 #[inline(always)]
 pub(super) unsafe fn tiles<P: Step, const ROWS: usize, const VECTORS: usize>(
     step: P,
@@ -88,7 +88,7 @@ pub(super) unsafe fn tiles<P: Step, const ROWS: usize, const VECTORS: usize>(
         #[inline(always)]
         move || {
             for _ in 0..count {
-                // SAFETY: the caller's promise.
+                // SAFETY: the call has these rows left, and its panel has this many vectors.
                 unsafe { tile::<P, ROWS, VECTORS>(step, call, progress) };
                 progress.row += ROWS;
             }
@@ -113,7 +113,7 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
     let residual = finish.residual.wrapping_offset(first as isize * finish.residual_stride);
     let mut sums = [[s.zero(); VECTORS]; ROWS];
 
-    // SAFETY: every access is to a row and a column of the strip, or to the padding of a panel's last vector.
+    // SAFETY: every access is to a row and a column of the call, or to the padding of a panel's last vector.
     unsafe {
         if call.accumulate {
             for r in 0..ROWS {
@@ -249,7 +249,7 @@ impl<const VECTORS: usize> Edge<VECTORS> {
     /// The row's columns must be readable.
     #[inline(always)]
     unsafe fn load<S: Simd>(self, s: S, row: *const f32, vector: usize) -> S::F32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the row's columns are readable, and a masked load touches no others.
         unsafe {
             let from = row.wrapping_add(vector * S::LANES);
             if self.is_masked::<S>(vector) { s.load_partial(from, self.0) } else { s.load(from) }
@@ -260,7 +260,7 @@ impl<const VECTORS: usize> Edge<VECTORS> {
     /// The row's columns must be writable.
     #[inline(always)]
     unsafe fn store<S: Simd>(self, s: S, row: *mut f32, vector: usize, value: S::F32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the row's columns are writable, and a masked store touches no others.
         unsafe {
             let to = row.wrapping_add(vector * S::LANES);
             if self.is_masked::<S>(vector) { s.store_partial(to, value, self.0) } else { s.store(to, value) }

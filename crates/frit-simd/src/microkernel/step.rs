@@ -42,7 +42,7 @@ pub(crate) trait Step: Copy {
     /// It must be readable.
     #[inline(always)]
     unsafe fn load_b(self, row: *const u8, column: usize) -> Vector<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a whole vector of words is readable there.
         unsafe { self.token().load(row.cast::<f32>().add(column)) }
     }
 
@@ -65,7 +65,7 @@ pub(crate) trait OwnTile: Sized {
     /// # Safety
     /// As for [`OwnTile::run`].
     unsafe fn compute(self, isa: Isa, dot: Option<Bf16Dot>, vectors: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the tile's memory is valid for that many vectors.
         unsafe {
             match dot {
                 Some(dot) => dot.compute(self, vectors),
@@ -80,11 +80,11 @@ pub(crate) trait OwnTile: Sized {
         unsafe fn enter<P: Step, const VECTORS: usize>(tile: impl OwnTile, step: P) {
             step.enter(
                 #[inline(always)]
-                // SAFETY: the caller's promise.
+                // SAFETY: the tile's memory is valid for `VECTORS` vectors.
                 move || unsafe { tile.run::<P, VECTORS>(step) },
             );
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the tile's memory is valid for `vectors` vectors, which is the number that is chosen.
         unsafe {
             if const { tile_vectors::<P::Token>() == 4 } {
                 match vectors {

@@ -70,7 +70,8 @@ impl CacheUpdate {
     }
 }
 
-impl Kernel for CacheUpdate {
+// SAFETY: each task has planes of its own, and checks their starts.
+unsafe impl Kernel for CacheUpdate {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

@@ -50,7 +50,7 @@ impl Gather {
         let ahead = if bytes > LINE_BYTES { LONG_AHEAD } else { SHORT_AHEAD };
         let prefetched = if is_far { rows.saturating_sub(ahead) } else { 0 };
         let source = |row| {
-            // SAFETY: the caller vouches for each row's index.
+            // SAFETY: there is a readable index for each row.
             let position = unsafe { reader.read(indices.at(row, 0)) }?;
             Ok(table.at(row, 0).wrapping_offset(position as isize * stride))
         };
@@ -69,7 +69,7 @@ impl Gather {
     /// Copies contiguous rows of `bytes`: exactly `N`, or up to twice as many as two moves that overlap.
     #[inline(never)]
     unsafe fn copy_short<const N: usize>(&self, planes: [Plane; 3], rows: usize, bytes: usize) -> Result<(), Fault> {
-        // SAFETY: the caller vouches for the rows, and each move lies within one.
+        // SAFETY: both sides have these rows, and each move lies within one.
         unsafe {
             if bytes == N {
                 return self.for_each_pick(planes, rows, N, |from, to| to.copy_from_nonoverlapping(from, N));
@@ -85,7 +85,7 @@ impl Gather {
     unsafe fn copy_rows(&self, planes: [Plane; 3], rows: usize, columns: usize) -> Result<(), Fault> {
         let ([table, _, output], size) = (planes, self.picks.size);
         let is_contiguous = columns == 1 || [table.column, output.column] == [size as isize; 2];
-        // SAFETY: the caller vouches for the rows.
+        // SAFETY: both sides have these rows.
         unsafe {
             match columns * size {
                 bytes @ 1 => self.copy_short::<1>(planes, rows, bytes),
@@ -103,7 +103,8 @@ impl Gather {
     }
 }
 
-impl Kernel for Gather {
+// SAFETY: each task has its own part of the output, and checks its indices.
+unsafe impl Kernel for Gather {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }
@@ -118,7 +119,7 @@ impl Kernel for Gather {
         for (plane, row, rows) in runs(rows, picks.rows.len) {
             let planes =
                 picks.planes([0, 1, 2].map(|at| task.operands[at]), plane).map(|at| at.shifted(row, columns.start));
-            // SAFETY: the caller vouches for the operands, and no other task has this part of the output.
+            // SAFETY: the operands have this kernel's layouts, and no other task has this part of the output.
             unsafe {
                 if picks.picks_rows() {
                     self.copy_rows(planes, rows, columns.len())?;

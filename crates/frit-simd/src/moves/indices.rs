@@ -21,7 +21,7 @@ impl IndexReader {
     /// The position that the index at `from` stands for.
     #[inline(always)]
     pub unsafe fn read(self, from: *const u8) -> Result<usize, Fault> {
-        // SAFETY: the caller vouches for an index of this type.
+        // SAFETY: an index of this type is readable there.
         let index = unsafe {
             if self.wide { from.cast::<i64>().read_unaligned() } else { from.cast::<i32>().read_unaligned().into() }
         };
@@ -127,7 +127,8 @@ impl CheckIndices {
     }
 }
 
-impl Kernel for CheckIndices {
+// SAFETY: each task has indices of its own.
+unsafe impl Kernel for CheckIndices {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }
@@ -165,7 +166,8 @@ impl Iota {
     }
 }
 
-impl Kernel for Iota {
+// SAFETY: each task has positions of its own.
+unsafe impl Kernel for Iota {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

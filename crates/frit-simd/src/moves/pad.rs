@@ -108,7 +108,8 @@ impl Pad {
     }
 }
 
-impl Kernel for Pad {
+// SAFETY: each task has rows of its own.
+unsafe impl Kernel for Pad {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

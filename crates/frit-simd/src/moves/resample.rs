@@ -55,7 +55,7 @@ impl Resample {
     #[inline(always)]
     unsafe fn tap(&self, planes: &[Plane; 4], row: usize, column: usize, tap: usize) -> Result<(isize, f32), Fault> {
         let at = |operand: usize| planes[operand].at(row, column).wrapping_offset(tap as isize * self.steps[operand]);
-        // SAFETY: the caller vouches for the sum's indices and weights.
+        // SAFETY: the sum has an index and a weight for each tap.
         unsafe { Ok((self.reader.read(at(1))? as isize * self.steps[0], at(2).cast::<f32>().read_unaligned())) }
     }
 
@@ -114,7 +114,8 @@ impl Resample {
     }
 }
 
-impl Kernel for Resample {
+// SAFETY: each task has rows of its own, and checks its indices.
+unsafe impl Kernel for Resample {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }
@@ -130,7 +131,7 @@ impl Kernel for Resample {
                 let start = task.operands[at].wrapping_offset(offsets[at]);
                 Plane { start, row: self.rows.strides[at], column: self.columns.strides[at] }.shifted(row, 0)
             });
-            // SAFETY: the caller vouches for the operands, and no other task has these rows.
+            // SAFETY: the operands have this kernel's layouts, and no other task has these rows.
             unsafe {
                 match self.in_vectors() {
                     true => dispatch!(self.isa, |s| self.sum_rows(s, &planes, rows))?,

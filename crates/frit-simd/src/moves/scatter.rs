@@ -66,7 +66,7 @@ struct Update {
 impl Update {
     /// Joins a row of updates to a row of the table.
     unsafe fn join_row(&self, place: Plane, update: Plane, columns: usize) -> Result<(), Fault> {
-        // SAFETY: the caller vouches for both rows.
+        // SAFETY: both rows have these elements.
         unsafe {
             let Some((_, program)) = &self.join else {
                 plane::copy(self.isa, self.picks.size, update, place, 1, columns);
@@ -89,7 +89,7 @@ impl Update {
         let Picks { reader, stride, .. } = self.picks;
         for row in 0..self.picks.rows.len {
             for column in 0..self.picks.columns.len {
-                // SAFETY: the caller vouches for the indices.
+                // SAFETY: there is a readable index for each update.
                 let position = unsafe { reader.read(indices.at(row, column))? };
                 join(table.at(row, column).wrapping_offset(position as isize * stride), updates.at(row, column))?;
             }
@@ -98,7 +98,7 @@ impl Update {
     }
 
     unsafe fn join_values<T>(&self, planes: [Plane; 3], join: impl Fn(T, T) -> T) -> Result<(), Fault> {
-        // SAFETY: the caller vouches for the planes, and each position is checked.
+        // SAFETY: the planes have these rows and columns, and each position is checked.
         unsafe {
             self.join_each(planes, |place, update| {
                 place
@@ -111,7 +111,7 @@ impl Update {
 
     unsafe fn join_plane(&self, planes: [Plane; 3], owned: Range<usize>) -> Result<(), Fault> {
         let (picks, [table, indices, updates]) = (&self.picks, planes);
-        // SAFETY: the caller vouches for the planes, and each position is checked.
+        // SAFETY: the planes have these rows and columns, and each position is checked.
         unsafe {
             match (&self.join, self.dtype) {
                 _ if picks.picks_rows() && picks.columns.len >= 16 => (0..picks.rows.len).try_for_each(|row| {
@@ -133,7 +133,8 @@ impl Update {
     }
 }
 
-impl Kernel for Update {
+// SAFETY: each task has positions of its own, and checks its indices.
+unsafe impl Kernel for Update {
     fn tasks(&self, _: usize) -> usize {
         self.owners.tasks
     }
@@ -145,7 +146,7 @@ impl Kernel for Update {
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         for (plane, ..) in runs(0..self.picks.row_count(), self.picks.rows.len) {
             let planes = self.picks.planes([0, 1, 2].map(|at| task.operands[at]), plane);
-            // SAFETY: the caller vouches for the operands, and no other task has these positions.
+            // SAFETY: the operands have this kernel's layouts, and no other task has these positions.
             unsafe { self.join_plane(planes, self.owners.range(task.index))? };
         }
         Ok(())

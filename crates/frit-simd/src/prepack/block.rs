@@ -38,7 +38,7 @@ impl MatrixBlock {
     /// # Safety
     /// The block must be readable, and the padded rows writable.
     pub unsafe fn copy_to(&self, isa: Isa, to: *mut f32, stride: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is readable, and its padded rows are writable in their own order.
         unsafe { self.scatter_to(isa, to, stride, None) }
     }
 
@@ -50,7 +50,7 @@ impl MatrixBlock {
         if self.storage == Storage::F32 && self.column_stride == 1 && self.columns.is_multiple_of(isa.lanes()) {
             return Panel::of_f32(self.start.cast(), self.row_stride, self.columns);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is readable, and `copy` has room for its rows at a panel's width.
         unsafe { self.copy_to(isa, copy, isa.nr()) };
         Panel::of_f32(copy, isa.nr() as isize, self.columns)
     }
@@ -61,7 +61,7 @@ impl MatrixBlock {
     /// As there, and `places` must have an entry for each row.
     pub(super) unsafe fn scatter_to(&self, isa: Isa, to: *mut f32, stride: usize, places: Option<&[usize]>) {
         let to = Destination { start: to, stride, places };
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is readable, its padded rows are writable, and any places name one for each row.
         unsafe {
             // Each loop is a function of its own, which leaves it registers for its addresses.
             if self.column_stride != 1 && self.row_stride == 1 {
@@ -140,7 +140,7 @@ impl MatrixBlock {
     /// The elements must be readable, and no more than a vector holds.
     #[inline(always)]
     unsafe fn load_some<S: Simd>(&self, s: S, from: *const u8, stride: isize, count: usize) -> S::F32 {
-        // SAFETY: the caller's promise, and each array holds any vector.
+        // SAFETY: these elements lie in the block, and each array holds any vector.
         unsafe {
             if stride == 1 && count == S::LANES {
                 load_whole(s, self.storage, from)
@@ -173,7 +173,7 @@ impl Destination<'_> {
 /// A vector's worth of elements must be readable.
 #[inline(always)]
 unsafe fn load_whole<S: Simd>(s: S, storage: Storage, from: *const u8) -> S::F32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: a vector's worth of elements is readable, in this storage.
     unsafe {
         match storage {
             Storage::F32 => s.load(from.cast()),
@@ -189,7 +189,7 @@ unsafe fn load_whole<S: Simd>(s: S, storage: Storage, from: *const u8) -> S::F32
 unsafe fn gather<T: Copy + Default>(from: *const T, stride: isize, count: usize) -> [T; MAX_LANES] {
     let mut lanes = [T::default(); MAX_LANES];
     for (i, lane) in lanes[..count].iter_mut().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `count` elements are readable at this stride.
         *lane = unsafe { from.offset(i as isize * stride).read_unaligned() };
     }
     lanes
@@ -204,7 +204,7 @@ pub(super) unsafe fn narrow(isa: Isa, values: &[f32], storage: Storage, to: *mut
     unsafe fn all<S: Simd>(s: S, values: &[f32], storage: Storage, to: *mut u16) -> bool {
         let mut exact = s.first_lanes(S::LANES);
         for (index, vector) in values.chunks_exact(S::LANES).enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: `to` has room for a 16-bit number for each value.
             unsafe {
                 let (value, to) = (s.load(vector.as_ptr()), to.add(index * S::LANES));
                 if storage == Storage::Bf16 {
@@ -217,7 +217,7 @@ pub(super) unsafe fn narrow(isa: Isa, values: &[f32], storage: Storage, to: *mut
         }
         s.all(exact)
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `to` has room for a 16-bit number for each value.
     dispatch!(isa, |s| unsafe { all(s, values, storage, to) })
 }
 
@@ -238,7 +238,7 @@ pub(super) unsafe fn round_to_bf16(isa: Isa, values: &[f32], width: usize, paire
     unsafe fn all<S: Simd>(s: S, values: &[f32], width: usize, paired: bool, to: *mut u16) {
         for row in (0..values.len()).step_by(if paired { 2 * width } else { width }) {
             for column in (0..width).step_by(S::LANES) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the values are whole vectors, in pairs of rows if need be, and `to` has room for them in 16 bits.
                 unsafe {
                     let first = nearest(s, s.load(values.as_ptr().add(row + column)));
                     if !paired {
@@ -252,6 +252,6 @@ pub(super) unsafe fn round_to_bf16(isa: Isa, values: &[f32], width: usize, paire
             }
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `to` has room for a 16-bit number for each value, and paired rows are even in number.
     dispatch!(isa, |s| unsafe { all(s, values, width, paired, to) });
 }

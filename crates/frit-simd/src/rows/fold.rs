@@ -73,7 +73,7 @@ pub(super) use with_total;
 /// Combines `count` values of each row of `block` into that row's total.
 pub(super) unsafe fn fold_rows<T: Total>(kind: Reduction, block: Plane, count: usize, totals: &mut [T]) {
     for (row, total) in totals.iter_mut().enumerate() {
-        // SAFETY: the caller vouches for the block.
+        // SAFETY: the block has these rows and columns.
         let value = |column| unsafe { block.at(row, column).cast::<T>().read_unaligned() };
         *total = (0..count).fold(*total, |total, column| total.combine(kind, value(column)));
     }
@@ -81,7 +81,7 @@ pub(super) unsafe fn fold_rows<T: Total>(kind: Reduction, block: Plane, count: u
 
 /// [`fold_rows`] for sums and extremes of `f32`, where either the rows or the columns are contiguous.
 pub(super) unsafe fn fold_f32_rows(isa: Isa, kind: Reduction, block: Plane, count: usize, totals: &mut [f64]) {
-    // SAFETY: the caller vouches for the block.
+    // SAFETY: the block has these rows and columns.
     unsafe {
         match kind {
             Reduction::Max => dispatch!(isa, |s| fold_vectors(s, Reduction::Max, block, count, totals)),
@@ -135,7 +135,7 @@ unsafe fn fold_columns<S: Simd, const N: usize>(s: S, kind: Reduction, block: Pl
         s,
         len,
         #[inline(always)]
-        // SAFETY: the caller vouches for the columns and the partial results.
+        // SAFETY: the columns are readable, and there is a writable partial result for each.
         |at, lanes| unsafe {
             let mut value = load(s, block.at(at, 0).cast(), lanes);
             for column in 1..N {
@@ -222,13 +222,13 @@ pub(super) fn for_each_vector<S: Simd>(_: S, len: usize, vector: impl Fn(usize, 
 /// Reads `lanes` values. Where that is known to be a whole vector, the test costs nothing.
 #[inline(always)]
 pub(crate) unsafe fn load<S: Simd>(s: S, from: *const f32, lanes: usize) -> S::F32 {
-    // SAFETY: the caller vouches for `lanes` values.
+    // SAFETY: `lanes` values are readable.
     unsafe { if lanes == S::LANES { s.load(from) } else { s.load_partial(from, lanes) } }
 }
 
 /// Writes `lanes` values.
 #[inline(always)]
 pub(crate) unsafe fn store<S: Simd>(s: S, to: *mut f32, value: S::F32, lanes: usize) {
-    // SAFETY: the caller vouches for `lanes` values.
+    // SAFETY: `lanes` values are writable.
     unsafe { if lanes == S::LANES { s.store(to, value) } else { s.store_partial(to, value, lanes) } }
 }

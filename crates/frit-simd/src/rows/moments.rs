@@ -99,7 +99,8 @@ unsafe fn read(dtype: DType, from: *const u8) -> f64 {
     }
 }
 
-impl Kernel for Refine {
+// SAFETY: each task has groups of its own.
+unsafe impl Kernel for Refine {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

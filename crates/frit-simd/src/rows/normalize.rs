@@ -141,7 +141,8 @@ struct NormalizeRows {
     split: Split,
 }
 
-impl Kernel for NormalizeRows {
+// SAFETY: each task has rows of its own.
+unsafe impl Kernel for NormalizeRows {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

@@ -109,7 +109,8 @@ impl Rank {
     }
 }
 
-impl Kernel for Rank {
+// SAFETY: each task has lines of its own.
+unsafe impl Kernel for Rank {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

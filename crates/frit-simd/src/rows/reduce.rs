@@ -190,7 +190,7 @@ impl Reduce {
     unsafe fn run_with<T: Total>(&self, task: Task<'_>) -> Result<(), Fault> {
         let part_totals = |unit: usize| task.shared.wrapping_add(unit * self.totals_bytes()).cast::<T>();
         for unit in self.splits[task.phase].range(task.index) {
-            // SAFETY: the caller vouches for the operands. The scratch memory starts with room for a group's totals,
+            // SAFETY: the operands have this kernel's layouts. The scratch memory starts with room for a group's totals,
             // and the shared memory holds those of every part.
             unsafe {
                 let totals = std::slice::from_raw_parts_mut(task.scratch.cast::<T>(), self.group);
@@ -222,7 +222,8 @@ impl Reduce {
     }
 }
 
-impl Kernel for Reduce {
+// SAFETY: each task has groups, or partial totals, of its own.
+unsafe impl Kernel for Reduce {
     fn phases(&self) -> usize {
         if self.parts > 1 { 2 } else { 1 }
     }
@@ -244,7 +245,7 @@ impl Kernel for Reduce {
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operands have the layouts that this was built from, and the scratch memory the size that it asked for.
         with_total!(self.total, |T| unsafe { self.run_with::<T>(task) })
     }
 }

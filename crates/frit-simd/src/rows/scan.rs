@@ -72,7 +72,8 @@ impl Scan {
     }
 }
 
-impl Kernel for Scan {
+// SAFETY: each task has lines of its own.
+unsafe impl Kernel for Scan {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }
@@ -86,7 +87,7 @@ impl Kernel for Scan {
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operands have the layouts that this was built from, and no other task has these lines.
         with_total!(self.total, |T| unsafe { self.run_with::<T>(task) })
     }
 }

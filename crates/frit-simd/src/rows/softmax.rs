@@ -71,7 +71,8 @@ struct SoftmaxRows {
     split: Split,
 }
 
-impl Kernel for SoftmaxRows {
+// SAFETY: each task has rows of its own.
+unsafe impl Kernel for SoftmaxRows {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }

@@ -27,7 +27,8 @@ fn opaque(mut value: __m256) -> __m256 {
     value
 }
 
-impl Simd for Avx2 {
+// SAFETY: only `detect` makes the token, and its vectors have `LANES` lanes.
+unsafe impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
     const LANES: usize = 8;
     const REGISTERS: usize = 16;

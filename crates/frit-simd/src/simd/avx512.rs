@@ -27,7 +27,8 @@ fn opaque(mut value: __m512) -> __m512 {
     value
 }
 
-impl Simd for Avx512 {
+// SAFETY: only `detect` makes the token, and its vectors have `LANES` lanes.
+unsafe impl Simd for Avx512 {
     const NAME: &'static str = "avx512";
     const LANES: usize = 16;
     const REGISTERS: usize = 32;

@@ -44,13 +44,14 @@ macro_rules! accesses {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(never)]
         unsafe fn $name(self, $($argument: $type),*) $(-> $result)? {
-            // SAFETY: the caller vouches for the memory.
+            // SAFETY: a whole vector is valid there.
             unsafe { $body }
         }
     )*};
 }
 
-impl Simd for Emulated {
+// SAFETY: plain Rust runs on any machine, and its vectors have `LANES` lanes.
+unsafe impl Simd for Emulated {
     const NAME: &'static str = "emulated";
     const LANES: usize = MAX_LANES;
     const REGISTERS: usize = 32;

@@ -52,7 +52,11 @@ pub const MAX_LANES: usize = 16;
 /// or [`Simd::enter`]. Otherwise it is still right, but every operation becomes a call.
 ///
 /// No load or store needs an aligned address, not even to the size of an element.
-pub trait Simd: Copy + Send + Sync + 'static {
+///
+/// # Safety
+/// A value of the type may exist only on a machine that has its instructions. Kernels size their loads and stores by
+/// [`Simd::LANES`], so one must touch exactly that many lanes, or as many as it is told.
+pub unsafe trait Simd: Copy + Send + Sync + 'static {
     /// The name that `FRIT_ISA` knows this instruction set by.
     const NAME: &'static str;
     /// The number of 32-bit lanes in a vector.
@@ -82,7 +86,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Self::F32 {
         let mut lanes = [0.0f32; MAX_LANES];
-        // SAFETY: the caller vouches for `count` values, and `lanes` holds any vector.
+        // SAFETY: `count` values are readable, and `lanes` holds any vector.
         unsafe {
             from.cast::<u8>().copy_to_nonoverlapping(lanes.as_mut_ptr().cast(), count * size_of::<f32>());
             self.load(lanes.as_ptr())
@@ -110,7 +114,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, value: Self::F32, count: usize) {
         let lanes = self.to_array(value);
-        // SAFETY: the caller vouches for `count` values, and `lanes` holds any vector.
+        // SAFETY: `count` values are writable, and `lanes` holds any vector.
         unsafe { to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), count * size_of::<f32>()) }
     }
     /// Writes a vector as f16 values, rounded to nearest.

@@ -15,7 +15,8 @@ impl Neon {
     }
 }
 
-impl Simd for Neon {
+// SAFETY: only `detect` makes the token, and its vectors have `LANES` lanes.
+unsafe impl Simd for Neon {
     const NAME: &'static str = "neon";
     const LANES: usize = 4;
     const REGISTERS: usize = 32;

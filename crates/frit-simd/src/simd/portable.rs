@@ -26,7 +26,8 @@ macro_rules! lanewise {
     )*};
 }
 
-impl Simd for Portable {
+// SAFETY: plain Rust runs on any machine, and its vectors have `LANES` lanes.
+unsafe impl Simd for Portable {
     const NAME: &'static str = "portable";
     const LANES: usize = 4;
     const REGISTERS: usize = 16;

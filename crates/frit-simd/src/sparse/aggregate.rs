@@ -89,7 +89,7 @@ impl<'a> Walk<'a> {
     /// [`Messages::scratch_bytes`], and its shared memory with [`Rows::shared_bytes`]. The walk's methods are for that
     /// task's phase and index.
     pub unsafe fn new(rows: &'a Rows, inputs: &'a [*mut u8], task: &Task<'_>) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the message's inputs follow the offsets, and the scratch memory starts with room for a window.
         let window = unsafe { Window::new(&rows.messages, &inputs[1..], task.scratch) };
         let pending = [Segment { out: std::ptr::null_mut(), start: 0, end: 0, resumes: false, divisor: 1.0 }; BATCH];
         Self { rows, offsets: inputs[0], window, piece_results: task.shared.cast(), end: 0, pending, pending_count: 0 }
@@ -257,7 +257,8 @@ impl Aggregate {
     }
 }
 
-impl Kernel for Aggregate {
+// SAFETY: each task has rows or pieces of its own, and checks its offsets and indices.
+unsafe impl Kernel for Aggregate {
     fn phases(&self) -> usize {
         2
     }
@@ -281,7 +282,7 @@ impl Kernel for Aggregate {
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         let (inputs, rest) = task.operands.split_at(1 + self.rows.messages.input_count);
         let (operands, out) = rest.split_at(rest.len() - 1);
-        // SAFETY: the caller vouches for the operands and the memory, and no other task has these rows.
+        // SAFETY: the operands have this kernel's layouts, the memory has its sizes, and no other task has these rows.
         unsafe {
             let mut walk = Walk::new(&self.rows, inputs, &task);
             if task.phase == 0 {

@@ -42,7 +42,7 @@ struct Pass {
 /// The terms must list the segments' messages, and each segment's results be writable.
 pub(super) unsafe fn fold(messages: &Messages, kind: Reduction, terms: Terms, segments: &[Segment]) {
     let sign = if kind == Reduction::Min { -1.0 } else { 1.0 };
-    // SAFETY: the caller's promise.
+    // SAFETY: the terms list the segments' messages, and each segment's results are writable.
     unsafe {
         match kind {
             Reduction::Max | Reduction::Min => {
@@ -76,7 +76,7 @@ unsafe fn passes<S: Simd, const EXTREME: bool>(
                 let segment = Segment { out: segment.out.wrapping_add(group * columns + column), ..*segment };
                 let value_offset = value_offset + (column * size_of::<f32>()) as isize;
                 let at = Pass { segment, terms, value_offset, factor_offset, columns: length, ahead, sign };
-                // SAFETY: the caller's promise, and the columns lie within a group.
+                // SAFETY: the messages are readable and the results writable, and the columns lie within a group.
                 unsafe {
                     match length.div_ceil(S::LANES) {
                         _ if length < S::LANES => pass::<S, EXTREME, 1, true>(s, at),
@@ -102,7 +102,7 @@ unsafe fn pass<S: Simd, const EXTREME: bool, const VECTORS: usize, const PARTIAL
     for (vector, start) in starts.iter_mut().enumerate().skip(1) {
         *start = if vector + 2 < VECTORS { vector * S::LANES } else { (vector * S::LANES).min(columns - S::LANES) };
     }
-    // SAFETY: the caller vouches for the columns of each message and of the results, and every vector lies within them.
+    // SAFETY: each message and the results have these columns, and every vector lies within them.
     unsafe {
         let mut totals = [s.splat(if EXTREME { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
         if segment.resumes {
@@ -147,6 +147,6 @@ unsafe fn pass<S: Simd, const EXTREME: bool, const VECTORS: usize, const PARTIAL
 
 #[inline(always)]
 unsafe fn load<S: Simd, const PARTIAL: bool>(s: S, from: *const f32, columns: usize) -> S::F32 {
-    // SAFETY: the caller vouches for a whole vector, or for the columns of a partial one.
+    // SAFETY: a whole vector is readable, or the columns of a partial one.
     unsafe { if PARTIAL { s.load_partial(from, columns) } else { s.load(from) } }
 }

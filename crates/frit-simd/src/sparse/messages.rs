@@ -293,7 +293,7 @@ impl<'a> Window<'a> {
                         // SAFETY: the block lies within the window, and a stage holds any block.
                         unsafe { self.block(position, first..first + rows, offset, length, stage(position)) }
                     };
-                    // SAFETY: as above.
+                    // SAFETY: the operands' lists are those of the window's entries, and the window has room for their messages.
                     unsafe { program.run(plane, out.shifted(first, group * columns + column), rows, length)? };
                 }
             }
@@ -314,7 +314,7 @@ impl<'a> Window<'a> {
         stage: *mut u8,
     ) -> Plane {
         let Operand { indices, row_stride, column_stride, size, .. } = self.messages.operands[position];
-        // SAFETY: the caller's promise, and the list runs ahead of the window.
+        // SAFETY: the list is that of the window's entries, and runs ahead of it.
         unsafe {
             let address = |row: usize| self.list(position).add(row).read().wrapping_offset(offset).cast_mut();
             let source = |row: usize| Plane { start: address(row), row: row_stride, column: column_stride };

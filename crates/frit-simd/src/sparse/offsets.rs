@@ -24,7 +24,7 @@ impl Offsets {
     /// `start` must point at the offsets, and `position` be at most the number of rows.
     #[inline(always)]
     unsafe fn raw(self, start: *const u8, position: usize) -> i64 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `start` points at the offsets, of which there is one more than rows.
         unsafe {
             match self.wide {
                 true => start.cast::<i64>().add(position).read_unaligned(),
@@ -39,7 +39,7 @@ impl Offsets {
     /// As for [`Offsets::raw`].
     #[inline(always)]
     pub unsafe fn get(self, start: *const u8, position: usize) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: `start` points at the offsets, and the position is at most the number of rows.
         (unsafe { self.raw(start, position) } as u64).min(self.entries as u64) as usize
     }
 
@@ -48,7 +48,7 @@ impl Offsets {
     /// # Safety
     /// As for [`Offsets::raw`], with each position.
     pub unsafe fn check(self, start: *const u8, positions: Range<usize>) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `start` points at the offsets, and each position is at most the number of rows.
         let read = |position| unsafe { self.raw(start, position) };
         let entries = self.entries as i64;
         for position in positions {
@@ -95,7 +95,8 @@ impl EntryRows {
     }
 }
 
-impl Kernel for EntryRows {
+// SAFETY: each task has entries of its own, and checks its offsets.
+unsafe impl Kernel for EntryRows {
     fn phases(&self) -> usize {
         2
     }
@@ -110,7 +111,7 @@ impl Kernel for EntryRows {
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         let (offsets, start, out) = (self.offsets, task.operands[0], task.operands[1].cast::<i64>());
-        // SAFETY: the caller vouches for the operands, and each task writes its own entries.
+        // SAFETY: the operands have this kernel's layouts, and each task writes its own entries.
         unsafe {
             if task.phase == 0 {
                 return offsets.check(start, self.checks.range(task.index));

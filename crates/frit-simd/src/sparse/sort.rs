@@ -35,7 +35,8 @@ impl SortEdges {
     }
 }
 
-impl Kernel for SortEdges {
+// SAFETY: each task has counters or rows of its own, and checks its targets.
+unsafe impl Kernel for SortEdges {
     fn phases(&self) -> usize {
         4
     }
@@ -62,7 +63,7 @@ impl Kernel for SortEdges {
         // The shared memory holds each run's counters, then each band's number of edges.
         let counters = |run: usize| task.shared.cast::<usize>().wrapping_add(run * rows);
         let totals = counters(runs);
-        // SAFETY: the caller vouches for the operands. In each phase a task has either one run's counters or one band of
+        // SAFETY: the operands have this kernel's layouts. In each phase a task has either one run's counters or one band of
         // all of them. A target is checked before it indexes anything, and a place before it is written.
         unsafe {
             let target = |edge: usize| self.reader.read(task.operands[0].offset(edge as isize * self.stride));

@@ -144,7 +144,7 @@ impl AggregateMatMul {
                 out.wrapping_add(column),
                 stride,
             );
-            // SAFETY: the caller's promise.
+            // SAFETY: the block's rows are readable, the panel is one of the weights', and those rows of the output are the task's.
             unsafe {
                 microkernel::multiply_fetching(
                     self.isa,
@@ -154,7 +154,7 @@ impl AggregateMatMul {
                 )
             };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: this task has just written these rows of the output.
         unsafe { epilogue.apply_tail(operands, Block { values: out, stride, columns: self.columns, ..left }) };
     }
 }
@@ -177,7 +177,8 @@ impl Beside {
     }
 }
 
-impl Kernel for AggregateMatMul {
+// SAFETY: each task has rows of its own, and checks its offsets and indices.
+unsafe impl Kernel for AggregateMatMul {
     fn phases(&self) -> usize {
         2
     }
@@ -207,7 +208,7 @@ impl Kernel for AggregateMatMul {
         let (beside, rest) = rest.split_at(usize::from(factor.beside.is_some()));
         let beside = beside.first().zip(factor.beside.as_ref()).map(|(&start, layout)| Beside::new(start, layout));
         let (operands, out) = rest.split_at(rest.len() - 1);
-        // SAFETY: the caller vouches for the operands and the memory, and no other task has these rows.
+        // SAFETY: the operands have this kernel's layouts, the memory has its sizes, and no other task has these rows.
         unsafe {
             let mut walk = Walk::new(rows, inputs, &task);
             if task.phase == 0 {

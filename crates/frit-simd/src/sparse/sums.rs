@@ -25,7 +25,8 @@ impl MessageSums {
     }
 }
 
-impl Kernel for MessageSums {
+// SAFETY: each task has entries of its own, and checks its indices.
+unsafe impl Kernel for MessageSums {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }
@@ -40,7 +41,7 @@ impl Kernel for MessageSums {
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         let (messages, mut entries) = (&self.messages, self.split.range(task.index));
-        // SAFETY: the caller vouches for the operands and the scratch memory, and no other task has these entries.
+        // SAFETY: the operands have this kernel's layouts, the scratch memory has its size, and no other task has these entries.
         unsafe {
             let mut window = Window::new(messages, task.operands, task.scratch);
             while !entries.is_empty() {
@@ -64,7 +65,7 @@ unsafe fn sum_each<S: Simd>(s: S, messages: &Messages, terms: Terms, count: usiz
     for at in 0..count {
         for group in 0..groups {
             let (value_offset, factor_offset) = messages.group_offsets(&terms, group);
-            // SAFETY: the caller's promise. The lists run ahead of the messages, and each load lies within a group.
+            // SAFETY: the window's entries are the task's. The lists run ahead of the messages, and each load lies within a group.
             unsafe {
                 let address = |list: *const *const u8, at: usize, offset| {
                     list.add(at).read().wrapping_offset(offset).cast::<f32>()

@@ -113,10 +113,11 @@ fn state_stays_on_the_device_and_survives_a_failed_run() {
 fn a_decode_loop_has_one_binding_and_one_recording_for_each_capacity() {
     let (gpus, _turn) = crate::kernels::gpus();
     for device in gpus.iter().map(Gpu::device) {
-        for name in decoders::PADDED {
+        for name in decoders::PADDED.into_iter().chain(["concat_with_weights"]) {
             decoders::check_against_the_reference(name, device, &Profile::default());
+        }
+        for name in ["concat", "grouped_query"] {
             assert_eq!(decoders::count_bindings(name, device), [decoders::capacities(name); 2], "{name} on {device}");
         }
-        decoders::check_against_the_reference("concat_with_weights", device, &Profile::default());
     }
 }

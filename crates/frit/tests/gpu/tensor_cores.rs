@@ -85,7 +85,7 @@ fn convolve(precision: Precision) {
         let product = case.graph.apply(op, &[x, w]).unwrap();
         finish(&mut case, product);
     }
-    assert_ran(&case.check_on_tensor_cores(|_| ()), "unfolding");
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "im2col");
 }
 
 #[test]

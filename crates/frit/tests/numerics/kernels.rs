@@ -27,7 +27,7 @@ fn check_conv(trigger: &'static str, build: fn(&mut Case) -> Result<Value>) {
 
 #[test]
 fn direct_convolutions() {
-    check_conv("direct", |c| conv(c, [7, 5, 19], 1));
+    check_conv("indirect", |c| conv(c, [7, 5, 19], 1));
     check_conv("depthwise", |c| conv(c, [9, 20, 20], 20));
     check_conv("groups=4", |c| conv(c, [6, 16, 16], 4));
     check_conv("conv", |c| conv(c, [6, 24, 1], 1));
@@ -38,14 +38,12 @@ fn direct_convolutions() {
 }
 
 #[test]
-#[ignore = "Winograd spreads an outlier over its tile"]
 fn winograd_over_an_image() {
     let family = Family::new("Winograd F(4x4, 3x3)", |c| conv(c, [15, 32, 32], 1));
     family.on_gpu("conv").rounding_sums_by(WINOGRAD_SUM).large().with(&[Counts]).check();
 }
 
 #[test]
-#[ignore = "Winograd spreads an outlier over its tile"]
 fn winograd_along_a_causal_line() {
     let build = |c: &mut Case| c.input(&[1, 160, 32]).and_then(|x| c.conv(x, &[32, 7, 32], padded(&[(6, 0)]), 1));
     Family::new("Winograd", build).on_gpu("conv").rounding_sums_by(WINOGRAD_SUM).large().with(&[Differences]).check();

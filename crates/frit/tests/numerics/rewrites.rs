@@ -46,7 +46,6 @@ fn merged_biases() {
 }
 
 #[test]
-#[ignore = "shader compilers fold a product with zero"]
 fn constants_multiplied_ahead() {
     let on_right = |c: &mut Case| {
         let mut y = c.input(&[50, 16]).and_then(|x| c.linear(x, 31))?;

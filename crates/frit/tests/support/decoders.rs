@@ -68,7 +68,8 @@ pub fn check_against_the_reference(name: &str, device: Device, profile: &Profile
     for (step, (count, padding)) in steps.into_iter().enumerate() {
         let context = format!("{name} on {device}, step {step}");
         let [found, expected] = pair.each_mut().map(|decoder| {
-            let inputs = decoder.next(count, padding);
+            // That model writes from the last token back, so it takes no padding.
+            let inputs = decoder.next(count, if name == "tensor_scatter" { 0 } else { padding });
             if step % 4 == 2 {
                 let (before, mut wrong) = (decoder.state(), inputs.clone());
                 wrong[0].1 = Tensor::new(&[2, 1], vec![3i64, 11]).unwrap();

@@ -17,7 +17,7 @@ pub struct Feed<'a, 'k> {
     cx: &'a Context<'k>,
     factor: &'a Factor,
     operand: Operand<'a, 'k>,
-    pub ring: Swizzled<'k>,
+    pub buffer: Swizzled<'k>,
     /// The lines of a tile.
     pub lines: usize,
 }
@@ -25,9 +25,9 @@ pub struct Feed<'a, 'k> {
 impl<'a, 'k> Feed<'a, 'k> {
     pub fn new(cx: &'a Context<'k>, factor: &'a Factor, dtype: DType, lines: usize, stages: usize) -> Self {
         let (axis, lanes) = factor.run(true, if factor.runs_along_depth() { 16 / dtype.size() } else { 1 });
-        let (operand, ring) =
+        let (operand, buffer) =
             (cx.operand_along(&factor.view, axis, lanes), cx.k.swizzled(dtype, stages * lines, LINE_BYTES));
-        Self { cx, factor, operand, ring, lines }
+        Self { cx, factor, operand, buffer, lines }
     }
 
     /// Starts filling a stage with the tile at `start`, of a factor of this `depth`. What lies beyond that is zero.
@@ -40,7 +40,7 @@ impl<'a, 'k> Feed<'a, 'k> {
         depth: &Dim,
         source: impl Fn(Value<'k>) -> Value<'k>,
     ) {
-        let (cx, k, target, memory) = (self.cx, self.cx.k, self.ring.memory, self.operand.memory);
+        let (cx, k, target, memory) = (self.cx, self.cx.k, self.buffer.memory, self.operand.memory);
         let locate = |line, at: Value<'k>| {
             let (offset, is_real) = self.factor.locate(cx, &self.operand, [batch, source(line), at]);
             (offset, is_real & cx.is_inside(at, depth, CHUNKS * target.lanes()))
@@ -51,10 +51,10 @@ impl<'a, 'k> Feed<'a, 'k> {
             // Neighboring threads read neighbors in memory.
             let (line, chunk, index) = if self.factor.runs_along_depth() {
                 let (line, chunk) = (k.thread() / CHUNKS, k.thread() % CHUNKS);
-                (line + first / CHUNKS, chunk, self.ring.index(line, chunk) + first)
+                (line + first / CHUNKS, chunk, self.buffer.index(line, chunk) + first)
             } else {
                 let (line, chunk) = ((k.thread() + first) % self.lines, (k.thread() + first) / self.lines);
-                (line, chunk, self.ring.index(line, chunk))
+                (line, chunk, self.buffer.index(line, chunk))
             };
             let (index, at) = (index + stage * (self.lines * CHUNKS), start + chunk * target.lanes());
             if is_copied {

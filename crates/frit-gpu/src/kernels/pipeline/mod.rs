@@ -58,7 +58,7 @@ struct Tiled<'a> {
     split_k: usize,
 }
 
-/// How tiles pass through the ring.
+/// How tiles pass through the pipeline.
 #[derive(Clone, Copy)]
 struct Pipeline {
     stages: usize,
@@ -66,7 +66,7 @@ struct Pipeline {
     ahead: usize,
     /// How many matmuls are still at work when the next is started.
     overlap: usize,
-    /// Whether the ring is too small for the whole depth.
+    /// Whether the pipeline is too small for the whole depth.
     is_refilled: bool,
 }
 
@@ -114,7 +114,7 @@ impl Tiled<'_> {
         let (stages, unit) =
             (self.pipeline(l.capabilities).stages, if self.unit == Unit::Thread { "" } else { ", on tensor cores" });
         l.launch(
-            &format!("{} x {} tiles in a ring of {stages}{unit}{split}", tile.rows, tile.columns),
+            &format!("{} x {} tiles in {stages} stages{unit}{split}", tile.rows, tile.columns),
             tile.threads(),
             |cx| {
                 cx.k.leave_room_for(self.resident(cx.lowering.capabilities));

@@ -55,7 +55,7 @@ impl<'k> Sums<'k> {
     pub fn add(&self, [left, right]: &[Feed<'_, 'k>; 2], stage: Value<'k>) {
         match self.unit {
             Unit::Thread => {
-                self.k.repeat(0, left.ring.width, 1, |chunk| self.add_by_threads(left, right, stage, chunk))
+                self.k.repeat(0, left.buffer.width, 1, |chunk| self.add_by_threads(left, right, stage, chunk))
             }
             Unit::Warp => steps().for_each(|chunk| self.add_by_warps(left, right, stage, chunk)),
             Unit::Warpgroup => self.add_by_warpgroups(left, right, stage),
@@ -64,9 +64,9 @@ impl<'k> Sums<'k> {
 
     fn add_by_threads(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, stage: Value<'k>, chunk: Value<'k>) {
         let load = |feed: &Feed<'_, 'k>, line: Value<'k>, further: usize| {
-            feed.ring
-                .memory
-                .load(feed.ring.index(line, chunk) + stage * (feed.lines * feed.ring.width) + further * feed.ring.width)
+            feed.buffer.memory.load(
+                feed.buffer.index(line, chunk) + stage * (feed.lines * feed.buffer.width) + further * feed.buffer.width,
+            )
         };
         let rows: Vec<_> =
             (0..2 * self.bands.len()).map(|at| load(left, self.first[0] + self.own[0], 8 * at)).collect();
@@ -86,7 +86,7 @@ impl<'k> Sums<'k> {
         let firsts = [stage * left.lines + k.thread() / WARPGROUP * 64, stage * right.lines];
         k.begin_mma(sums);
         for chunk in steps() {
-            let (left, right) = (left.ring.describe(firsts[0], chunk, 0), right.ring.describe(firsts[1], chunk, 0));
+            let (left, right) = (left.buffer.describe(firsts[0], chunk, 0), right.buffer.describe(firsts[1], chunk, 0));
             k.wide_multiply(self.dtype, WideLeft::Shared(left), (right, false), sums);
         }
         k.commit_mma();
@@ -95,8 +95,8 @@ impl<'k> Sums<'k> {
     fn add_by_warps(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, stage: Value<'k>, chunk: usize) {
         let (k, lane) = (self.k, self.k.thread() % WARP);
         let load = |feed: &Feed<'_, 'k>, [line, half]: [Value<'k>; 2], further: usize| {
-            let index = feed.ring.index(line, half + chunk) + (stage * feed.lines + further) * feed.ring.width;
-            let words = k.load_blocks::<4>(feed.ring.memory, index, false);
+            let index = feed.buffer.index(line, half + chunk) + (stage * feed.lines + further) * feed.buffer.width;
+            let words = k.load_blocks::<4>(feed.buffer.memory, index, false);
             if self.dtype == DType::F32 { words.map(|word| k.round_to_tf32(word)) } else { words }
         };
         let rows = |band| load(left, [self.first[0] + lane % 16, lane / 16], 16 * band);

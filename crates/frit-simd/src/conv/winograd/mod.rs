@@ -237,14 +237,14 @@ impl Winograd {
         to: Values,
     ) {
         if !self.is_paired {
-            // SAFETY: the caller's promise.
+            // SAFETY: each tap has these weights, in whole vectors, and `to` has room for them.
             return unsafe { (loops.filters)(s, taps, ahead, channels * row, to) };
         }
         let room = job.scratch.wrapping_add(self.scratch.0[5]).cast::<f32>();
         for (first, count) in pieces(channels, WIDENED) {
             let mut widened = [std::ptr::null(); _];
             let used = taps.iter().take(self.sides[0].taps * self.sides[1].taps);
-            // SAFETY: the caller's promise, and the scratch memory has room for these channels of each tap.
+            // SAFETY: `to` has room for the results, and the scratch memory for these channels of each tap.
             unsafe {
                 for (at, tap) in used.enumerate().filter(|(_, tap)| !tap.is_null()) {
                     widened[at] = room.add(at * WIDENED * row).cast_const();
@@ -285,7 +285,7 @@ impl Winograd {
         // The direct tiles fill the list of places from its end.
         let (row_step, reach, mut count, mut direct) = (y.dilation * x.output, self.reach(), 0, self.block_tiles());
         let mut pixels = [zeros.cast_const(); MAX_VALUES];
-        // SAFETY: the caller's promise. Padding reads the zeros, and scratch memory has room for a block's tiles.
+        // SAFETY: the tiles lie in the input. Padding reads the zeros, and scratch memory has room for a block's tiles.
         unsafe {
             zeros.write_bytes(0, *channels);
             for (line, first, length) in runs(cells, along.cells(x)) {
@@ -403,7 +403,7 @@ impl Winograd {
                     Region::NONE
                 }
             };
-            // SAFETY: the caller's promise, and each array has room for the longest block.
+            // SAFETY: the inputs and the filters have been transformed, and each array has room for the longest block.
             unsafe {
                 if !self.plan.shares_filters {
                     let taps = self.taps(panel, chunk, channels.start);
@@ -432,7 +432,7 @@ impl Winograd {
             let (plane, row, rows) = self.locate(line);
             let [begin, end] = [first, first + length].map(|cell| x.output.min(cell * along.outputs() * x.dilation));
             for start in (0..rows).map(|at| (plane * y.output + row + at * y.dilation) * x.output) {
-                // SAFETY: the caller's promise.
+                // SAFETY: this task has just written these pixels and channels.
                 unsafe { job.output.apply_tail(start + begin..start + end, channels.clone()) };
             }
         }
@@ -452,7 +452,7 @@ impl Winograd {
         for (block, (chunk, channels)) in self.blocks().enumerate().filter(|(_, block)| block.1.contains(&first)) {
             let to = self.filters(job, index, block).skip((first - channels.start) * row);
             let (taps, ahead) = (self.taps(panel, chunk, first), self.taps(panel, chunk, first + LINE_WORDS));
-            // SAFETY: the caller's promise, and only this task writes these rows.
+            // SAFETY: the filters have these channels, and only this task writes these rows.
             unsafe {
                 self.transform((s, loops), job, [&taps, &ahead], [LINE_WORDS.min(channels.end - first), row], to)
             };
@@ -469,14 +469,14 @@ impl Winograd {
             _ => Maps::<8, 5, false>::loops(),
         };
         if job.phase + 1 < self.phases() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the job has this geometry, and each task of this phase transforms filters of its own.
             return unsafe { self.transform_filters(s, loops, job) };
         }
         let (Plan { block_cells, group_panels, groups, .. }, width) = (self.plan, self.isa.nr());
         let (block, group) = divide(job.index, groups);
         let cells = block * block_cells..self.products.cells.min((block + 1) * block_cells);
         let panels = group * group_panels..self.panels().min((group + 1) * group_panels);
-        // SAFETY: the caller's promise, and these cells and panels are the task's.
+        // SAFETY: the job has this geometry, and these cells and panels are the task's.
         unsafe {
             let [places, direct] = self.transform_inputs(s, loops, job, cells.clone());
             let mut lookahead = self.lookahead(job, places, panels.len());
@@ -531,7 +531,7 @@ impl Method for Winograd {
     }
 
     unsafe fn run(&self, job: &Job<'_>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the job's input, filters and output have the geometry that this was built from.
         with_token!(self.isa, |s| unsafe { self.run_with(s, job) });
     }
 }

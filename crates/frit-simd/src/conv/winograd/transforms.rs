@@ -148,7 +148,7 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
                 // The last vector overlaps the one before, instead of being partial.
                 for at in (0..count).step_by(S::LANES).map(|at| at.min(count - S::LANES)) {
                     let mut tile = [[s.zero(); N]; N];
-                    // SAFETY: the caller's promise.
+                    // SAFETY: there is at least a vector of channels, readable in each pixel and writable in each value.
                     unsafe {
                         for row in 0..if SQUARE { N } else { 1 } {
                             let mut line = [s.zero(); N];
@@ -189,7 +189,7 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
                         }
                     }
                     let mut tile = [[s.zero(); N]; R];
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the weights are whole vectors, readable in each tap and writable in each value.
                     unsafe {
                         for row in 0..if SQUARE { R } else { 1 } {
                             let mut line = [s.zero(); R];
@@ -239,7 +239,7 @@ impl<const N: usize, const R: usize, const SQUARE: bool> Maps<N, R, SQUARE> {
                     let run = Run { count: place.run.count.min(Self::OUTPUTS), ..place.run };
                     for (at, lanes) in pieces(channels.len(), S::LANES) {
                         let (from, mut tile) = (from.skip(index * pitch + at), [[s.zero(); N]; N]);
-                        // SAFETY: the caller's promise.
+                        // SAFETY: the products are readable in whole vectors, and the places' pixels are this task's to write.
                         unsafe {
                             for column in 0..N {
                                 if SQUARE {
@@ -309,7 +309,7 @@ impl Values {
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the values in registers")]
     unsafe fn store_all<S: Simd, const N: usize>(self, s: S, first: usize, index: usize, vectors: [S::F32; N]) {
         for value in 0..N {
-            // SAFETY: the caller's promise.
+            // SAFETY: a vector at `index` is writable in each of these arrays.
             unsafe { s.store(self.at(first + value, index), vectors[value]) };
         }
     }
@@ -336,7 +336,7 @@ pub(super) unsafe fn widen_pairs<S: Simd>(s: S, from: *const f32, [rows, columns
         move || {
             for row in 0..rows {
                 for column in (0..columns).step_by(S::LANES) {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the rows are readable in whole vectors, and twice as many are writable.
                     unsafe {
                         let (pairs, to) =
                             (s.load(from.add(row * columns + column)), to.add(2 * row * columns + column));

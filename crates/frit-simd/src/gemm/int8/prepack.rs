@@ -26,7 +26,7 @@ impl Int8Block {
     /// The block must be readable and no wider than a panel. `to` must be aligned, with room for [`panel_bytes`].
     pub unsafe fn write_panel(self, isa: Isa, kernel: &MicroKernel, to: *mut u8) {
         let width = kernel.nr;
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is readable and no wider than a panel, and `to` is aligned and has room for one.
         dispatch!(isa, |_s| unsafe {
             if kernel.k_group == 4 { self.interleave::<4>(width, to) } else { self.interleave::<2>(width, to) }
         });
@@ -41,10 +41,10 @@ impl Int8Block {
         for step in 0..depth.div_ceil(GROUP) {
             let mut rows = [[self.flip; MAX_NR]; GROUP];
             for (row, bytes) in (step * GROUP..depth).zip(&mut rows) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the block has this row and these columns.
                 unsafe { self.read_row(row, 0, &mut bytes[..columns]) };
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: `to` has room for the sums and for every step of a panel.
             let words = unsafe {
                 std::slice::from_raw_parts_mut(to.add((4 + step * GROUP) * width).cast::<[u8; GROUP]>(), width)
             };
@@ -55,7 +55,7 @@ impl Int8Block {
                 }
             }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: a panel starts with an aligned sum for each of its columns.
         unsafe { to.cast::<i32>().copy_from_nonoverlapping(sums.as_ptr(), width) };
     }
 
@@ -66,7 +66,7 @@ impl Int8Block {
     #[inline(always)]
     unsafe fn read_row(self, row: usize, first: usize, to: &mut [u8]) {
         let from = self.start.wrapping_offset(row as isize * self.strides[0] + first as isize * self.strides[1]);
-        // SAFETY: the caller's promise.
+        // SAFETY: this part of the row is readable.
         unsafe {
             if self.strides[1] == 1 {
                 return to.as_mut_ptr().copy_from_nonoverlapping(from, to.len());
@@ -86,7 +86,7 @@ impl Int8Block {
         #[inline(always)]
         unsafe fn rows<T: From<u8>>(block: Int8Block, to: *mut u32, stride: usize) {
             for row in 0..block.shape[0] {
-                // SAFETY: the caller's promise.
+                // SAFETY: the block has this row, and `to` has room for its words.
                 unsafe {
                     let (from, to) =
                         (block.start.offset(row as isize * block.strides[0]), to.add(row * stride).cast::<T>());
@@ -102,7 +102,7 @@ impl Int8Block {
                 }
             }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is readable, and the rows of words are aligned and writable.
         dispatch!(isa, |_s| unsafe {
             if kernel.k_group == 4 { rows::<u8>(self, to, stride) } else { rows::<u16>(self, to, stride) }
         });
@@ -120,7 +120,7 @@ impl Int8Block {
         let mut bytes = [0; 512];
         (0..self.shape[0]).all(|row| {
             pieces(self.shape[1], bytes.len()).all(|(first, count)| {
-                // SAFETY: the caller's promise.
+                // SAFETY: this piece lies in the block, which is readable.
                 unsafe { self.read_row(row, first, &mut bytes[..count]) };
                 bytes[..count].iter().fold(0, |most, &byte| (byte ^ self.flip).wrapping_add(bound).max(most))
                     <= 2 * bound
@@ -137,7 +137,7 @@ impl Int8Block {
         for (row, sum) in sums.iter_mut().enumerate() {
             *sum = 0;
             for (first, count) in pieces(self.shape[1], bytes.len()) {
-                // SAFETY: the caller's promise.
+                // SAFETY: this piece lies in the block, which is readable.
                 unsafe { self.read_row(row, first, &mut bytes[..count]) };
                 *sum = sum.wrapping_add(bytes[..count].iter().map(|&byte| i32::from(byte ^ self.flip)).sum());
             }
