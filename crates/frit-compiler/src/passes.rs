@@ -29,6 +29,7 @@ pub const PASSES: &[Pass] = &[
     Pass::fusing("matmul-chains", rewrite::matmul_chains),
     Pass::fusing("horizontal-fusion", rewrite::horizontal_fusion),
     Pass::always("kv-cache", rewrite::kv_cache),
+    Pass::fusing("key-ranges", rewrite::key_ranges),
     Pass::fusing("elementwise-fusion", rewrite::elementwise_fusion),
     Pass::fusing("spmm-matmul-fusion", rewrite::spmm_matmul_fusion),
     Pass::fusing("layer-fusion", rewrite::layer_fusion),

@@ -52,8 +52,12 @@ impl Graph {
         operands: &[Value],
         body: impl FnOnce(&mut ExprBuilder, &[Reg]) -> Result<Reg>,
     ) -> Result<Value> {
+        self.map_boxed(operands, Box::new(body))
+    }
+
+    fn map_boxed(&mut self, operands: &[Value], body: crate::expr::Body<'_>) -> Result<Value> {
         let dtypes: Vec<_> = operands.iter().map(|&operand| self.dtype(operand)).collect();
-        let expr = Expr::build(&dtypes, body)?;
+        let expr = Expr::build_boxed(&dtypes, body)?;
         let operands = self.align(operands, 0)?;
         self.apply(Op::Map(expr), &operands)
     }

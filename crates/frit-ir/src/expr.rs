@@ -199,9 +199,17 @@ impl Instr {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Expr(Vec<(Instr, DType)>);
 
+/// Builds an expression from the registers of its arguments.
+pub(crate) type Body<'a> = Box<dyn FnOnce(&mut ExprBuilder, &[Reg]) -> Result<Reg> + 'a>;
+
 impl Expr {
     /// The expression that `body` builds from one argument of each of these types.
     pub fn build(args: &[DType], body: impl FnOnce(&mut ExprBuilder, &[Reg]) -> Result<Reg>) -> Result<Self> {
+        Self::build_boxed(args, Box::new(body))
+    }
+
+    /// [`Expr::build`], compiled once for its hundreds of callers.
+    pub(crate) fn build_boxed(args: &[DType], body: Body<'_>) -> Result<Self> {
         let mut builder = ExprBuilder::default();
         let args: Vec<_> = args.iter().enumerate().map(|(position, &dtype)| builder.arg(position, dtype)).collect();
         let result = body(&mut builder, &args)?;

@@ -11,6 +11,7 @@ mod elementwise;
 mod fuse;
 mod idioms;
 mod int8_matmul;
+mod key_ranges;
 mod kv_cache;
 mod layers;
 mod layout;
@@ -121,6 +122,10 @@ pub(crate) fn matmul_chains(graph: Graph, c: &Compilation<'_>) -> Result<Graph> 
 
 pub(crate) fn horizontal_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
     matmuls::merge_siblings(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn key_ranges(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    key_ranges::find_key_ranges(graph, c.options)
 }
 
 pub(crate) fn elementwise_fusion(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

@@ -183,7 +183,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Calls `visit` with each live node, and gives the new graph. Constants go first, so a pattern can use any of them.
-    pub fn run(mut self, mut visit: impl FnMut(&mut Self, &'a Node) -> Result<()>) -> Result<Graph> {
+    pub fn run(mut self, visit: &mut dyn FnMut(&mut Self, &'a Node) -> Result<()>) -> Result<Graph> {
         let is_constant = |node: &&Node| node.outputs().any(|output| self.old.is_constant(output));
         let (constants, others): (Vec<_>, Vec<_>) = self.uses.live_nodes().map(|(_, node)| node).partition(is_constant);
         for node in constants.into_iter().chain(others) {
@@ -207,10 +207,18 @@ pub fn rebuild(
     options: &Options,
     mut pattern: impl FnMut(&mut Pass<'_>, &Node) -> Result<Option<Value>>,
 ) -> Result<Graph> {
+    rebuild_with(old, rules, options, &mut pattern)
+}
+
+/// Gives a value of the new graph to use in place of a node of the old one, or nothing.
+type Pattern<'p> = dyn FnMut(&mut Pass<'_>, &Node) -> Result<Option<Value>> + 'p;
+
+/// [`rebuild`], compiled once for all patterns.
+fn rebuild_with(old: &Graph, rules: &[Rule], options: &Options, pattern: &mut Pattern<'_>) -> Result<Graph> {
     let uses = Uses::new(old);
     let mut pass = Pass::start(old, &uses, rules, options);
     old.checks().iter().for_each(|check| pass.graph.add_check(check.clone()));
-    pass.run(|pass, node| {
+    pass.run(&mut |pass, node| {
         match pattern(pass, node)? {
             Some(value) => pass.moved[node.output().index()] = Some(value),
             None => pass.copy_as(node, node.op.clone())?,
@@ -232,7 +240,7 @@ pub fn map_subgraphs(graph: Graph, options: &Options, rewrite: &dyn Fn(&Graph) -
     let uses = Uses::new(&graph);
     let mut pass = Pass::start(&graph, &uses, &[], options);
     graph.checks().iter().for_each(|check| pass.graph.add_check(check.clone()));
-    pass.run(|pass, node| {
+    pass.run(&mut |pass, node| {
         let mut op = node.op.clone();
         for subgraph in op.subgraphs_mut() {
             *subgraph = rewrite(subgraph)?.into();

@@ -63,7 +63,7 @@ fn substitute(old: &Graph, symbols: &Substitution, all: &Substitution, options: 
             pass.graph.add_check(check);
         }
     }
-    pass.run(|pass, node| {
+    pass.run(&mut |pass, node| {
         let mut op = node.op.clone();
         op.dims_mut().into_iter().for_each(|dim| *dim = all.apply(dim));
         for subgraph in op.subgraphs_mut() {

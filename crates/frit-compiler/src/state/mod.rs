@@ -271,7 +271,10 @@ impl State {
                 raise_levels(&mut levels[site], &self.value(entry)?, axis);
             }
         }
-        self.fills = levels.into_iter().map(Tensor::vector).collect();
+        // Runs write to these in turn, which they could not do to the vectors.
+        let writable =
+            |levels: Vec<i64>| Tensor::from_fn(DType::I64, &[levels.len()], limits, |at| Ok(levels[at].into()));
+        self.fills = levels.into_iter().map(writable).collect::<Result<_>>()?;
         // The last of these take the fill levels that a run gives.
         self.made.resize(sources, Tensor::scalar(false));
         for levels in &self.fills {

@@ -69,8 +69,9 @@ impl Dialect for Wgsl<'_> {
             DType::U32 => format!("{value}u"),
             DType::U64 => format!("{value}lu"),
             DType::I64 if value == Scalar::lowest(DType::I64) => "i64(-9223372036854775807 - 1)".to_owned(),
-            DType::F32 if value.to_f64().is_finite() => format!("({value}f)"),
+            DType::F32 if value.to_f64().is_normal() => format!("({value}f)"),
             // A constant may not be infinite or NaN, and a compiler that could see one would take its use for dead code.
+            // One that could see a zero would make its product with them zero too.
             DType::F32 => format!("frit_float({:#x}u)", value.bits()),
             dtype => format!("{dtype}({value})"),
         }
@@ -103,6 +104,7 @@ impl Dialect for Wgsl<'_> {
             // naga extends by the sign of the result's type, and it is the argument's that counts.
             Function::Convert if (from, to) == (DType::U32, DType::I64) => format!("bitcast<i64>(u64({a}))"),
             Function::Convert if (from, to) == (DType::I32, DType::U64) => format!("bitcast<u64>(i64({a}))"),
+            Function::Convert if (from, to) == (DType::Bool, DType::F32) => format!("select(frit_float(0u), 1f, {a})"),
             Function::Convert => format!("{to}({a})"),
             Function::Bitcast => format!("bitcast<{to}>({a})"),
             // A kernel that takes an address needs tensor cores, and is never given to a device that reads WGSL.

@@ -75,3 +75,28 @@ fn attention_for_few_queries() {
 fn attention_for_many_queries() {
     Family::new("queries across lanes", |c| attention(c, 33, 37)).on_gpu("attention").skipping_zeros().check();
 }
+
+/// Attention under a mask that compares positions, which may also have a window and padding, and may hide whole rows.
+fn banded_attention(c: &mut Case, queries: usize, keys: usize) -> Result<Value> {
+    let (q, k, v) = (c.input(&[2, queries, 16])?, c.input(&[2, keys, 16])?, c.input(&[2, keys, 16])?);
+    let scores = c.g.transpose(k, &[0, 2, 1]).and_then(|k| c.g.matmul(q, k))?;
+    let (key, query, first) = (c.g.iota(&keys.into(), 2, 3)?, c.g.iota(&queries.into(), 1, 3)?, keys - queries);
+    let (ahead, fill) = (c.pick(&[0.0, -3.0]), c.pick(&[f32::NEG_INFINITY, f32::MIN, -1e4]));
+    let query = c.g.map(&[query], |e, x| e.add(x[0], first as f64 + if fill.is_finite() { ahead } else { 0.0 }))?;
+    let mut hidden = c.g.binary(Binary::Lt, query, key)?;
+    if c.rng.random() {
+        let behind = c.g.map(&[key], |e, x| e.add(x[0], 20.0)).and_then(|end| c.g.binary(Binary::Le, end, query))?;
+        hidden = c.g.binary(Binary::Or, hidden, behind)?;
+    }
+    if c.rng.random() {
+        hidden = c.mask(&[2, 1, keys], |at| at % 7 == 5).and_then(|padding| c.g.binary(Binary::Or, hidden, padding))?;
+    }
+    let scores = c.g.scalar(fill).and_then(|fill| c.g.select(hidden, fill, scores))?;
+    c.g.softmax(scores, 2).and_then(|weights| c.g.matmul(weights, v))
+}
+
+#[test]
+fn attention_with_key_ranges() {
+    Family::new("key_ends", |c| banded_attention(c, 70, 75)).skipping_zeros().check();
+    Family::new("key_ends", |c| banded_attention(c, 2, 300)).skipping_zeros().check();
+}
