@@ -111,7 +111,7 @@ def latency(row: dict[str, float], args: argparse.Namespace) -> float:
     return row["mean_ms" if args.vary else "median_ms"]
 
 
-def race(case: Path, args: argparse.Namespace) -> dict[str, dict[str, float]]:
+def compare(case: Path, args: argparse.Namespace) -> dict[str, dict[str, float]]:
     shared = [
         "--threads",
         str(args.threads),
@@ -154,7 +154,7 @@ def main() -> None:
         return
     speedups = []
     for case in args.cases:
-        best = race(case, args)
+        best = compare(case, args)
         rivals = [latency(best[peer], args) for peer in F32_PEERS if peer in best]
         speedup = min(rivals) / latency(best["frit"], args) if rivals and "frit" in best else None
         if case.name not in NOT_IN_MEAN:

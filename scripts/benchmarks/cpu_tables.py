@@ -1,4 +1,4 @@
-"""Race the CPU peers, and put the table and the chart into docs/performance.md.
+"""Time Frit and its CPU peers, and put the table and the chart into docs/performance.md.
 
 usage: python -m scripts.benchmarks.cpu_tables CASE ... --frit PATH --peak GFLOPS
 
@@ -15,10 +15,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from scripts.benchmarks.cpu_peers import F32_PEERS, NOT_IN_MEAN, race
+from scripts.benchmarks.cpu_peers import F32_PEERS, NOT_IN_MEAN, compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-TABLE = re.compile(r"(?<=<!-- race -->\n).*(?=<!-- /race -->)", re.DOTALL)
+TABLE = re.compile(r"(?<=<!-- cpu -->\n).*(?=<!-- /cpu -->)", re.DOTALL)
 
 
 @dataclass
@@ -95,7 +95,7 @@ def main() -> None:
     args = parser.parse_args()
     results = []
     for case in args.cases:
-        results.append(Result(case.name, flops(args.frit, case), race(case, args)))
+        results.append(Result(case.name, flops(args.frit, case), compare(case, args)))
         print(f"{case.name:16} {results[-1].speedup:.2f}x", flush=True)
     page = DOCS / "performance.md"
     page.write_text(TABLE.sub(lambda _: table(results, args.peak), page.read_text()))

@@ -1,4 +1,4 @@
-"""Race Frit against PyTorch on an NVIDIA GPU, check Frit's answers, and put the tables into docs/performance.md.
+"""Time Frit against PyTorch on an NVIDIA GPU, check Frit's answers, and put the tables into docs/performance.md.
 
 PyTorch's workloads are exported and compiled side by side. Then everything is timed alone on the GPU, with inputs and
 outputs that stay there and a wait after each run. The exit status is 1 if Frit fails a workload or gets one wrong.
@@ -94,7 +94,7 @@ def start(work: Callable[..., None], *arguments: object) -> Connection:
     return ours
 
 
-def race_pytorch(names: list[str], models: Path, note: Callable[[str], None]) -> Figures:
+def time_pytorch(names: list[str], models: Path, note: Callable[[str], None]) -> Figures:
     """Also exports the models that are missing."""
     missing = [name for name in [*names, OPEN] if not (models / name / "model.onnx").exists()]
     exports = [PROCESSES.Process(target=export, args=(name, models)) for name in missing]
@@ -152,7 +152,7 @@ class Frit:
             self.figures["flops"] = sum(step["flops"] for step in json.loads(explanation)["steps"])
 
 
-def race_frit(program: Path, names: list[str], models: Path, scratch: Path, note: Callable[[str], None]) -> Figures:
+def time_frit(program: Path, names: list[str], models: Path, scratch: Path, note: Callable[[str], None]) -> Figures:
     entries = [(name, "cuda", precision) for name in names for precision in PRECISIONS]
     entries += [(OPEN, "cuda", "f16"), *((name, "wgpu", "f32") for name in WGPU if name in names)]
     entrants = {}
@@ -171,7 +171,7 @@ def race_frit(program: Path, names: list[str], models: Path, scratch: Path, note
     return {"frit": {key: frit.figures for key, frit in entrants.items()}}
 
 
-def race(args: argparse.Namespace) -> Figures:
+def compare(args: argparse.Namespace) -> Figures:
     began = time.perf_counter()
 
     def note(text: str) -> None:
@@ -182,9 +182,9 @@ def race(args: argparse.Namespace) -> Figures:
     program = (args.frit or Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release" / "frit").resolve()
     # There are about as many processes as cores, so each keeps to a few threads.
     os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="1")
-    figures = race_pytorch(args.only, args.models, note)
+    figures = time_pytorch(args.only, args.models, note)
     with tempfile.TemporaryDirectory() as scratch:
-        figures |= race_frit(program, args.only, args.models, Path(scratch), note)
+        figures |= time_frit(program, args.only, args.models, Path(scratch), note)
     note("done")
     return figures
 
@@ -193,11 +193,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frit", type=Path, help="the frit executable; by default a release build is made")
     parser.add_argument("--models", type=Path, default=ROOT / ".cache" / "gpu", help="where the exports are kept")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="race these, and write no page")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="time these, and write no page")
     parser.add_argument("--save", type=Path, help="also write the figures to this JSON file")
     parser.add_argument("--load", type=Path, help="take the figures from such a file, which needs no GPU")
     args = parser.parse_args()
-    figures = json.loads(args.load.read_text()) if args.load else race(args)
+    figures = json.loads(args.load.read_text()) if args.load else compare(args)
     if args.save:
         args.save.write_text(json.dumps(figures, indent=1))
     print(tables(figures))

@@ -1,4 +1,4 @@
-"""What gpu_race.py races, when an answer is right, and the tables for the performance page."""
+"""What gpu.py times, when an answer is right, and the tables for the performance page."""
 
 import re
 import statistics
@@ -14,7 +14,7 @@ OPEN, LENGTHS = "bert_open", range(8, 513)
 METHODS = {"eager_ms": "eager", "graph_ms": "graph", "compiled_ms": "compiled"}
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
-SECTION = re.compile(r"(?<=<!-- gpu race -->\n).*(?=<!-- /gpu race -->)", re.DOTALL)
+SECTION = re.compile(r"(?<=<!-- gpu -->\n).*(?=<!-- /gpu -->)", re.DOTALL)
 
 
 def allowed_error(figures: Figures, name: str, precision: str) -> float:

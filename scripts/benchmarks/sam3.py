@@ -1,4 +1,4 @@
-"""Race Frit against transformers on the whole of SAM 3, after checking that they agree.
+"""Time Frit against transformers on the whole of SAM 3, after checking that they agree.
 
 FOLDER is a checkpoint. If it is empty or missing, it gets the full-size seeded one, which takes 3.4 GB.
 The runtimes take turns. On a GPU, inputs and outputs stay on the device, and each timed run ends with a wait.

@@ -14,14 +14,14 @@ from pathlib import Path
 
 PASSING = Path(__file__).resolve().parents[2] / "tests" / "conformance.txt"
 
-# ONNX leaves their answers open: they draw random numbers, or cast floats to integers that can't hold them.
-EXCUSED = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?|cast(like)?_FLOAT(16)?_to_U?INT[24].*)")
+# ONNX leaves their answers open: they draw random numbers.
+EXCUSED = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("frit", help="the frit executable")
-    parser.add_argument("suite", help="the folder that conformance.py wrote")
+    parser.add_argument("suite", help="the folder that scripts.generators.onnx_tests wrote")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="the processes that share the cases")
     parser.add_argument("--update", action="store_true", help="add the cases that now pass to the list")

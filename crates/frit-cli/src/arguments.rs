@@ -124,7 +124,7 @@ pub struct Verify {
     /// A folder with model.onnx and test_data_set_N, or a folder of those. With --against, one MODEL
     #[arg(required = true, value_name = "CASE")]
     pub cases: Vec<PathBuf>,
-    /// Finds the first step where the device or the precision departs from this
+    /// Finds the first step where the device or the precision diverges from this
     #[arg(long, value_name = "STANDARD")]
     pub against: Option<Standard>,
     /// With --against: a folder of input_K.pb, an .npz file or a .safetensors file

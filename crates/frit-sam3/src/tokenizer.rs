@@ -25,7 +25,8 @@ impl Tokenizer {
 
     fn parse(text: &[u8]) -> Result<Self> {
         let malformed = |cause| invalid(format!("it is not a tokenizer: {cause}"));
-        let mut inner = tokenizers::Tokenizer::from_bytes(&*encoding_rs::UTF_8.decode(text).0).map_err(malformed)?;
+        // `from_bytes` is generic, and would have this crate compile all the deserializers again.
+        let mut inner: tokenizers::Tokenizer = encoding_rs::UTF_8.decode(text).0.parse().map_err(malformed)?;
         // Padding needs no computing, and a text that is too long is refused rather than cut short.
         inner.with_padding(None).with_truncation(None).map_err(malformed)?;
         match inner.encode("", true).map_err(malformed)?.len() {

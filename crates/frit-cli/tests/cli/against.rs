@@ -82,7 +82,7 @@ fn a_step_that_magnifies_rounding_is_told_from_one_that_errs() {
         let found = verdict(&shell, "");
         assert!(found["departures"][0]["step"] == step && found["departures"][0]["cause"] == cause, "{found}");
         let text = shell.frit("verify model.onnx --against reference").stdout;
-        assert!(text.contains(&format!("first departure at step {step}")) && text.contains("Sin"), "{text}");
+        assert!(text.contains(&format!("first divergence at step {step}")) && text.contains("Sin"), "{text}");
         assert_eq!(verdict(&shell, "--l2 10")["passed"], true);
     }
 }

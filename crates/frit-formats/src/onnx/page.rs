@@ -40,7 +40,7 @@ A node with an attribute that Frit does not read is refused too, by that attribu
 | Computed on | `f16`, `bf16`, `f32`, `f64`, `bool`, and signed and unsigned integers of 8 to 64 bits |
 | Cast, moved and dequantized | The 8-bit and 4-bit floats, and integers of 4 and 2 bits |
 | Strings | UTF-8. Every device moves and compares them; operators that read their text run on the host |
-| Containers | Sequences of tensors, optionals, maps, sequences of maps with the same keys, and sparse initializers (which stay sparse in a product where that pays) |
+| Containers | Sequences of tensors, optionals, maps, sequences of maps with the same keys, and sparse initializers (which stay sparse in a matmul where that pays) |
 | Refused by name | Complex numbers, 6-bit floats, sparse inputs, and sequences of sequences |
 
 ## Limits

@@ -23,13 +23,13 @@ use crate::compare::{Tolerance, difference, relative_error};
 use crate::feed::Feed;
 use crate::runner::{Runner, arguments};
 use shadow::{Shadow, evaluate, interpret};
-pub use verdict::{Cause, Departure, Fault, Verdict, WrongOutput};
+pub use verdict::{Cause, Divergence, Fault, Verdict, WrongOutput};
 
 /// The most bytes of results that one run of the device keeps. More take more runs.
 const WINDOW_BYTES: usize = 1 << 30;
 
-/// Later departures are mostly echoes of these.
-const MOST_DEPARTURES: usize = 6;
+/// Later divergences are mostly echoes of these.
+const MOST_DIVERGENCES: usize = 6;
 
 const F16_MAX: f64 = 65504.0;
 
@@ -94,9 +94,9 @@ impl Subject<'_> {
         let fault = match wrong.is_empty() || !repeatable {
             true => None,
             false => {
-                Some(match (self.faulty_pass()?, judge.departures.iter().find(|at| at.cause != Cause::Inherited)) {
+                Some(match (self.faulty_pass()?, judge.divergences.iter().find(|at| at.cause != Cause::Inherited)) {
                     (Some(name), _) => Fault::Pass { name },
-                    (None, Some(departure)) => Fault::Kernel { step: departure.step },
+                    (None, Some(divergence)) => Fault::Kernel { step: divergence.step },
                     (None, None) => Fault::Rounding,
                 })
             }
@@ -109,7 +109,7 @@ impl Subject<'_> {
             tolerance: self.tolerance.to_string(),
             steps: judge.steps,
             largest_error: judge.largest_error,
-            departures: judge.departures,
+            divergences: judge.divergences,
             outputs: wrong,
             repeatable,
         })
@@ -168,7 +168,7 @@ struct Judge<'a> {
     /// How many steps have been judged.
     steps: usize,
     largest_error: f64,
-    departures: Vec<Departure>,
+    divergences: Vec<Divergence>,
 }
 
 impl<'a> Judge<'a> {
@@ -184,7 +184,7 @@ impl<'a> Judge<'a> {
             has_f16,
             steps: 0,
             largest_error: 0.0,
-            departures: Vec::new(),
+            divergences: Vec::new(),
         })
     }
 
@@ -208,7 +208,7 @@ impl<'a> Judge<'a> {
                 Some(_) => Cause::Step,
             };
             let report = step.report(&sizes, Engine::Kernel, String::new());
-            self.departures.push(Departure {
+            self.divergences.push(Divergence {
                 step: self.steps,
                 operation: report.operation,
                 inputs: report.inputs,
@@ -220,7 +220,7 @@ impl<'a> Judge<'a> {
             });
             // Where the shapes differ, the sizes that the device went on with are not known.
             let has_sizes = got.iter().zip(&local).all(|(got, local)| got.shape() == local.shape());
-            goes_on = has_sizes && self.departures.len() < MOST_DEPARTURES;
+            goes_on = has_sizes && self.divergences.len() < MOST_DIVERGENCES;
             expected.clone_from(&got);
         } else {
             let floats = got.iter().zip(&expected).filter(|(got, _)| got.dtype().is_float());

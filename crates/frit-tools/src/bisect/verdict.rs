@@ -22,7 +22,8 @@ pub struct Verdict {
     /// The largest L2 error of a step that is within the tolerance.
     pub largest_error: f64,
     /// The first few steps that are not. After each, the reference interpreter goes on from the device's result.
-    pub departures: Vec<Departure>,
+    #[serde(rename = "departures")]
+    pub divergences: Vec<Divergence>,
     /// The outputs that are not.
     pub outputs: Vec<WrongOutput>,
     /// Whether the outputs were the same with and without the copies that expose the steps' results.
@@ -49,7 +50,7 @@ pub enum Fault {
 
 /// A step whose result is not the reference interpreter's.
 #[derive(Clone, Debug, Serialize)]
-pub struct Departure {
+pub struct Divergence {
     /// Its position in the program, counting the steps that have nothing to do at these sizes.
     pub step: usize,
     /// The operator, with the work that is fused behind it.
@@ -68,13 +69,13 @@ pub struct Departure {
     pub magnitude: f64,
 }
 
-/// Why a step departs.
+/// Why a step diverges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Cause {
     /// It gives infinities or NaNs where `f16` can't hold its values.
     Overflow,
-    /// It departs in another way, even on the operands that the device gave it.
+    /// It diverges in another way, even on the operands that the device gave it.
     Step,
     /// It is right for the operands that the device gave it, whose small errors it magnifies or adds to.
     Inherited,
@@ -89,7 +90,7 @@ pub struct WrongOutput {
     pub difference: String,
 }
 
-impl fmt::Display for Departure {
+impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { operation, inputs, outputs, origins, difference, magnitude, .. } = self;
         writeln!(f, "  step    {operation} ({}) -> {}", inputs.join(", "), outputs.join(", "))?;
@@ -101,7 +102,7 @@ impl fmt::Display for Departure {
             Cause::Overflow => {
                 writeln!(f, "  cause   overflow: its values reach {magnitude:.3e}, and f16 ends at 65504")
             }
-            Cause::Step => writeln!(f, "  cause   the step itself: it departs on the device's own operands too"),
+            Cause::Step => writeln!(f, "  cause   the step itself: it diverges on the device's own operands too"),
             Cause::Inherited => {
                 writeln!(
                     f,
@@ -116,11 +117,11 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, precision, tolerance, steps, largest_error, .. } = self;
         writeln!(f, "{device} in {precision} against the reference interpreter, within {tolerance}")?;
-        match self.departures.split_first() {
-            None => writeln!(f, "no departure in {steps} steps; the largest L2 error is {largest_error:.1e}")?,
+        match self.divergences.split_first() {
+            None => writeln!(f, "no divergence in {steps} steps; the largest L2 error is {largest_error:.1e}")?,
             Some((first, later)) => {
-                write!(f, "first departure at step {}\n{first}", first.step)?;
-                for Departure { step, operation, origins, .. } in later {
+                write!(f, "first divergence at step {}\n{first}", first.step)?;
+                for Divergence { step, operation, origins, .. } in later {
                     let what = if origins.is_empty() { operation.clone() } else { crate::explain::some_of(origins) };
                     writeln!(f, "another at step {step}: {what}")?;
                 }
@@ -143,8 +144,8 @@ impl fmt::Display for Verdict {
                 f.write_str("failed: no pass or kernel is wrong, but the model magnifies rounding")
             }
             None if !self.passed => f.write_str("failed"),
-            None if self.departures.is_empty() => f.write_str("passed"),
-            None => f.write_str("passed: no departure reaches the outputs"),
+            None if self.divergences.is_empty() => f.write_str("passed"),
+            None => f.write_str("passed: no divergence reaches the outputs"),
         }
     }
 }
