@@ -120,7 +120,7 @@ class IOBinding:
         for index, (name, target) in enumerate(self._targets.items()):
             value = outputs[index]
             try:
-                if value is None or isinstance(value, list):
+                if value is None or isinstance(value, list | tuple):
                     if places[index] != "cpu" or not isinstance(target, str):
                         raise InvalidArgument("it is not a tensor, so it can only be bound to new memory on the CPU")
                 elif isinstance(target, str):

@@ -212,7 +212,7 @@ pub struct Engine {
     /// The CPU threads of a run [default: the cores that the process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Refuses a run that needs more, such as 2GiB [default: what the machine has]
+    /// Refuses a run that needs more, such as 2GiB. A GPU has its own memory as the default [default: what the machine has]
     #[arg(long, value_name = "SIZE", value_parser = frit_tools::parse_size)]
     memory_limit: Option<usize>,
     /// A compile profile in TOML, which the other flags override

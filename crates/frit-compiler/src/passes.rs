@@ -9,7 +9,7 @@ use frit_ir::{DType, Graph, Result, bail};
 use crate::analysis::FusionPlanner;
 use crate::lower::{Constants, lower};
 use crate::state::{CachePlan, FedBack};
-use crate::{Options, Program, Target, precision, rewrite, weight_layout};
+use crate::{Options, Precision, Program, Target, precision, rewrite, weight_layout};
 
 /// Every pass, in order.
 pub const PASSES: &[Pass] = &[
@@ -112,6 +112,11 @@ impl<'a> Compilation<'a> {
         constants: Constants,
     ) -> Self {
         Self { is_subgraph: true, constants, ..Self::new(graph, target, options, &[]) }
+    }
+
+    /// Whether `f32` values may end up stored as `f16`, and so can't be scaled far down.
+    pub(crate) fn may_store_f16(&self) -> bool {
+        self.target.precision() == Precision::F16 || self.operand_type == Some(DType::F16)
     }
 
     /// Runs the passes that the options list.

@@ -32,7 +32,9 @@ pub enum ErrorKind {
 
 /// An error, with a message that names its cause.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error(Box<Details>);
+pub struct Error {
+    details: Box<Details>,
+}
 
 /// Boxed, so that a result fits in registers and `?` compiles to little.
 #[derive(Clone, PartialEq, Eq)]
@@ -48,12 +50,12 @@ pub(crate) type FailedCheck = (Arc<str>, i64);
 impl Error {
     /// An error of this kind. The message starts in lower case and has no full stop.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), failed_check: None }))
+        Self { details: Box::new(Details { kind, message: message.into(), failed_check: None }) }
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.0.kind
+        self.details.kind
     }
 
     /// The same error, with the place where it happened in front.
@@ -64,17 +66,17 @@ impl Error {
 
     #[cold]
     fn prefixed(mut self, place: &dyn fmt::Display) -> Self {
-        self.0.message = format!("{place}: {}", self.0.message);
+        self.details.message = format!("{place}: {}", self.details.message);
         self
     }
 
     pub(crate) fn with_failed_check(mut self, check: FailedCheck) -> Self {
-        self.0.failed_check = Some(check);
+        self.details.failed_check = Some(check);
         self
     }
 
     pub(crate) fn failed_check(&self) -> Option<&FailedCheck> {
-        self.0.failed_check.as_ref()
+        self.details.failed_check.as_ref()
     }
 }
 
@@ -88,14 +90,14 @@ pub fn formatted_error(kind: ErrorKind, message: fmt::Arguments<'_>) -> Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        f.write_str(&self.details.message)
     }
 }
 
 // A `main` that returns this error prints it with `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({:?})", self.0.message, self.0.kind)
+        write!(f, "{} ({:?})", self.details.message, self.details.kind)
     }
 }
 

@@ -11,8 +11,8 @@ use frit_simd::Epilogue;
 use frit_simd::attention::{Attention, AttentionSpec};
 use frit_simd::gemm::{Gemm, Rhs};
 use frit_simd::gemm::{Int8Spec, PackedInt8};
+use frit_simd::microkernel::MicroKernel;
 use frit_simd::microkernel::Storage;
-use frit_simd::microkernel::{MicroKernel, Operands};
 use frit_simd::prepack::{MatrixSource, PackedMatrix};
 use frit_simd::{Buffer, Isa, Kernel, Launch, Layout, Simd, ThreadPool, dispatch};
 
@@ -117,7 +117,7 @@ fn main() {
     }
 
     let integer_kernels =
-        MicroKernel::all(isa).filter(|kernel| kernel.operands == Operands::Int8 && "int8".contains(&filter));
+        MicroKernel::all(isa).filter(|kernel| kernel.accumulator.is_integer() && "int8".contains(&filter));
     for (kernel, &[rows, depth, columns]) in
         integer_kernels.flat_map(|kernel| std::iter::repeat(kernel).zip(INT8_SHAPES))
     {
@@ -125,9 +125,11 @@ fn main() {
         let (values, out) = (filled(depth * rows.max(columns), false), filled(rows * columns, false));
         let (zeros, scales) = (Buffer::zeroed(4 * columns).expect("memory"), filled(columns, false));
         let (right, pool) = (Layout::dense(&[depth, columns]), ThreadPool::shared(threads));
+        // Small enough for every micro-kernel.
+        let weights: Vec<_> = (0..depth * columns).map(|at| (at * 37 % 61) as u8).collect();
         let per_column = &Layout { strides: vec![0, 1], ..layout.clone() };
         let run = |_| {
-            let matrix = PackedInt8::new((isa, kernel), values.as_slice(), 0, &right, true, pool).expect("memory");
+            let matrix = PackedInt8::new((isa, kernel), &weights, 0, &right, true, pool).expect("memory");
             let (a, b) = (Layout::dense(&[rows, depth]), Rhs::PackedInt8(Arc::new(matrix), vec![]));
             let a_zero = &Layout { strides: vec![0, 0], ..layout.clone() };
             let spec = Int8Spec { kernel, signed: [false, true], a_zero, b_zero: per_column, scale: Some(per_column) };

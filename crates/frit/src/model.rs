@@ -59,6 +59,7 @@ impl Model {
     }
 
     /// What [`Model::from_parts`] takes to make it again, as it was when it was loaded. A graph that was built has none.
+    #[expect(clippy::type_complexity, reason = "it mirrors the arguments of `from_parts`")]
     pub fn to_parts(&self) -> Option<(&[u8], impl Iterator<Item = (&Path, &[u8])>)> {
         let Source::Onnx(model) = &self.source else { return None };
         let external = model.files().external.iter().map(|(path, contents)| (path.as_path(), contents.bytes()));

@@ -18,14 +18,15 @@ def picture(d: Dice) -> Array:
 
 @recipe
 def experimental_maps(d: Dice) -> Case:
-    operator, attributes = d.pick(
+    choices: list[tuple[str, dict[str, Any]]] = [
         ("Affine", {"alpha": 1.5, "beta": -2.0}),
         ("ImageScaler", {"scale": 0.25, "bias": [1.0, -2.0, 0.5]}),
         ("ParametricSoftplus", {"alpha": 0.5, "beta": d.pick(2.0, -1.0, 40.0)}),
         ("Scale", {"scale": 3.0}),
         ("ScaledTanh", {"alpha": 1.7, "beta": 0.6}),
-    )
-    return Case(operator, d.pick(7, 9), lambda: [picture(d)], dict(attributes))
+    ]
+    operator, attributes = d.pick(*choices)
+    return Case(operator, d.pick(7, 9), lambda: [picture(d)], attributes)
 
 
 @recipe

@@ -21,6 +21,10 @@ const MAX_EVALUATED: usize = 1 << 16;
 const MODERATE: f64 = (1 << 20) as f64;
 /// A shift that is this many times the largest weight is there to cancel something, or to round it away.
 const LARGE_SHIFT: f64 = (1 << 16) as f64;
+/// So is one of this size, whatever the weights: adding it rounds an `f32` to an integer.
+const ROUNDING_SHIFT: f64 = (1 << 22) as f64;
+/// A sum that moves before a matmul is scaled down to this share of the largest weight.
+const HEADROOM: f64 = 1.0 / (1 << 10) as f64;
 
 /// The outcome of a check.
 pub type Legal = Result<(), Obstacle>;
@@ -52,14 +56,15 @@ impl Lines {
         lines
     }
 
-    /// Whether some weight is 1 or -1, or a third of some line's weights have at most 8 significant bits.
+    /// Whether some weight is 1 or -1, or a third of some line's weights are integers or have at most 8 significant bits.
     fn may_multiply_exactly(&self) -> bool {
         let (count, inner) = self.layout();
         let magnitude = |bytes: &[u8; 4]| i32::from_le_bytes(*bytes) & i32::MAX;
+        let is_small_integer = |weight: f32| weight < ROUNDING_SHIFT as f32 && weight as i32 as f32 == weight;
         let vote = |bytes: &[u8; 4]| match magnitude(bytes) {
             0 => 0,
             bits if bits == 1f32.to_bits() as i32 => 1 << 30,
-            bits if bits & 0xffff == 0 => 2,
+            bits if bits & 0xffff == 0 || is_small_integer(f32::from_bits(bits as u32)) => 2,
             _ => -1i64,
         };
         let (elements, mut votes) = (floats(&self.tensor), vec![0; count]);
@@ -137,6 +142,16 @@ impl<'a> Legality<'a> {
         let range = self.ranges.of(weights);
         is_moderate(range).and(require(range.largest >= MODERATE.recip(), Obstacle::OutOfRange))
     }
+
+    /// A power of two to multiply `x` by, and to divide `weights` by, when a sum of `x` moves before their matmul.
+    ///
+    /// Small weights keep the model's own sum finite where `x` holds no-data markers such as `-f32::MAX`. This keeps the moved
+    /// one finite too, and changes no rounding.
+    pub fn headroom(&self, x: Value, weights: Value) -> f64 {
+        let may_overflow = self.ranges.of(x).largest > f64::from(f32::MAX) / MODERATE / MODERATE;
+        let scale = (self.ranges.of(weights).largest * HEADROOM).log2().floor().exp2();
+        if may_overflow { scale.min(1.0) } else { 1.0 }
+    }
 }
 
 /// Requires a factor that is finite and not huge.
@@ -147,7 +162,7 @@ pub fn is_moderate(factor: Range) -> Legal {
 /// Requires that a `shift` of a product by `weights` can be scaled ahead, or merged with another.
 pub fn is_ordinary_shift(shift: Range, weights: Range) -> Legal {
     require(!shift.infinite, Obstacle::OutOfRange)?;
-    require(shift.largest <= LARGE_SHIFT * weights.largest, Obstacle::LargeShift)
+    require(shift.largest <= (LARGE_SHIFT * weights.largest).min(ROUNDING_SHIFT), Obstacle::LargeShift)
 }
 
 /// Whether an infinite `x` makes all of its row of `(x A) B` NaN, given the rows of `A` and the columns of `B`.

@@ -45,7 +45,7 @@ fn apply_rules(graph: &Graph, rules: &[Rule], c: &Compilation<'_>) -> Result<Gra
 }
 
 fn sparse<'a>(c: &'a Compilation<'_>) -> sparse::Sparse<'a> {
-    sparse::Sparse { target: c.target, options: c.options, planner: &c.planner }
+    sparse::Sparse { target: c.target, options: c.options, planner: &c.planner, may_store_f16: c.may_store_f16() }
 }
 
 pub(crate) fn unify_sizes(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -70,7 +70,7 @@ pub(crate) fn attention(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
 }
 
 pub(crate) fn pool_first(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    if pools::has_pooled_matmul(&graph) { pools::pool_first(&graph, c.options, &c.planner) } else { Ok(graph) }
+    if pools::has_pooled_matmul(&graph) { pools::pool_first(&graph, c) } else { Ok(graph) }
 }
 
 pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

@@ -3,8 +3,8 @@
 use frit_ir::{DType, Expr, Graph, Node, Op, Reduction, Result, Value, Window};
 
 use super::rewriter::{Rewriter, rebuild};
-use crate::Options;
-use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
+use crate::Compilation;
+use crate::analysis::{FusionKind, Obstacle, Opportunity, Work};
 
 /// The pointwise convolution whose result `pool` sums over windows that are fewer than its pixels.
 fn pooled_matmul<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
@@ -24,8 +24,8 @@ pub fn has_pooled_matmul(graph: &Graph) -> bool {
 }
 
 /// Both are linear, and after the pool the convolution has a fraction of the pixels.
-pub fn pool_first(graph: &Graph, options: &Options, planner: &FusionPlanner) -> Result<Graph> {
-    rebuild(graph, &[], options, |pass, pool| {
+pub fn pool_first(graph: &Graph, c: &Compilation<'_>) -> Result<Graph> {
+    rebuild(graph, &[], c.options, |pass, pool| {
         let Some(product) = pooled_matmul(graph, pool) else { return Ok(None) };
         let filters = product.inputs[1];
         let work = |node: &Node| Work::flops(2.0, graph.shape(node.output()).iter().chain(graph.shape(filters).last()));
@@ -33,11 +33,12 @@ pub fn pool_first(graph: &Graph, options: &Options, planner: &FusionPlanner) -> 
         let opportunity = Opportunity::new(FusionKind::DenseDense, action, [product, pool], work(product) - work(pool))
             .unless(pass.uses.only_reader(product.output()).is_none(), Obstacle::SharedValue);
         let check = || pass.legality.rounds(filters, 0).and_then(|()| pass.legality.distributes(filters));
-        if !planner.decide_if_legal(opportunity, check) {
+        if !c.planner.decide_if_legal(opportunity, check) {
             return Ok(None);
         }
-        let mut inputs = pass.inputs(product)?;
-        inputs[0] = pass.emit(pool.op.clone(), &inputs[..1])?;
+        let (scale, filters) = pass.with_headroom(product, c.may_store_f16())?;
+        let x = pass.moved(product.inputs[0]).and_then(|x| pass.scaled(x, scale))?;
+        let inputs = [pass.emit(pool.op.clone(), &[x])?, filters];
         pass.credit([product]);
         pass.emit(product.op.clone(), &inputs).map(Some)
     })

@@ -160,6 +160,19 @@ impl<'a> Pass<'a> {
         node.inputs.iter().map(|&input| self.moved(input)).collect()
     }
 
+    /// The [headroom](Legality::headroom) of the old graph's matmul or convolution, and its new weights divided by that.
+    pub fn with_headroom(&mut self, matmul: &Node, may_store_f16: bool) -> Result<(f64, Value)> {
+        let (x, weights) = (matmul.inputs[0], matmul.inputs[1]);
+        let scale = if may_store_f16 { 1.0 } else { self.legality.headroom(x, weights) };
+        let weights = self.moved(weights)?;
+        Ok((scale, self.scaled(weights, scale.recip())?))
+    }
+
+    /// `x` times `scale`, or `x` itself if that is 1.
+    pub fn scaled(&mut self, x: Value, scale: f64) -> Result<Value> {
+        if scale == 1.0 { Ok(x) } else { self.with_number(Binary::Mul, x, scale) }
+    }
+
     /// Labels the nodes that are added from now on as standing for all of `nodes`.
     pub fn credit<'n>(&mut self, nodes: impl IntoIterator<Item = &'n Node>) {
         let mut labels: Vec<&str> = nodes.into_iter().filter_map(|node| node.origin.as_deref()).collect();

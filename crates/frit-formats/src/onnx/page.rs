@@ -69,7 +69,7 @@ ignored. Frit compiles a variant, which shares the weights, only where the graph
 | Axes or steps come from an input | Value of that input |
 | Data or a length decides a rank, as in a branch or a Squeeze with no axes | Outcome |
 | A named length is a 1 that broadcasts | Set of lengths that broadcast |
-| Axes of one name differ in length | Model: one serves all such runs |
+| Axes of one name differ in length | Model, since one variant serves any such lengths |
 | Another assumption about sizes fails | Value of the lengths that it is about |
 
 Axes that are computed from a large input's data are refused.

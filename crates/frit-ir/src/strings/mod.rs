@@ -95,7 +95,7 @@ impl<'a> StringsBuilder<'a> {
         let wanted = positions.count();
         ensure!(self.count < wanted, Shape, "shape {} holds only {wanted} values", List(positions.shape()));
         // Padding and broadcasting repeat a string many times in a row.
-        if !list.len().checked_sub(1).is_some_and(|last| parts == [list.get(last)]) {
+        if list.len().checked_sub(1).is_none_or(|last| parts != [list.get(last)]) {
             list.push(parts, positions.bytes().len(), self.limits)?;
         }
         positions.bytes_mut()?.as_chunks_mut().0[self.count] = (list.len() as u32 - 1).to_le_bytes();

@@ -94,7 +94,7 @@ impl PackedMatrix {
     }
 
     /// Like [`PackedMatrix::new`], but rounds the values to bf16 where that makes matmuls faster. Where the machine
-    /// multiplies bf16 numbers itself, [`MatMul`](crate::gemm::MatMul) rounds its left side too. The panels are then
+    /// multiplies bf16 numbers itself, [`Gemm`](crate::gemm::Gemm) rounds A too. The panels are then
     /// for that kernel alone.
     ///
     /// # Errors

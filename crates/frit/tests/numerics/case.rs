@@ -13,6 +13,10 @@ pub enum Constants {
     Differences,
     /// The first weights are all 1.
     Counts,
+    /// The first weights are 1001 and -1001, which multiply small integers exactly.
+    Integers,
+    /// Trained, and so small that sums of [no-data markers](Disturbance::NoData) stay finite.
+    Small,
     /// Some factors are zero or infinite.
     Singular,
     /// Two of them overflow when they are multiplied, and the input is tiny.
@@ -30,6 +34,8 @@ pub enum Disturbance {
     Outlier,
     /// Small integers on top of a large one, as meter readings and timestamps are.
     Offset,
+    /// The lowest float in one column of a third of the rows, as rasters mark missing data.
+    NoData,
     /// Zeros in one half, and ones in the other.
     Mask,
 }
@@ -105,6 +111,8 @@ impl Case {
             Constants::Differences if is_first => self.floats(shape, |_, at| {
                 f32::from(at % depth == at / depth % depth) - f32::from(at % depth == (at / depth + 1) % depth)
             }),
+            Constants::Integers if is_first => self.floats(shape, |_, at| if at % 2 == 0 { 1001.0 } else { -1001.0 }),
+            Constants::Small => self.floats(shape, |rng, _| rng.random_range(-4e-3..4e-3f64) as f32),
             Constants::Counts if is_first => self.floats(shape, |_, _| 1.0),
             _ => self.floats(shape, |rng, _| rng.random_range(-0.4..0.4f64) as f32 * scale),
         };
@@ -180,6 +188,10 @@ impl Case {
                 Disturbance::Infinity => values[place] = sign * f32::INFINITY,
                 Disturbance::Outlier => values[place] = sign * 1e9,
                 Disturbance::Offset => values.iter_mut().for_each(|value| *value = OFFSET + (*value * 4.0).round()),
+                Disturbance::NoData => {
+                    let width = inputs[at].shape().last().copied().unwrap_or(1);
+                    values.iter_mut().step_by(width).take(count / width / 3).for_each(|value| *value = f32::MIN);
+                }
                 Disturbance::Mask => values = (0..count).map(|at| f32::from(at < count / 2)).collect(),
             }
             inputs[at] = Tensor::new(inputs[at].shape(), values.iter().map(|x| x / self.scale()).collect()).unwrap();

@@ -74,10 +74,13 @@ impl Family {
     fn faults(&self, seed: u64, constants: Constants, uses_gpus: bool) -> Vec<String> {
         let (mut case, limits) = (Case::new(constants, seed), Limits::default());
         (self.build)(&mut case).and_then(|y| case.finish(y)).unwrap();
-        let trials = Disturbance::ALL.map(|disturbance| {
+        let disturbances =
+            Disturbance::ALL.into_iter().chain((constants == Constants::Small).then_some(Disturbance::NoData));
+        let trial = |disturbance| {
             let inputs = case.disturbed(disturbance);
             (disturbance, bounds::evaluate(&case.g, &inputs, self.allowance), inputs)
-        });
+        };
+        let trials: Vec<_> = disturbances.map(trial).collect();
         assert!(constants != Constants::Trained || trials[0].1.bounded_share() > 0.9, "the bounds say nothing");
 
         let cpus =

@@ -4,7 +4,7 @@ use frit_ir::{Binary, DType, Dim, Op, PadMode, Reduction, Result, Tensor, Unary,
 use rand::Rng;
 
 use crate::Family;
-use crate::case::Constants::{Counts, Differences, Huge, Singular, Tiny};
+use crate::case::Constants::{Counts, Differences, Huge, Integers, Singular, Small, Tiny};
 use crate::case::{Case, dims};
 
 const NODES: usize = 40;
@@ -59,7 +59,7 @@ fn constants_multiplied_ahead() {
         [[31, 16], [5, 31]].iter().try_fold(y, |y, shape| c.weights(shape).and_then(|w| c.g.matmul(w, y)))
     };
     for build in [on_right, on_left] {
-        Family::new("multiply the constants", build).with(&[Differences, Counts, Huge, Tiny]).check();
+        Family::new("multiply the constants", build).with(&[Differences, Counts, Integers, Huge, Tiny]).check();
     }
 }
 
@@ -94,6 +94,12 @@ fn a_pool_before_its_convolution() {
         c.g.apply(Op::Pool { kind: Reduction::Sum, taps: vec![2, 2], window }, &[y])
     };
     Family::new("pool before", build).with(&[Differences]).check();
+    let of_an_input = |c: &mut Case| {
+        let y = c.input(&[1, 6, 6, 10]).and_then(|x| c.conv(x, &[5, 1, 1, 10], Window::plain(2), 1))?;
+        let window = Window { strides: vec![2, 2], ..Window::plain(2) };
+        c.g.apply(Op::Pool { kind: Reduction::Sum, taps: vec![2, 2], window }, &[y])
+    };
+    Family::new("pool before", of_an_input).with(&[Small]).check();
 }
 
 #[test]
@@ -131,7 +137,13 @@ fn spmm_and_matmul_in_either_order() {
         let y = c.input(&[NODES, 12]).and_then(|x| c.linear(x, 96))?;
         spmm(c, y, false)
     };
-    Family::new("(AX)W", widening).with(&[Differences, Singular, Huge, Tiny]).check();
+    Family::new("(AX)W", widening).with(&[Differences, Small, Singular, Huge, Tiny]).check();
+    let unweighted = |c: &mut Case| {
+        let y = c.input(&[NODES, 12]).and_then(|x| c.linear(x, 96))?;
+        let (sources, targets) = (c.indices(EDGES, NODES)?, c.targets(EDGES, NODES)?);
+        c.g.gather(y, sources, 0).and_then(|rows| c.scatter(Reduction::Sum, rows, targets, NODES))
+    };
+    Family::new("(AX)W", unweighted).with(&[Small]).check();
 }
 
 #[test]
@@ -186,11 +198,13 @@ fn matmuls_moved_from_edges_to_nodes() {
 fn messages_summed_before_their_matmul() {
     let build = |c: &mut Case| {
         let (features, targets) = (c.input(&[EDGES, 16])?, c.targets(EDGES, NODES - 3)?);
-        let messages = c.with_number(Binary::Mul, features, 41.0).and_then(|x| c.linear(x, 20))?;
+        let messages = c
+            .with_number(Binary::Mul, features, if c.constants == Small { 0.9 } else { 41.0 })
+            .and_then(|x| c.linear(x, 20))?;
         let messages = c.factors(&[20]).and_then(|bias| c.g.binary(Binary::Add, messages, bias))?;
         c.scatter(Reduction::Sum, messages, targets, NODES)
     };
-    Family::new("before their product", build).with(&[Differences, Singular]).check();
+    Family::new("before their matmul", build).with(&[Differences, Small, Singular]).check();
 }
 
 #[test]

@@ -103,6 +103,8 @@ fn log_of(work: impl FnOnce()) -> String {
         fn exit(&self, _: &Id) {}
     }
     let log = Arc::<Mutex<String>>::default();
+    // While there is only one subscriber, `tracing` lets the first thread that reaches a message turn it off for all.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     tracing::subscriber::with_default(Log(Arc::clone(&log)), work);
     log.lock().unwrap().clone()
 }

@@ -183,7 +183,7 @@ fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Spars
     let (left, size) = (graph.ty(product.inputs[0]), graph.dtype(w).size());
     let work = |rows| Work::product([rows, &left.shape[1], &graph.shape(w)[1]], size);
     let saving = work(&left.shape[0]) - work(rows);
-    let action = "reduce the messages before their product";
+    let action = "reduce the messages before their matmul";
     let check = || {
         let legality = &pass.legality;
         legality.rounds(w, 1)?;
@@ -194,7 +194,8 @@ fn reduce_first(pass: &mut Pass<'_>, node: &Node, kind: Reduction, sparse: Spars
     if !sparse.planner.decide_if_legal(opportunity, check) {
         return Ok(None);
     }
-    let (left, w) = (pass.moved(product.inputs[0])?, pass.moved(w)?);
+    let (scale, w) = pass.with_headroom(product, sparse.may_store_f16)?;
+    let left = pass.moved(product.inputs[0]).and_then(|left| pass.scaled(left, scale))?;
     let reduced = reduce(pass, node, left)?;
     pass.credit([product]);
     let result = pass.emit(Op::MatMul, &[reduced, w])?;

@@ -24,6 +24,7 @@ pub struct Sparse<'a> {
     pub target: &'a dyn Target,
     pub options: &'a Options,
     pub planner: &'a FusionPlanner,
+    pub may_store_f16: bool,
 }
 
 impl Sparse<'_> {

@@ -1,11 +1,11 @@
 //! An SpMM `A` beside a dense matmul: chooses between `A (X W)` and `(A X) W`, and makes one step of the latter.
 
-use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Node, Op, Reduction, Result, Value};
+use frit_ir::{Binary, DType, Dim, Expr, Graph, Instr, Message, Node, Op, Reduction, Result, Scalar, Value};
 use rustc_hash::FxHashSet;
 
 use super::{Sparse, biased_product, fusion_kind};
 use crate::analysis::{Obstacle, Opportunity, Work};
-use crate::rewrite::elementwise::{Single, Term};
+use crate::rewrite::elementwise::{Single, Term, number};
 use crate::rewrite::legality::{Legality, is_moderate, is_ordinary_shift, require};
 use crate::rewrite::range::Range;
 use crate::rewrite::rewriter::{Pass, rebuild};
@@ -97,15 +97,46 @@ impl<'a> Linear<'a> {
         self.is_gathered && rows != sources && rows.as_const().and(sources.as_const()).is_none()
     }
 
-    /// Adds the same aggregation of another matrix.
-    fn emit_with(&self, pass: &mut Pass<'_>, matrix: Value) -> Result<Value> {
-        let mut inputs = pass.inputs(self.node)?;
+    /// Adds the same aggregation of another matrix, times `scale`.
+    fn emit_with(&self, pass: &mut Pass<'_>, matrix: Value, scale: f64) -> Result<Value> {
+        let (mut inputs, mut message) = (pass.inputs(self.node)?, self.message.clone());
         inputs[self.matrix] = matrix;
         let origin = pass.graph.producer(matrix).origin.clone();
         pass.credit([self.node]);
-        let aggregate = pass.emit(self.node.op.clone(), &inputs);
+        if scale != 1.0 {
+            self.scale_entries(pass, &mut message, &mut inputs, scale)?;
+        }
+        let aggregate = pass.emit(Op::Aggregate { kind: self.kind, message }, &inputs);
         pass.graph.set_origin(origin);
         aggregate
+    }
+
+    /// A row times one factor stays in that form, which kernels read in place.
+    fn scale_entries(
+        &self,
+        pass: &mut Pass<'_>,
+        message: &mut Message,
+        inputs: &mut Vec<Value>,
+        scale: f64,
+    ) -> Result<()> {
+        let positions: Vec<_> = message.operands().map(|(position, _)| 1 + position).collect();
+        if let (&[a, b], [(Instr::Arg(_), _), (Instr::Arg(_), _), (Instr::Binary(Binary::Mul, ..), _)]) =
+            (&positions[..], message.expr.instrs())
+        {
+            let factor = if a == self.matrix { b } else { a };
+            inputs[factor] = pass.scaled(inputs[factor], scale)?;
+            return Ok(());
+        }
+        let dtype = pass.graph.dtype(inputs[self.matrix]);
+        let types: Vec<_> = positions.iter().map(|&at| pass.graph.dtype(inputs[at])).chain([dtype]).collect();
+        message.expr = Expr::build(&types, |e, args| {
+            let scaled = |(&at, &arg)| if at == self.matrix { e.mul(arg, args[positions.len()]) } else { Ok(arg) };
+            let args = positions.iter().zip(args).map(scaled).collect::<Result<Vec<_>>>()?;
+            e.inline(&message.expr, &args)
+        })?;
+        message.gathered.push(false);
+        inputs.push(number(pass, Scalar::from_f64(dtype, scale), 2)?);
+        Ok(())
     }
 }
 
@@ -153,7 +184,7 @@ fn aggregate_first(
     let [after, before] = linear.orders(graph, [x, w], sparse);
     let opportunity = Opportunity::new(
         fusion_kind(linear.kind, linear.message),
-        "aggregate before the product: (AX)W",
+        "aggregate before the matmul: (AX)W",
         [product, linear.node],
         before - after,
     )
@@ -167,8 +198,8 @@ fn aggregate_first(
     if !sparse.planner.decide_if_legal(opportunity, check) {
         return Ok(None);
     }
-    let (x, w) = (pass.moved(x)?, pass.moved(w)?);
-    let aggregate = linear.emit_with(pass, x)?;
+    let (x, (scale, w)) = (pass.moved(x)?, pass.with_headroom(product, sparse.may_store_f16)?);
+    let aggregate = linear.emit_with(pass, x, scale)?;
     pass.credit([product]);
     pass.emit(Op::MatMul, &[aggregate, w]).map(Some)
 }
@@ -230,7 +261,7 @@ fn multiply_first(
     }
     let inputs = [pass.moved(x)?, pass.moved(w)?];
     let projected = pass.emit(Op::MatMul, &inputs)?;
-    let mut result = linear.emit_with(pass, projected)?;
+    let mut result = linear.emit_with(pass, projected, 1.0)?;
     for pair in between.windows(2).rev() {
         let scaling = graph.producer(pair[0]);
         let input = |&input: &Value| if input == pair[1] { Ok(result) } else { pass.moved(input) };

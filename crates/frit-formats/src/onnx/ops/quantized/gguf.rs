@@ -8,7 +8,7 @@ use crate::onnx::ops::Operator;
 use frit_nn::compose::Compose;
 
 pub(in crate::onnx::ops) const OPERATORS: &[Operator] =
-    &[Operator::one("DequantizePacked", dequantize_packed).note("the formats q4_0 to q8_k, iq4_nl, iq4_xs and mxfp4")];
+    &[Operator::one("DequantizePacked", dequantize_packed).note("the block formats that Frit reads from GGUF files")];
 
 fn dequantize_packed(cx: &mut Context) -> Result<Value> {
     let (x, name, to) = (cx.input(0)?, cx.required::<&str>("format")?, cx.attribute_or("output_dtype", DType::F32)?);
