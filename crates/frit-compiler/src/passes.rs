@@ -14,6 +14,7 @@ use crate::{Options, Precision, Program, Target, precision, rewrite, weight_layo
 /// Every pass, in order.
 pub const PASSES: &[Pass] = &[
     Pass::always("unify-sizes", rewrite::unify_sizes),
+    Pass::always("loop-accumulators", rewrite::loop_accumulators),
     Pass::always("upcast", rewrite::upcast),
     // Patterns are matched before views move, while they are still as exporters spell them.
     Pass::fusing("idioms", rewrite::idioms),
@@ -21,6 +22,7 @@ pub const PASSES: &[Pass] = &[
     Pass::fusing("attention", rewrite::attention),
     Pass::fusing("pool-first", rewrite::pool_first),
     Pass::fusing("quantized-matmul", rewrite::quantized_matmul),
+    Pass::fusing("subpixel", rewrite::subpixel),
     Pass::fusing("slice-pushdown", rewrite::slice_pushdown),
     Pass::always("layout", rewrite::layout),
     Pass::fusing("concat-sharing", rewrite::concat_sharing),

@@ -1,7 +1,7 @@
 //! Steps that run on the calling thread, on dense copies of their operands.
 
 use frit_compiler::{Runner as _, View};
-use frit_ir::{DType, Expr, Limits, Result, Tensor, byte_size, ensure, error};
+use frit_ir::{DType, Expr, Limits, Op, Result, Sizes, Tensor, byte_size, ensure, error, eval};
 use frit_simd::{Launch, Layout, Map};
 
 use crate::binding::resolve;
@@ -20,12 +20,33 @@ impl Runner {
             byte_size(view.dtype, &self.sizes.shape(&view.shape)?).map(|bytes| held.saturating_add(bytes))
         })?;
         limits.check_memory(held, "the run")?;
-        let inputs = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
-        let children = &mut self.children[position];
-        step.run_on_host(inputs, &mut self.sizes, &limits.holding(held), |child, inputs, outer| {
-            let child = children[child].as_mut().map_err(|error| error.clone())?;
+        let inputs: Vec<_> = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
+        let (children, left) = (&mut self.children[position], &limits.holding(held));
+        let call = |child: &mut Result<Self>, inputs: &[Tensor], outer: &Sizes| {
+            let child = child.as_mut().map_err(|error| error.clone())?;
             child.enclosing_bytes = held;
             child.call(&|position| (&inputs[position]).into(), child.loaded.program.outputs.len(), outer, limits)
+        };
+        let Op::Loop { carried, results, .. } = &step.op else {
+            return step.run_on_host(inputs, &mut self.sizes, left, |child, inputs, outer| {
+                call(&mut children[child], inputs, outer)
+            });
+        };
+        // The shapes of the arguments that the body was last bound for.
+        let mut bound: Vec<Vec<usize>> = Vec::new();
+        eval::run_loop(*carried, results, &inputs, &mut self.sizes, left, |arguments, outer, outputs| {
+            let shapes = || arguments.iter().map(Tensor::shape);
+            if let Ok(body) = &mut children[0]
+                && shapes().eq(bound.iter().map(Vec::as_slice))
+                // SAFETY: the body's last run was the last iteration. A loop's arguments keep their types, and these have
+                // the same shapes.
+                && unsafe { body.run_again(arguments, outputs, limits) }?
+            {
+                return Ok(());
+            }
+            *outputs = call(&mut children[0], arguments, outer)?;
+            bound = shapes().map(<[_]>::to_vec).collect();
+            Ok(())
         })
     }
 

@@ -9,6 +9,8 @@ mod binding;
 mod host;
 mod inspect;
 mod loaded;
+#[cfg(test)]
+mod loops;
 mod machine_memory;
 mod ops;
 #[cfg(test)]

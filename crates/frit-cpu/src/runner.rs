@@ -157,15 +157,51 @@ impl Runner {
             tensor.reset(output.ty.dtype, shape, limits)?;
             self.bases[output.buffer.0] = tensor.bytes_mut()?.as_mut_ptr();
         }
-        self.pointers.clear();
-        self.pointers
-            .extend(binding.operands.iter().map(|&(buffer, offset)| self.bases[buffer.0].wrapping_add(offset)));
+        self.point_at_operands(segment);
         Ok(())
+    }
+
+    fn point_at_operands(&mut self, segment: usize) {
+        let operands = self.bindings[segment][0].operands.iter();
+        self.pointers.clear();
+        self.pointers.extend(operands.map(|&(buffer, offset)| self.bases[buffer.0].wrapping_add(offset)));
+    }
+
+    /// Repeats the last run on other tensors without looking at sizes, which is most of the time of a small recurrent layer's
+    /// step. Says whether it could: the program must be nothing but kernels, and the inputs aligned.
+    ///
+    /// # Safety
+    /// The last run must have succeeded, on inputs of the same types and shapes.
+    pub(crate) unsafe fn run_again(
+        &mut self,
+        inputs: &[Tensor],
+        outputs: &mut [Tensor],
+        limits: &Limits,
+    ) -> Result<bool> {
+        let ([bindings], program) = (&self.bindings[..], &self.loaded.program) else { return Ok(false) };
+        let [Stage::Kernels(rounds)] = &bindings[0].stages[..] else { return Ok(false) };
+        for (input, tensor) in program.inputs.iter().zip(inputs) {
+            if tensor.dtype() != input.ty.dtype || !tensor.bytes().as_ptr().addr().is_multiple_of(tensor.dtype().size())
+            {
+                return Ok(false);
+            }
+            self.bases[input.buffer.0] = tensor.bytes().as_ptr().cast_mut();
+        }
+        for (position, shape) in &bindings[0].outputs {
+            let (output, tensor) = (&program.outputs[*position], &mut outputs[*position]);
+            if (tensor.dtype(), tensor.shape()) != (output.ty.dtype, shape) {
+                tensor.reset(output.ty.dtype, shape, limits)?;
+            }
+            self.bases[output.buffer.0] = tensor.bytes_mut()?.as_mut_ptr();
+        }
+        let rounds = rounds.clone();
+        self.point_at_operands(0);
+        self.run_rounds(0, rounds, limits).map(|()| true)
     }
 
     fn run_rounds(&mut self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
         if self.times.is_none() {
-            return self.enter_team(segment, rounds, limits);
+            return self.enter_pool(segment, rounds, limits);
         }
         rounds.into_iter().try_for_each(|round| {
             let binding = &self.bindings[segment][0];
@@ -173,7 +209,7 @@ impl Runner {
             let bands = if let Body::RowTiling(bands) = &thunk.body { Some(bands) } else { None };
             bands.inspect(|bands| bands.start_timing());
             let start = Instant::now();
-            let outcome = self.enter_team(segment, round..round + 1, limits);
+            let outcome = self.enter_pool(segment, round..round + 1, limits);
             let seconds = start.elapsed().as_secs_f64();
             let shares = bands.map_or_else(|| vec![1.0], |bands| bands.end_timing());
             let times = self.times.iter_mut().flat_map(|times| &mut times[thunk.step..]);
@@ -182,7 +218,7 @@ impl Runner {
         })
     }
 
-    fn enter_team(&self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
+    fn enter_pool(&self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
         let binding = &self.bindings[segment][0];
         let work =
             Work { binding, rounds: &binding.rounds[rounds], pointers: &self.pointers, scratch: &self.scratch, limits };

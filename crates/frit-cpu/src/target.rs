@@ -48,12 +48,14 @@ impl Target for Cpu {
         match op {
             Op::QuantizedMatMul(_) => position == 0 || view.is_dense(),
             Op::Dequantize(_) => view.is_dense(),
+            Op::Custom { operator, .. } if operator.by_rows().is_some() => view.is_dense(),
             Op::CacheUpdate { axis, .. } => axis + 2 >= view.rank() || view.is_dense(),
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
             Op::Attention { .. } => position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
-            // A convolution makes its own, padded copy of an image with few channels.
+            // A convolution or a pool makes its own, padded copy of an image with few channels.
             Op::Conv { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(THIN - 1)) => true,
+            Op::Pool { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(4)) => true,
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => position == 1 || view.has_dense_rows(),
 
             // Copying first is quicker than statistics across memory, which take three passes.

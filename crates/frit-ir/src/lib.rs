@@ -45,7 +45,7 @@ pub use infer::infer;
 pub use layers::Layer;
 pub use limits::{Bytes, Limits, MAX_RANK, interruptibly};
 pub use message::Message;
-pub use op::{CustomOp, Op, PadMode, Reduction, Results, Shared, Window};
+pub use op::{CustomOp, Op, PadMode, Reduction, Results, RowOp, Shared, Window};
 pub use scalar::Scalar;
 pub use signature::Signature;
 pub use size_text::parse_size;

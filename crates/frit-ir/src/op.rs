@@ -356,6 +356,29 @@ pub trait CustomOp: Any + Send + Sync {
     fn is_pure(&self) -> bool {
         true
     }
+
+    /// The same operator in a form that threads can share, if it has one.
+    fn by_rows(&self) -> Option<Arc<dyn RowOp>> {
+        None
+    }
+}
+
+/// A custom operator from one matrix to another, where each row of the result depends only on the same row of the input.
+pub trait RowOp: Send + Sync {
+    /// The work for one row, where copying an element counts as one.
+    fn row_cost(&self) -> usize;
+
+    /// The number of rows that it is best given at once.
+    fn block_rows(&self) -> usize;
+
+    /// The scratch memory that it needs for up to this many rows.
+    fn scratch_words(&self, rows: usize) -> usize;
+
+    /// A few words on its method.
+    fn describe(&self) -> String;
+
+    /// Computes some dense rows. It allocates nothing.
+    fn run_rows(&self, rows: usize, input: (DType, &[u8]), output: &mut [u8], scratch: &mut [u64]);
 }
 
 /// A shared payload, which equals only itself.

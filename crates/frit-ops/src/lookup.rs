@@ -54,6 +54,16 @@ impl CustomOp for Lookup {
     fn run(&self, inputs: &[Tensor], limits: &Limits) -> Result<Vec<Tensor>> {
         let x = &inputs[0];
         Ok(vec![match &self.table {
+            // Labels are nearly always these, and are worth a loop that knows their type.
+            Table::Numbers(table) if x.dtype() == DType::I64 && !self.refuses_unknown => {
+                let mut positions = Tensor::zeros(DType::I64, x.shape(), limits)?;
+                for (position, &label) in
+                    positions.bytes_mut()?.as_chunks_mut().0.iter_mut().zip(x.bytes().as_chunks().0)
+                {
+                    *position = table.get(&i64::from_le_bytes(label).into()).unwrap_or(&self.count).to_le_bytes();
+                }
+                positions
+            }
             Table::Numbers(table) => {
                 let find = |number| self.settle(table.get(&key(number)), format_args!("{number}"));
                 collect(x.shape(), limits, x.scalars().map(find))?

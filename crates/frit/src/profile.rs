@@ -36,7 +36,7 @@ const MAX_THREADS: usize = 1024;
 pub struct Profile {
     /// The least precision allowed. By default, the model's own types.
     pub precision: Precision,
-    /// The CPU threads that one run uses. By default, the cores that the process may use.
+    /// The CPU threads that one run uses. By default, the physical cores, or fewer if the process may use fewer.
     pub threads: Option<usize>,
     /// Whether operators are fused, as they are by default.
     pub fusion: bool,

@@ -3,6 +3,7 @@
 //! There are two kinds. A *rule* looks at a node as it is added and at the producers of its inputs, and may give
 //! something else in its place. A *pattern* looks at the old graph, where it can see who else reads a value.
 
+mod accumulators;
 mod anchors;
 mod attention;
 mod chains;
@@ -24,6 +25,7 @@ mod rewriter;
 mod sizes;
 mod slice_pushdown;
 mod sparse;
+mod subpixel;
 #[cfg(test)]
 mod tests;
 mod upcast;
@@ -46,6 +48,10 @@ fn apply_rules(graph: &Graph, rules: &[Rule], c: &Compilation<'_>) -> Result<Gra
 
 fn sparse<'a>(c: &'a Compilation<'_>) -> sparse::Sparse<'a> {
     sparse::Sparse { target: c.target, options: c.options, planner: &c.planner, may_store_f16: c.may_store_f16() }
+}
+
+pub(crate) fn loop_accumulators(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    accumulators::stack_accumulators(graph, c.options)
 }
 
 pub(crate) fn unify_sizes(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -87,6 +93,11 @@ pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<
         graph = apply_rules(&graph, &[layout::flatten_convolutions], c)?;
     }
     int8_matmul::multiply_bytes(&graph, c.options, &c.planner)
+}
+
+pub(crate) fn subpixel(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    let applies = graph.nodes().any(|node| matches!(node.op, Op::ConvTranspose { .. }));
+    if applies { apply_rules(&graph, &[subpixel::transposed_to_subpixel], c) } else { Ok(graph) }
 }
 
 pub(crate) fn slice_pushdown(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

@@ -155,6 +155,11 @@ impl<'a> Pass<'a> {
         self.moved[old.index()].ok_or_else(|| error!(Internal, "a rewrite reads {old} before it is computed"))
     }
 
+    /// Has `new` stand for a value of the old graph.
+    pub fn replace(&mut self, old: Value, new: Value) {
+        self.moved[old.index()] = Some(new);
+    }
+
     /// What became of a node's inputs.
     pub fn inputs(&self, node: &Node) -> Result<Vec<Value>> {
         node.inputs.iter().map(|&input| self.moved(input)).collect()
@@ -274,7 +279,7 @@ pub fn fold_small_constants(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> 
     if ty.count().as_usize().is_none_or(|count| count > FOLDED_BYTES / ty.dtype.size()) {
         return Ok(None);
     }
-    // Quantized weights are recognized by their bytes, and there is no kernel for a matmul of wider integers.
+    // Quantized weights are recognized by their bytes, and a matmul of wider integers is slower.
     let is_codes = |tensor: &Tensor| matches!(tensor.dtype(), DType::U8 | DType::I8) && tensor.count() > 1;
     if matches!(op, Op::Map(_)) && ty.dtype == DType::I32 && tensors.iter().any(is_codes) {
         return Ok(None);

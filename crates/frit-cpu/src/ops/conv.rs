@@ -150,6 +150,25 @@ mod tests {
     }
 
     #[test]
+    fn a_transposed_convolution_with_few_outputs_is_a_subpixel_one() {
+        let cases: [(Window, &[usize], &[usize]); 5] = [
+            (window(1, 16, 1, 0, 0), &[2, 18, 9], &[18, 1, 64]),
+            (window(1, 5, 1, 3, 2), &[1, 7, 1], &[7, 2, 13]),
+            (window(2, 2, 1, 0, 0), &[1, 24, 5, 6], &[24, 1, 2, 2]),
+            (window(2, 2, 1, 1, 0), &[2, 5, 4, 7], &[5, 3, 3, 5]),
+            (Window { strides: vec![1, 3], ..Window::plain(2) }, &[1, 4, 3, 4], &[4, 7, 2, 4]),
+        ];
+        for ((window, x, w), is_weight) in cases.iter().flat_map(|case| [(case, true), (case, false)]) {
+            let mut model = Model::new();
+            let inputs = [model.random(false, x), model.random(is_weight, w)];
+            // It must reach only the outputs that it has a tap for.
+            model.inputs[0].bytes_mut().unwrap()[..4].copy_from_slice(&f32::NAN.to_le_bytes());
+            let result = model.slide(Op::ConvTranspose { window: window.clone(), groups: 1 }, &inputs);
+            assert!(model.check(result).iter().all(|step| !step.starts_with("conv_transpose")));
+        }
+    }
+
+    #[test]
     fn threads_share_the_channels_of_a_small_depthwise_layer() {
         let mut model = Model::new();
         let inputs = [model.random(false, &[1, 403, 6, 9]), model.random(true, &[403, 1, 3, 3])];

@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use frit_compiler::{Program, Step};
 use frit_ir::{DType, Result};
-use frit_simd::gemm::{Gemm, Rhs};
-use frit_simd::gemm::{Int8Spec, PackedInt8};
-use frit_simd::microkernel::Storage;
-use frit_simd::microkernel::{MicroKernel, Operands};
+use frit_simd::gemm::{Gemm, Gemv, GenericGemm, Int8Spec, PackedInt8, Rhs};
+use frit_simd::microkernel::{MicroKernel, Operands, Storage};
 use frit_simd::prepack::{MatrixSource, PackedMatrix};
 use frit_simd::{Kernel, Layout};
 
@@ -18,18 +16,41 @@ use crate::{Machine, out_of_memory};
 /// A matmul, with its right side if that is a weight.
 struct Product<T>(Option<Arc<Weights<T>>>);
 
+/// A matmul with few columns, with those if they are weights.
+struct FewColumns(Option<Arc<PackedMatrix>>);
+
 /// A stack of packed matrices, in which one that repeats is there once.
 struct Weights<T> {
     matrix: Arc<T>,
     batch_strides: Vec<isize>,
 }
 
-/// A matmul of floats.
+/// A matmul of any type but bytes.
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
-    if step.inputs[0].dtype != DType::F32 {
-        return Ok(None);
+    let dtype = step.inputs[0].dtype;
+    if dtype != DType::F32 {
+        return Ok(GenericGemm::takes(dtype).then(|| Box::new(bind_generic) as _));
     }
     let Machine { isa, pool, allows_bf16, .. } = loader.machine;
+    if let [batch @ .., k, n] = &step.inputs[1].shape[..]
+        && k.as_usize().zip(n.as_usize()).is_some_and(|(k, n)| Gemv::suits(isa, k, n))
+        && step.inputs[0].has_dense_rows()
+    {
+        let pack = |Elements { bytes, offset, layout, .. }: Elements<'_>| {
+            let [k, n] = [2, 1].map(|back| layout.rank() - back);
+            let layout = &Layout {
+                shape: vec![layout.shape[n], layout.shape[k]],
+                strides: vec![layout.strides[n], layout.strides[k]],
+            };
+            let source = MatrixSource { bytes, storage: Storage::F32, offset, layout, batch_axes: 1 };
+            let columns = PackedMatrix::new(isa, &source, pool).map_err(out_of_memory)?;
+            let size = columns.bytes();
+            Ok((columns, size))
+        };
+        let is_one_matrix = batch.iter().all(|length| *length == 1);
+        let weights = if is_one_matrix { loader.pack(program, &step.inputs[1], "columns", pack)? } else { None };
+        return Ok(Some(Box::new(FewColumns(weights))));
+    }
     let pack = if allows_bf16 { PackedMatrix::rounded } else { PackedMatrix::compact };
     let weights = loader.pack(program, &step.inputs[1], "", |Elements { bytes, offset, layout, .. }| {
         let (layout, batch_strides) = distinct_matrices(layout);
@@ -40,6 +61,12 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Ok((Weights { matrix, batch_strides }, size))
     })?;
     Ok(Some(Box::new(Product(weights))))
+}
+
+fn bind_generic(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+    let (machine, c) = (bound.machine, &bound.outputs[0]);
+    let [a, b] = [0, 1].map(|input| with_batch_of(&bound.inputs[input], c));
+    Ok(Box::new(GenericGemm::new(machine.isa, bound.step.inputs[0].dtype, [&a, &b, c], machine.threads())))
 }
 
 /// A matmul of bytes.
@@ -83,6 +110,18 @@ pub(super) fn with_batch_of(view: &Layout, out: &Layout) -> Layout {
 pub(super) fn repeated(view: &Layout, shape: &[usize]) -> Layout {
     let strides = view.shape.iter().zip(&view.strides).map(|(&length, &stride)| if length == 1 { 0 } else { stride });
     Layout { shape: shape.to_vec(), strides: strides.collect() }
+}
+
+impl Prepared for FewColumns {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        let (machine, c) = (bound.machine, &bound.outputs[0]);
+        let [a, b] = [0, 1].map(|input| with_batch_of(&bound.inputs[input], c));
+        Ok(Box::new(Gemv::new(machine.isa, [&a, &b, c], self.0.clone(), bound.epilogue()?, machine.threads())))
+    }
+
+    fn holds(&self, position: usize) -> bool {
+        position == 1 && self.0.is_some()
+    }
 }
 
 impl Prepared for Product<PackedMatrix> {
@@ -174,6 +213,33 @@ mod tests {
             self.graph.output("y", result);
             let steps = assert_matches_reference(&self.graph, &self.inputs).steps;
             steps.into_iter().map(|step| step.operation).find(|operation| operation.contains("matmul")).unwrap()
+        }
+    }
+
+    #[test]
+    fn few_columns_and_other_types_have_kernels_of_their_own() {
+        use DType::{F32, F64, I32, I64, U32, U64};
+        let shapes: [(&[usize], &[usize]); 5] = [
+            (&[203, 67], &[67, 1]),
+            (&[2, 1, 5, 130], &[3, 130, 2]),
+            (&[101, 300], &[300, 11]),
+            (&[7, 0], &[0, 3]),
+            (&[1, 64], &[64, 1]),
+        ];
+        for (dtype, (left, right)) in
+            [F32, F64, I32, I64, U32, U64].into_iter().flat_map(|dtype| shapes.map(|shapes| (dtype, shapes)))
+        {
+            for is_weight in [false, true] {
+                let mut model = Model::new();
+                let (a, b) = (model.random(false, dtype, left), model.random(is_weight, dtype, right));
+                let product = model.graph.matmul(a, b).unwrap();
+                let shape = model.graph.shape(product).iter().map(|dim| dim.as_usize().unwrap()).collect::<Vec<_>>();
+                let residual = model.random(false, dtype, &shape);
+                let sum = model.graph.binary(Binary::Add, product, residual).unwrap();
+                let result =
+                    model.graph.move_axis(sum, shape.len() - 2, shape.len() - 1 - usize::from(is_weight)).unwrap();
+                model.check(result);
+            }
         }
     }
 

@@ -10,7 +10,7 @@ mod rows;
 mod sizes;
 pub mod sparse;
 
-use frit_compiler::{Program, Step};
+use frit_compiler::{Program, Step, View};
 use frit_ir::{Op, Result, Sizes};
 use frit_simd::{Epilogue, Kernel, Layout};
 
@@ -73,6 +73,12 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::Map(expr) if frit_simd::Map::accepts(expr) => Some(Box::new(map::bind)),
         Op::Reduce { .. } | Op::ArgReduce { .. } | Op::TopK { .. } | Op::Scan { .. } => Some(Box::new(rows::bind)),
         Op::Normalize { .. } | Op::Softmax { .. } => Some(Box::new(rows::bind)),
+        Op::Custom { operator, results } if operator.by_rows().is_some() && results.defines.is_empty() => {
+            let ([input], [output]) = (&step.inputs[..], &step.outputs[..]) else { return Ok(None) };
+            let is_matrix = |view: &View| view.rank() == 2 && view.is_dense();
+            (is_matrix(input) && is_matrix(output) && input.shape[0] == output.shape[0])
+                .then(|| Box::new(rows::bind) as _)
+        }
         _ if moves::takes(step) => Some(Box::new(moves::bind)),
         Op::Sizes(_) => Some(Box::new(sizes::bind)),
 

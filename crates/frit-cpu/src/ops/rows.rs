@@ -1,8 +1,8 @@
 //! Steps that combine or compare the elements along some axes.
 
-use frit_ir::{Expr, Op, Result, bail};
+use frit_ir::{DType, Expr, Op, Result, bail, error};
 use frit_simd::Kernel;
-use frit_simd::rows::{Normalization, Rank, Reduce, Scan, normalize, softmax};
+use frit_simd::rows::{ArgAcross, ByRows, Normalization, Rank, Reduce, Scan, normalize, softmax};
 
 use super::Bound;
 
@@ -15,7 +15,10 @@ pub fn bind(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         Op::Scan { kind, axis } => Box::new(Scan::new(isa, kind, axis, dtype, input, output, threads)?),
         Op::TopK { axis, largest, .. } => Box::new(Rank::top(isa, axis, largest, dtype, input, output, threads)?),
         Op::ArgReduce { axis, largest, last } => {
-            Box::new(Rank::top(isa, axis, largest, dtype, input, output, threads)?.preferring_nan(last))
+            match ArgAcross::new(isa, axis, [largest, last], [input, output], threads).filter(|_| dtype == DType::F32) {
+                Some(kernel) => Box::new(kernel),
+                None => Box::new(Rank::top(isa, axis, largest, dtype, input, output, threads)?.preferring_nan(last)),
+            }
         }
         Op::Softmax { axis, log } => softmax(isa, axis, log, dtype, input, output, threads)?,
         Op::Normalize { ref axes, epsilon, center } => {
@@ -23,15 +26,20 @@ pub fn bind(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
             let epsilon = epsilon.to_f64() as f32;
             normalize(isa, &Normalization { dtype, input, axes, epsilon, center, epilogue, operands, output }, threads)?
         }
+        Op::Custom { ref operator, .. } => {
+            let operator = operator.by_rows().ok_or_else(|| error!(Internal, "{} has no rows", operator.name()))?;
+            let row_bytes = [input.shape[1] * dtype.size(), output.shape[1] * step.outputs[0].dtype.size()];
+            Box::new(ByRows::new(operator, dtype, input.shape[0], row_bytes, threads))
+        }
         ref op => bail!(Internal, "{op} is not a row operator"),
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use frit_ir::{DType, Graph, Reduction, TensorType, Unary};
-    use rand::SeedableRng;
+    use frit_ir::{Graph, Reduction, Tensor, TensorType, Unary};
     use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
 
     use super::*;
     use crate::testing::{assert_matches_reference, random};
@@ -57,6 +65,30 @@ mod tests {
                 let result = graph.apply(op, &[turned])?;
                 let result = graph.unary(Unary::Neg, result)?;
                 graph.output(number.to_string(), result);
+            }
+            assert_matches_reference(&graph, &[tensor]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn short_and_long_lines_keep_their_order_of_ties_and_nans() -> Result<()> {
+        let (mut rng, awkward) = (SmallRng::seed_from_u64(3), [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0]);
+        for (shape, axis) in
+            [([1, 1031, 2], 2), ([2, 21, 531], 1), ([3, 70, 5], 2), ([2, 1, 3000], 2), ([1, 600, 1], 2)]
+        {
+            let mut value = |_| awkward.get(rng.random_range(0..60)).copied().unwrap_or(rng.random_range(-9..9) as f32);
+            let tensor = Tensor::new(&shape, (0..shape.iter().product()).map(&mut value).collect())?;
+            let mut graph = Graph::new();
+            let x = graph.input("x", TensorType::of(&tensor))?;
+            let mut ops = [Reduction::Sum, Reduction::Max].map(|kind| Op::Reduce { kind, axes: vec![axis] }).to_vec();
+            for largest in [false, true] {
+                ops.extend([false, true].map(|last| Op::ArgReduce { axis, largest, last }));
+                ops.push(Op::TopK { axis, k: shape[axis].div_ceil(12).into(), largest });
+            }
+            for op in ops {
+                let result = graph.apply(op, &[x])?;
+                graph.output(result.to_string(), result);
             }
             assert_matches_reference(&graph, &[tensor]);
         }

@@ -21,14 +21,15 @@ pub fn run_if(
 
 /// Runs a `Loop` node on its `inputs`, and defines its symbols.
 ///
-/// `body` gets `(iteration, carried..., captures...)` and the sizes outside, and gives `(condition, carried..., rows...)`.
+/// `body` gets `(iteration, carried..., captures...)` and the sizes outside, and writes `(condition, carried..., rows...)`
+/// to a list. From the second iteration on that holds spent tensors, whose memory it may use again.
 pub fn run_loop(
     carried: usize,
     results: &Results,
     inputs: &[Tensor],
     sizes: &mut Sizes,
     limits: &Limits,
-    mut body: impl FnMut(&[Tensor], &Sizes) -> Result<Vec<Tensor>>,
+    mut body: impl FnMut(&[Tensor], &Sizes, &mut Vec<Tensor>) -> Result<()>,
 ) -> Result<Vec<Tensor>> {
     let [trips, condition, rest @ ..] = inputs else { bail!(Invalid, "the trip count or the condition is missing") };
     ensure!(carried <= rest.len().min(results.types.len()), Invalid, "carried values are missing");
@@ -37,11 +38,12 @@ pub fn run_loop(
 
     let mut arguments: Vec<_> = [Tensor::scalar(0i64)].into_iter().chain(rest.iter().cloned()).collect();
     let mut stacks: Vec<_> = results.types[carried..].iter().map(|_| Stack::default()).collect();
-    let (mut iteration, mut proceed, mut stacked_bytes) = (0, is_true(condition)?, 0);
+    let (mut iteration, mut proceed, mut stacked_bytes) = (0i64, is_true(condition)?, 0);
+    let mut outputs = Vec::new();
     while proceed && iteration < trips {
         limits.check_time()?;
-        arguments[0] = Tensor::scalar(iteration);
-        let mut outputs = body(&arguments, sizes).context(|| format!("iteration {iteration}"))?;
+        arguments[0].bytes_mut()?.copy_from_slice(&iteration.to_le_bytes());
+        body(&arguments, sizes, &mut outputs).context(|| format!("iteration {iteration}"))?;
         ensure!(outputs.len() == 1 + results.types.len(), Invalid, "the body gives {} values", outputs.len());
         proceed = is_true(&outputs[0])?;
         for (stack, row) in stacks.iter_mut().zip(&outputs[1 + carried..]) {

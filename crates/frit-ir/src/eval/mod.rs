@@ -173,9 +173,11 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
         Op::If { then, otherwise, results } => run_if(results, inputs, sizes, |taken, captures, sizes| {
             evaluate_nested(if taken { then } else { otherwise }, captures, sizes, limits)
         }),
-        Op::Loop { body, carried, results } => run_loop(*carried, results, inputs, sizes, limits, |inputs, sizes| {
-            evaluate_nested(body, inputs, sizes, limits)
-        }),
+        Op::Loop { body, carried, results } => {
+            run_loop(*carried, results, inputs, sizes, limits, |inputs, sizes, outputs| {
+                evaluate_nested(body, inputs, sizes, limits).map(|results| *outputs = results)
+            })
+        }
         Op::Custom { operator, results } => {
             let outputs = crate::strings::run_with_text(&**operator, inputs, results, limits)?;
             define_results(results, &outputs, sizes)?;

@@ -1,8 +1,8 @@
-//! Depthwise convolution with a common width and stride, where neighboring outputs share the inputs that they load.
+//! Depthwise convolution where neighboring outputs share the inputs that they load.
 
 use std::ops::Range;
 
-use super::geometry::Geometry;
+use super::geometry::{Axis, Geometry};
 use super::{Job, Method, Run};
 use crate::axes::{Split, divide, pieces, runs};
 use crate::cache::LINE_WORDS;
@@ -12,6 +12,8 @@ use crate::{Isa, Simd, with_token};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
+/// The most taps whose weights are in registers together.
+const CHUNK: usize = 7;
 const TASK_CHANNELS: usize = 4 * LINE_WORDS;
 /// The results that the epilogue's tail waits for: many, but still in the first-level cache.
 const TAIL_VALUES: usize = 2048;
@@ -31,7 +33,7 @@ impl Depthwise {
     /// Nothing if the window is not one of those that have a loop here.
     pub fn new(isa: Isa, geometry: Geometry, threads: usize) -> Option<Self> {
         let x = &geometry.axes[2];
-        let has_loop = matches!((x.taps, x.step, x.dilation), (3 | 5, 1 | 2, 1) | (7, 1, 1));
+        let has_loop = matches!((x.taps, x.step, x.dilation), (3 | 5, 2, 1) | (2.., 1, 1));
         if !has_loop || geometry.transposed || geometry.channels < isa.lanes() {
             return None;
         }
@@ -58,7 +60,8 @@ impl Depthwise {
             (3, _) => sum_span::<S, 3, 2>,
             (5, 1) => sum_span::<S, 5, 1>,
             (5, _) => sum_span::<S, 5, 2>,
-            _ => sum_span::<S, 7, 1>,
+            (7, _) => sum_span::<S, 7, 1>,
+            _ => sum_wide_span::<S>,
         };
         let (spans, piece) = divide(job.index, self.pieces);
         let edge = |piece: usize| {
@@ -85,12 +88,10 @@ impl Depthwise {
             for (at, pixels) in pieces((count * SPAN).min(x.output - first * SPAN), SPAN) {
                 let position = first * SPAN + at;
                 let column = (position * x.step) as isize - x.before;
-                let below = |limit: isize| (1u32 << (limit - column).clamp(0, 31)) - 1;
                 let span = Span {
                     rows,
-                    offset: column.wrapping_mul(x.pitch),
-                    pitch: x.pitch,
-                    columns: below(x.input as isize) & !below(0),
+                    column,
+                    axis: x,
                     run: Run { first: line * x.output + position, step: 1, count: pixels },
                 };
                 let pending =
@@ -142,13 +143,29 @@ struct Row {
 #[derive(Clone, Copy)]
 struct Span<'a> {
     rows: &'a [Row],
-    /// The elements from the start of a row to the first window, which may begin in the padding.
-    offset: isize,
-    /// The elements between a row's pixels.
-    pitch: isize,
-    /// A bit for each column from the first window on, which is set unless it is padding.
-    columns: u32,
+    /// Where the first window starts along a row, which may be in the padding.
+    column: isize,
+    axis: &'a Axis,
     run: Run,
+}
+
+/// The pixels of a row that some neighboring taps of a span read.
+#[derive(Clone, Copy)]
+struct Columns {
+    /// The elements from the start of the row to the first.
+    offset: isize,
+    pitch: isize,
+    /// A bit for each, which is set unless it is padding.
+    inside: u32,
+}
+
+impl Span<'_> {
+    #[inline(always)]
+    fn columns(&self, first_tap: usize) -> Columns {
+        let (column, pitch) = (self.column + first_tap as isize, self.axis.pitch);
+        let below = |limit: isize| (1u32 << (limit - column).clamp(0, 31)) - 1;
+        Columns { offset: column.wrapping_mul(pitch), pitch, inside: below(self.axis.input as isize) & !below(0) }
+    }
 }
 
 /// Repeats a statement with a constant, because the optimizer does not unroll loops this long by itself.
@@ -159,17 +176,52 @@ macro_rules! for_each_constant {
     })*};
 }
 
+/// Adds `TAPS` neighboring taps of one row to the sums. `inputs` and `weights` are at the vector's channels.
+///
 /// # Safety
-/// As for [`Method::run`]. There must be at least a vector of channels.
+/// The row's pixels that are inside must be readable, and so must the weights, which are `tap_pitch` apart.
+#[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
-unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
+unsafe fn add_taps<S: Simd, const TAPS: usize, const STEP: usize>(
     s: S,
-    job: &Job<'_>,
-    span: &Span<'_>,
-    channels: Range<usize>,
+    sums: &mut [S::F32; SPAN],
+    (inputs, columns): (*const f32, Columns),
+    (weights, tap_pitch): (*const f32, usize),
 ) {
     const { assert!((SPAN - 1) * STEP + TAPS <= 17) };
-    let (span, tap_pitch, output) = (*span, job.filters.padded, job.output);
+    let (line, mut factors) = (inputs.wrapping_offset(columns.offset), [s.zero(); TAPS]);
+    // SAFETY: only these weights, and taps inside the input, are read.
+    unsafe {
+        for tap in 0..TAPS {
+            factors[tap] = s.load(weights.add(tap * tap_pitch));
+        }
+        for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
+            if const { (SPAN - 1) * STEP + TAPS > COLUMN } && columns.inside & (1 << COLUMN) != 0 {
+                let value = s.load(line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize)));
+                for pixel in 0..SPAN {
+                    let tap = COLUMN.wrapping_sub(pixel * STEP);
+                    if tap < TAPS {
+                        sums[pixel] = s.mul_add(value, factors[tap], sums[pixel]);
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Calls `add` with the sums of each vector of `channels`, and then stores them.
+///
+/// # Safety
+/// As for [`Method::run`]. There must be at least a vector of channels.
+#[inline(always)]
+unsafe fn for_each_vector<S: Simd>(
+    s: S,
+    job: &Job<'_>,
+    run: Run,
+    channels: Range<usize>,
+    add: impl Fn(&mut [S::F32; SPAN], usize),
+) {
+    let output = job.output;
     s.enter(
         #[inline(always)]
         move || {
@@ -179,32 +231,76 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
                 if channel % LINE_WORDS < S::LANES {
                     // The next span's lines may have to come from another core.
                     for pixel in SPAN..2 * SPAN {
-                        prefetch_to_write(output.at(span.run.first + pixel, channel));
+                        prefetch_to_write(output.at(run.first + pixel, channel));
                     }
                 }
-                // SAFETY: the outputs are writable, and only taps inside the input are read.
-                unsafe {
-                    for row in span.rows {
-                        let mut weights = [s.zero(); TAPS];
-                        for tap in 0..TAPS {
-                            weights[tap] = s.load(row.weights.add(channel).add(tap * tap_pitch));
-                        }
-                        let line = row.inputs.wrapping_offset(span.offset).wrapping_add(channel);
-                        for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
-                            if const { (SPAN - 1) * STEP + TAPS > COLUMN } && span.columns & (1 << COLUMN) != 0 {
-                                let value = s.load(line.wrapping_offset(span.pitch.wrapping_mul(COLUMN as isize)));
-                                for pixel in 0..SPAN {
-                                    let tap = COLUMN.wrapping_sub(pixel * STEP);
-                                    if tap < TAPS {
-                                        sums[pixel] = s.mul_add(value, weights[tap], sums[pixel]);
-                                    }
-                                }
-                            }
-                        });
-                    }
-                    output.finish(s, span.run, channel, S::LANES, sums);
-                }
+                add(&mut sums, channel);
+                // SAFETY: the outputs are writable.
+                unsafe { output.finish(s, run, channel, S::LANES, sums) };
             }
         },
     );
+}
+
+/// # Safety
+/// As for [`for_each_vector`], with filters that are `TAPS` wide.
+unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
+    s: S,
+    job: &Job<'_>,
+    span: &Span<'_>,
+    channels: Range<usize>,
+) {
+    let (rows, columns, tap_pitch) = (span.rows, span.columns(0), job.filters.padded);
+    // SAFETY: the rows and their weights have these channels.
+    unsafe {
+        for_each_vector(
+            s,
+            job,
+            span.run,
+            channels,
+            #[inline(always)]
+            move |sums, channel| {
+                for row in rows {
+                    let inputs = (row.inputs.wrapping_add(channel), columns);
+                    add_taps::<S, TAPS, STEP>(s, sums, inputs, (row.weights.add(channel), tap_pitch));
+                }
+            },
+        );
+    }
+}
+
+/// As [`sum_span`], for any width at a stride of one, which it takes in chunks.
+///
+/// # Safety
+/// As for [`for_each_vector`].
+unsafe fn sum_wide_span<S: Simd>(s: S, job: &Job<'_>, span: &Span<'_>, channels: Range<usize>) {
+    let (span, tap_pitch) = (*span, job.filters.padded);
+    let within = |tap: isize| tap.clamp(0, span.axis.taps as isize).unsigned_abs();
+    let taps = within(1 - SPAN as isize - span.column)..within(span.axis.input as isize - span.column);
+    // SAFETY: the rows and their weights have these channels and taps.
+    unsafe {
+        for_each_vector(
+            s,
+            job,
+            span.run,
+            channels,
+            #[inline(always)]
+            move |sums, channel| {
+                let mut tap = taps.start;
+                macro_rules! chunks_of {
+                    ($($width:expr),*) => {$(
+                        for _ in 0..(tap..taps.end).len() / $width {
+                            let (columns, first) = (span.columns(tap), tap * tap_pitch + channel);
+                            for row in span.rows {
+                                let inputs = (row.inputs.wrapping_add(channel), columns);
+                                add_taps::<S, $width, 1>(s, sums, inputs, (row.weights.add(first), tap_pitch));
+                            }
+                            tap += $width;
+                        }
+                    )*};
+                }
+                chunks_of!(CHUNK, 4, 2, 1);
+            },
+        );
+    }
 }

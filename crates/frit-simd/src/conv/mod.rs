@@ -1,17 +1,19 @@
 //! Convolutions, transposed convolutions and pools in `f32`, with channels last.
 //!
-//! [`Convolution`] picks one of three methods when sizes are bound. All of them read the same packed filters.
+//! [`Convolution`] picks one of four methods when sizes are bound. All of them read the same packed filters.
 //!
 //! | Method | Serves |
 //! |---|---|
 //! | `winograd` | 3×3 and one-dimensional filters with stride one, where it saves work |
-//! | `depthwise` | one filter for each channel, with a common width and stride |
-//! | `listed` | everything else, through a table of the pixels that each tap reads |
+//! | `depthwise` | one filter for each channel, at stride one, or with a common width at stride two |
+//! | `planar` | few channels, with neighboring pixels in a vector |
+//! | `indirect` | everything else, through a table of the pixels that each tap reads |
 
 mod depthwise;
 mod filters;
 mod geometry;
 mod indirect;
+mod planar;
 mod staging;
 mod sums;
 #[cfg(test)]
@@ -34,6 +36,7 @@ use depthwise::Depthwise;
 use filters::{Arrangement, Form, Panels};
 use geometry::Geometry;
 use indirect::{Indirect, Operation};
+use planar::Planar;
 use staging::Staging;
 use winograd::Winograd;
 
@@ -95,6 +98,10 @@ impl Convolution {
             Filters::Packed(packed) => (Some(packed.are_finite || !geometry.is_padded()), packed.gains.clone()),
             Filters::Operand(..) => ((!geometry.is_padded()).then_some(true), None),
         };
+        let planar = planar::Work::of(isa, &arrangement).filter(|_| finite_filters == Some(true));
+        if let Some(planar) = planar.and_then(|work| Planar::new(isa, geometry, work, threads)) {
+            return Self::assemble(None, Some((filters, arrangement)), Box::new(planar), epilogue, &geometry);
+        }
         // Joined taps read their padding as zeros.
         let may_join = geometry.could_join_taps() && (finite_filters == Some(true) || !geometry.axes[2].is_padded());
         let is_thin = form == Form::Matrices && groups == 1 && inputs < THIN && may_join;
@@ -136,6 +143,10 @@ impl Convolution {
     pub fn pool(isa: Isa, sliding: Sliding<'_>, pool: Pool, epilogue: Epilogue, threads: usize) -> Result<Self> {
         let mut geometry = Geometry::new(sliding, false)?;
         assert_eq!(geometry.channels, geometry.output_channels);
+        let has_few_channels = 2 * geometry.channels <= isa.lanes();
+        if has_few_channels && let Some(planar) = Planar::new(isa, geometry, planar::Work::Pool(pool), threads) {
+            return Self::assemble(None, None, Box::new(planar), epilogue, &geometry);
+        }
         let staging = Staging::if_needed(isa, &mut geometry, 1, false, None, threads)?;
         let method = Box::new(Indirect::new(isa, geometry, Operation::Pool(pool), threads));
         Self::assemble(staging, None, method, epilogue, &geometry)

@@ -302,6 +302,36 @@ fn depthwise_loops_match_plain_sums() {
 }
 
 #[test]
+fn wide_depthwise_filters_are_summed_in_chunks() {
+    for (length, taps, pad) in [(20, 2, 1), (9, 4, 3), (31, 13, 6), (5, 31, 40), (50, 27, -2)] {
+        let case = Case::new(&[(4, 3, 2, 1, 1, 1), (length, taps, 1, 1, pad, 7)], [1, 1]);
+        case.grouped(19).check_by("depthwise, 7 pixels");
+    }
+}
+
+/// A window over long lines, which may span several tasks.
+fn long_lines(random: &mut SmallRng, channels: [usize; 2]) -> Case {
+    let mut case = Case::random(random, channels);
+    let mut below = |limit: usize| random.random_range(0..limit);
+    let length = if case.axes.len() == 1 { 1030 + below(1200) } else { 110 + below(40) };
+    case.axes.truncate(2);
+    case.axes.iter_mut().for_each(|axis| axis.0 = 5 + axis.0 % 2);
+    case.axes.rotate_left(1);
+    *case.axes.last_mut().unwrap() =
+        (length, 1 + below(6), 1 + below(3), 1 + below(2), below(9) as isize, below(9) as isize);
+    case
+}
+
+#[test]
+fn few_channels_are_filtered_along_their_lines() {
+    let random = &mut SmallRng::seed_from_u64(3);
+    for (channels, groups) in [([1, 1], 1), ([1, 1], 3), ([1, 2], 2), ([3, 2], 1), ([2, 3], 2)].repeat(4) {
+        let values: [Values; 2] = [|at, value| if at.iter().sum::<usize>() == 77 { f32::NAN } else { value }, RANDOM];
+        Case { values, ..long_lines(random, channels).grouped(groups) }.check_by("planar");
+    }
+}
+
+#[test]
 fn narrow_groups_share_vectors() {
     for (width, groups) in [(2, 3), (4, 19), (8, 5), (16, 5)] {
         let case = Case::new(&[(9, 3, 2, 1, 1, 1), (13, 3, 1, 2, 2, 0)], [width; 2]);
@@ -478,10 +508,13 @@ fn pairs_of_bf16_numbers_are_multiplied_exactly() {
 #[test]
 fn pools_leave_out_padding_and_keep_nan() {
     let random = &mut SmallRng::seed_from_u64(2);
-    for round in 0..60 {
+    for round in 0..80 {
         let (channels, pool) = ([1, 7, 16, 83, 130][round % 5], [Pool::Sum, Pool::Max][round % 2]);
-        let case = Case::random(random, [channels; 2]);
+        let case =
+            if round < 60 { Case::random(random, [channels; 2]) } else { long_lines(random, [1 + round % 3; 2]) };
         let (mut input, output) = (case.input(), case.output(3));
+        // Sums of these are exact in any order.
+        input.values.iter_mut().for_each(|value| *value = (*value * 1024.0).round());
         input.values.iter_mut().step_by(41).for_each(|value| *value = f32::NAN);
         let (last, mut expected) = (case.axes.len() + 1, output.values.clone());
         for at in positions(&output.layout.shape) {

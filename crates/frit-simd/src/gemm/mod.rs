@@ -5,7 +5,10 @@
 //! one block of K at a time. Weights are [prepacked](crate::prepack), and A is read where it lies unless the micro-kernel
 //! wants it packed.
 
+mod batch;
 pub(crate) mod blocking;
+mod gemv;
+mod generic;
 mod int8;
 mod quantized;
 #[cfg(test)]
@@ -22,7 +25,10 @@ use crate::cache::{LINE_WORDS, l2_bytes};
 use crate::microkernel::{Bf16Dot, Finish, MicroKernel, Operands, Region, Storage};
 use crate::prepack::PackedMatrix;
 use crate::{Epilogue, Fault, Isa, Kernel, Layout, Task};
+use batch::Batch;
 use blocking::{Grid, Overheads, Sizes};
+pub use gemv::Gemv;
+pub use generic::GenericGemm;
 use int8::Int8;
 pub use int8::{Int8Spec, PackedInt8};
 pub use quantized::{InterleavedWords, QuantizedMatrix};

@@ -14,6 +14,8 @@ use crate::Isa;
 const MAX_LANES: usize = 1024;
 /// The work for one element of a step that asks the reference interpreter, where a copy counts as one.
 const EVALUATOR_COST: usize = 100;
+/// The same for a routine that takes one element at a time.
+const SCALAR_COST: usize = 30;
 
 /// The steps that hold an instruction's result, in its own type and in its lane type.
 #[derive(Clone, Copy, Default)]
@@ -179,7 +181,10 @@ impl Compiler<'_> {
                 self.cost += if cheap { 0 } else { 4 };
                 routines::unary(function, self.dtype(a))?
             }
-            Instr::Binary(function, a, _) => routines::binary(function, self.dtype(a))?,
+            Instr::Binary(function, a, _) => {
+                self.cost += if matches!(function, Binary::Pow | Binary::Rem | Binary::Mod) { SCALAR_COST } else { 0 };
+                routines::binary(function, self.dtype(a))?
+            }
             Instr::Select(..) => routines::select(Lane::of(dtype)),
             Instr::Cast(a) => return self.cast(a, dtype),
             Instr::Arg(_) | Instr::Const(_) | Instr::Bitcast(_) => return None,

@@ -296,19 +296,16 @@ pub(super) fn unary(function: Unary, dtype: DType) -> Option<Routine> {
             }
         };
     }
-    Some(match (Lane::of(dtype), function) {
-        (Lane::F32, _) => return unary_f32(function),
-        (Lane::F64, Unary::Neg) => lanes!(|a: f64| -a),
-        (Lane::F64, Unary::Abs) => lanes!(|a: f64| a.abs()),
-        (Lane::F64, Unary::Sqrt) => lanes!(|a: f64| a.sqrt()),
-        (Lane::F64, _) => return None,
-        (Lane::I32, _) => integers!(i32),
-        (Lane::I64, _) => integers!(i64),
+    Some(match Lane::of(dtype) {
+        Lane::F32 => unary_f32(function),
+        Lane::F64 => return unary_f64(function),
+        Lane::I32 => integers!(i32),
+        Lane::I64 => integers!(i64),
     })
 }
 
-fn unary_f32(function: Unary) -> Option<Routine> {
-    Some(match function {
+fn unary_f32(function: Unary) -> Routine {
+    match function {
         Unary::Neg => vectors!(|s, x| s.neg(x)),
         Unary::Abs => vectors!(|s, x| s.abs(x)),
         Unary::Sign => {
@@ -324,6 +321,15 @@ fn unary_f32(function: Unary) -> Option<Routine> {
         Unary::Log => vectors!(|s, x| math::log(s, x)),
         Unary::Sin => vectors!(|s, x| math::sin(s, x)),
         Unary::Cos => vectors!(|s, x| math::cos(s, x)),
+        Unary::Tan => vectors!(|s, x| math::tan(s, x)),
+        Unary::Asin => vectors!(|s, x| math::asin(s, x)),
+        Unary::Acos => vectors!(|s, x| math::acos(s, x)),
+        Unary::Atan => vectors!(|s, x| math::atan(s, x)),
+        Unary::Sinh => vectors!(|s, x| math::sinh(s, x)),
+        Unary::Cosh => vectors!(|s, x| math::cosh(s, x)),
+        Unary::Asinh => vectors!(|s, x| math::asinh(s, x)),
+        Unary::Acosh => vectors!(|s, x| math::acosh(s, x)),
+        Unary::Atanh => vectors!(|s, x| math::atanh(s, x)),
         Unary::Tanh => vectors!(|s, x| math::tanh(s, x)),
         Unary::Erf => vectors!(|s, x| math::erf(s, x)),
         Unary::Sigmoid => vectors!(|s, x| math::sigmoid(s, x)),
@@ -331,6 +337,32 @@ fn unary_f32(function: Unary) -> Option<Routine> {
         Unary::Silu => vectors!(|s, x| math::silu(s, x)),
         Unary::Gelu => vectors!(|s, x| math::gelu(s, x)),
         Unary::GeluTanh => vectors!(|s, x| math::gelu_tanh(s, x)),
+    }
+}
+
+fn unary_f64(function: Unary) -> Option<Routine> {
+    macro_rules! scalar {
+        ($function:expr) => {
+            routine!(|call| one_by_one::<f64>(call, |a, _| Some($function(a))))
+        };
+    }
+    Some(match function {
+        Unary::Neg => lanes!(|a: f64| -a),
+        Unary::Abs => lanes!(|a: f64| a.abs()),
+        Unary::IsNan => lanes!(|a: f64| truth(a.is_nan())),
+        Unary::Sqrt => lanes!(wide |a: f64| a.sqrt()),
+        Unary::Floor => lanes!(wide |a: f64| a.floor()),
+        Unary::Ceil => lanes!(wide |a: f64| a.ceil()),
+        Unary::Round => lanes!(wide |a: f64| a.round_ties_even()),
+        Unary::Exp => lanes!(wide |a: f64| math::double::exp(a)),
+        Unary::Log => lanes!(wide |a: f64| math::double::log(a)),
+        Unary::Tanh => lanes!(wide |a: f64| math::double::tanh(a)),
+        Unary::Sigmoid => lanes!(wide |a: f64| math::double::sigmoid(a)),
+        Unary::Sin => scalar!(libm::sin),
+        Unary::Cos => scalar!(libm::cos),
+        Unary::Tan => scalar!(libm::tan),
+        Unary::Atan => scalar!(libm::atan),
+        Unary::Erf => scalar!(libm::erf),
         _ => return None,
     })
 }
@@ -350,7 +382,7 @@ pub(super) fn binary(function: Binary, dtype: DType) -> Option<Routine> {
                 Binary::And => lanes!(|a, b: $type| a & b),
                 Binary::Or => lanes!(|a, b: $type| a | b),
                 Binary::Xor => lanes!(|a, b: $type| a ^ b),
-                Binary::Eq => lanes!(|a, b: $type| truth(a == b)),
+                Binary::Eq => lanes!(wide |a: $type, b: $type, _c: ()| truth(a == b)),
                 Binary::Shl => lanes!(|a, b: $type| if (0..BITS).contains(&b) { a << b } else { 0 }),
                 // The rest would take the highest bit for a sign.
                 _ if dtype == DType::U64 => return None,
@@ -379,6 +411,7 @@ pub(super) fn binary(function: Binary, dtype: DType) -> Option<Routine> {
             Binary::Lt => vectors!(|s, a, b| truths(s, s.lt(a, b))),
             Binary::Le => vectors!(|s, a, b| truths(s, s.le(a, b))),
             Binary::Pow => routine!(|call| one_by_one::<f32>(call, |a, b| Some(a.powf(b)))),
+            Binary::Rem => routine!(|call| one_by_one::<f32>(call, |a, b| Some(a % b))),
             _ => return None,
         },
         Lane::F64 => match function {
@@ -391,6 +424,8 @@ pub(super) fn binary(function: Binary, dtype: DType) -> Option<Routine> {
             Binary::Eq => lanes!(|a, b: f64| truth(a == b)),
             Binary::Lt => lanes!(|a, b: f64| truth(a < b)),
             Binary::Le => lanes!(|a, b: f64| truth(a <= b)),
+            Binary::Pow => routine!(|call| one_by_one::<f64>(call, |a, b| Some(libm::pow(a, b)))),
+            Binary::Rem => routine!(|call| one_by_one::<f64>(call, |a, b| Some(a % b))),
             _ => return None,
         },
         Lane::I32 => integers!(i32),

@@ -45,8 +45,11 @@ fn unary_functions_match_the_reference() {
             }
             _ => 2e-38,
         };
+        let is_approximate =
+            dtype == DType::F64 && matches!(function, Unary::Exp | Unary::Log | Unary::Tanh | Unary::Sigmoid);
+        let relative = if is_approximate { 4.0 * f64::EPSILON } else { rounding(dtype) };
         for isa in Isa::for_tests() {
-            check(isa, &expr, std::slice::from_ref(&input), rounding(dtype), absolute, &mut random);
+            check(isa, &expr, std::slice::from_ref(&input), relative, absolute, &mut random);
         }
     }
 }

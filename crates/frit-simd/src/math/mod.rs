@@ -7,12 +7,15 @@
 //! arguments (softmax's exponential, the activations) go straight to zero where the result would be under about 1e-38.
 
 mod arithmetic;
+pub mod double;
 #[cfg(test)]
 mod tests;
+mod trigonometric;
 
 use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LOG2_E};
 
 pub use arithmetic::{Arithmetic, Pair};
+pub use trigonometric::{acos, acosh, asin, asinh, atan, atanh, cosh, sinh, tan};
 
 /// Adding this rounds a small number to a whole `n`, and leaves the biased exponent of `2^n` in the low bits.
 const ROUND_TO_EXPONENT: f32 = 12_582_912.0 + 127.0;
@@ -247,21 +250,28 @@ pub fn cos<S: Arithmetic>(s: S, x: S::F32) -> S::F32 {
     or_when_huge(s, x, shifted_sin(s, x, s.sub(turns, s.splat(0.5)), turns), f32::cos)
 }
 
-/// `sin(x - shift π)`, negated where `turns` is odd.
+/// `x - shift π`, for a `shift` that is a small multiple of a half.
 #[inline(always)]
-fn shifted_sin<S: Arithmetic>(s: S, x: S::F32, shift: S::F32, turns: S::F32) -> S::F32 {
+fn subtract_pi<S: Arithmetic>(s: S, x: S::F32, shift: S::F32) -> S::F32 {
     // All parts but the last have so few bits that their products with `shift` are exact.
     const PI_PARTS: [f32; 4] = [3.140_625, 9.675_026e-4, 1.509_906_7e-7, 5.126_688e-12];
     let mut r = x;
     for part in PI_PARTS {
         r = s.neg_mul_add(shift, s.splat(part), r);
     }
+    r
+}
+
+/// `sin(x - shift π)`, negated where `turns` is odd.
+#[inline(always)]
+fn shifted_sin<S: Arithmetic>(s: S, x: S::F32, shift: S::F32, turns: S::F32) -> S::F32 {
+    let r = subtract_pi(s, x, shift);
     let square = s.mul(r, r);
     let curve = polynomial(s, square, [-0.166_666_58, 0.008_333_03, -1.980_684_2e-4, 2.599_466e-6]);
     s.xor(s.mul_add(s.mul(curve, square), r, r), s.with_bits(s.shl_i32(s.to_i32(turns), 31)))
 }
 
-/// `result`, except that angles too large for [`shifted_sin`] go through `exact` one by one.
+/// `result`, except that angles too large for [`subtract_pi`] go through `exact` one by one.
 #[inline(always)]
 fn or_when_huge<S: Arithmetic>(s: S, x: S::F32, result: S::F32, exact: fn(f32) -> f32) -> S::F32 {
     s.patch(s.lt(s.splat(8192.0), s.abs(x)), exact, x, result)

@@ -64,4 +64,13 @@ accuracy! {
         or within if x < -0.5 { 1e-7 } else { 0.0 };
     sin(x) = x.sin(), if true, or within 0.0;
     cos(x) = x.cos(), if true, or within 0.0;
+    tan(x) = libm::tan(x), if true, or within 0.0;
+    asin(x) = libm::asin(x), if true, or within 0.0;
+    acos(x) = libm::acos(x), if true, or within 0.0;
+    atan(x) = libm::atan(x), if true, or within 0.0;
+    sinh(x) = libm::sinh(x), if true, or within 0.0;
+    cosh(x) = libm::cosh(x), if true, or within 0.0;
+    asinh(x) = libm::asinh(x), if true, or within 0.0;
+    acosh(x) = if x < 1.0 { f64::NAN } else { libm::acosh(x) }, if true, or within 0.0;
+    atanh(x) = libm::atanh(x), if true, or within 0.0;
 }

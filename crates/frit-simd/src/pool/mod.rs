@@ -11,12 +11,12 @@ mod tests;
 mod workers;
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use crate::{Buffer, Fault, Kernel, OutOfMemory, Task};
 use job::Job;
 pub use workers::Lease;
-use workers::Slot;
+use workers::Slots;
 
 /// How many tasks the leader runs between asking whether to give up. One round can take many seconds.
 const TASKS_PER_ASKING: usize = 16;
@@ -55,21 +55,35 @@ pub enum Halt {
     Cancelled,
 }
 
-/// A number of threads, counting the caller's, from the process's one set of workers.
+/// A number of threads, counting the caller's, from the process's workers.
 ///
-/// The workers start at the first round that has more than one task, and again after a fork. There are as many as the
-/// largest team has needed, and they stop when the last [`Lease`] is dropped. Between runs they spin briefly and then sleep.
-/// While they serve one run, other callers run their rounds alone.
+/// The workers start at the first round that has more than one task, and again after a fork. They stop when the last
+/// [`Lease`] is dropped. Between runs they spin briefly and then sleep.
+///
+/// Concurrent runs each get workers of their own, as far as the cores go. A further run works alone, and takes over those of
+/// the first to end.
 #[derive(Debug)]
 pub struct ThreadPool {
     threads: usize,
-    slot: &'static Slot,
-    /// The team that the process made before this one.
+    /// How many runs of this many threads the machine has cores for.
+    sets: usize,
+    slots: &'static Slots,
+    /// The pool that the process made before this one.
     older: Option<&'static ThreadPool>,
 }
 
-/// The number of threads that this process can keep busy, given its CPU affinity and its cgroup's quota.
+/// The machine's physical cores, or fewer if the process's CPU affinity or its cgroup's quota says so. A second thread on a core
+/// would only compete for its vector units.
 pub fn default_threads() -> usize {
+    // Counting reads a file that is long on a large machine. A lock would not survive a fork.
+    static CORES: AtomicUsize = AtomicUsize::new(0);
+    if CORES.load(Ordering::Relaxed) == 0 {
+        CORES.store(num_cpus::get_physical().max(1), Ordering::Relaxed);
+    }
+    available_threads().min(CORES.load(Ordering::Relaxed))
+}
+
+fn available_threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
@@ -80,11 +94,11 @@ pub(crate) fn share_start(thread: usize, threads: usize, tasks: usize) -> usize 
 }
 
 impl ThreadPool {
-    /// The process's team of `threads` threads. Zero counts as one.
+    /// The process's pool of `threads` threads. Zero counts as one.
     pub fn shared(threads: usize) -> &'static Self {
         // A list with no lock, because a fork could copy one while it is held.
         static NEWEST: AtomicPtr<ThreadPool> = AtomicPtr::new(std::ptr::null_mut());
-        static SLOT: Slot = Slot::new();
+        static SLOTS: Slots = Slots::new();
         let threads = threads.max(1);
         loop {
             let newest = NEWEST.load(Ordering::Acquire);
@@ -94,7 +108,12 @@ impl ThreadPool {
                 return pool;
             }
             // Losing the race leaks a few bytes.
-            let fresh = Box::leak(Box::new(Self { threads, slot: &SLOT, older }));
+            let fresh = Box::leak(Box::new(Self {
+                threads,
+                sets: (available_threads() / threads).max(1),
+                slots: &SLOTS,
+                older,
+            }));
             let _ = NEWEST.compare_exchange(newest, fresh, Ordering::AcqRel, Ordering::Acquire);
         }
     }
@@ -106,7 +125,7 @@ impl ThreadPool {
 
     /// Keeps the workers from stopping.
     pub fn lease(&self) -> Lease {
-        self.slot.lease()
+        self.slots.lease()
     }
 
     /// Runs all of `work`. Once the workers have started, this allocates nothing.
@@ -115,7 +134,7 @@ impl ThreadPool {
     /// When a task faults or the work is cancelled. No later round is started.
     ///
     /// # Panics
-    /// If a task panics, on any thread. The panic resumes here when the round is over, and the team stays usable.
+    /// If a task panics, on any thread. The panic resumes here when the round is over, and the pool stays usable.
     pub fn run(&self, work: &dyn ParallelFors) -> Result<(), Halt> {
         let job = Job::new(work);
         let mut lead = None;
@@ -126,7 +145,7 @@ impl ThreadPool {
             let tasks = work.tasks(round);
             let shareable = self.threads > 1 && (2..=workers::MAX_TASKS).contains(&tasks);
             if shareable && lead.is_none() {
-                lead = self.slot.try_lead(self.threads.min(workers::MAX_THREADS));
+                lead = self.slots.try_lead(self.sets, self.threads.min(workers::MAX_THREADS));
             }
             let (steps, is_cancelled) = (Cell::new(0), Cell::new(false));
             let keep_going = || {
@@ -227,7 +246,7 @@ impl ParallelFors for Phases<'_> {
     fn run(&self, phase: usize, index: usize, thread: usize) -> Result<(), Fault> {
         let Launch { kernel, operands, scratch, shared, .. } = self.0;
         let task = Task { phase, index, operands, scratch: scratch[thread].as_ptr(), shared: shared.as_ptr() };
-        // SAFETY: `Launch::new` was promised the operands and sized the scratch, and the team orders the tasks.
+        // SAFETY: `Launch::new` was promised the operands and sized the scratch, and the pool orders the tasks.
         unsafe { kernel.run(task) }
     }
 }

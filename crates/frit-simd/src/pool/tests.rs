@@ -138,13 +138,13 @@ fn cancelling_cuts_a_long_round_short() {
 
 /// A team whose workers no other test takes.
 fn private(threads: usize) -> ThreadPool {
-    ThreadPool { threads, slot: Box::leak(Box::default()), older: None }
+    ThreadPool { threads, sets: 1, slots: Box::leak(Box::new(Slots::new())), older: None }
 }
 
 #[test]
 fn teams_share_their_workers_until_the_last_lease_ends() {
     let first = private(2);
-    let (slot, leases) = (first.slot, [first.lease(), first.lease()]);
+    let (slot, leases) = (first.slots, [first.lease(), first.lease()]);
     for threads in [2, 9, 3, 7, 2, 9, 2] {
         // The work checks that no thread beyond the team's own joins in.
         let work = Checked::new(vec![20; 50], threads);
@@ -156,6 +156,25 @@ fn teams_share_their_workers_until_the_last_lease_ends() {
     }
     assert_eq!(slot.count(), 0);
     assert!(two_tasks_meet(&first));
+}
+
+#[test]
+fn concurrent_runs_each_get_workers_as_far_as_the_cores_go() {
+    let pool = &ThreadPool { sets: 3, ..private(2) };
+    let (lease, started) = (pool.lease(), &AtomicUsize::new(0));
+    // All six tasks must be under way at once.
+    let meet = &|_| {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        started.fetch_add(1, SeqCst);
+        while started.load(SeqCst) < 6 {
+            assert!(Instant::now() < deadline, "a run had no worker");
+            std::thread::yield_now();
+        }
+    };
+    std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| pool.for_each(2, meet))));
+    assert_eq!(pool.slots.count(), 3);
+    drop(lease);
+    assert_eq!(pool.slots.count(), 0);
 }
 
 #[test]

@@ -15,6 +15,8 @@ const TASK_BITS: u32 = 24;
 pub(super) const MAX_TASKS: usize = (1 << TASK_BITS) - 1;
 /// The most threads that can share them.
 pub(super) const MAX_THREADS: usize = u16::MAX as usize;
+/// The most runs that can have workers at once.
+const MAX_SETS: usize = 64;
 
 /// Polls between offers of the core to other threads: some tens of microseconds.
 const SPINS_PER_YIELD: u32 = 512;
@@ -83,7 +85,7 @@ struct Shared {
     stopped: AtomicBool,
 }
 
-/// A running crew, which stops when this is dropped.
+/// A running set of workers, which stops when this is dropped.
 struct Workers {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
@@ -130,19 +132,44 @@ impl Drop for Workers {
     }
 }
 
-/// Where the workers are kept between runs. It has no lock, because a fork could copy one while it is held.
-#[derive(Debug, Default)]
-pub(super) struct Slot {
-    /// Null, or from `Box::into_raw`. While a thread has taken them, an odd number that names its process.
-    workers: AtomicPtr<Workers>,
+/// The sets of workers, of which each concurrent run takes one.
+#[derive(Debug)]
+pub(super) struct Slots {
+    slots: [Slot; MAX_SETS],
     leases: AtomicUsize,
 }
 
-impl Slot {
+impl Slots {
     pub const fn new() -> Self {
-        Self { workers: AtomicPtr::new(std::ptr::null_mut()), leases: AtomicUsize::new(0) }
+        let slots = [const { Slot { workers: AtomicPtr::new(std::ptr::null_mut()) } }; MAX_SETS];
+        Self { slots, leases: AtomicUsize::new(0) }
     }
 
+    /// Reserves one of the first `sets` sets for `threads` threads. Nothing if other runs have them all.
+    pub fn try_lead(&self, sets: usize, threads: usize) -> Option<Lead<'_>> {
+        self.slots.iter().take(sets).find_map(|slot| slot.try_lead(threads))
+    }
+
+    pub fn lease(&'static self) -> Lease {
+        self.leases.fetch_add(1, Ordering::Relaxed);
+        Lease(self)
+    }
+
+    /// The number of workers, which no run may have.
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.slots.iter().map(Slot::count).sum()
+    }
+}
+
+/// Where a set of workers is kept between runs. It has no lock, because a fork could copy one while it is held.
+#[derive(Debug)]
+struct Slot {
+    /// Null, or from `Box::into_raw`. While a thread has taken them, an odd number that names its process.
+    workers: AtomicPtr<Workers>,
+}
+
+impl Slot {
     /// The workers if there are any, unless another thread has taken them. The caller must then fill the slot again.
     fn take(&self) -> Option<Option<Box<Workers>>> {
         let taken = std::ptr::without_provenance_mut(forks::count() << 1 | 1);
@@ -158,7 +185,7 @@ impl Slot {
     }
 
     /// Reserves workers for `threads` threads, and starts them if there are too few. Nothing if another run has them.
-    pub fn try_lead(&self, threads: usize) -> Option<Lead<'_>> {
+    fn try_lead(&self, threads: usize) -> Option<Lead<'_>> {
         let suits = |workers: &Workers| workers.forks == forks::count() && workers.shared.shares.len() >= threads;
         let workers = self.take()?.filter(|workers| suits(workers));
         let workers = workers.unwrap_or_else(|| Box::new(Workers::start(threads)));
@@ -167,14 +194,8 @@ impl Slot {
         Some(Lead { slot: self, workers: ManuallyDrop::new(workers), threads, done })
     }
 
-    pub fn lease(&'static self) -> Lease {
-        self.leases.fetch_add(1, Ordering::Relaxed);
-        Lease(self)
-    }
-
-    /// The number of workers, which no run may have.
     #[cfg(test)]
-    pub fn count(&self) -> usize {
+    fn count(&self) -> usize {
         let Some(workers) = self.take().unwrap() else {
             self.workers.store(std::ptr::null_mut(), Ordering::Release);
             return 0;
@@ -187,15 +208,16 @@ impl Slot {
 
 /// Held by whatever will run on the workers. They stop when the last of these is dropped.
 #[derive(Debug)]
-pub struct Lease(&'static Slot);
+pub struct Lease(&'static Slots);
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.0.leases.fetch_sub(1, Ordering::AcqRel) == 1
-            && let Some(workers) = self.0.take()
-        {
-            self.0.workers.store(std::ptr::null_mut(), Ordering::Release);
-            drop(workers);
+        let is_last = self.0.leases.fetch_sub(1, Ordering::AcqRel) == 1;
+        for slot in self.0.slots.iter().filter(|_| is_last) {
+            if let Some(workers) = slot.take() {
+                slot.workers.store(std::ptr::null_mut(), Ordering::Release);
+                drop(workers);
+            }
         }
     }
 }
@@ -228,7 +250,7 @@ impl Shared {
         }
     }
 
-    /// Waits for tasks, and gives the number of threads that share their round. Nothing if the crew stops first.
+    /// Waits for tasks, and gives the number of threads that share their round. Nothing if the workers stop first.
     fn await_share(&self, me: usize) -> Option<usize> {
         let (share, sleeper) = (&self.shares[me].0, &self.sleepers[me]);
         let mut idle_since = None;
@@ -254,13 +276,13 @@ impl Shared {
     }
 }
 
-/// The sole right to deal tasks to a crew.
+/// The sole right to deal tasks to a set of workers.
 pub(super) struct Lead<'a> {
     slot: &'a Slot,
     workers: ManuallyDrop<Box<Workers>>,
-    /// The most threads of a round. The crew may have more.
+    /// The most threads of a round. The set may have more.
     threads: usize,
-    /// What the crew's count of finished tasks is between rounds.
+    /// What the workers' count of finished tasks is between rounds.
     done: usize,
 }
 

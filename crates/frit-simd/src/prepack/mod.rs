@@ -182,9 +182,17 @@ impl PackedMatrix {
                         if panel.storage == Storage::F32 {
                             let places = walk.places.as_ref().map(|all| &all[first..]);
                             block.scatter_to(self.isa, to.cast(), stride, places);
+                            let rows = |first: usize, count: usize| {
+                                std::slice::from_raw_parts_mut(to.cast::<f32>().add(first * stride), count * stride)
+                            };
+                            match places {
+                                Some(places) => places[..block.rows].iter().for_each(|&row| self.flush(rows(row, 1))),
+                                None => self.flush(rows(0, block.rows)),
+                            }
                             continue;
                         }
                         block.copy_to(self.isa, staged.as_mut_ptr(), stride);
+                        self.flush(&mut staged[..rows * stride]);
                         let values = &staged[..rows * stride];
                         if self.rounds {
                             block::round_to_bf16(self.isa, values, stride, self.pairs.is_some(), to.cast());
@@ -196,6 +204,13 @@ impl PackedMatrix {
             }
         }
         true
+    }
+
+    /// Makes subnormal weights zero. Intel's cores take over a hundred cycles for each multiplication by one.
+    fn flush(&self, weights: &mut [f32]) {
+        crate::dispatch!(self.isa, |_s| for weight in weights {
+            *weight = if weight.abs() < f32::MIN_POSITIVE { 0f32.copysign(*weight) } else { *weight };
+        });
     }
 
     /// The instruction set whose tile the panels are shaped for.

@@ -87,6 +87,24 @@ fn sixteen_bits_are_used_only_when_every_value_fits() {
 }
 
 #[test]
+fn subnormal_weights_become_zeros() {
+    let kinds = [1e-40, f32::MIN_POSITIVE, -1e-45, f32::INFINITY, -0.5];
+    let values: Vec<_> = kinds.into_iter().cycle().take(7 * 37).collect();
+    let flushed: Vec<_> = values.iter().map(|&value| if value.is_subnormal() { 0.0 } else { value }).collect();
+    let layouts = [Layout::dense(&[7, 37]), Layout { shape: vec![37, 7], strides: vec![1, 37] }];
+    for (isa, layout) in Isa::for_tests().into_iter().flat_map(|isa| layouts.iter().map(move |layout| (isa, layout))) {
+        let source = MatrixSource {
+            bytes: bytemuck::cast_slice(&values),
+            storage: Storage::F32,
+            offset: 0,
+            layout,
+            batch_axes: 0,
+        };
+        check(&PackedMatrix::new(isa, &source, ThreadPool::shared(1)).unwrap(), &flushed, 0, layout);
+    }
+}
+
+#[test]
 #[should_panic(expected = "reaches outside")]
 fn a_view_beyond_its_bytes_is_refused() {
     let layout = &Layout::dense(&[2, 3]);

@@ -44,6 +44,11 @@ impl Lines {
         if self.len == 0 { 0 } else { self.outer.count() * self.across.len }
     }
 
+    /// How many lines are evenly spaced, and the bytes between them in the input.
+    pub fn across(&self) -> (usize, isize) {
+        (self.across.len, self.across.strides[0])
+    }
+
     /// Whether the elements of every line are neighboring `f32` values.
     pub fn are_contiguous(&self) -> bool {
         self.along == [4, 4]

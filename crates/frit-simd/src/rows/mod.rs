@@ -2,6 +2,8 @@
 //!
 //! Every layout may have any strides. An output has its input's rank, and overlaps nothing unless a kernel says so.
 
+mod arg;
+mod custom;
 mod fold;
 mod lines;
 mod moments;
@@ -13,6 +15,8 @@ mod softmax;
 #[cfg(test)]
 mod tests;
 
+pub use arg::ArgAcross;
+pub use custom::ByRows;
 pub(crate) use fold::{load, store};
 pub use normalize::{Normalization, normalize};
 pub use rank::Rank;

@@ -10,6 +10,9 @@ use crate::interpreter::Program;
 use crate::plane::Plane;
 use crate::{Fault, Isa, Kernel, Layout, Task};
 
+/// The values that are tested together for whether any is a candidate.
+const STRETCH: usize = 16;
+
 /// A value's key and its position. The best candidate is the least.
 type Candidate = (i64, i64);
 
@@ -84,8 +87,27 @@ impl Rank {
         rising ^ self.flips.0
     }
 
+    /// Whether the values are floats that are all worse than the bar, as nearly all of a long line are. It uses vectors.
+    fn are_worse(&self, bar: i64, values: &[i64]) -> bool {
+        let rising = bar ^ self.flips.0;
+        let bound = f64::from_bits(rising.unsigned_abs()).copysign(rising as f64);
+        let floats = values.iter().map(|&bits| f64::from_bits(bits as u64));
+        let sign = if self.flips.0 == 0 { -1.0 } else { 1.0 };
+        self.total == DType::F64
+            && bar != i64::MAX
+            && floats.fold(true, |all, value| all & (sign * value < sign * bound))
+    }
+
     /// Offers a stretch of a line that starts at position `first`.
     fn offer(&self, selection: &mut Selection, candidates: &mut [Candidate], values: &[i64], first: usize) {
+        for (values, first) in values.chunks(STRETCH).zip((first..).step_by(STRETCH)) {
+            if !self.are_worse(selection.bar.0, values) {
+                self.offer_each(selection, candidates, values, first);
+            }
+        }
+    }
+
+    fn offer_each(&self, selection: &mut Selection, candidates: &mut [Candidate], values: &[i64], first: usize) {
         let offers =
             values.iter().zip(first as i64..).map(|(&bits, position)| (self.key(bits), position ^ self.flips.1));
         if self.k == 1 {

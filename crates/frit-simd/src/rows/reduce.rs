@@ -14,6 +14,8 @@ const MAX_GROUP: usize = 64;
 const MAX_WIDE_GROUP: usize = 1024;
 /// The values that are summed in `f32` for each of those totals, before they go on in 64 bits.
 const WIDE_DEPTH: usize = 64;
+/// Lines that are shorter than this are transposed, so that a vector has one of each.
+const SHORT: usize = 8;
 /// The elements of a block that is read where it lies.
 const DIRECT_BLOCK: usize = 4096;
 /// With fewer groups than this, long reductions are cut into parts so that threads have something to share.
@@ -79,7 +81,8 @@ impl Reduce {
         let count = reduced_outer.count();
         let (kept, reduced) = (kept_outer.take(None), reduced_outer.take(None));
         let distance = |axis: &Axis| if axis.len > 1 { axis.strides[largest].unsigned_abs() } else { usize::MAX };
-        let along = distance(&reduced) <= distance(&kept);
+        let is_short = reduced.len < SHORT && kept.len >= 4 * SHORT && distance(&reduced) <= distance(&kept);
+        let along = distance(&reduced) <= distance(&kept) && !is_short;
 
         let total = total_type(dtype);
         let in_vectors = dtype.is_float() && dtype != DType::F64 && kind != Reduction::Product;
@@ -98,6 +101,7 @@ impl Reduce {
         let is_wide = !along && direct.is_some() && in_vectors;
         let group = match is_wide {
             true => kept.len.div_ceil(kept.len.div_ceil(MAX_WIDE_GROUP).max(1)).max(1),
+            false if is_short => (lanes / reduced.len.max(1)).clamp(1, kept.len),
             false => if along { lanes / reduced.len.max(1) } else { lanes }.min(kept.len).clamp(1, MAX_GROUP),
         };
         let groups_per_line = kept.len.div_ceil(group);

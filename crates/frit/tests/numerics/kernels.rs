@@ -31,6 +31,7 @@ fn direct_convolutions() {
     check_conv("depthwise", |c| conv(c, [9, 20, 20], 20));
     check_conv("groups=4", |c| conv(c, [6, 16, 16], 4));
     check_conv("conv", |c| conv(c, [6, 24, 1], 1));
+    check_conv("planar", |c| conv(c, [32, 2, 2], 1));
     check_conv("phases", |c| {
         let inputs = [c.input(&[1, 5, 4, 6])?, c.weights(&[6, 3, 3, 10])?];
         c.g.apply(Op::ConvTranspose { window: Window { strides: vec![2, 2], ..Window::plain(2) }, groups: 1 }, &inputs)

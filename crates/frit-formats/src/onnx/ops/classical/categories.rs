@@ -35,7 +35,9 @@ fn one_hot_encoder(cx: &mut Context) -> Result<Value> {
     let (x, keys) = (cx.input(0)?, one_list(cx, &["cats_int64s", "cats_strings"])?);
     let (found, g) = (positions(cx, x, &keys, !cx.attribute_or("zeros", true)?)?, &mut cx.graph);
     let (found, all) = (g.unsqueeze(found, g.rank(x))?, g.iota(&keys.count().into(), 0, 1)?);
-    g.map(&[found, all], |e, args| e.eq(args[0], args[1]).map(|is_hot| e.cast(is_hot, DType::F32)))
+    // Vectors compare twice as many of these.
+    let operands = [g.cast(found, DType::I32)?, g.cast(all, DType::I32)?];
+    g.map(&operands, |e, args| e.eq(args[0], args[1]).map(|is_hot| e.cast(is_hot, DType::F32)))
 }
 
 /// Replaces each of the `keys` by its value, and anything else by the node's default.
