@@ -132,8 +132,8 @@ def test_no_provider_is_passed_over_silently() -> None:
 
 
 def test_a_slow_fallback_is_logged(caplog: pytest.LogCaptureFixture) -> None:
-    session = frit.InferenceSession(model("g (double[N, N] x) => (double[N, N] y) { y = MatMul(x, x) }"))
-    session.run(None, {"x": np.eye(128)})
+    session = frit.InferenceSession(model("g (double[N, N, 2] x) => (double[N, N, 1] y) { y = Conv(x, x) }"))
+    session.run(None, {"x": np.ones((128, 128, 2))})
     assert "has no kernel" in caplog.text
 
 

@@ -114,13 +114,14 @@ fn explain_shows_what_was_fused() {
 
 #[test]
 fn a_costly_fallback_gets_a_warning_and_strictness_refuses_any() {
-    let graph = Graph::of(&["MatMul x x -> y"]).input("x", I64, "n n").output("y", I64, "n n");
+    const F64: u64 = 11;
+    let graph = Graph::of(&["Conv x x -> y"]).input("x", F64, "n n 2").output("y", F64, "n n 1");
     let shell = Shell::with_model(graph.model());
     let warnings = |side| {
         shell.frit(&format!("bench model.onnx --runs 1 --dim n={side}")).succeeds().stderr.matches("warning: ").count()
     };
     assert_eq!((warnings(2), warnings(130)), (0, 1));
-    shell.frit("bench model.onnx --runs 1 --strict").fails(&["no kernel for matmul of i64"]);
+    shell.frit("bench model.onnx --runs 1 --strict").fails(&["no kernel for conv of f64"]);
     Shell::with_model(dense()).frit("bench model.onnx --runs 1 --strict").succeeds();
 }
 
