@@ -34,6 +34,8 @@ def unnamed_attributes() -> set[str]:
     words = {word for text in re.findall(r'"([\w {}]+)"', source) for word in text.split()}
     # Some names are put together, as in "{prefix}_weights".
     patterns = [re.sub(r"\{\w*\}", r"\\w+", word) for word in words if re.search(r"\}_\w|\w_\{", word)]
+    # Others are two such words, as in "{prefix}_{name}".
+    words |= {f"{prefix}_{word}" for prefix in ("class", "target") if prefix in words for word in words}
     operators = {operator for operator in supported_operators() if operator[0] != "com.microsoft"}
     return {
         f"{schema.name}.{name}"

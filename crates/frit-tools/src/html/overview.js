@@ -69,7 +69,7 @@ function gapTable(shown) {
   return table(columns, groups.map(row));
 }
 
-function roofline(shown) {
+function rooflineChart(shown) {
   const [WIDTH, HEIGHT, LEFT, BOTTOM, MOST_POINTS] = [480, 290, 44, 36, 600];
   const points = shown.filter((step) => step.flops > 0 && step.bytes > 0 && step.seconds > 0);
   points.sort((a, b) => b.seconds - a.seconds).splice(MOST_POINTS);
@@ -143,7 +143,7 @@ state.views.Overview = {
         "The solid part of a bar is what the machine's limit accounts for.",
         operatorTable(shown),
       ),
-      card("", "Roofline", limits + caches, roofline(shown)),
+      card("", "Roofline", limits + caches, rooflineChart(shown)),
       card("wide", "Most to gain", method, gapTable(shown)),
     ];
     show(this.element, html("div", { class: "cards" }, cards));

@@ -105,7 +105,8 @@ fn attention(cx: &mut Context) -> Result<Vec<Value>> {
     let mut heads = Heads { q: read(0, "q_num_heads")?, k: read(1, "kv_num_heads")?, v: read(2, "kv_num_heads")? };
     let (given, past, lengths) = (cx.optional(3)?, pair(cx, 4, "the past keys and values")?, cx.optional(6)?);
     ensure!(past.is_none() || lengths.is_none(), Invalid, "a past state and nonpad_kv_seqlen exclude each other");
-    let ahead = if flag(cx, "is_causal", false)? { Some(0) } else { reach(cx, "right_window_size")? };
+    let ahead = reach(cx, "right_window_size")?;
+    let ahead = if flag(cx, "is_causal", false)? { Some(0) } else { ahead };
     let band = Band { behind: reach(cx, "left_window_size")?, ahead };
     let (scale, softcap) = (cx.attribute("scale")?, cx.attribute_or("softcap", 0.0)?);
     let (precision, stage) = (cx.attribute("softmax_precision")?, cx.attribute_or("qk_matmul_output_mode", 0usize)?);

@@ -159,14 +159,26 @@ fn tf_idf_vectorizer(cx: &mut Context) -> Result<Value> {
     let numbered_pool = Lookup::new(&pool, false)?.run(std::slice::from_ref(&pool), cx.limits())?;
     let counter = ngram_counter(cx, &numbered_pool[0].values()?)?;
     let tokens = cx.graph.raise_rank(x, 2).and_then(|tokens| positions(cx, tokens, &pool, false))?;
-    let (rows, width) = (cx.graph.shape(tokens)[0].clone(), Dim::from(counter.width));
-    let mut y = cx.host(Arc::new(counter), &[tokens], vec![(DType::F32, vec![Some(rows), Some(width.clone())])])?[0];
+    let (rows, count) = (cx.graph.shape(tokens)[0].clone(), counter.width);
+    let mut y = cx.host(Arc::new(counter), &[tokens], vec![(DType::F32, vec![Some(rows), Some(Dim::from(count))])])?[0];
     if !is_counted {
         y = cx.graph.with_number(Binary::Min, y, 1.0)?;
     }
     if let Some(weights) = cx.attribute::<&[f32]>("weights")?.filter(|weights| is_weighted && !weights.is_empty()) {
-        let weights = vector(cx, weights)?;
-        cx.graph.require_shape(weights, &[width], "the weights")?;
+        // They are in the pool's order, and not in that of the columns.
+        let (columns, mut by_column) =
+            (cx.required::<Vec<usize>>("ngram_indexes")?, cx.limits().filled(0.0, count, "the weights")?);
+        ensure!(
+            weights.len() == columns.len(),
+            Invalid,
+            "there are {} n-grams, but {} weights",
+            columns.len(),
+            weights.len()
+        );
+        for (column, &weight) in columns.into_iter().zip(weights).filter(|&(column, _)| column < count) {
+            by_column[column] = weight;
+        }
+        let weights = vector(cx, &by_column)?;
         y = cx.graph.binary(Binary::Mul, y, weights)?;
     }
     if cx.graph.rank(x) == 1 { cx.graph.squeeze(y, &[0]) } else { Ok(y) }

@@ -62,9 +62,13 @@ fn filter(cx: &Context) -> Result<Option<Filter>> {
 
 fn upsample(cx: &mut Context) -> Result<Value> {
     let x = cx.input(0)?;
-    let scales = match cx.attribute::<&[f32]>("scales")? {
-        Some(scales) => cx.graph.constant(Tensor::vector(scales.to_vec()))?,
-        None => cx.input(1)?,
+    let scales = match (cx.attribute::<&[f32]>("scales")?, cx.attribute::<f32>("height_scale")?) {
+        (Some(scales), _) => cx.graph.constant(Tensor::vector(scales.to_vec()))?,
+        (None, Some(height)) => {
+            let width = cx.required("width_scale")?;
+            cx.graph.constant(Tensor::vector(vec![1.0, 1.0, height, width]))?
+        }
+        (None, None) => cx.input(1)?,
     };
     let method = Method {
         coordinates: Coordinates::Asymmetric,
