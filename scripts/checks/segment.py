@@ -31,6 +31,7 @@ from scripts.generators.sam3_reference import BOS, CONTEXT, EOS, PADDING_LABEL, 
 FRIT, CHECKPOINT = (Path(argument).resolve() for argument in sys.argv[1:3])
 WIDTH, HEIGHT = 301, 127
 TEXT = "Yellow  school BUS"
+COMMIT = "c" * 40
 TOKEN = "test-token"
 
 
@@ -58,7 +59,7 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body[: len(body) // 2] if breaks else body)
 
     def answer(self) -> bytes:
-        repository, _, name = self.path.partition("/resolve/main/")
+        repository, _, name = self.path.replace(COMMIT, "main").partition("/resolve/main/")
         file, body = Path("model", name), b""
         if repository != "/owner/gated":
             status, headers = 401, {"X-Error-Code": "RepoNotFound"}
@@ -68,7 +69,7 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 404, {"X-Error-Code": "EntryNotFound"}
         else:
             whole = file.read_bytes()
-            status, headers = 200, {"ETag": hashlib.sha256(whole).hexdigest(), "X-Repo-Commit": "c" * 40}
+            status, headers = 200, {"ETag": hashlib.sha256(whole).hexdigest(), "X-Repo-Commit": COMMIT}
             start = int(self.headers.get("Range", "0").removeprefix("bytes=").removesuffix("-"))
             if start:
                 status, headers["Content-Range"] = 206, f"bytes {start}-{len(whole) - 1}/{len(whole)}"

@@ -59,9 +59,11 @@ def floats(*values: float) -> np.ndarray:
 
 
 def windows() -> Iterator[Case]:
-    def conv(name: str, operator: str, x: tuple[int, ...], w: tuple[int, ...], scale: float = 1.0) -> Case:
-        return Case(name, f"y = {operator}(x, w)", {"x": normal(*x)}, {"w": normal(*w) * np.float32(scale)})
+    def conv(name: str, operator: str, x: tuple[int, ...], w: tuple[int, ...], scale: np.ndarray | float = 1.0) -> Case:
+        return Case(name, f"y = {operator}(x, w)", {"x": normal(*x)}, {"w": normal(*w) * np.asarray(scale, np.float32)})
 
+    # Half of the filters have decayed to nothing, as in some trained networks.
+    faint = np.resize([1.0, 1e-40], (32, 1, 1, 1))
     yield conv("blur_three_channels", "Conv<group=3, pads=[15,15,15,15]>", (1, 3, 256, 256), (3, 1, 31, 31))
     yield conv("sobel", "Conv<pads=[1,1,1,1]>", (1, 1, 720, 1280), (2, 1, 3, 3))
     yield conv("fir_filter", "Conv<pads=[64,64]>", (1, 1, 48000), (1, 1, 129))
@@ -72,7 +74,7 @@ def windows() -> Iterator[Case]:
     yield conv("depthwise_sequence", "Conv<group=256, pads=[15,15]>", (1, 256, 500), (256, 1, 31))
     yield conv("dilated_conv", "Conv<dilations=[12,12], pads=[12,12,12,12]>", (1, 128, 33, 33), (128, 128, 3, 3))
     yield conv("conv_volume", "Conv<pads=[1,1,1,1,1,1]>", (1, 16, 32, 32, 32), (16, 16, 3, 3, 3))
-    yield conv("subnormal_weights", "Conv<pads=[1,1,1,1], strides=[2,2]>", (1, 32, 64, 64), (32, 32, 3, 3), 1e-40)
+    yield conv("subnormal_weights", "Conv<pads=[1,1,1,1], strides=[2,2]>", (1, 32, 64, 64), (32, 32, 3, 3), faint)
     yield conv("inverse_stft", "ConvTranspose<strides=[256]>", (1, 1026, 100), (1026, 1, 1024))
     yield conv("long_stride", "ConvTranspose<strides=[1250]>", (1, 64, 20), (64, 1, 5000))
     yield conv("upsample_to_mask", "ConvTranspose<strides=[2,2]>", (1, 24, 240, 240), (24, 1, 2, 2))
@@ -113,7 +115,7 @@ def matmuls() -> Iterator[Case]:
     x, w = normal(256, 256), normal(256, 256)
     yield Case("f64_matmul", "y = MatMul(x, w)", {"x": x.astype(np.float64)}, {"w": w.astype(np.float64)}, "double")
     yield Case("i64_matmul", "y = MatMul(x, w)", {"x": integers(9, 256, 256)}, {"w": integers(9, 256, 64)}, "int64")
-    yield Case("subnormal_matmul", "y = MatMul(x, w)", {"x": x}, {"w": w * np.float32(1e-40)})
+    yield Case("subnormal_matmul", "y = MatMul(x, w)", {"x": x}, {"w": w * np.resize(floats(1, 1e-40), 256)})
     yield Case("many_small_matmuls", "y = MatMul(x, z)", {"x": normal(20000, 4, 4), "z": normal(20000, 4, 4)})
     yield Case("points_by_matrix", "y = MatMul(x, w)", {"x": normal(200_000, 3)}, {"w": normal(3, 3)})
     yield Case("matrix_by_vector", "y = MatMul(x, z)", {"x": normal(2000, 2000), "z": normal(2000, 1)})

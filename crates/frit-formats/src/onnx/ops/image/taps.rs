@@ -52,9 +52,8 @@ impl Taps {
     /// The same with `reach` cells on either side, and every distance multiplied by `scale`.
     pub fn stretched(graph: &mut Graph, points: Value, filter: Filter, reach: &Dim, scale: Value) -> Result<Self> {
         let (dtype, rank) = (graph.dtype(points), graph.rank(points));
-        // The few taps are computed as the first axis, so that vectors run along the points.
-        let points = graph.unsqueeze(points, 0)?;
-        let (taps, behind) = (graph.ramp(&(reach * 2), 0, rank + 1, dtype)?, graph.number(&(reach - 1), dtype)?);
+        let points = graph.unsqueeze(points, rank)?;
+        let (taps, behind) = (graph.ramp(&(reach * 2), rank, rank + 1, dtype)?, graph.number(&(reach - 1), dtype)?);
         let cells = graph.map(&[points, taps, behind], |e, args| {
             let (floor, offset) = (e.unary(Unary::Floor, args[0])?, e.sub(args[1], args[2])?);
             e.add(floor, offset)
@@ -64,7 +63,7 @@ impl Taps {
             let distance = e.mul(distance, args[2])?;
             filter.weight(e, distance)
         })?;
-        Ok(Self { cells: graph.move_axis(cells, 0, rank)?, weights: graph.move_axis(weights, 0, rank)? })
+        Ok(Self { cells, weights })
     }
 
     /// Without weight on the cells outside an axis of this length.
@@ -102,13 +101,12 @@ impl Stencil {
     /// If `is_padded`, cells outside the image are zeros. Otherwise they move to its edge.
     pub fn new(graph: &mut Graph, batch: Value, space: &[Dim], axes: &[Taps], is_padded: bool) -> Result<Self> {
         let points = graph.rank(batch);
-        // As in `Taps::stretched`, the taps come first until the end.
         let spread = |graph: &mut Graph, x: Value, axis: usize| {
             let mut taps = vec![Dim::ONE; axes.len()];
             taps[axis] = graph.width(x)?;
-            graph.move_axis(x, points, 0).and_then(|x| graph.split_axis(x, 0, &taps))
+            graph.split_axis(x, points, &taps)
         };
-        let batch = graph.reshape(batch, &[&vec![Dim::ONE; axes.len()], graph.shape(batch)].concat())?;
+        let batch = graph.reshape(batch, &[graph.shape(batch), &vec![Dim::ONE; axes.len()]].concat())?;
         let (mut positions, mut weights) =
             (vec![(batch, Dim::ONE)], graph.number(&Dim::ONE, graph.dtype(axes[0].weights))?);
         let mut insides = Vec::new();
@@ -131,8 +129,12 @@ impl Stencil {
             })?;
         }
         let weights = graph.broadcast(weights, graph.shape(indices).to_vec().as_slice())?;
-        let mut taps_last = |x| graph.merge_axes(x, 0..axes.len()).and_then(|x| graph.move_axis(x, 0, points));
-        Ok(Self { indices: taps_last(indices)?, weights: taps_last(weights)?, is_padded })
+        let taps = points..points + axes.len();
+        Ok(Self {
+            indices: graph.merge_axes(indices, taps.clone())?,
+            weights: graph.merge_axes(weights, taps)?,
+            is_padded,
+        })
     }
 
     /// What the indices count, as `[pixels, channels]`.
