@@ -84,19 +84,21 @@ def tangle(length: int) -> onnx.ModelProto:
 
 
 def branch_with_fallback() -> onnx.ModelProto:
+    """The CPU has no kernel for a matmul of 16-bit integers."""
+
     def body(name: str) -> onnx.GraphProto:
         nodes = [
             helper.make_node("Transpose", ["x"], [f"{name}0"]),
             helper.make_node("MatMul", [f"{name}0", "x"], [name]),
         ]
-        return helper.make_graph(nodes, name, [], [tensor(name, WIDTH, TensorProto.INT64)])
+        return helper.make_graph(nodes, name, [], [tensor(name, WIDTH, TensorProto.INT16)])
 
     nodes = [
         helper.make_node("ReduceMax", ["x"], ["top"], keepdims=0),
         helper.make_node("Cast", ["top"], ["any"], to=TensorProto.BOOL),
         helper.make_node("If", ["any"], ["y"], then_branch=body("yes"), else_branch=body("no")),
     ]
-    return model(nodes, tensor("x", 8, TensorProto.INT64), tensor("y", WIDTH, TensorProto.INT64))
+    return model(nodes, tensor("x", 8, TensorProto.INT16), tensor("y", WIDTH, TensorProto.INT16))
 
 
 @dataclass
