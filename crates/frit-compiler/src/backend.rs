@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use frit_ir::{DType, Expr, Limits, Op, Result, Sizes, Tensor, TensorType, bail};
+use frit_ir::{DType, Expr, Limits, Linear, Op, Result, Sizes, Tensor, TensorType, bail};
 
 use crate::{Precision, Program, Report, Step, View};
 
@@ -46,6 +46,11 @@ pub trait Target {
 
     /// Whether a product of these types is best done in an [`Op::Layers`], with the matmuls around it.
     fn joins_layers(&self, _left: &TensorType, _weight: &TensorType) -> bool {
+        false
+    }
+
+    /// Whether such a layer may be given more matrices, a gate or a norm. It must say no for an [`Encoding::Grid`](frit_ir::Encoding).
+    fn fuses_linear(&self, _settings: &Linear) -> bool {
         false
     }
 

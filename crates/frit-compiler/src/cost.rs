@@ -1,6 +1,6 @@
 //! How much work a step is.
 
-use frit_ir::{Dim, Layer, Message, Op, Sizes, TensorType};
+use frit_ir::{Dim, Layer, Linear, Message, Op, PAGE, Sizes, TensorType};
 
 use crate::{Engine, Step, StepReport, View};
 
@@ -25,7 +25,9 @@ impl Step {
         let from_end = |view: &View, axis: usize| volume([&view.shape[view.rank() - 1 - axis]], sizes);
         let written = self.outputs.first().map_or(0.0, count);
         match (&self.op, &self.inputs[..]) {
-            (Op::MatMul | Op::Int8MatMul | Op::QuantizedMatMul(_), [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::Linear(Linear { gate: Some(_), .. }), [x, ..]) => 4.0 * written * from_end(x, 0),
+            (Op::MatMul | Op::Int8MatMul | Op::Linear(_), [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::PagedAttention { .. }, [_, _, table, ..]) => 4.0 * written * count(table) * PAGE as f64,
             (Op::Layers(layers), [x, rest @ ..]) => {
                 2.0 * from_end(x, 1) * Layer::with_inputs(layers, rest).map(|(_, w, _)| count(w)).sum::<f64>()
             }

@@ -30,6 +30,7 @@ pub const PASSES: &[Pass] = &[
     Pass::fusing("scale-folding", rewrite::scale_folding),
     Pass::fusing("matmul-chains", rewrite::matmul_chains),
     Pass::fusing("horizontal-fusion", rewrite::horizontal_fusion),
+    Pass::fusing("linear-fusion", rewrite::linear_fusion),
     Pass::always("kv-cache", rewrite::kv_cache),
     Pass::fusing("key-ranges", rewrite::key_ranges),
     Pass::fusing("elementwise-fusion", rewrite::elementwise_fusion),

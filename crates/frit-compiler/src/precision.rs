@@ -51,7 +51,7 @@ impl FromStr for Precision {
 pub fn operand_type(graph: &Graph) -> Option<DType> {
     let products = graph.nodes().filter(|node| match node.op {
         Op::MatMul => graph.shape(node.inputs[0]).last() != Some(&Dim::ONE),
-        Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. } => true,
+        Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. } => true,
         _ => false,
     });
     let mut types = products.map(|node| graph.dtype(node.inputs[0])).filter(|dtype| dtype.is_float());
@@ -62,7 +62,7 @@ pub fn operand_type(graph: &Graph) -> Option<DType> {
 fn factors(step: &Step) -> Vec<&View> {
     match &step.op {
         Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => step.inputs.iter().take(2).collect(),
-        Op::QuantizedMatMul(_) => step.inputs.iter().take(1).collect(),
+        Op::Linear(_) => step.inputs.iter().take(1).collect(),
         Op::Attention { .. } => step.inputs.iter().take(3).collect(),
         Op::Layers(layers) => {
             let weights = Layer::with_inputs(layers, &step.inputs[1..]).map(|(_, weights, _)| weights);

@@ -1,12 +1,12 @@
 //! The layouts and fusions that the CPU's kernels take. The compiler copies around the rest.
 
 use frit_compiler::{Precision, Step, Target, View};
-use frit_ir::{DType, Dim, Expr, Op};
+use frit_ir::{DType, Dim, Expr, Linear, Op};
 use frit_simd::Epilogue;
 use frit_simd::conv::THIN;
 
 use crate::Cpu;
-use crate::ops::sparse;
+use crate::ops::{linear, sparse};
 
 impl Target for Cpu {
     fn widens(&self, _: DType) -> bool {
@@ -25,6 +25,10 @@ impl Target for Cpu {
         sparse::has_kernel(op, dtype)
     }
 
+    fn fuses_linear(&self, settings: &Linear) -> bool {
+        linear::fuses(settings)
+    }
+
     fn runs_as_epilogue(&self, expr: &Expr) -> bool {
         Epilogue::accepts(expr)
     }
@@ -32,7 +36,7 @@ impl Target for Cpu {
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
         match op {
             Op::MatMul => dtype == DType::F32,
-            Op::Int8MatMul | Op::QuantizedMatMul(_) => true,
+            Op::Int8MatMul | Op::Linear(_) => true,
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
@@ -46,7 +50,9 @@ impl Target for Cpu {
 
     fn reads(&self, op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         match op {
-            Op::QuantizedMatMul(_) => position == 0 || view.is_dense(),
+            Op::Linear(_) if position == 0 => view.has_dense_rows(),
+            Op::WritePages(_) | Op::PagedAttention { .. } if position > 0 => view.has_dense_rows(),
+            Op::Linear(_) | Op::WritePages(_) | Op::PagedAttention { .. } => view.is_dense(),
             Op::Dequantize(_) => view.is_dense(),
             Op::Custom { operator, .. } if operator.by_rows().is_some() => view.is_dense(),
             Op::CacheUpdate { axis, .. } => axis + 2 >= view.rank() || view.is_dense(),
@@ -71,10 +77,8 @@ impl Target for Cpu {
 
     fn writes(&self, op: &Op, view: &View) -> bool {
         match op {
-            Op::MatMul | Op::Int8MatMul | Op::QuantizedMatMul(_) => {
-                view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
-            }
-            Op::Attention { .. } => view.has_dense_rows(),
+            Op::MatMul | Op::Int8MatMul => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
+            Op::Linear(_) | Op::Attention { .. } | Op::PagedAttention { .. } => view.has_dense_rows(),
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => view.is_matrix(),
 
@@ -90,7 +94,9 @@ impl Target for Cpu {
     fn overwrites(&self, step: &Step, position: usize) -> bool {
         match step.op {
             Op::Map(_) | Op::Normalize { .. } | Op::Softmax { .. } | Op::Scan { .. } => true,
-            Op::Scatter { .. } | Op::ScatterElements { .. } | Op::CacheUpdate { .. } => position == 0,
+            Op::Scatter { .. } | Op::ScatterElements { .. } | Op::CacheUpdate { .. } | Op::WritePages(_) => {
+                position == 0
+            }
             _ => false,
         }
     }

@@ -226,7 +226,7 @@ impl Graph {
     /// The transpose of a quantized matrix on the right stays quantized.
     pub fn matmul(&mut self, a: Value, b: Value) -> Result<Value> {
         if let Some((blocks, format)) = self.as_quantized_columns(b).filter(|_| self.dtype(a) == DType::F32) {
-            return self.quantized_matmul(a, blocks, format, None);
+            return self.quantized_matmul(a, (blocks, format), None, false);
         }
         let (row, column) = (self.rank(a) == 1, self.rank(b) == 1);
         ensure!(self.rank(a) > 0 && self.rank(b) > 0, Invalid, "cannot multiply {} by {}", self.ty(a), self.ty(b));

@@ -195,11 +195,9 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             }
             if scale.is_empty() { product } else { product.with_dtype(DType::F32) }
         }
-        (Op::QuantizedMatMul(format), [a, blocks, grid @ ..]) => {
-            let [n, k] = floats(&[*a]).and_then(|()| format.matrix_shape(blocks, grid))?;
-            let batch = std::iter::repeat_n(Dim::ONE, a.rank().saturating_sub(2));
-            single(&Op::MatMul, &[a, &a.with_shape(batch.chain([k, n]))], assume)?
-        }
+        (Op::Linear(settings), _) => settings.result(inputs, assume)?,
+        (Op::WritePages(transform), _) => transform.written(inputs, assume)?,
+        (Op::PagedAttention { transform, .. }, _) => transform.attended(inputs, assume)?,
         (Op::Dequantize(format), [blocks]) => format.decoded_type(blocks)?,
         (Op::Attention(settings), _) => attention(settings, inputs, assume)?,
         (Op::Conv { window, groups }, [x, w]) => {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use crate::quant::QuantFormat;
 use crate::{
-    Attention, Binary, DType, Dim, Expr, Graph, Layer, Limits, Literal, Message, Result, Scalar, Symbol, Tensor,
-    TensorType,
+    Attention, Binary, DType, Dim, Expr, Graph, HeadTransform, Layer, Limits, Linear, Literal, Message, Result, Scalar,
+    Symbol, Tensor, TensorType,
 };
 
 /// What a node computes.
@@ -143,12 +143,9 @@ pub enum Op {
     /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. The
     /// compiler makes it, for a device that asks.
     Int8MatMul,
-    /// `(a [.., m, k], blocks [n, bytes])`: `a × bᵀ`, where `blocks` holds the rows of `b [n, k]` in this format.
-    ///
-    /// A [bare](QuantFormat::is_bare) format may have two more `f32` inputs, `zero [n, groups]` and `scale [n, groups]`,
-    /// each of which cuts `k` into its own equal groups. Then `b` is `(level - zero) * scale`. `b` is `f32`, `a` is any
-    /// float, and `k` and each group are multiples of [`GROUP_UNIT`](crate::quant::GROUP_UNIT).
-    QuantizedMatMul(&'static QuantFormat),
+    /// `(x [rows, k], weights...)` and the other [operands](crate::LinearOperands) that its settings announce: `x` times the
+    /// transposes of constant matrices, which stay in the format that they are stored in.
+    Linear(Linear),
     /// `(blocks [.., bytes])`: the `f32` weights that each row of `u8` holds in this format.
     Dequantize(&'static QuantFormat),
     /// `(x [rows, k], each layer's inputs...)`: `x` taken through the layers in turn. The compiler makes it, for a device
@@ -183,6 +180,23 @@ pub enum Op {
     /// `(q, k, v)` and the other [operands](crate::AttentionOperands) that its settings announce:
     /// `softmax(scale q kᵀ + bias) v`.
     Attention(Attention),
+    /// `(cache, keys [tokens, heads, width], values, slots [tokens], the transform's operands...)`: a [paged cache](crate::PAGE)
+    /// with each token's key and value in its slot.
+    ///
+    /// The slots are `i32`, and differ. One that is negative or beyond the cache fails the run. Where the cache is a
+    /// session's state, this writes only those slots.
+    WritePages(HeadTransform),
+    /// `(cache, q [tokens, heads, width], table [pages], starts [tokens], ends [tokens], the transform's operands...)`:
+    /// attention to the keys of a [paged cache](crate::PAGE). Neighboring heads share one of the cache's.
+    ///
+    /// The last three are `i32`. Keys are numbered through the pages that the table lists, and each token sees those from
+    /// its start to before its end, both clamped to the table. With none, it gets zeros.
+    PagedAttention {
+        /// The `f32` factor of the scores.
+        scale: Scalar,
+        /// What happens to the queries first.
+        transform: HeadTransform,
+    },
 
     /// `(x)`: the `i64` positions of the `k` extremes along an axis, best first. Ties go to the lower position, and NaN is
     /// larger than any number.

@@ -168,6 +168,15 @@ impl Tensor {
         Ok(Self { dtype, shape: shape.to_vec(), storage, range })
     }
 
+    /// Some positions along its first axis, without a copy.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let count = self.shape.first().filter(|&&count| rows.start <= rows.end && rows.end <= count && count > 0);
+        let count =
+            count.ok_or_else(|| error!(Invalid, "a tensor of shape {} has no rows {rows:?}", List(&self.shape)))?;
+        let [start, end] = [rows.start, rows.end].map(|row| self.range.start + row * (self.range.len() / count));
+        Ok(Self { shape: [&[rows.len()], &self.shape[1..]].concat(), range: start..end, ..self.clone() })
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -68,7 +68,9 @@ impl Op {
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
             Self::Int8MatMul => "int8_matmul",
-            Self::QuantizedMatMul(_) => "quantized_matmul",
+            Self::Linear(_) => "linear",
+            Self::WritePages(_) => "write_pages",
+            Self::PagedAttention { .. } => "paged_attention",
             Self::Dequantize(_) => "dequantize",
             Self::Conv { .. } => "conv",
             Self::ConvTranspose { .. } => "conv_transpose",
@@ -112,7 +114,10 @@ impl Op {
                 format!(" axes={} epsilon={epsilon}{}", List(axes), flag(!center, "rms"))
             }
             Self::Softmax { axis, log } => format!(" axis={axis}{}", flag(*log, "log")),
-            Self::QuantizedMatMul(format) | Self::Dequantize(format) => format!(" {format}"),
+            Self::Dequantize(format) => format!(" {format}"),
+            Self::Linear(settings) => format!(" {settings}"),
+            Self::WritePages(transform) => transform.to_string(),
+            Self::PagedAttention { scale, transform } => format!(" scale={scale}{transform}"),
             Self::CacheUpdate { axis, truncates, .. } => format!(" axis={axis}{}", flag(*truncates, "truncates")),
             Self::CheckIndices(bound) => format!(" bound={bound}"),
             Self::Scatter { axis, combine } | Self::ScatterElements { axis, combine } => {

@@ -13,10 +13,12 @@ mod interpreter;
 mod isa;
 mod kernel;
 mod layout;
+pub mod linear;
 mod map;
 pub mod math;
 pub mod microkernel;
 pub mod moves;
+pub mod paged;
 #[cfg(target_os = "linux")]
 mod pages;
 mod plane;

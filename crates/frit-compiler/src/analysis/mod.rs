@@ -1,6 +1,7 @@
 //! The fusion analysis. A pass that could fuse something asks the [`FusionPlanner`], and does as it is told, so the list of
 //! opportunities is the record of the decisions themselves.
 
+mod batching;
 mod work;
 
 use std::cell::RefCell;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use frit_ir::{Dim, Node, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
+pub use batching::has_independent_rows;
 pub use work::Estimate;
 pub(crate) use work::Work;
 

@@ -53,7 +53,8 @@ impl Hazard {
         };
         let read = place(other)?;
         // A map reads each element just before it writes that one, and a cache update leaves the old ones where they are.
-        let keeps_cache = matches!(step.op, Op::CacheUpdate { truncates: false, .. }) && self.other == Some(0);
+        let keeps_cache =
+            matches!(step.op, Op::CacheUpdate { truncates: false, .. } | Op::WritePages(_)) && self.other == Some(0);
         let is_in_place = (matches!(step.op, Op::Map(_)) || keeps_cache)
             && (written.offset, &written.shape) == (read.offset, &read.shape)
             && (0..written.shape.len())

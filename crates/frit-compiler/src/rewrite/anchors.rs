@@ -12,7 +12,7 @@ impl Anchors {
         let mut anchors = vec![None; graph.value_count()];
         for (_, node) in uses.live_nodes() {
             let anchor = match node.op {
-                Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. } => Some(node.output()),
+                Op::MatMul | Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. } => Some(node.output()),
                 Op::Map(_) => {
                     let passes_on = |input: &&Value| {
                         uses.only_reader(**input).is_some() && graph.shape(**input) == graph.shape(node.output())

@@ -142,7 +142,7 @@ fn is_sum(graph: &Graph, value: Value) -> bool {
         None => graph.producer(value).op.is_view().then(|| graph.producer(value).inputs[0]),
     };
     std::iter::successors(Some(value), source).take(6).any(|value| match graph.producer(value).op {
-        Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. } => true,
+        Op::MatMul | Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. } => true,
         Op::Reduce { kind, .. } | Op::SegmentReduce(kind) => kind == Reduction::Sum,
         _ => false,
     })

@@ -21,14 +21,6 @@ pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result
 
 /// Makes plain matmuls of those with one right-hand matrix, and of pointwise convolutions.
 pub fn flatten_matmuls(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
-    if let (Op::QuantizedMatMul(_), &[x, ref weights @ ..]) = (op, inputs)
-        && r.graph.rank(x) > 2
-    {
-        let (result, last) = (r.result_type(op, inputs)?.shape, r.graph.rank(x) - 1);
-        let rows = r.reshape(x, &[Dim::product(&result[..last]), r.shape(x).swap_remove(last)])?;
-        let product = r.emit(op.clone(), &[&[rows], weights].concat())?;
-        return r.reshape(product, &result).map(Some);
-    }
     let &[x, w] = inputs else { return Ok(None) };
     let (shape, filters) = (r.shape(x), r.shape(w));
     let ones = |dims: &[Dim]| dims.iter().all(|dim| *dim == 1);

@@ -17,6 +17,7 @@ mod kv_cache;
 mod layers;
 mod layout;
 mod legality;
+mod linear;
 mod matmuls;
 mod pools;
 mod qdq_weights;
@@ -35,6 +36,7 @@ use frit_ir::{Graph, Op, Result};
 
 use crate::Compilation;
 pub(crate) use kv_cache::plan_caches as kv_cache;
+pub(crate) use linear::fuse_linear_layers as linear_fusion;
 pub(crate) use rewriter::map_subgraphs;
 use rewriter::{Rule, rebuild};
 pub use upcast::widened;

@@ -1,9 +1,9 @@
 //! Finds matmuls by the weights of a QDQ file, where `DequantizeLinear` stands between the integers and the matmul.
 //!
-//! Every other kind of quantized weight is an [`Op::QuantizedMatMul`] from the start.
+//! Every other kind of quantized weight is an [`Op::Linear`] from the start.
 
 use frit_ir::quant::{GROUP_UNIT, QuantFormat};
-use frit_ir::{Binary, DType, Dim, Expr, Graph, Node, Op, Result, Value};
+use frit_ir::{Binary, DType, Dim, Encoding, Expr, Graph, Linear, Node, Op, Result, Value};
 
 use super::elementwise::{Single, Term};
 use super::int8_matmul::{has_quantized_sides, operand, uncast};
@@ -49,7 +49,7 @@ pub fn keep_weight_only_quantized(graph: &Graph, options: &Options) -> Result<Gr
     })
 }
 
-/// Makes an [`Op::QuantizedMatMul`] of a matmul whose B is one constant matrix `(quants - zero) * scale`.
+/// Makes an [`Op::Linear`] of a matmul whose B is one constant matrix `(quants - zero) * scale`.
 pub fn keep_quantized(pass: &mut Pass<'_>, node: &Node) -> Result<Option<Value>> {
     let graph = pass.old;
     let (Op::MatMul, &[a, b]) = (&node.op, &node.inputs[..]) else { return Ok(None) };
@@ -90,7 +90,11 @@ pub fn keep_quantized(pass: &mut Pass<'_>, node: &Node) -> Result<Option<Value>>
         inputs[1] = pack_pairs(pass, inputs[1])?;
     }
     let format = QuantFormat::named(&format!("u{}", dtype.bits()))?;
-    pass.emit(Op::QuantizedMatMul(format), &inputs).map(Some)
+    let (mut shape, last) = (pass.shape(inputs[0]), pass.graph.rank(inputs[0]) - 1);
+    inputs[0] = pass.reshape(inputs[0], &[Dim::product(&shape[..last]), shape[last].clone()])?;
+    shape[last] = columns;
+    let product = pass.emit(Op::Linear(Linear::new(Encoding::Grid(format))), &inputs)?;
+    pass.reshape(product, &shape).map(Some)
 }
 
 /// Whether `term` is known to hold only whole numbers, of at most a byte.

@@ -94,7 +94,8 @@ fn reads(graph: &Graph, node: &Node, part: &Part) -> Option<Vec<Option<Part>>> {
         Op::Normalize { axes, .. } | Op::Reduce { axes, .. } if !axes.contains(&axis) => alike(&|_| true),
         Op::Softmax { axis: along, .. } | Op::Concat(along) if *along != axis => alike(&|_| true),
         Op::MatMul | Op::Int8MatMul | Op::Attention { .. } if is_batch => alike(&|_| true),
-        Op::MatMul | Op::QuantizedMatMul(_) if is_rows || is_batch => alike(&|position| position == 0),
+        Op::MatMul if is_rows => alike(&|position| position == 0),
+        Op::Linear(settings) if is_rows && !settings.has_experts => alike(&|position| position == 0),
         Op::Int8MatMul if is_rows => alike(&|position| matches!(position, 0 | 2)),
         Op::Attention { .. } if is_rows => alike(&|position| matches!(position, 0 | 3..)),
         Op::Transpose(order) => Some(vec![Some(part.along(order[axis], input(0))?)]),
@@ -131,7 +132,7 @@ fn plan(graph: &Graph) -> Vec<Option<Pushed>> {
     }
     // A slice that reaches no matmul would only part a map from the step that it is the epilogue of.
     for (_, node) in uses.live_nodes() {
-        let is_product = matches!(node.op, Op::MatMul | Op::Int8MatMul | Op::QuantizedMatMul(_) | Op::Attention { .. });
+        let is_product = matches!(node.op, Op::MatMul | Op::Int8MatMul | Op::Linear(_) | Op::Attention { .. });
         if !is_product && node.inputs.iter().all(|input| narrowed[input.index()].is_none()) {
             node.outputs().for_each(|result| narrowed[result.index()] = None);
         }

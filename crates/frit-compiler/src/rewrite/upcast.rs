@@ -26,7 +26,8 @@ pub fn upcast(graph: &Graph, target: &dyn Target, options: &Options) -> Result<G
         for (position, (input, old)) in inputs.iter_mut().zip(&node.inputs).enumerate() {
             // Attention reads 16-bit keys and values as they are stored, so a KV cache is never converted.
             let is_cached = matches!((&op, position), (Op::Attention(_), 1 | 2)) && !wide.contains_key(old);
-            if is_cached || !is_16_bit(graph.dtype(*old)) {
+            let is_stored = matches!(&op, Op::Linear(settings) if settings.is_matrix_input(position));
+            if is_cached || is_stored || !is_16_bit(graph.dtype(*old)) {
                 continue;
             }
             *input = wide
@@ -57,7 +58,7 @@ fn computes(op: &Op) -> bool {
         Op::Scatter { combine, .. } | Op::ScatterElements { combine, .. } => combine.is_some(),
         Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Attention { .. } => true,
         Op::Reduce { .. } | Op::ArgReduce { .. } | Op::Scan { .. } | Op::Normalize { .. } | Op::Softmax { .. } => true,
-        Op::QuantizedMatMul(_) | Op::Resample(_) | Op::TopK { .. } | Op::SegmentReduce(_) => true,
+        Op::Linear(_) | Op::Resample(_) | Op::TopK { .. } | Op::SegmentReduce(_) => true,
         _ => false,
     }
 }

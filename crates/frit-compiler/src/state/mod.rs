@@ -285,7 +285,13 @@ impl State {
             if let Some(&Cache { axis, length: Some(_), .. }) = cache {
                 shape[axis] = capacity;
             }
-            entry.value = backend.store(entry.resized(&shape, &[], limits)?)?;
+            // A run writes a cache in place, so nothing else may share its memory.
+            let is_own = match &mut entry.value {
+                Stored::Host(value) => value.shape() == shape && value.bytes_mut().is_ok(),
+                Stored::Device(_) => false,
+            };
+            let value = if is_own { entry.value.to_host(limits)? } else { entry.resized(&shape, &[], limits)? };
+            entry.value = backend.store(value)?;
             entry.spare = cache.is_none().then(|| backend.store(Tensor::scalar(false))).transpose()?;
             entry.fill = cache.and_then(|cache| Some((cache.axis, cache.fill?)));
         }

@@ -3,18 +3,13 @@
 use frit_compiler::Step;
 use frit_ir::{AttentionOperands, DType, Result};
 use frit_simd::attention::{Attention, AttentionSpec};
-use frit_simd::microkernel::Storage;
 use frit_simd::{Kernel, Layout};
 
 use super::matmul::{repeated, with_batch_of};
-use super::{Bound, Prepared};
+use super::{Bound, Prepared, storage_of};
 
 pub fn prepare(step: &Step, settings: frit_ir::Attention) -> Option<Box<dyn Prepared>> {
-    let storages = [1, 2].map(|position| match step.inputs[position].dtype {
-        DType::F16 => Storage::F16,
-        DType::BF16 => Storage::Bf16,
-        _ => Storage::F32,
-    });
+    let storages = [1, 2].map(|position| storage_of(step.inputs[position].dtype));
     let bind = move |bound: &Bound<'_>| -> Result<Box<dyn Kernel>> {
         let (out, AttentionOperands { q, k, v, bias, starts, ends }) =
             (&bound.outputs[0], settings.operands(bound.inputs)?);

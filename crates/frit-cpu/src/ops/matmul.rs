@@ -286,9 +286,9 @@ mod tests {
     #[test]
     fn qdq_weights_stay_quantized_if_their_blocks_suit() {
         let cases: [(DType, &[usize], &[usize], &str); 4] = [
-            (DType::U4, &[70, 3, 16], &[70, 3, 1], "quantized_matmul"),
-            (DType::I4, &[70, 3, 16], &[1, 3, 1], "quantized_matmul"),
-            (DType::I8, &[70, 48], &[], "quantized_matmul"),
+            (DType::U4, &[70, 3, 16], &[70, 3, 1], "linear"),
+            (DType::I4, &[70, 3, 16], &[1, 3, 1], "linear"),
+            (DType::I8, &[70, 48], &[], "linear"),
             (DType::U8, &[70, 12, 4], &[70, 12, 1], "matmul"),
         ];
         for (narrow, shape, grid, expected) in cases {

@@ -2,16 +2,19 @@
 
 mod attention;
 mod conv;
+pub mod linear;
 mod map;
 mod matmul;
 mod moves;
+mod paged;
 mod quantized;
 mod rows;
 mod sizes;
 pub mod sparse;
 
 use frit_compiler::{Program, Step, View};
-use frit_ir::{Op, Result, Sizes};
+use frit_ir::{DType, Op, Result, Sizes};
+use frit_simd::microkernel::Storage;
 use frit_simd::{Epilogue, Kernel, Layout};
 
 use crate::Machine;
@@ -67,6 +70,15 @@ impl<'a> Bound<'a> {
     }
 }
 
+/// How kernels know a float type.
+fn storage_of(dtype: DType) -> Storage {
+    match dtype {
+        DType::F16 => Storage::F16,
+        DType::BF16 => Storage::Bf16,
+        _ => Storage::F32,
+    }
+}
+
 /// Nothing if there is no kernel for the step, which then runs on the host.
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
     Ok(match &step.op {
@@ -83,7 +95,8 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::Sizes(_) => Some(Box::new(sizes::bind)),
 
         Op::MatMul => matmul::prepare(program, step, loader)?,
-        Op::QuantizedMatMul(format) => quantized::prepare_matmul(program, step, format, loader)?,
+        Op::Linear(settings) => linear::prepare(program, step, settings, loader)?,
+        Op::WritePages(_) | Op::PagedAttention { .. } => Some(Box::new(paged::bind)),
         Op::Dequantize(_) => Some(Box::new(quantized::bind_dequantize)),
         Op::Int8MatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention(settings) => attention::prepare(step, settings),

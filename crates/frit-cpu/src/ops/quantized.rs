@@ -13,17 +13,16 @@ use crate::{Machine, out_of_memory};
 /// The weights that one task decodes.
 const TASK_WEIGHTS: usize = 16 << 10;
 
+/// A linear layer of one matrix in any format, on the GEMM driver.
 pub fn prepare_matmul(
     program: &Program,
     step: &Step,
     format: &'static QuantFormat,
     loader: &mut Loader<'_>,
 ) -> Result<Option<Box<dyn Prepared>>> {
-    let (Machine { isa, pool, .. }, [a, weights @ ..]) = (loader.machine, &step.inputs[..]) else { return Ok(None) };
+    let (Machine { isa, pool, .. }, weights) = (loader.machine, &step.inputs[1..]);
     let [groups, more] = [1, 2].map(|position| weights.get(position).and_then(|grid| grid.shape[1].as_usize()));
-    let groups_agree = groups == more || [groups, more].contains(&Some(1));
-    if a.dtype != DType::F32 || !groups_agree || weights[0].shape[0] == 0 || !weights.iter().all(|view| view.is_dense())
-    {
+    if groups != more && ![groups, more].contains(&Some(1)) {
         return Ok(None);
     }
     let mut packed = Vec::new();
@@ -135,7 +134,7 @@ mod tests {
             g.output("logits", logits);
             let steps = assert_matches_reference(&g, &[indices]).steps;
             let names: Vec<_> = steps.iter().filter_map(|step| step.operation.split(' ').next()).collect();
-            assert_eq!(names, ["gather", "dequantize", "quantized_matmul"], "{format}");
+            assert_eq!(names, ["gather", "dequantize", "linear"], "{format}");
         }
     }
 
@@ -148,7 +147,7 @@ mod tests {
         let grid = [[7, 1], [7, 3]].map(|shape| g.constant(random(rng, DType::F32, &shape)).unwrap());
         let fixed = g.constant(inputs[1].clone()).unwrap();
         let [decoded, packed] =
-            [blocks, fixed].map(|blocks| g.quantized_matmul(x, blocks, format, Some(grid)).unwrap());
+            [blocks, fixed].map(|blocks| g.quantized_matmul(x, (blocks, format), Some(grid), false).unwrap());
         let difference = g.binary(Binary::Sub, decoded, packed).unwrap();
         g.output("difference", difference);
         assert_matches_reference(&g, &inputs);

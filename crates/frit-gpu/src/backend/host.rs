@@ -125,6 +125,10 @@ impl Runner {
 
     pub(super) fn read(&self, view: &View, limits: &Limits) -> Result<Tensor> {
         let window = self.window(view)?;
+        if let Some(original) = self.loaded.weights[view.buffer.0].as_ref().and_then(|weight| weight.original.as_ref())
+        {
+            return Tensor::from_bytes(view.dtype, &window.placement.shape, &original.bytes()[window.placement.span]);
+        }
         let mut tensor = Tensor::zeros(window.dtype, &window.placement.shape, limits)?;
         if window.is_exact() {
             window.buffer.read(window.bytes.start, tensor.bytes_mut()?)?;

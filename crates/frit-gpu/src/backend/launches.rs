@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use frit_compiler::{BufferId, Home, Lru};
-use frit_ir::{Context, Op, Result, Signature, Sizes, error};
+use frit_ir::{Context, DType, Op, Result, Signature, Sizes, error};
 
 use super::binding::Dispatch;
 use super::{Runner, autotune, inspect};
@@ -95,13 +95,16 @@ impl Runner {
         }
     }
 
-    /// A dispatch on its step's buffers, but with the float weights of a step of the same unique step.
+    /// A dispatch on its step's buffers, but with the weights of a step of the same unique step.
     fn command(&self, dispatch: &Dispatch, weights_of: usize) -> Result<Command> {
         let (program, unique) = (&self.loaded.program, &self.loaded.unique_steps[dispatch.unique]);
         let faults = self.faults.as_ref().ok_or_else(|| error!(Internal, "a run has no record for its faults"))?;
         let buffer = |&id: &BufferId| match program.buffers.get(id.0) {
             Some(buffer) => {
-                let is_lent = buffer.dtype.is_float() && matches!(buffer.home, Home::Weight(_));
+                // Another step's indices might be out of range here.
+                let holds_no_indices = buffer.dtype.is_float()
+                    || matches!(program.steps[dispatch.step].op, Op::Linear(_)) && buffer.dtype == DType::U8;
+                let is_lent = holds_no_indices && matches!(buffer.home, Home::Weight(_));
                 self.buffer(unique.counterpart(program, id, if is_lent { weights_of } else { dispatch.step }).0)
             }
             None => {

@@ -47,6 +47,8 @@ impl Loaded {
         let (gpu, capabilities, selection) = (backend.gpu.clone(), backend.capabilities.clone(), backend.selection);
         let (start, bytes_before) = (Instant::now(), loader.bytes);
 
+        let repackings = super::panels::separate(&mut program)?;
+
         let make_kernels = |has_finite_filters| -> Result<_> {
             let options = Options { wants_candidates: selection != Selection::First, has_finite_filters };
             let (mut unique_steps, members) = unique_steps::generate(&program, &capabilities, options)?;
@@ -58,8 +60,11 @@ impl Loaded {
             tracing::debug!("kernels were generated after {generated:?}, and loaded after {:?}", start.elapsed());
             Ok((unique_steps, members))
         };
-        let upload =
-            || loader.upload(&program).inspect(|_| tracing::debug!("weights were sent after {:?}", start.elapsed()));
+        let upload = || {
+            loader
+                .upload(&program, &repackings)
+                .inspect(|_| tracing::debug!("weights were sent after {:?}", start.elapsed()))
+        };
         let (kernels, weights) = parallel::join(|| make_kernels(true), upload);
         let weights = weights?;
         let filters = program.steps.iter().filter(|step| matches!(step.op, Op::Conv { .. } | Op::ConvTranspose { .. }));

@@ -13,6 +13,7 @@ mod inspect;
 mod launches;
 mod listing;
 mod loaded;
+mod panels;
 mod parallel;
 mod runner;
 mod target;

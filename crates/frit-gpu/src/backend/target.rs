@@ -1,7 +1,7 @@
 //! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
 
 use frit_compiler::{Precision, Step, Target, View};
-use frit_ir::{DType, Expr, Op, TensorType};
+use frit_ir::{DType, Encoding, Expr, Linear, Op, TensorType};
 
 use super::{GpuBackend, Listing};
 use crate::kernels::suits_layers;
@@ -39,12 +39,18 @@ macro_rules! target {
                 matches!(op, Op::SortEdges(_) | Op::EntryRows(_)) || matches!(op, Op::Aggregate { .. }) && dtype == DType::F32
             }
 
+            // Three matrices take six buffers.
+            fn fuses_linear(&self, settings: &Linear) -> bool {
+                let has_own_scales = |encoding: &Encoding| encoding.format().is_none_or(|format| !format.is_bare());
+                self.capabilities.buffers >= 16 && settings.matrices.iter().all(has_own_scales)
+            }
+
             fn joins_layers(&self, left: &TensorType, weight: &TensorType) -> bool {
                 suits_layers(left, weight)
             }
 
             fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
-                let is_gemm = matches!(op, Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
+                let is_gemm = matches!(op, Op::MatMul | Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
                 is_gemm || dtype == DType::F32 && takes_epilogue(op)
             }
 
@@ -58,7 +64,8 @@ macro_rules! target {
             }
 
             fn writes(&self, op: &Op, view: &View) -> bool {
-                suits_user(op, view) && (matches!(op, Op::Map(_)) || view.has_dense_rows())
+                let is_whole = !matches!(op, Op::WritePages(_)) || view.is_dense() && view.offset == 0;
+                is_whole && suits_user(op, view) && (matches!(op, Op::Map(_)) || view.has_dense_rows())
             }
 
             fn overwrites(&self, step: &Step, _: usize) -> bool {
@@ -95,8 +102,12 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         Op::MatMul | Op::Attention { .. } => {
             position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
         }
-        Op::QuantizedMatMul(_) if position == 0 => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
-        Op::QuantizedMatMul(_) | Op::Dequantize(_) => view.is_dense() && view.offset == 0,
+        Op::Linear(_) if position == 0 => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
+        Op::Linear(settings) if !settings.is_matrix_input(position) => true,
+        Op::WritePages(_) | Op::PagedAttention { .. } if position > 0 => true,
+        Op::Linear(_) | Op::Dequantize(_) | Op::WritePages(_) | Op::PagedAttention { .. } => {
+            view.is_dense() && view.offset == 0
+        }
         Op::Layers(_) => !is_weight || view.is_dense() && view.offset == 0,
         Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => !is_weight || view.is_dense(),
         // An image of a few planes, as a network's first layer gets it, has no runs of channels to gain.

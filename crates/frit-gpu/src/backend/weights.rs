@@ -3,24 +3,27 @@
 use std::ops::BitAnd;
 use std::sync::Arc;
 
-use frit_compiler::{Backend, Home, Options, Program, Weight, WeightStore, compile};
+use frit_compiler::{Backend, BufferId, Home, Options, Program, Weight, WeightStore, compile};
 use frit_ir::{Context, DType, Graph, Limits, Result, Sizes, Tensor, TensorType, byte_size};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::panels::Repacking;
 use super::parallel;
 use crate::{Buffer, Gpu};
 
 /// How many weights are on their way at once. Each is held on the host meanwhile.
 const IN_FLIGHT: usize = 8;
 
-/// A weight, and the type that it is stored in.
-type Key = (Weight, DType);
+/// A weight, the type that it is stored in, and how it is repacked.
+type Key = (Weight, DType, Option<Repacking>);
 
 /// A weight on the device.
 pub struct Uploaded {
     pub buffer: Buffer,
     /// Whether it holds no infinity and no NaN.
     pub is_finite: bool,
+    /// If it was repacked, what from. A step that is too large for the device reads that.
+    pub original: Option<Tensor>,
 }
 
 /// What has been uploaded, for as long as some program holds it.
@@ -51,14 +54,21 @@ impl Store {
 }
 
 impl Loader<'_> {
-    /// For each buffer of `program`, its elements on the device if it is a weight.
+    /// For each buffer of `program`, its elements on the device if it is a weight that some step reads.
     #[expect(clippy::mutable_key_type, reason = "an operator hashes its subgraphs by their addresses")]
-    pub fn upload(&mut self, program: &Program) -> Result<Vec<Option<Arc<Uploaded>>>> {
-        let key = |buffer: &frit_compiler::Buffer| match &buffer.home {
-            Home::Weight(weight) => Some((weight.clone(), buffer.dtype)),
+    pub fn upload(
+        &mut self,
+        program: &Program,
+        repackings: &FxHashMap<BufferId, Repacking>,
+    ) -> Result<Vec<Option<Arc<Uploaded>>>> {
+        let read: FxHashSet<_> = program.steps.iter().flat_map(|step| step.reads()).map(|view| view.buffer).collect();
+        let key = |(buffer, id): (&frit_compiler::Buffer, BufferId)| match &buffer.home {
+            Home::Weight(weight) if read.contains(&id) => {
+                Some((weight.clone(), buffer.dtype, repackings.get(&id).copied()))
+            }
             _ => None,
         };
-        let keys: Vec<_> = program.buffers.iter().map(key).collect();
+        let keys: Vec<_> = program.buffers.iter().zip((0..).map(BufferId)).map(key).collect();
         let mut distinct = FxHashMap::default();
         for (key, buffer) in keys.iter().zip(&program.buffers).filter_map(|(key, buffer)| Some((key.as_ref()?, buffer)))
         {
@@ -80,9 +90,12 @@ impl Loader<'_> {
     fn upload_one(&self, key: &Key) -> Result<Arc<Uploaded>> {
         self.limits.check_time()?;
         let upload = || {
-            let (weight, dtype) = key;
+            let (weight, dtype, repacking) = key;
             let tensor = self.compute(weight, *dtype).context(|| "a constant")?;
-            let uploaded = Uploaded { buffer: self.gpu.upload(tensor.bytes())?, is_finite: is_finite(&tensor) };
+            let original = repacking.map(|_| tensor.clone());
+            let tensor = repacking.map_or(Ok(tensor.clone()), |repacking| repacking.apply(&tensor, self.limits))?;
+            let uploaded =
+                Uploaded { buffer: self.gpu.upload(tensor.bytes())?, is_finite: is_finite(&tensor), original };
             weight.sources().for_each(Tensor::release);
             Ok((Arc::new(uploaded), tensor.bytes().len()))
         };

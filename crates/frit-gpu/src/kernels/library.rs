@@ -97,7 +97,8 @@ fn summed_arguments(expr: &Expr, reg: Reg) -> Option<Vec<usize>> {
     }
 }
 
-fn product(l: &mut Lowering<'_>, rank: usize) -> Result<()> {
+/// Adds the library's suggestion of this rank.
+pub fn product(l: &mut Lowering<'_>, rank: usize) -> Result<()> {
     let (step, unsuited) = (l.step, || error!(Unsupported, "the library does not take this layout"));
     let (inputs, output, factors) = (&step.inputs, &step.outputs[0], l.storage(&step.inputs[0]));
     let is_float = inputs[0].dtype == DType::F32 && l.storage(&inputs[1]) == factors;

@@ -15,8 +15,10 @@ mod im2col;
 mod indexing;
 mod layers;
 mod library;
+mod linear;
 mod map;
 mod operand;
+mod paged;
 mod pipeline;
 mod quantized;
 mod ranking;
@@ -38,6 +40,7 @@ use crate::library::LibraryGemm;
 use crate::user::General;
 use context::Context;
 pub use layers::suits as suits_layers;
+pub use linear::{COLUMNS, Source};
 
 /// The threads in a workgroup, unless a template has its reasons.
 const THREADS: usize = 256;
@@ -133,7 +136,9 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
         Op::MatMul => library::or_generated(l, gemm::matmul),
-        Op::QuantizedMatMul(format) => quantized::matmul(l, format),
+        Op::Linear(settings) => linear::linear(l, settings),
+        Op::WritePages(transform) => paged::write_pages(l, *transform),
+        Op::PagedAttention { scale, transform } => paged::attention(l, scale.to_f64() as f32, *transform),
         Op::Dequantize(format) => quantized::dequantize(l, format),
         Op::Layers(stacks) => layers::layers(l, stacks),
         Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),

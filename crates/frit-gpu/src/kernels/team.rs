@@ -55,6 +55,29 @@ impl<'a, 'k> Exchange<'a, 'k> {
         self.reduce_jointly(values, |own, other| own.iter().zip(other).map(|(&a, &b)| combine(a, b)).collect())
     }
 
+    /// Sums each of a few items over neighboring members, and gives member `m` the total of item `m`. Their number is a power
+    /// of two up to a warp, as the members' is at least.
+    ///
+    /// With each shuffle a thread hands half of its items to its partner, so there are about as many shuffles as items.
+    pub fn scatter_sums(&self, mut items: Vec<Vec<Value<'k>>>) -> Vec<Value<'k>> {
+        let (k, count) = (self.cx.k, items.len());
+        let can_shuffle = self.cx.lowering.capabilities.subgroup >= WARP;
+        if !can_shuffle {
+            items = items.into_iter().map(|item| self.reduce(item, |a, b| a + b)).collect();
+        }
+        let (halving, others) = self.masks.split_at(count.ilog2() as usize);
+        for &mask in halving {
+            let is_even = (k.thread() & mask).eq(0);
+            let join = |(&even, &odd): (&Value<'k>, &Value<'k>)| match can_shuffle {
+                true => is_even.select(even, odd) + is_even.select(odd, even).shuffle_xor(mask),
+                false => is_even.select(even, odd),
+            };
+            items = items.chunks(2).map(|pair| pair[0].iter().zip(&pair[1]).map(join).collect()).collect();
+        }
+        let rest = Self { masks: if can_shuffle { others.to_vec() } else { Vec::new() }, ..Self::new(self.cx, 1, 1) };
+        rest.reduce(items.swap_remove(0), |a, b| a + b)
+    }
+
     /// Shows each thread's values to the whole group, in an array for each.
     fn post(&self, values: &[Value<'k>]) -> Vec<Memory<'k>> {
         let (k, mut boards) = (self.cx.k, self.boards.borrow_mut());

@@ -11,6 +11,7 @@ mod indexing;
 mod layers;
 mod matmul;
 mod movement;
+mod paged;
 mod quantized;
 mod reductions;
 mod sparse;
@@ -253,10 +254,9 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         (Op::Int8MatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
             matmul::int8_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
         }
-        (Op::QuantizedMatMul(format), [a, blocks, grid @ ..]) => {
-            let grid = if let [zero, scale] = grid { Some([zero, scale]) } else { None };
-            quantized::quantized_matmul(format, [a, blocks], grid, out, clock)
-        }
+        (Op::Linear(settings), _) => quantized::linear(settings, inputs, out, clock),
+        (&Op::WritePages(transform), _) => paged::write(transform, inputs, out, clock),
+        (&Op::PagedAttention { scale, transform }, _) => paged::attend((scale.to_f64(), transform), inputs, out, clock),
         (Op::Dequantize(format), [blocks]) => quantized::dequantize(format, blocks, out, clock),
         (Op::Attention(settings), _) => attention::attention(settings, inputs, out, clock),
         (Op::Conv { window, groups } | Op::ConvTranspose { window, groups }, [x, w]) => {

@@ -215,7 +215,7 @@ fn matmul_broadcasts_and_crosses_panels() {
 
     let (a, blocks) = (tensor(&[1, 16], &[[1f32; 8], [2.0; 8]].concat()), tensor(&[1, 8], &[0x31u8; 8]));
     let (zero, scale) = (tensor(&[1, 1], &[1f32]), tensor(&[1, 2], &[0.5f32, 10.0]));
-    let op = Op::QuantizedMatMul(crate::quant::QuantFormat::named("u4").unwrap());
+    let op = Op::Linear(crate::Linear::new(crate::Encoding::Grid(crate::quant::QuantFormat::named("u4").unwrap())));
     check(op, &[a, blocks, zero, scale], &[1, 1], &[164f32]);
 }
 

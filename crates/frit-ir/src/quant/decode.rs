@@ -91,13 +91,13 @@ fn log2(power: usize) -> usize {
 
 impl Plane {
     #[inline(always)]
-    fn mask(self) -> u32 {
+    pub(super) fn mask(self) -> u32 {
         (1 << self.bits) - 1
     }
 
     /// The byte that holds a field, and the field's first bit there.
     #[inline(always)]
-    fn locate<D: Decoder>(self, d: &D, field: D::Index) -> (D::Index, D::Index) {
+    pub(super) fn locate<D: Decoder>(self, d: &D, field: D::Index) -> (D::Index, D::Index) {
         let field = field + d.index(self.skipped);
         let bit = (field >> log2(self.run)) * self.bits;
         ((bit >> 3) * self.run + (field & (self.run - 1)) + d.index(self.offset), bit & 7)
@@ -134,7 +134,7 @@ impl Integers {
 
 impl Factor {
     #[inline(always)]
-    fn get<D: Decoder>(self, d: &D, group: D::Index) -> D::Float {
+    pub(super) fn get<D: Decoder>(self, d: &D, group: D::Index) -> D::Float {
         match self {
             Self::Negate => number(d, -1.0),
             Self::F16(offset) => d.bits_to_f16(d.load(d.index(offset), 2)),
@@ -221,7 +221,7 @@ impl QuantFormat {
 }
 
 /// One block, in plain arithmetic.
-struct Block<'a>(&'a [u8]);
+pub(super) struct Block<'a>(pub &'a [u8]);
 
 macro_rules! arithmetic {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(

@@ -1,7 +1,7 @@
-//! The type rules of the quantized primitives, and shorthands for adding them.
+//! Shorthands for adding the primitives that read quantized weights.
 
-use super::{GROUP_UNIT, QuantFormat};
-use crate::{Binary, DType, Dim, Graph, Op, Result, TensorType, Value, bail, ensure};
+use super::QuantFormat;
+use crate::{Binary, DType, Dim, Encoding, Graph, Linear, Matrix, Op, Result, TensorType, Value, bail, ensure};
 
 impl QuantFormat {
     /// The type of the weights that `blocks` holds along its last axis.
@@ -14,23 +14,6 @@ impl QuantFormat {
         shape[blocks.rank() - 1] = Dim::from(row / self.bytes) * self.block;
         Ok(TensorType::new(DType::F32, shape))
     }
-
-    /// `[n, k]`, if these are the inputs of an [`Op::QuantizedMatMul`] but for the first.
-    pub(crate) fn matrix_shape(&self, blocks: &TensorType, grid: &[&TensorType]) -> Result<[Dim; 2]> {
-        let [n, k] = &self.decoded_type(blocks)?.shape[..] else { bail!(Invalid, "{blocks} is not a matrix") };
-        let is_cut_into = |groups: usize| {
-            let units = k.as_usize().filter(|k| k.is_multiple_of(GROUP_UNIT)).map(|k| k / GROUP_UNIT);
-            groups > 0 && units.is_some_and(|units| units > 0 && units.is_multiple_of(groups))
-        };
-        ensure!(is_cut_into(1), Invalid, "rows of {k} weights are not a positive multiple of {GROUP_UNIT}");
-        ensure!(grid.is_empty() || grid.len() == 2 && self.is_bare(), Invalid, "{self} takes no such scales");
-        for ty in grid {
-            let fits =
-                matches!(&ty.shape[..], [rows, groups] if rows == n && groups.as_usize().is_some_and(is_cut_into));
-            ensure!(fits && ty.dtype == DType::F32, Invalid, "{ty} is no zero point or scale for {n} rows of {k}");
-        }
-        Ok([n.clone(), k.clone()])
-    }
 }
 
 impl Graph {
@@ -39,35 +22,47 @@ impl Graph {
         self.apply(Op::Dequantize(format), &[blocks])
     }
 
-    /// `x [.., k]` times the transpose of the matrix in `blocks`, with any `[zero, scale]` as in [`Op::QuantizedMatMul`].
+    /// `x [.., k]` through an [`Op::Linear`], which takes one matrix of rows. `others` are its other inputs.
+    pub fn linear(&mut self, settings: Linear, x: Value, others: &[Value]) -> Result<Value> {
+        let mut shape = self.shape(x).to_vec();
+        let Some(depth) = shape.pop() else { bail!(Invalid, "cannot multiply {} by a matrix", self.ty(x)) };
+        let rows = self.reshape(x, &[Dim::product(&shape), depth])?;
+        let product = self.apply(Op::Linear(settings), &[&[rows], others].concat())?;
+        shape.push(self.shape(product)[1].clone());
+        self.reshape(product, &shape)
+    }
+
+    /// `x [.., k]` times the transpose of the matrix in `blocks`, with any `[zero, scale]` as in [`Encoding::Grid`].
     ///
-    /// It is that primitive where the weights are constant, and otherwise they are decoded on each run.
+    /// It is an [`Op::Linear`] where the weights are constant, and otherwise they are decoded on each run.
     pub fn quantized_matmul(
         &mut self,
         x: Value,
-        blocks: Value,
-        format: &'static QuantFormat,
+        (blocks, format): (Value, &'static QuantFormat),
         grid: Option<[Value; 2]>,
+        allows_int8: bool,
     ) -> Result<Value> {
         let weights: Vec<_> = [blocks].into_iter().chain(grid.into_iter().flatten()).collect();
-        let types: Vec<_> = weights.iter().map(|&weight| self.ty(weight)).collect();
-        let [n, k] = format.matrix_shape(types[0], &types[1..])?;
-        ensure!(self.rank(x) > 0, Invalid, "cannot multiply {} by a matrix", self.ty(x));
-        let (rows, dtype) = (self.raise_rank(x, 2)?, self.dtype(x));
-        let product = if dtype != DType::F64 && weights.iter().all(|&weight| self.is_constant(weight)) {
-            self.apply(Op::QuantizedMatMul(format), &[&[rows], &weights[..]].concat())?
-        } else {
-            let mut matrix = self.dequantize(blocks, format)?;
-            for (function, &parameter) in [Binary::Sub, Binary::Mul].into_iter().zip(&weights[1..]) {
-                let groups = self.shape(parameter)[1].clone();
-                let grouped = self.reshape(matrix, &[n.clone(), groups.clone(), k.div_floor(&groups)])?;
-                matrix =
-                    self.unsqueeze(parameter, 2).and_then(|parameter| self.binary(function, grouped, parameter))?;
-            }
-            let matrix = self.cast(matrix, dtype).and_then(|matrix| self.reshape(matrix, &[n, k]))?;
-            let operands = self.transpose(matrix, &[1, 0]).and_then(|columns| self.align(&[rows, columns], 2))?;
-            self.apply(Op::MatMul, &operands)?
+        let encoding = if grid.is_some() { Encoding::Grid(format) } else { Encoding::Blocks(format) };
+        let matrix = Matrix { encoding, weights: self.ty(blocks), grid: grid.map(|grid| grid.map(|x| self.ty(x))) };
+        let Ok([n, k]) = <[Dim; 2]>::try_from(matrix.shape()?) else {
+            bail!(Invalid, "{} is not a matrix", matrix.weights)
         };
+        let (dtype, is_constant) = (self.dtype(x), weights.iter().all(|&weight| self.is_constant(weight)));
+        if dtype != DType::F64 && is_constant && n != 0 {
+            return self.linear(Linear { allows_int8, ..Linear::new(encoding) }, x, &weights);
+        }
+        ensure!(self.rank(x) > 0, Invalid, "cannot multiply {} by a matrix", self.ty(x));
+        let rows = self.raise_rank(x, 2)?;
+        let mut matrix = self.dequantize(blocks, format)?;
+        for (function, &parameter) in [Binary::Sub, Binary::Mul].into_iter().zip(&weights[1..]) {
+            let groups = self.shape(parameter)[1].clone();
+            let grouped = self.reshape(matrix, &[n.clone(), groups.clone(), k.div_floor(&groups)])?;
+            matrix = self.unsqueeze(parameter, 2).and_then(|parameter| self.binary(function, grouped, parameter))?;
+        }
+        let matrix = self.cast(matrix, dtype).and_then(|matrix| self.reshape(matrix, &[n, k]))?;
+        let operands = self.transpose(matrix, &[1, 0]).and_then(|columns| self.align(&[rows, columns], 2))?;
+        let product = self.apply(Op::MatMul, &operands)?;
         if self.rank(x) == 1 { self.squeeze(product, &[0]) } else { Ok(product) }
     }
 
@@ -81,6 +76,8 @@ impl Graph {
     pub(crate) fn as_quantized_columns(&self, b: Value) -> Option<(Value, &'static QuantFormat)> {
         let node = self.producer(b);
         matches!(&node.op, Op::Transpose(order) if order[..] == [1, 0]).then_some(())?;
-        self.as_quantized(node.inputs[0]).filter(|&(blocks, format)| format.matrix_shape(self.ty(blocks), &[]).is_ok())
+        self.as_quantized(node.inputs[0]).filter(|&(blocks, format)| {
+            Matrix { encoding: Encoding::Blocks(format), weights: self.ty(blocks), grid: None }.shape().is_ok()
+        })
     }
 }

@@ -11,8 +11,10 @@
 //! reference interpreter, the CPU's vectors and the GPU's kernel language implement. So a new row runs on every device.
 
 mod decode;
+mod encode;
 mod formats;
 mod graph;
+mod panels;
 #[cfg(test)]
 mod tests;
 
@@ -21,10 +23,11 @@ use std::hash::{Hash, Hasher};
 
 pub use decode::{Affine, Decoder};
 pub use formats::FORMATS;
+pub use panels::{Factors, Panels, UNIT};
 
 use crate::{DType, Result, error};
 
-/// The weights that share a scale and a zero point in [`Op::QuantizedMatMul`](crate::Op) are a multiple of this many.
+/// The weights that share a scale and a zero point in an [`Op::Linear`](crate::Op::Linear) are a multiple of this many.
 pub const GROUP_UNIT: usize = 8;
 
 /// A way to store weights in blocks.

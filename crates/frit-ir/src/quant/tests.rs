@@ -85,3 +85,21 @@ fn every_row_keeps_the_decoders_rules() {
         assert_eq!(decoded(format, &vec![0; format.bytes]).len(), format.block);
     }
 }
+
+#[test]
+fn encoding_loses_no_more_than_the_bits_allow() {
+    // A bell curve, with one group of zeros.
+    let bell =
+        |at: u32| (0..6).map(|term| ((at * 6 + term).pow(2).wrapping_mul(2_654_435_761) >> 8) as f32).sum::<f32>();
+    let mut weights: Vec<f32> = (0..4096).map(|at| (bell(at) / (1 << 24) as f32 - 3.0) * 0.03).collect();
+    weights[64..96].fill(0.0);
+    for format in FORMATS.iter().filter(|format| !format.is_bare()) {
+        let (mut blocks, mut decoded) = (vec![0xff; 4096 / format.block() * format.bytes()], vec![0.0; 4096]);
+        format.encode(&weights, &mut blocks);
+        format.decode(&blocks, &mut decoded);
+        let error: f32 = weights.iter().zip(&decoded).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = (error / weights.iter().map(|weight| weight * weight).sum::<f32>()).sqrt();
+        let bits = Panels::new(format, 4, 1, 256).unwrap().bits;
+        assert!(error < 2.0 / (1 << bits) as f32, "{format}: {error}");
+    }
+}

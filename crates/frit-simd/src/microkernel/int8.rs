@@ -2,6 +2,8 @@
 //!
 //! x86's `vpmaddubsw` saturates at 16 bits, which full-range weights reach. It serves only weights that can't.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::float32x4_t;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
@@ -9,6 +11,8 @@ use super::step::Step;
 use super::table::Row;
 use super::{Operands, Packing};
 use crate::Simd;
+#[cfg(target_arch = "aarch64")]
+use crate::simd::Neon;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
 
@@ -189,3 +193,74 @@ x86_steps!(
     _mm256_cvtepi8_epi16,
     _mm_loadu_si128
 );
+
+/// Arm's `sdot`: four products of signed bytes in each lane. It must only be made where the machine has the instruction.
+#[cfg(target_arch = "aarch64")]
+#[derive(Clone, Copy)]
+pub(super) struct Sdot(Neon);
+
+#[cfg(target_arch = "aarch64")]
+impl Sdot {
+    pub fn is_available() -> bool {
+        std::arch::is_aarch64_feature_detected!("dotprod")
+    }
+
+    /// `sum + a · b`, where both are signed.
+    #[inline(always)]
+    pub fn signed(self, a: float32x4_t, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+        // The intrinsic is not stable yet.
+        #[inline]
+        #[target_feature(enable = "dotprod")]
+        fn sdot(a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+            // SAFETY: the instruction touches only these registers.
+            unsafe {
+                std::arch::asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b,
+                    options(pure, nomem, nostack, preserves_flags));
+            }
+            sum
+        }
+        // SAFETY: the step is only made where the machine has this instruction.
+        unsafe { sdot(a, b, sum) }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Row for Sdot {
+    const OPERANDS: Operands = Operands::Int8;
+    const PACKING: Packing = Packing::U8x4;
+
+    unsafe fn new(token: Neon) -> Self {
+        Self(token)
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Step for Sdot {
+    type Token = Neon;
+    const INTEGER: bool = true;
+
+    #[inline(always)]
+    fn token(self) -> Neon {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter(self, body: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "dotprod")]
+        fn call(body: impl FnOnce()) {
+            body();
+        }
+        // SAFETY: the step is only made where the machine has this feature.
+        unsafe { call(body) }
+    }
+
+    // An unsigned byte is its signed self, once the top bit is flipped, plus 128.
+    #[inline(always)]
+    fn mul_add(self, a: float32x4_t, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+        let s = self.0;
+        let lowest = s.with_bits(s.splat_i32(i32::from_ne_bytes([0x80; 4])));
+        let (sum, excess) = (self.signed(s.xor(a, lowest), b, sum), self.signed(lowest, b, s.zero()));
+        s.with_bits(s.sub_i32(s.to_bits(sum), s.to_bits(excess)))
+    }
+}

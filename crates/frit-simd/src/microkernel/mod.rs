@@ -8,6 +8,7 @@
 //! order of K, so its bits depend neither on the blocking nor on how the panel is stored.
 
 mod bf16;
+pub(crate) mod blocks;
 mod fma;
 mod int8;
 mod registers;
@@ -16,6 +17,7 @@ pub(crate) mod step;
 mod table;
 #[cfg(test)]
 mod tests;
+pub(crate) mod wide;
 
 use std::ops::Range;
 use std::ptr;

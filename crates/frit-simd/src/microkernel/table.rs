@@ -43,6 +43,8 @@ static TABLE: &[MicroKernel] = &[
     #[cfg(target_arch = "aarch64")]
     MicroKernel::fma::<Neon>(),
     #[cfg(target_arch = "aarch64")]
+    MicroKernel::of::<int8::Sdot>("sdot").given(int8::Sdot::is_available),
+    #[cfg(target_arch = "aarch64")]
     MicroKernel::of::<int8::Shifted<Neon>>("mul32"),
     MicroKernel::fma::<Portable>(),
     MicroKernel::of::<int8::Shifted<Portable>>("mul32"),
@@ -119,7 +121,7 @@ pub(super) trait Row: Step {
 }
 
 /// The token that `isa` holds, if that is an `S`.
-fn token<S: Simd>(isa: Isa) -> S {
+pub(super) fn token<S: Simd>(isa: Isa) -> S {
     with_token!(isa, |s| (&s as &dyn Any).downcast_ref().copied()).expect("a micro-kernel of another instruction set")
 }
 
@@ -172,7 +174,7 @@ impl MicroKernel {
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     const fn given(self, is_available: fn() -> bool) -> Self {
         Self { is_available, ..self }
     }

@@ -55,6 +55,7 @@ unsafe impl Simd for Avx2 {
         fn load_bf16(self, from: *const u16) -> __m256 =
             self.with_bits(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
         fn load_f16(self, from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn load_i8(self, from: *const i8) -> __m256 = self.to_f32(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())));
         fn store(self, to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
         // A masked store takes AMD's cores a dozen cycles or more.
         fn store_partial(self, to: *mut f32, value: __m256, count: usize) = {
@@ -120,6 +121,8 @@ unsafe impl Simd for Avx2 {
         fn to_bits(self, a: __m256) -> __m256i = _mm256_castps_si256(a);
         fn with_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
         fn permute(self, a: __m256, positions: __m256i) -> __m256 = _mm256_permutevar8x32_ps(a, positions);
+        fn look_up_bytes(self, table: &[i8; 16], positions: __m256) -> __m256 =
+            self.with_bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), self.to_bits(positions)));
         fn sum_lanes(self, a: __m256) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

@@ -55,6 +55,7 @@ unsafe impl Simd for Avx512 {
         fn load_bf16(self, from: *const u16) -> __m512 =
             self.with_bits(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
         fn load_f16(self, from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn load_i8(self, from: *const i8) -> __m512 = self.to_f32(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())));
         fn store(self, to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
         fn store_partial(self, to: *mut f32, value: __m512, count: usize) =
             _mm512_mask_storeu_ps(to, self.first_lanes(count), value);
@@ -104,6 +105,8 @@ unsafe impl Simd for Avx512 {
         fn to_bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn with_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
         fn permute(self, a: __m512, positions: __m512i) -> __m512 = _mm512_permutexvar_ps(positions, a);
+        fn look_up_bytes(self, table: &[i8; 16], positions: __m512) -> __m512 =
+            self.with_bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), self.to_bits(positions)));
         fn sum_lanes(self, a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn max_lanes(self, a: __m512) -> f32 = _mm512_reduce_max_ps(a);
     }

@@ -102,6 +102,22 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// `LANES` values must be readable.
     unsafe fn load_f16(self, from: *const u16) -> Self::F32;
+    /// Reads a vector of signed bytes, as floats.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable.
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const i8) -> Self::F32 {
+        let mut lanes = [0.0f32; MAX_LANES];
+        // SAFETY: `LANES` bytes are readable, and `lanes` holds any vector.
+        unsafe {
+            lanes
+                .iter_mut()
+                .zip(std::slice::from_raw_parts(from, Self::LANES))
+                .for_each(|(to, &byte)| *to = byte.into());
+            self.load(lanes.as_ptr())
+        }
+    }
     /// Writes a whole vector.
     ///
     /// # Safety
@@ -263,6 +279,13 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
         let chosen = positions.map(|position| lanes[position as usize % MAX_LANES]);
         // SAFETY: the array holds any vector.
         unsafe { self.load(chosen.as_ptr()) }
+    }
+    /// For each byte of `positions`, which must be below 16, the byte of `table` at that position.
+    #[inline(always)]
+    fn look_up_bytes(self, table: &[i8; 16], positions: Self::F32) -> Self::F32 {
+        let look_up = |word: f32| f32::from_ne_bytes(word.to_ne_bytes().map(|at| table[usize::from(at % 16)] as u8));
+        // SAFETY: the array holds any vector.
+        unsafe { self.load(self.to_array(positions).map(look_up).as_ptr()) }
     }
     /// Transposes the square that the first `LANES` vectors make.
     fn transpose(self, rows: &mut [Self::F32; MAX_LANES]);

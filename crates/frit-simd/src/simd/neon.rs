@@ -88,6 +88,8 @@ unsafe impl Simd for Neon {
         fn to_f32(self, a: int32x4_t) -> float32x4_t = vcvtq_f32_s32(a);
         fn to_bits(self, a: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(a);
         fn with_bits(self, a: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(a);
+        fn look_up_bytes(self, table: &[i8; 16], positions: float32x4_t) -> float32x4_t =
+            vreinterpretq_f32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_f32(positions)));
         fn sum_lanes(self, a: float32x4_t) -> f32 = vaddvq_f32(a);
         fn max_lanes(self, a: float32x4_t) -> f32 = vmaxvq_f32(a);
     }

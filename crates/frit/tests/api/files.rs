@@ -75,7 +75,7 @@ fn a_gguf_file_keeps_its_weights_quantized() -> frit::Result<()> {
     g.linear(x, weights, Some(bias)).and_then(|y| g.output("y", y))?;
     let (mut session, inputs) = (crate::on_cpu(&g).session(), [("x", frit::Tensor::new(&[64], vec![1f32; 64])?)]);
     assert_eq!(*session.run(&inputs)?["y"].values::<f32>()?, [-1007.0, -974.0, -941.0]);
-    assert!(session.explain(&inputs, 0)?.steps[0].operation.starts_with("quantized_matmul q8_0"));
+    assert!(session.explain(&inputs, 0)?.steps[0].operation.starts_with("linear q8_0"));
     assert!(g.weight(&checkpoint, "weights", &[3, 68]).unwrap_err().to_string().contains("q8_0[3, 64]"));
     Ok(())
 }

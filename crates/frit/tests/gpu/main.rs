@@ -20,6 +20,7 @@ mod language;
 mod layers;
 mod library;
 mod non_finite;
+mod paged;
 mod quantized;
 mod rows;
 mod sessions;

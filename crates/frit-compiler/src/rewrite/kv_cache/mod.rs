@@ -20,7 +20,8 @@ use host_sizes::HostSizes;
 /// A pair of an input and an output that can share one buffer.
 struct Found<'a> {
     pair: FedBack,
-    /// The concatenation or the cache update that leads from one to the other. Without it, they are one value.
+    /// The concatenation or the cache update that leads from one to the other. Without it, they have one shape and
+    /// the program says where it writes, if it does.
     update: Option<(&'a Node, usize)>,
 }
 
@@ -48,6 +49,9 @@ fn find<'a>(graph: &'a Graph, uses: &Uses<'_>, host: &HostSizes, pair: FedBack) 
     graph.shape(present).iter().all(|dim| host.knows(dim)).then_some(())?;
     let axis = match node.op {
         _ if past == present => return Some(Found { pair, update: None }),
+        Op::WritePages(_) if node.inputs[0] == past && uses.only_reader(past).is_some() => {
+            return Some(Found { pair, update: None });
+        }
         Op::Concat(axis) if node.inputs.len() > 1 && !node.inputs[1..].contains(&past) => axis,
         // Another reader would see the new rows.
         Op::CacheUpdate { axis: axis @ 1.., .. } if uses.only_reader(past).is_some() && node.inputs[1] != past => {

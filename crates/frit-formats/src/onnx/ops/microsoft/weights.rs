@@ -1,4 +1,4 @@
-//! Weights that are quantized in blocks. The activations stay floats, whatever `accuracy_level` would allow.
+//! Weights that are quantized in blocks. The activations stay floats, unless `accuracy_level` is 4.
 
 use frit_ir::quant::QuantFormat;
 use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, bail, ensure};
@@ -36,12 +36,13 @@ fn multiply_padded(
     depth: &Dim,
     (blocks, format): (Value, &'static QuantFormat),
     grid: [Value; 2],
+    allows_int8: bool,
 ) -> Result<Value> {
     g.require_equal(&g.width(x)?, depth, "the input's last axis must have length K")?;
     let padded = g.width(blocks)?.div_floor(format.bytes()) * format.block();
     let x = if padded == *depth { x } else { g.fit_axis(x, g.rank(x) - 1, &padded, 0.0)? };
     let grid = [g.cast(grid[0], DType::F32)?, g.cast(grid[1], DType::F32)?];
-    g.quantized_matmul(x, blocks, format, Some(grid))
+    g.quantized_matmul(x, (blocks, format), Some(grid), allows_int8)
 }
 
 fn matmul_nbits(cx: &mut Context) -> Result<Value> {
@@ -64,12 +65,12 @@ fn matmul_nbits(cx: &mut Context) -> Result<Value> {
             middle_code(cx, bits).and_then(|zero| cx.graph.broadcast(zero, shape))?
         }
     };
-    let g = &mut cx.graph;
+    let (allows_int8, g) = (cx.attribute_or("accuracy_level", 0i64)? == 4, &mut cx.graph);
     let scales = g.reshape(scales, &per_block)?;
     let packed = g.reshape(packed, &[columns.clone(), (blocks * size * bits).div_floor(8)])?;
     let y = match groups {
         _ if depth == 0 => g.zeros(g.dtype(x), &[depth, columns]).and_then(|nothing| g.matmul(x, nothing))?,
-        None => multiply_padded(g, x, &depth, (packed, format), [zeros, scales])?,
+        None => multiply_padded(g, x, &depth, (packed, format), [zeros, scales], allows_int8)?,
         // Each row of the matrix names its own block, so blocks are not runs of neighbors.
         Some(groups) => {
             let groups = g.slice(groups, 0, 0, &depth)?;
@@ -103,7 +104,7 @@ fn matmul_bnb4(cx: &mut Context) -> Result<Value> {
     if is_flipped && depth != 0 && &groups * &size == depth {
         let packed = g.reshape(packed, &[columns.clone(), depth.div_floor(2)])?;
         let grid = [g.zeros(DType::F32, &[columns.clone(), Dim::ONE])?, g.reshape(scales, &[columns, groups])?];
-        return multiply_padded(g, x, &depth, (packed, format), grid);
+        return multiply_padded(g, x, &depth, (packed, format), grid, false);
     }
 
     // Blocks run on from one row into the next.
