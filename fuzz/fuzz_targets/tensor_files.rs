@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use frit_formats::mapped::InMemory;
+use frit_formats::file::InMemory;
 use frit_formats::matrix_market::Matrix;
 use frit_formats::onnx::{ValueType, read_value, write_value};
 use frit_formats::tensors;

@@ -8,10 +8,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use frit::{Device, Precision, Profile};
 use frit_tools::bench::Budget;
 use frit_tools::compare::Tolerance;
+use frit_tools::generation::Workload;
 use frit_tools::outputs::Destination;
 use frit_tools::runner::Settings;
 
-/// Compiles and runs ONNX models.
+/// Compiles and runs ONNX models and language models.
 #[derive(Parser)]
 #[command(name = "frit", version)]
 pub struct Arguments {
@@ -26,6 +27,12 @@ pub struct Arguments {
 pub enum Command {
     /// Runs a model once, and prints or saves its outputs
     Run(Run),
+    /// Answers one prompt with a language model
+    Generate(crate::text::Generate),
+    /// Chats with a language model, a line at a time
+    Chat(crate::text::Generate),
+    /// Prints the tokens of standard input
+    Tokenize(crate::text::Tokenize),
     /// Times a model
     Bench(Bench),
     /// Shows the steps that a model compiles to, and the memory that they take
@@ -83,9 +90,41 @@ pub struct Bench {
     pub json: bool,
     #[command(flatten)]
     pub job: Job,
+    #[command(flatten)]
+    generation: Generation,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Language models")]
+#[group(conflicts_with_all = ["chosen", "vary", "inputs", "named_inputs"])]
+struct Generation {
+    /// Times a prompt of this many tokens [default: 512]
+    #[arg(long, value_name = "N")]
+    prompt_tokens: Option<usize>,
+    /// Times this many tokens, decoded one by one [default: 128]
+    #[arg(long, value_name = "N")]
+    new_tokens: Option<usize>,
+    /// The tokens that are in the cache before either [default: 0]
+    #[arg(long, value_name = "N")]
+    depth: Option<usize>,
+    /// The sequences that run together [default: 1]
+    #[arg(long, value_name = "N")]
+    batch: Option<NonZeroUsize>,
 }
 
 impl Bench {
+    /// What a language model is timed on, if any flag asks for that.
+    pub fn workload(&self) -> Option<Workload> {
+        let Generation { prompt_tokens, new_tokens, depth, batch } = self.generation;
+        let batch = batch.map(NonZeroUsize::get);
+        prompt_tokens.or(new_tokens).or(depth).or(batch).map(|_| Workload {
+            prompt_tokens: prompt_tokens.unwrap_or(512),
+            new_tokens: new_tokens.unwrap_or(128),
+            depth: depth.unwrap_or(0),
+            batch: batch.unwrap_or(1),
+        })
+    }
+
     pub fn budget(&self) -> Budget {
         self.runs.map_or(Budget::Time(self.seconds), |runs| Budget::Runs(runs.get()))
     }
@@ -188,7 +227,9 @@ impl Verify {
 /// A model, its inputs, and how to run it.
 #[derive(Args)]
 pub struct Job {
-    #[arg(help = "An .onnx file, a SAM 3 folder, or hf:OWNER/REPO[/FILE] from the Hugging Face hub")]
+    #[arg(
+        help = "An .onnx or .gguf file, the folder of a language model or of SAM 3, or hf:OWNER/REPO[/FILE] from the Hugging Face hub"
+    )]
     pub model: PathBuf,
     /// A folder of input_K.pb, an .npz file or a .safetensors file
     #[arg(long, value_name = "PATH")]
@@ -220,10 +261,13 @@ pub struct Engine {
     profile: Option<PathBuf>,
     /// Gives up on compiling, or on a run, after this many seconds
     #[arg(long, value_name = "S", value_parser = seconds)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
     /// Fails if a step has no kernel on the device
     #[arg(long)]
     strict: bool,
+    /// Rounds a language model's weights to a GGUF type while it loads, such as Q8_0 or Q4_K_M
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<frit_text::Quantization>,
 }
 
 impl Engine {
@@ -232,7 +276,13 @@ impl Engine {
         profile.precision = self.precision.unwrap_or(profile.precision);
         profile.threads = self.threads.map(NonZeroUsize::get).or(profile.threads);
         profile.memory_limit = self.memory_limit.or(profile.memory_limit);
-        Ok(Settings { device: self.device, profile, timeout: self.timeout, strict: self.strict })
+        Ok(Settings {
+            device: self.device,
+            profile,
+            timeout: self.timeout,
+            strict: self.strict,
+            quantization: self.quantize,
+        })
     }
 }
 

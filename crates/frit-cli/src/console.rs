@@ -1,7 +1,7 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use frit_tools::{Error, Result};
 
@@ -10,6 +10,17 @@ pub fn result(line: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{line}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::from(error).context("cannot print")),
         _ => Ok(()),
+    }
+}
+
+/// Prints a piece of a model's text at once, and gives whether anyone still reads it. On a terminal it stays text.
+pub fn stream(piece: &str) -> Result<bool> {
+    let mut out = io::stdout();
+    let shown =
+        if out.is_terminal() { piece.split('\t').map(printable).collect::<Vec<_>>().join("\t") } else { piece.into() };
+    match out.write_all(shown.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::from(error).context("cannot print")),
+        written => Ok(written.is_ok()),
     }
 }
 

@@ -10,6 +10,7 @@ mod console;
 mod gpu;
 #[cfg(feature = "segment")]
 mod segment;
+mod text;
 mod verify;
 mod warnings;
 
@@ -22,7 +23,7 @@ use clap::Parser;
 use frit_tools::feed::Feed;
 use frit_tools::outputs::summary;
 use frit_tools::runner::Runner;
-use frit_tools::{Result, bench, dummy_inputs, explain, html};
+use frit_tools::{Result, bench, dummy_inputs, explain, generation, html};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Bench, Command, Explain, Job, Run, Sizes};
@@ -49,6 +50,9 @@ pub fn main(words: &[OsString], relaunch: Relaunch<'_>) -> u8 {
     let _listening = tracing::subscriber::set_default(Warnings::to(|message| console::remark("warning", message)));
     let done = match &command {
         Command::Run(arguments) => run(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Generate(arguments) => text::generate(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Chat(arguments) => text::chat(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Tokenize(arguments) => text::tokenize(arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
         Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
         Command::Verify(arguments) if arguments.against.is_some() => verify::against_reference(arguments),
@@ -78,6 +82,11 @@ fn run(Run { job, output }: &Run) -> Result<()> {
 }
 
 fn bench(arguments: &Bench) -> Result<()> {
+    if let Some(workload) = arguments.workload() {
+        let (model, load) = text::open(&arguments.job.model, &arguments.job.engine, None)?;
+        let speeds = generation::bench(&model, load, workload, arguments.budget())?;
+        return if arguments.json { console::result(json!(speeds)) } else { console::result(speeds) };
+    }
     let (mut model, load) = open(&arguments.job)?;
     let mut sizes = Sizes { chosen: arguments.sizes.chosen.clone() };
     sizes.chosen.extend(arguments.vary.iter().map(|stream| stream.first()));

@@ -57,7 +57,7 @@ fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", path.display())
 }
 
-fn open_regular(path: &Path) -> Result<File> {
+pub(crate) fn open_regular(path: &Path) -> Result<File> {
     // Opening a pipe would wait for a writer, so the kind is looked at first.
     let metadata = fs::metadata(path).context(|| cannot_read(path))?;
     ensure!(!metadata.is_dir(), Io, "{}: it is a folder, not a file", cannot_read(path));

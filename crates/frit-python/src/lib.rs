@@ -12,6 +12,7 @@ mod gpu;
 mod model;
 mod objects;
 mod program;
+mod text;
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -56,6 +57,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<call::Flag>()?;
     module.add_class::<model::Model>()?;
     module.add_class::<program::Program>()?;
+    module.add_class::<text::LanguageModel>()?;
+    module.add_class::<text::Stream>()?;
+    module.add_class::<text::TextEncoder>()?;
     module.add_class::<gpu::DeviceArray>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(devices, module)?)?;

@@ -20,6 +20,15 @@ pub enum Budget {
     Runs(usize),
 }
 
+impl Budget {
+    pub(crate) fn wants_more(self, runs: usize, start: Instant) -> bool {
+        match self {
+            Self::Time(time) => runs < 3 || start.elapsed() < time,
+            Self::Runs(most) => runs < most.max(1),
+        }
+    }
+}
+
 /// The figures of one benchmark.
 #[derive(Clone, Debug, Serialize)]
 pub struct Timings {
@@ -79,35 +88,37 @@ pub fn bench(
     };
     let first = timed_run(true)?;
     let (mut samples, start) = (Vec::new(), Instant::now());
-    while match budget {
-        Budget::Time(time) => samples.len() < 3 || start.elapsed() < time,
-        Budget::Runs(runs) => samples.len() < runs.max(1),
-    } {
+    while budget.wants_more(samples.len(), start) {
         samples.push(timed_run(false)?);
     }
-    let peak_mb = peak_mb();
-    model.enforce_strictness(feed)?;
+    let timings = Timings::new(model.program(), samples, load, first);
+    model.enforce_strictness(feed).map(|()| timings)
+}
 
-    samples.sort_unstable();
-    let (runs, program) = (samples.len(), model.program());
-    let ms = |time: Duration| time.as_nanos() as f64 / 1e6;
-    Ok(Timings {
-        median_ms: ms((samples[(runs - 1) / 2] + samples[runs / 2]) / 2),
-        mean_ms: ms(samples.iter().sum()) / runs as f64,
-        p99_ms: ms(samples[runs - 1 - runs / 100]),
-        min_ms: ms(samples[0]),
-        first_ms: ms(load + first),
-        load_ms: ms(load),
-        peak_mb,
-        runs,
-        device: program.device().to_string(),
-        precision: program.profile().precision.to_string(),
-        threads: program.profile().threads,
-        #[cfg(feature = "gpu")]
-        kernels_compiled: frit::gpu::Gpu::open(program.device()).ok().map(|gpu| gpu.cache_statistics().misses),
-        #[cfg(not(feature = "gpu"))]
-        kernels_compiled: None,
-    })
+impl Timings {
+    /// `first` is the time of the first run, which is not among the `samples`.
+    pub(crate) fn new(program: &frit::Program, mut samples: Vec<Duration>, load: Duration, first: Duration) -> Self {
+        samples.sort_unstable();
+        let runs = samples.len();
+        let ms = |time: Duration| time.as_nanos() as f64 / 1e6;
+        Self {
+            median_ms: ms((samples[(runs - 1) / 2] + samples[runs / 2]) / 2),
+            mean_ms: ms(samples.iter().sum()) / runs as f64,
+            p99_ms: ms(samples[runs - 1 - runs / 100]),
+            min_ms: ms(samples[0]),
+            first_ms: ms(load + first),
+            load_ms: ms(load),
+            peak_mb: peak_mb(),
+            runs,
+            device: program.device().to_string(),
+            precision: program.profile().precision.to_string(),
+            threads: program.profile().threads,
+            #[cfg(feature = "gpu")]
+            kernels_compiled: frit::gpu::Gpu::open(program.device()).ok().map(|gpu| gpu.cache_statistics().misses),
+            #[cfg(not(feature = "gpu"))]
+            kernels_compiled: None,
+        }
+    }
 }
 
 fn peak_mb() -> Option<f64> {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use frit_formats::file;
-use frit_ir::{Context, Result, bail};
+use frit_formats::tensors::gguf;
+use frit_ir::{Context, Result};
 use serde::Deserialize;
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -11,16 +12,22 @@ pub(crate) const CONFIG: &str = "config.json";
 /// The compile profile that a folder may have.
 pub(crate) const PROFILE: &str = "frit.toml";
 
-/// An architecture that Frit builds from a folder.
+/// A kind of model that Frit builds from its weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Sam3,
+    /// Whatever else, which only `frit-text` may know.
+    Text,
 }
 
 impl Kind {
-    /// The kind of model in `folder`, or `None` if that has no configuration or is no folder.
-    pub fn in_folder(folder: &Path) -> Result<Option<Self>> {
-        let config = folder.join(CONFIG);
+    /// The kind of model in a GGUF file or in a folder with a configuration. Anything else is taken for ONNX.
+    pub fn at(path: &Path) -> Result<Option<Self>> {
+        if path.is_file() {
+            let has_extension = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+            return Ok((has_extension || file::head(path)?.starts_with(gguf::MAGIC)).then_some(Self::Text));
+        }
+        let config = path.join(CONFIG);
         config.exists().then(|| Self::of(&config)).transpose()
     }
 
@@ -30,14 +37,7 @@ impl Kind {
         struct Config {
             model_type: String,
         }
-        match &file::json::<Config>(file::open(config)?.bytes()).context(|| config.display())?.model_type[..] {
-            "sam3" | "sam3_video" => Ok(Self::Sam3),
-            other => bail!(
-                Unsupported,
-                "{} has the model_type {other:?}, and Frit builds only \"sam3\" and \"sam3_video\" from a folder: give \
-                 the model's .onnx file",
-                config.display()
-            ),
-        }
+        let Config { model_type } = file::json(file::open(config)?.bytes()).context(|| config.display())?;
+        Ok(if matches!(&model_type[..], "sam3" | "sam3_video") { Self::Sam3 } else { Self::Text })
     }
 }

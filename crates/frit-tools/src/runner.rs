@@ -6,8 +6,9 @@ use std::time::Duration;
 use frit::__private::{compile_within, declared_type, from_onnx, inspect, to_onnx};
 use frit::{Data, Device, Explanation, Model, Precision, Profile, Program, Session};
 use frit_compiler::Report;
-use frit_ir::{Limits, Result, bail};
+use frit_ir::{ErrorKind, Limits, Result, bail, error};
 use frit_sam3::Sam3;
+use frit_text::{LanguageModel, LoadOptions, Quantization};
 
 use crate::checkpoint::{Kind, PROFILE};
 use crate::feed::Feed;
@@ -24,6 +25,8 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     /// Whether a step that the device has no kernel for is an error.
     pub strict: bool,
+    /// What a language model's weights are rounded to.
+    pub quantization: Option<Quantization>,
 }
 
 impl Settings {
@@ -31,7 +34,25 @@ impl Settings {
     #[must_use]
     pub fn for_reference(&self) -> Self {
         let profile = self.profile.clone().with_precision(Precision::F32);
-        Self { device: Device::Reference, profile, timeout: self.timeout, strict: false }
+        Self { device: Device::Reference, profile, strict: false, ..self.clone() }
+    }
+
+    /// The same for `frit-text`.
+    pub fn for_text(&self, context: Option<usize>) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        (options.device, options.profile) = (self.device, self.profile.clone());
+        (options.context, options.quantization) = (context, self.quantization);
+        options
+    }
+
+    /// Opens and compiles a language model.
+    pub fn open_language_model(&self, path: &Path, context: Option<usize>) -> Result<LanguageModel> {
+        if self.strict {
+            let (mut runner, mut feed) = (Runner::open(path, self)?, Feed::default());
+            crate::dummy_inputs::complete(&mut feed, &runner, &[])?;
+            runner.enforce_strictness(&feed)?;
+        }
+        LanguageModel::open(path, &self.for_text(context))
     }
 }
 
@@ -51,9 +72,25 @@ pub fn own_profile(path: &Path) -> Result<Profile> {
     if file.exists() { Profile::open(file) } else { Ok(Profile::default()) }
 }
 
-/// The model in an ONNX file or a SAM 3 folder.
+/// Whether `path` is a GGUF file, or a folder that only `frit-text` may know.
+pub fn is_text_model(path: &Path) -> Result<bool> {
+    Ok(Kind::at(path)? == Some(Kind::Text))
+}
+
+/// The model in an ONNX file or a SAM 3 folder, or a language model as a function from its ids to its logits.
 pub fn open_model(path: &Path) -> Result<Model> {
-    match Kind::in_folder(path)? {
+    open_quantized(path, None)
+}
+
+fn open_quantized(path: &Path, quantization: Option<Quantization>) -> Result<Model> {
+    match Kind::at(path)? {
+        Some(Kind::Text) => LanguageModel::open_graph(path, quantization).map_err(|error| match error.kind() {
+            ErrorKind::Unsupported if path.is_dir() => {
+                error!(Unsupported, "{error}; for another model, give its .onnx file")
+            }
+            _ => error,
+        }),
+        _ if quantization.is_some() => bail!(Unsupported, "only a language model is quantized while it loads"),
         Some(Kind::Sam3) => Sam3::open(path)?.model(),
         None => Model::open(path),
     }
@@ -62,7 +99,7 @@ pub fn open_model(path: &Path) -> Result<Model> {
 impl Runner {
     /// Opens and compiles a model.
     pub fn open(path: &Path, settings: &Settings) -> Result<Self> {
-        Self::new(&open_model(path)?, settings)
+        Self::new(&open_quantized(path, settings.quantization)?, settings)
     }
 
     /// Compiles a model.

@@ -8,7 +8,7 @@ use frit_cpu::machine_memory;
 use frit_formats::file;
 use frit_formats::tensors::{self, gguf};
 use frit_ir::quant::QuantFormat;
-use frit_ir::{Context, Limits, List, Op, ensure, error};
+use frit_ir::{Limits, List, Op, ensure, error};
 
 use crate::{DType, Graph, Result, Tensor, Value};
 
@@ -18,6 +18,7 @@ pub struct Checkpoint(BTreeMap<String, (Tensor, Option<&'static QuantFormat>)>);
 
 impl Checkpoint {
     /// Opens a `.safetensors`, `.gguf` or `.npz` file, or a folder with `model.safetensors` or the shards that its index lists.
+    /// Of a split GGUF file, give the first part.
     ///
     /// The checkpoint keeps a private copy, so the files may be overwritten or deleted afterwards.
     ///
@@ -26,16 +27,22 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let (path, limits) = (path.as_ref(), Limits { memory: machine_memory(), ..Limits::default() });
         if path.is_file() && file::head(path)?.starts_with(gguf::MAGIC) {
-            let tensors = gguf::read(&file::open(path)?, &limits).context(|| path.display())?.tensors;
-            return Ok(Self(
-                tensors.into_iter().map(|(name, (tensor, format))| (name, (Tensor(tensor), format))).collect(),
-            ));
+            let tensors = gguf::open(path)?.into_iter();
+            return Ok(Self(tensors.map(|(name, (tensor, format))| (name, (Tensor(tensor), format))).collect()));
         }
         let named = match path.is_dir() {
             true => tensors::read_checkpoint(path, &limits)?.into_iter().collect(),
             false => tensors::read(path, &limits)?,
         };
         Ok(named.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect())
+    }
+
+    /// The settings in a GGUF file, as a JSON object with dotted keys. Only the file's header is read.
+    ///
+    /// # Errors
+    /// When the file is missing, malformed or truncated.
+    pub fn read_metadata(path: impl AsRef<Path>) -> Result<String> {
+        gguf::Header::open(path.as_ref())?.metadata()
     }
 
     /// The tensors' names, in alphabetical order.
@@ -51,7 +58,7 @@ impl Checkpoint {
         self.entry(name).map(|(tensor, _)| tensor)
     }
 
-    fn entry(&self, name: &str) -> Result<&(Tensor, Option<&'static QuantFormat>)> {
+    pub(crate) fn entry(&self, name: &str) -> Result<&(Tensor, Option<&'static QuantFormat>)> {
         self.0.get(name).ok_or_else(|| error!(Invalid, "the checkpoint has no tensor {name:?}"))
     }
 }

@@ -27,6 +27,8 @@
 mod checkpoint;
 mod custom;
 mod data;
+#[cfg(feature = "checkpoint")]
+pub mod decoder;
 mod device;
 mod dim;
 mod explain;

@@ -150,6 +150,15 @@ impl Model {
         compile_within(self, device, profile, None)
     }
 
+    /// Whether the compiler can prove that each row of the outputs' first axis depends only on that row of the inputs.
+    ///
+    /// Runs whose inputs differ only in their number of rows may then be joined into one. `false` may only mean that
+    /// there is no proof.
+    pub fn has_independent_rows(&self) -> bool {
+        let graph = self.graph(&Specialization::default(), &Limits::default());
+        graph.is_ok_and(|graph| frit_compiler::analysis::has_independent_rows(&graph))
+    }
+
     /// Its graph, as the compiler gets it for inputs that fit `pins`.
     pub(crate) fn graph(&self, pins: &Specialization, limits: &Limits) -> Result<Arc<frit_ir::Graph>> {
         match &self.source {

@@ -72,7 +72,10 @@ pub fn read_checkpoint(folder: &Path, limits: &Limits) -> Result<BTreeMap<String
     }
     let places = read_index(file::open(&index)?.bytes()).context(|| index.display())?;
     let mut tensors = BTreeMap::new();
-    for shard in places.values().collect::<BTreeSet<_>>() {
+    let shards: BTreeSet<_> = places.values().collect();
+    // A missing shard shows before any is copied.
+    shards.iter().try_for_each(|shard| file::head(&folder.join(shard)).map(drop))?;
+    for shard in shards {
         let listed = |(name, _): &(String, Tensor)| places.get(name) == Some(shard);
         tensors.extend(super::read(&folder.join(shard), limits)?.into_iter().filter(listed));
     }

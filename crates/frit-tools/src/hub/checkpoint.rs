@@ -1,4 +1,4 @@
-//! A whole SAM 3 checkpoint: its configuration, tokenizer, compile profile and weights, and nothing else.
+//! A whole checkpoint: its configuration, tokenizer, compile profile and weights, and nothing else.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -26,12 +26,17 @@ pub(super) fn find(snapshot: &Snapshot<'_>) -> Result<Option<PathBuf>> {
     snapshot.find(CONFIG)?.filter(|config| is_sam3(config)).map(|config| complete(snapshot, &config)).transpose()
 }
 
-fn is_sam3(config: &Path) -> bool {
+pub(super) fn is_sam3(config: &Path) -> bool {
     Kind::of(config).is_ok_and(|kind| kind == Kind::Sam3)
 }
 
+/// Whether a repository has safetensors. A file that holds them all is downloaded.
+pub(super) fn has_weights(snapshot: &Snapshot<'_>) -> Result<bool> {
+    Ok(snapshot.find(WEIGHTS)?.is_some() || snapshot.find(INDEX)?.is_some())
+}
+
 /// Downloads what belongs beside `config`, and gives their folder.
-fn complete(snapshot: &Snapshot<'_>, config: &Path) -> Result<PathBuf> {
+pub(super) fn complete(snapshot: &Snapshot<'_>, config: &Path) -> Result<PathBuf> {
     snapshot.find(PROFILE)?;
     if snapshot.find(WEIGHTS)?.is_none() {
         let index = snapshot.find(INDEX)?.ok_or_else(|| error!(Io, "it has no {WEIGHTS:?} and no {INDEX:?}"))?;

@@ -226,8 +226,8 @@ impl Client {
         }
     }
 
-    /// The names of the models in a commit, or else in the named revision.
-    pub fn onnx_files(&self, commit: Option<&str>) -> Result<Vec<String>> {
+    /// The names of the files with this extension in a commit, or else in the named revision.
+    pub fn files(&self, commit: Option<&str>, extension: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Listing {
             siblings: Vec<Entry>,
@@ -247,7 +247,7 @@ impl Client {
         let listing = text.map_err(ureq::Error::into_io).and_then(|text| Ok(serde_json::from_slice::<Listing>(&text)?));
         let listing = listing.map_err(|cause| error!(Io, "cannot list the repository's files: {cause}"))?;
         let files = listing.siblings.into_iter().map(|entry| entry.rfilename);
-        Ok(files.filter(|file| file.to_ascii_lowercase().ends_with(".onnx")).collect())
+        Ok(files.filter(|file| file.to_ascii_lowercase().ends_with(extension)).collect())
     }
 }
 

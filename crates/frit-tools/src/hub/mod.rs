@@ -5,9 +5,11 @@
 mod cache;
 mod checkpoint;
 mod client;
+mod gguf;
 mod http;
 mod name;
 mod snapshot;
+mod text;
 
 use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
@@ -16,23 +18,42 @@ use frit_ir::{List, Result, bail, ensure};
 
 use self::name::Name;
 use self::snapshot::Snapshot;
+use crate::Wanted;
 
 /// Where exporters put a repository's main model.
 const USUAL_MODELS: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 
-/// Downloads `OWNER/REPO[@REVISION][/FILE]` with its external data, or a SAM 3 checkpoint, and gives its path in the cache.
+/// Downloads an ONNX file with its external data, a SAM 3 checkpoint or a GGUF file, and gives its path in the cache.
 pub fn fetch_model(name: &str) -> Result<PathBuf> {
-    let name = Name::parse(name)?;
-    Snapshot::fetch(&name, &|snapshot| match &name.file {
+    fetch_unless_gguf(name, &|snapshot, name| match &name.file {
         Some(file) => onnx_model(snapshot, file),
         None => default_model(snapshot),
+    })
+}
+
+/// Downloads a language model or a text encoder, and gives its path in the cache.
+pub fn fetch_text(name: &str, wanted: Wanted) -> Result<PathBuf> {
+    fetch_unless_gguf(name, &|snapshot, name| text::fetch(snapshot, name, wanted))
+}
+
+/// The GGUF file that `name` picks, or else what `fetch` gives.
+fn fetch_unless_gguf(name: &str, fetch: &dyn Fn(&Snapshot<'_>, &Name) -> Result<PathBuf>) -> Result<PathBuf> {
+    let name = Name::parse(name)?;
+    Snapshot::fetch(&name, &|snapshot| match (&name.file, &name.gguf_type) {
+        (Some(file), _) if gguf::is_gguf(file) => gguf::by_name(snapshot, file),
+        (None, Some(kind)) => gguf::by_type(snapshot, Some(kind)).map(Option::unwrap_or_default),
+        _ => fetch(snapshot, &name),
     })
 }
 
 /// Downloads the checkpoint `OWNER/REPO[@REVISION]` with its tokenizer, and gives its folder in the cache.
 pub fn fetch_checkpoint(name: &str) -> Result<PathBuf> {
     let name = Name::parse(name)?;
-    ensure!(name.file.is_none(), Invalid, "a checkpoint on the hub is named hf:OWNER/REPO[@REVISION]");
+    ensure!(
+        name.file.is_none() && name.gguf_type.is_none(),
+        Invalid,
+        "a checkpoint on the hub is named hf:OWNER/REPO[@REVISION]"
+    );
     Snapshot::fetch(&name, &checkpoint::with_tokenizer)
 }
 
@@ -41,7 +62,7 @@ fn onnx_model(snapshot: &Snapshot<'_>, file: &str) -> Result<PathBuf> {
         (Some(path), _) => path,
         (None, None) => snapshot.file(file)?,
         (None, Some(client)) => {
-            let others = client.onnx_files(snapshot.commit());
+            let others = client.files(snapshot.commit(), ".onnx");
             let others = others.map(|files| format!(": its ONNX files are {}", List(&files))).unwrap_or_default();
             bail!(Io, "the repository has no file {file:?} (404 Not Found){others}")
         }
@@ -68,7 +89,7 @@ fn default_model(snapshot: &Snapshot<'_>) -> Result<PathBuf> {
         return onnx_model(snapshot, &file);
     }
     let Some(client) = &snapshot.client else { bail!(Io, "its model is not in the cache") };
-    match &client.onnx_files(snapshot.commit())?[..] {
+    match &client.files(snapshot.commit(), ".onnx")?[..] {
         [] => bail!(Io, "the repository has no .onnx file: export the model to ONNX first"),
         [only] => {
             let path = onnx_model(snapshot, only)?;

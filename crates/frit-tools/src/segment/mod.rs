@@ -69,7 +69,7 @@ impl<'a> Job<'a> {
 
     /// Runs the checkpoint in `folder`, and tells `announce` of each stage as it begins.
     pub fn run(self, folder: &Path, settings: &Settings, announce: &dyn Fn(&str)) -> Result<Found<'a>> {
-        if Kind::in_folder(folder)? != Some(Kind::Sam3) {
+        if Kind::at(folder)? != Some(Kind::Sam3) {
             bail!(Invalid, "{} is not a SAM 3 checkpoint, which is a folder with config.json", folder.display());
         }
         let sam3 = Sam3::open(folder)?.with_profile(settings.profile.clone());

@@ -159,7 +159,7 @@ impl Graph {
         value.map(|value| self.own(value)).transpose()
     }
 
-    fn own_all(&self, values: &[Value]) -> Result<Vec<frit_ir::Value>> {
+    pub(crate) fn own_all(&self, values: &[Value]) -> Result<Vec<frit_ir::Value>> {
         values.iter().map(|&value| self.own(value)).collect()
     }
 
