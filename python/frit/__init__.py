@@ -33,6 +33,7 @@ from ._options import (
     set_default_logger_severity,
 )
 from ._session import InferenceSession
+from ._text import LanguageModel, TextEncoder, TextStream, Tokenizer
 from ._torch import CompiledModule, compile
 from ._values import OrtValue
 
@@ -49,6 +50,7 @@ __all__ = [
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "LanguageModel",
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
@@ -56,6 +58,9 @@ __all__ = [
     "OutOfMemory",
     "RunOptions",
     "SessionOptions",
+    "TextEncoder",
+    "TextStream",
+    "Tokenizer",
     "Unsupported",
     "__version__",
     "compile",

@@ -86,6 +86,33 @@ class TextStream(Iterator[str]):
         self._stream.close()
 
 
+class Tokenizer:
+    """The vocabulary and the chat template of a model, which is named as for `LanguageModel`. It needs no weights."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self._inner = _native.Tokenizer(os.fspath(model))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no control token."""
+        return self._inner.encode(text, False)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids of the prompt for the next turn. `messages` and `tools` are as in OpenAI's requests."""
+        return self._inner.encode_chat(
+            json.dumps({"messages": messages, "tools": tools, "chat_template_kwargs": template_variables})
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some tokens, with control tokens spelled out."""
+        return self._inner.decode(list(ids))
+
+
 class LanguageModel:
     """A model that chats, or continues texts. A prompt that starts like the last one reuses its work.
 
@@ -111,6 +138,13 @@ class LanguageModel:
         self._model = _native.LanguageModel((os.fspath(model), device, precision, threads, context, quantize))
         self.context = self._model.context()
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Its tokenizer."""
+        tokenizer = Tokenizer.__new__(Tokenizer)
+        tokenizer._inner = self._model.tokenizer()
+        return tokenizer
+
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -120,17 +154,13 @@ class LanguageModel:
         **options: Unpack[GenerateOptions],
     ) -> TextStream:
         """The model's next turn. `messages` and `tools` are as in OpenAI's requests."""
-        chat = json.dumps({"messages": messages, "tools": tools, "chat_template_kwargs": template_variables})
-        return TextStream(self._model, self._model.encode_chat(chat), options)
+        prompt = self.tokenizer.encode_chat(messages, tools=tools, template_variables=template_variables)
+        return TextStream(self._model, prompt, options)
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> TextStream:
         """What follows some token ids, or a text with no chat template. The text may spell control tokens."""
-        ids = self._model.encode(prompt, True) if isinstance(prompt, str) else list(prompt)
+        ids = self._model.tokenizer().encode(prompt, True) if isinstance(prompt, str) else list(prompt)
         return TextStream(self._model, ids, options)
-
-    def tokenize(self, text: str) -> list[int]:
-        """The ids of a text, with no control token."""
-        return self._model.encode(text, False)
 
 
 class TextEncoder:
@@ -170,8 +200,11 @@ class TextEncoder:
         )
         return rows.reshape(-1) if isinstance(texts, str) else rows
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
-        """How well each document answers the query. Higher is better."""
-        if isinstance(documents, str):
-            raise InvalidArgument("documents must be a list of texts")
-        return self._encoder.rerank(query, list(documents), truncate)
+    def rerank(
+        self, query: str | Sequence[str], documents: Sequence[str], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """How well each document answers the query, or its own of a list of queries. Higher is better."""
+        queries = [query] * len(documents) if isinstance(query, str) else query
+        if isinstance(documents, str) or len(queries) != len(documents):
+            raise InvalidArgument("documents must be a list of texts, with one query or one for each")
+        return self._encoder.rerank(list(zip(queries, documents, strict=True)), truncate)

@@ -1,5 +1,6 @@
 """Batch inference on Ray Data. This module neither imports Ray nor starts it."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from ._errors import InvalidArgument
 from ._model import ModelLike
 from ._session import InferenceSession, Precision
+from ._text import TextEncoder
 from ._types import numpy_type
 
-__all__ = ["Predictor"]
+__all__ = ["Embedder", "Predictor", "Reranker"]
 
 
 class Predictor:
@@ -40,11 +42,7 @@ class Predictor:
         precision: Precision | None = None,
         threads: int | None = None,
     ) -> None:
-        resources = _assigned_resources()
-        if resources is not None:
-            threads = max(1, int(resources.get("CPU", 1))) if threads is None else threads
-            # Ray hides every other GPU from the worker, so its own is the first.
-            device = device or ("cuda:0" if resources.get("GPU") else "cpu")
+        device, threads = _placement(device, threads)
         self.session = InferenceSession(model, device=device, precision=precision, threads=threads)
         self.session._positions(outputs or [])
         self._outputs = list(outputs or (port.name for port in self.session.get_outputs()))
@@ -64,6 +62,83 @@ class Predictor:
         """The batch that goes on: the columns that are not the model's inputs, and the outputs."""
         inputs = {port.name for port in self.session._inputs}
         return {name: batch[name] for name in batch if name not in inputs} | outputs
+
+
+class _Encoding:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        precision: Precision | None = None,
+        threads: int | None = None,
+    ) -> None:
+        device, threads = _placement(device, threads)
+        self.encoder = TextEncoder(model, device=device or "cpu", precision=precision, threads=threads)
+
+
+class Embedder(_Encoding):
+    """A class for `Dataset.map_batches`, which adds the column `embedding` for the texts in `column`.
+
+    Args:
+        model: As for `TextEncoder`. Every worker must be able to read it.
+        column: The column with the texts.
+        prompt_name: As for `TextEncoder.embed`.
+        truncate: The same.
+        **placement: `device`, `precision` and `threads`, as for `Predictor`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        column: str = "text",
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        **placement: Any,
+    ) -> None:
+        super().__init__(model, **placement)
+        self._column, self._prompt_name, self._truncate = column, prompt_name, truncate
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        texts = _texts(batch, self._column)
+        return {**batch, "embedding": self.encoder.embed(texts, prompt_name=self._prompt_name, truncate=self._truncate)}
+
+
+class Reranker(_Encoding):
+    """A class for `Dataset.map_batches`, which adds the column `score` for the pairs in `query` and `document`.
+
+    Args:
+        model: A cross-encoder, as for `TextEncoder`.
+        truncate: As for `TextEncoder.rerank`.
+        **placement: `device`, `precision` and `threads`, as for `Predictor`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], *, truncate: bool = False, **placement: Any) -> None:
+        super().__init__(model, **placement)
+        self._truncate = truncate
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        scores = self.encoder.rerank(_texts(batch, "query"), _texts(batch, "document"), truncate=self._truncate)
+        return {**batch, "score": scores}
+
+
+def _texts(batch: Mapping[str, Any], column: str) -> list[str]:
+    if column not in batch:
+        raise InvalidArgument(f"the batch has the columns {list(batch)}, and no {column!r}")
+    if not all(isinstance(text, str) for text in batch[column]):
+        raise InvalidArgument(f"column {column!r} must hold only texts")
+    return list(batch[column])
+
+
+def _placement(device: str | None, threads: int | None) -> tuple[str | None, int | None]:
+    """What is not given is what Ray gave this worker."""
+    resources = _assigned_resources()
+    if resources is None:
+        return device, threads
+    # Ray hides every other GPU from the worker, so its own is the first.
+    own_device, own_threads = "cuda:0" if resources.get("GPU") else "cpu", max(1, int(resources.get("CPU", 1)))
+    return device or own_device, own_threads if threads is None else threads
 
 
 def _assigned_resources() -> Mapping[str, float] | None:

@@ -12,12 +12,12 @@ import re
 import sys
 from pathlib import Path
 
-CRATES = ["frit", "frit-sam3"]
+CRATES = ["frit", "frit-sam3", "frit-text"]
 SNAPSHOTS = Path(__file__).resolve().parents[2] / "tests" / "api"
 # Each other crate that shows in a signature is a promise to stay on its major version.
-ALLOWED = {"core", "alloc", "std", "half", "frit", "frit_sam3"}
+ALLOWED = {"core", "alloc", "std", "half", "frit", "frit_sam3", "frit_text"}
 # The few types of the internal crates that `frit` gives as its own.
-REEXPORTED = {("frit_ir", name) for name in ("DType", "Element", "Error", "ErrorKind", "Result")}
+REEXPORTED = {("frit_ir", name) for name in ("DType", "Element", "Error", "ErrorKind", "Pairing", "Result")}
 REEXPORTED |= {("frit_compiler", "Precision"), ("frit_formats", "Metadata")}
 # The other automatic traits come and go with the toolchain.
 AUTOMATIC = re.compile(r"\b(Send|Sync) for ")

@@ -33,6 +33,9 @@ pub enum Command {
     Chat(crate::text::Generate),
     /// Prints the tokens of standard input
     Tokenize(crate::text::Tokenize),
+    /// Serves language models, text encoders and ONNX models over HTTP
+    #[cfg(feature = "serve")]
+    Serve(crate::serve::Serve),
     /// Times a model
     Bench(Bench),
     /// Shows the steps that a model compiles to, and the memory that they take
@@ -298,6 +301,6 @@ fn non_negative(text: &str) -> Result<f64, &'static str> {
         .ok_or("it must be a number, 0 or more")
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     Duration::try_from_secs_f64(non_negative(text)?).map_err(|_| "it is too long")
 }

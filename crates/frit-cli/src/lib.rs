@@ -10,6 +10,8 @@ mod console;
 mod gpu;
 #[cfg(feature = "segment")]
 mod segment;
+#[cfg(feature = "serve")]
+mod serve;
 mod text;
 mod verify;
 mod warnings;
@@ -53,6 +55,8 @@ pub fn main(words: &[OsString], relaunch: Relaunch<'_>) -> u8 {
         Command::Generate(arguments) => text::generate(arguments).map(|()| ExitCode::SUCCESS),
         Command::Chat(arguments) => text::chat(arguments).map(|()| ExitCode::SUCCESS),
         Command::Tokenize(arguments) => text::tokenize(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "serve")]
+        Command::Serve(arguments) => serve::main(arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench(arguments).map(|()| ExitCode::SUCCESS),
         Command::Explain(arguments) => explain(arguments).map(|()| ExitCode::SUCCESS),
         Command::Verify(arguments) if arguments.against.is_some() => verify::against_reference(arguments),

@@ -23,6 +23,7 @@ pub struct HeadTransform {
 
 /// Which two elements of a head RoPE turns together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Pairing {
     /// Element `i` and element `i + pairs`.
     Halves,

@@ -59,6 +59,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<program::Program>()?;
     module.add_class::<text::LanguageModel>()?;
     module.add_class::<text::Stream>()?;
+    module.add_class::<text::Tokenizer>()?;
     module.add_class::<text::TextEncoder>()?;
     module.add_class::<gpu::DeviceArray>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;

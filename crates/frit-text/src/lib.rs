@@ -44,3 +44,13 @@ fn bucket(tokens: usize) -> usize {
     let power = tokens.next_power_of_two();
     tokens.next_multiple_of((power / 8).max(power.min(16)))
 }
+
+/// The manual's Rust examples, as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../guide/language-models.md")]
+    struct LanguageModels;
+
+    #[doc = include_str!("../guide/embeddings.md")]
+    struct Embeddings;
+}

@@ -65,7 +65,9 @@ impl Analysis<'_> {
         node.op
             .for_each_symbol(&mut |symbol| reads_batch |= self.batch.contains(symbol) || self.tainted.contains(symbol));
         let flows: Vec<_> = node.inputs.iter().map(|input| &self.flows[input.index()]).collect();
-        let flow = if !node.op.is_pure() || flows.contains(&&Flow::Mixed) {
+        let flow = if let Op::Input(_) = node.op {
+            Flow::Rows { axis: 0, inner: Dim::ONE }
+        } else if !node.op.is_pure() || flows.contains(&&Flow::Mixed) {
             Flow::Mixed
         } else if !reads_batch
             && flows.iter().all(|flow| **flow == Flow::Shared)
@@ -100,7 +102,6 @@ impl Analysis<'_> {
             .filter_map(|flow| if let Flow::Rows { axis, inner } = flow { Some((*axis, inner.clone())) } else { None });
         let Some((axis, inner)) = batched.next() else {
             return match node.op {
-                Op::Input(_) => Some((0, Dim::ONE)),
                 Op::Broadcast(_) => {
                     self.batch_axis(shape).filter(|&(axis, _)| self.graph.shape(node.inputs[0])[axis] == 1)
                 }
@@ -166,14 +167,14 @@ mod tests {
             (false, |g, x, _| g.softmax(x, 0)),
             (true, |g, x, _| g.reduce(Reduction::Max, x, &[1]).and_then(|most| g.binary(Binary::Div, x, most))),
             (false, |g, x, _| g.reduce(Reduction::Max, x, &[0, 1]).and_then(|most| g.binary(Binary::Div, x, most))),
-            (true, |g, x, _| g.fill(1f32.into(), &[4.into(), 3.into()]).and_then(|weights| g.matmul(x, weights))),
+            (true, |g, x, _| g.fill(1f32, &[4.into(), 3.into()]).and_then(|weights| g.matmul(x, weights))),
             (false, |g, x, _| {
                 g.transpose(x, &[1, 0]).and_then(|columns| g.matmul(x, columns)).and_then(|pairs| g.matmul(pairs, x))
             }),
             (true, |g, x, batch| regrouped(g, x, batch.clone(), [4.into(), batch], [1, 0])),
             (false, |g, x, batch| regrouped(g, x, batch.clone(), [batch, 4.into()], [0, 1])),
             (false, |g, x, _| g.reverse(x, 0)),
-            (true, |g, x, batch| g.fill(1f32.into(), &[batch, 2.into()]).and_then(|ones| g.concat(&[x, ones], 1))),
+            (true, |g, x, batch| g.fill(1f32, &[batch, 2.into()]).and_then(|ones| g.concat(&[x, ones], 1))),
             (false, |g, _, batch| g.apply(Op::Iota(batch), &[])),
             (false, |g, x, batch| {
                 g.size(&batch)

@@ -212,7 +212,11 @@ mod tests {
         fn check(mut self, result: Value) -> String {
             self.graph.output("y", result);
             let steps = assert_matches_reference(&self.graph, &self.inputs).steps;
-            steps.into_iter().map(|step| step.operation).find(|operation| operation.contains("matmul")).unwrap()
+            steps
+                .into_iter()
+                .map(|step| step.operation)
+                .find(|operation| operation.contains("matmul") || operation.contains("linear"))
+                .unwrap()
         }
     }
 

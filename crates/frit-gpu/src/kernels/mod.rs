@@ -18,6 +18,7 @@ mod library;
 mod linear;
 mod map;
 mod operand;
+mod packed;
 mod paged;
 mod pipeline;
 mod quantized;

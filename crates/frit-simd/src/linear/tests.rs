@@ -96,7 +96,7 @@ fn every_format_is_exact_and_a_row_does_not_depend_on_the_others() {
 fn the_largest_levels_do_not_saturate() {
     for (name, byte) in [("u2", 0xff), ("u4", 0xff), ("u8", 0xff), ("u8", 0), ("q5_1", 0xff), ("q6_k", 0xff)] {
         let format = QuantFormat::named(name).unwrap();
-        let mut block = vec![byte; format.bytes()];
+        let mut block: Vec<u8> = vec![byte; format.bytes()];
         // Scales of 1, and an offset of 0.
         match name {
             "q5_1" => block[..4].copy_from_slice(&[0, 0x3c, 0, 0]),
@@ -152,11 +152,21 @@ fn experts_gates_and_norms_combine() {
 }
 
 #[test]
-fn rounding_keeps_nan_and_costs_under_a_percent() {
+fn activations_are_rounded_to_nearest_and_keep_nan() {
     let (rng, format) = (&mut SmallRng::seed_from_u64(4), QuantFormat::named("q4_k").unwrap());
     let mut x: Vec<f32> =
         (0..6 * 256).map(|at| rng.random_range(-1.0..1.0) * [1.0, 0.0, 1e-40][at / 256 % 3]).collect();
     x[3 * 256 + 7] = f32::NAN;
-    let inputs = [Tensor::new(&[6, 256], x).unwrap(), random_blocks(rng, format, &[16, 256])];
-    check(&Linear { allows_int8: true, ..Linear::new(Encoding::Blocks(format)) }, &inputs, 1e-2);
+    let round = |unit: &[f32]| {
+        let step = unit.iter().fold(f32::MIN_POSITIVE, |most, x| most.max(x.abs())) / 127.0;
+        Vec::from_iter(unit.iter().map(|x| (x / step).round() * step))
+    };
+    let (rounded, blocks) = (x.chunks(UNIT).flat_map(round).collect(), random_blocks(rng, format, &[16, 256]));
+    let [x, rounded] = [x, rounded].map(|x| [Tensor::new(&[6, 256], x).unwrap(), blocks.clone()]);
+    let settings = Linear { allows_int8: true, ..Linear::new(Encoding::Blocks(format)) };
+    let wanted = check(&settings, &rounded, 1e-5);
+    for isa in Isa::for_tests() {
+        let found = run(isa, &settings, &x, 1).unwrap();
+        assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 0.01 || a.is_nan() && b.is_nan()), "{isa}");
+    }
 }

@@ -10,12 +10,10 @@ use serde_json::{Map, Value, json};
 pub(crate) use template::Template;
 
 /// A conversation so far.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chat {
     messages: Vec<Value>,
-    #[serde(default)]
     tools: Option<Vec<Value>>,
-    #[serde(default, rename = "chat_template_kwargs")]
     variables: Option<Map<String, Value>>,
 }
 
@@ -32,7 +30,15 @@ impl Chat {
     /// # Errors
     /// When it is no such object, or a message holds anything but text.
     pub fn from_json(json: &str) -> Result<Self> {
-        let mut chat: Self = serde_json::from_str(json).map_err(|cause| error!(Input, "{cause}"))?;
+        #[derive(Deserialize)]
+        struct Request {
+            messages: Vec<Value>,
+            tools: Option<Vec<Value>>,
+            chat_template_kwargs: Option<Map<String, Value>>,
+        }
+        let Request { messages, tools, chat_template_kwargs } =
+            serde_json::from_str(json).map_err(|cause| error!(Input, "{cause}"))?;
+        let mut chat = Self { messages, tools, variables: chat_template_kwargs };
         for (position, message) in chat.messages.iter_mut().enumerate() {
             normalize(message).map_err(|error| error.context(format_args!("messages[{position}]")))?;
         }
@@ -44,9 +50,10 @@ impl Chat {
         self.messages.push(json!({"role": role, "content": content}));
     }
 
-    /// Takes the last message back.
-    pub fn pop(&mut self) {
-        self.messages.pop();
+    /// The same without its tools.
+    #[must_use]
+    pub fn without_tools(self) -> Self {
+        Self { tools: None, ..self }
     }
 
     /// With `change` applied to every text in it, keys too.

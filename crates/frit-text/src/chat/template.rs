@@ -83,7 +83,13 @@ impl Template {
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
         ensure!(!chat.messages.is_empty(), Input, "the chat has no message");
+        let has_tools = chat.tools.as_ref().is_some_and(|tools| !tools.is_empty());
+        ensure!(!has_tools || self.takes_tools(), Unsupported, "the model's chat template has no place for tools");
         self.render_turns(chat, true)
+    }
+
+    pub fn takes_tools(&self) -> bool {
+        self.0.templates().any(|(_, template)| template.source().contains("tools"))
     }
 
     fn render_turns(&self, chat: &Chat, prompts_reply: bool) -> Result<String> {

@@ -16,6 +16,7 @@ const WARY_TOKENS: usize = 16;
 
 /// Why a text ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Finish {
     /// The model ended it, it reached a stop text, or its schema is fulfilled. It prints as `stop`.
     Stop,

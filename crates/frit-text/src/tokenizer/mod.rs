@@ -6,6 +6,7 @@ mod pieces;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use frit::Result;
 
@@ -30,8 +31,11 @@ const ENDINGS: [&str; 7] =
 /// A model's vocabulary and chat template.
 ///
 /// A *control token* marks the structure of a prompt, as `<|im_end|>` does. Text that spells one stays text, in every
-/// method but [`Tokenizer::encode_raw`].
-pub struct Tokenizer {
+/// method but [`Tokenizer::encode_raw`]. Cloning is cheap.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Shared>);
+
+struct Shared {
     inner: tokenizers::Tokenizer,
     pieces: Pieces,
     control: ControlTokens,
@@ -141,11 +145,12 @@ impl Tokenizer {
             ends.extend(follows.max_by_key(|(spelling, _)| spelling.len()).map(|(_, &id)| id));
         }
         let control = ControlTokens::install(&mut inner, &ends)?;
-        Ok(Self { pieces: Pieces::new(&inner)?, inner, control, first, ends, template })
+        Ok(Self(Arc::new(Shared { pieces: Pieces::new(&inner)?, inner, control, first, ends, template })))
     }
 
     fn ids(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self
+            .0
             .inner
             .encode_fast(text, false)
             .map_err(|cause| error!(Input, "cannot tokenize the text: {cause}"))?
@@ -158,7 +163,7 @@ impl Tokenizer {
     /// # Errors
     /// When the vocabulary can't spell the text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(&self.control.escape(text))
+        self.ids(&self.0.control.escape(text))
     }
 
     /// The ids of a prompt that is laid out by hand, and so may spell control tokens.
@@ -169,7 +174,7 @@ impl Tokenizer {
     /// When the vocabulary can't spell the text.
     pub fn encode_raw(&self, prompt: &str) -> Result<Vec<u32>> {
         let mut ids = self.ids(&ControlTokens::escape_marks(prompt))?;
-        if let Some(first) = self.first.filter(|first| ids.first() != Some(first)) {
+        if let Some(first) = self.0.first.filter(|first| ids.first() != Some(first)) {
             ids.insert(0, first);
         }
         Ok(ids)
@@ -180,43 +185,40 @@ impl Tokenizer {
     /// # Errors
     /// When the model has no template, or its template refuses the chat or never ends.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.ids(&self.template()?.render(&chat.map_texts(&|text| self.control.escape(text).into_owned()))?)
+        self.ids(&self.template()?.render(&chat.map_texts(&|text| self.0.control.escape(text).into_owned()))?)
     }
 
-    /// The same prompt as text, to look at.
-    ///
-    /// # Errors
-    /// As [`Tokenizer::encode_chat`].
-    pub fn render_chat(&self, chat: &Chat) -> Result<String> {
-        self.template()?.render(chat)
+    /// Whether the chat template tells the model of tools. If not, it refuses a chat that has any.
+    pub fn takes_tools(&self) -> bool {
+        self.template().is_ok_and(Template::takes_tools)
     }
 
-    pub(crate) fn template(&self) -> Result<&Template> {
-        self.template.as_ref().map_err(Clone::clone)
+    fn template(&self) -> Result<&Template> {
+        self.0.template.as_ref().map_err(Clone::clone)
     }
 
     /// The bytes that a token stands for, which need not be whole characters. An id that is unknown has none.
     pub fn bytes(&self, id: u32) -> &[u8] {
-        self.pieces.get(id)
+        self.0.pieces.get(id)
     }
 
     /// Whether it is a control token.
     pub fn is_control(&self, id: u32) -> bool {
-        self.control.contains(id)
+        self.0.control.contains(id)
     }
 
     pub(crate) fn ends(&self) -> &[u32] {
-        &self.ends
+        &self.0.ends
     }
 
     /// Whether a space at the start of what follows `prompt` only marks the start of a word.
     pub(crate) fn starts_anew(&self, prompt: &[u32]) -> bool {
-        self.pieces.has_leading_space && prompt.last().is_none_or(|&id| self.is_control(id))
+        self.0.pieces.has_leading_space && prompt.last().is_none_or(|&id| self.is_control(id))
     }
 }
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tokenizer").field("first", &self.first).field("ends", &self.ends).finish_non_exhaustive()
+        f.debug_struct("Tokenizer").field("first", &self.0.first).field("ends", &self.0.ends).finish_non_exhaustive()
     }
 }

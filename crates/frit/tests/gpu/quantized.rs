@@ -29,7 +29,7 @@ fn every_format_is_multiplied_and_gathered_as_it_is_stored() {
         let rows = case.graph.dequantize(blocks, format).and_then(|table| case.graph.gather(table, ids, 0)).unwrap();
         [product, rows].into_iter().for_each(|value| case.output(value));
     }
-    assert_ran(&case.check(), "q4_k matrix-vector");
+    assert_ran(&case.check(), "q4_k and q5_k matrix-vector");
 }
 
 /// A product by 4-bit weights with zero points and scales of their own, and an epilogue.
@@ -67,7 +67,7 @@ fn stored(case: &mut Case, name: &str, shape: &[usize]) -> (Encoding, Value) {
 /// A decoder's layers: a norm before three matrices with a bias, a norm before a gate, and a residual.
 fn decoder_layers(rows: usize, depth: usize, formats: [&str; 3], allows_int8: bool) -> Case {
     let mut case = Case::new();
-    let x = case.open(DType::F32, &[rows, depth], &[0]);
+    let x = case.input(&[rows, depth]);
     let project = |case: &mut Case, x, format, columns| {
         let (encoding, weights) = stored(case, format, &[columns, depth]);
         case.graph.linear(Linear { allows_int8, ..Linear::new(encoding) }, x, &[weights]).unwrap()
@@ -84,7 +84,7 @@ fn decoder_layers(rows: usize, depth: usize, formats: [&str; 3], allows_int8: bo
     }
     let [gate, up] = [0, 2].map(|at| project(&mut case, second, formats[at], 10));
     let gated = case.graph.unary(Unary::Silu, gate).and_then(|gate| case.graph.binary(Binary::Mul, gate, up)).unwrap();
-    let (product, residual) = (project(&mut case, x, formats[1], 24), case.open(DType::F32, &[rows, 24], &[0]));
+    let (product, residual) = (project(&mut case, x, formats[1], 24), case.input(&[rows, 24]));
     let sum = case.graph.binary(Binary::Add, product, residual).unwrap();
     [gated, sum].into_iter().for_each(|value| case.output(value));
     case

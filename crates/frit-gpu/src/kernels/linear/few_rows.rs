@@ -6,7 +6,7 @@
 use frit_ir::{DType, Dim, Result, Unary};
 
 use super::Layer;
-use super::weights::{COLUMNS, Fetched, Reader, Source};
+use super::weights::{COLUMNS, Reader, Source};
 use crate::kernels::context::Context;
 use crate::kernels::team::Exchange;
 use crate::kernels::{Lowering, THREADS};
@@ -15,8 +15,9 @@ use crate::lang::{Fault, Value, Variable, WARP};
 /// The most rows that a team takes at once. With [`COLUMNS`], each thread of a warp then finishes one sum.
 pub const MOST_ROWS: usize = WARP / COLUMNS;
 
-/// The registers that a thread fills with weights ahead.
+/// The registers that a thread fills with weights ahead, and the most steps of depth that those are.
 const AHEAD: usize = 64;
+const MOST_STEPS: usize = 4;
 
 pub fn lower(l: &mut Lowering<'_>, layer: &Layer<'_>) -> Result<()> {
     let launch = |l: &mut Lowering<'_>, rows: usize| {
@@ -26,7 +27,7 @@ pub fn lower(l: &mut Lowering<'_>, layer: &Layer<'_>) -> Result<()> {
         let wanted = (l.capabilities.multiprocessors * 1024 / rows.min(4)).div_ceil(panels).next_power_of_two();
         let most = steps.next_power_of_two().clamp(WARP, THREADS);
         let mut sizes = vec![wanted.clamp(WARP, most)];
-        sizes.extend([2 * sizes[0], sizes[0] / 2].into_iter().filter(|size| rows != 4 && (WARP..=most).contains(size)));
+        sizes.extend([2 * sizes[0], sizes[0] / 2].into_iter().filter(|size| rows == 1 && (WARP..=most).contains(size)));
         l.candidates(sizes.len(), |l, index| Plan { layer, rows, size: sizes[index] }.launch(l))
     };
     // Each row has its own expert.
@@ -107,8 +108,9 @@ impl Plan<'_> {
             is_valid.select(expert, 0)
         });
         let fetch = |at: Value<'k>| readers.iter().map(|reader| reader.fetch(expert, panel, at)).collect::<Vec<_>>();
-        let add = |at: Value<'k>, fetched: &[Fetched<'k>]| {
-            let weights: Vec<_> = readers.iter().zip(fetched).map(|(reader, fetched)| reader.decode(fetched)).collect();
+        let add = |at: Value<'k>, fetched: &[Vec<Value<'k>>]| {
+            let weights: Vec<_> =
+                readers.iter().zip(fetched).map(|(reader, fetched)| reader.decode(at, fetched)).collect();
             let gains = gain.as_ref().map(|gain| gain.read_flat(at));
             for (row, sums) in share.sums.chunks(COLUMNS).enumerate() {
                 let mut factors = x.read(&[(0..1, (share.first_row + row).min(last_row)), (1..2, at)]);
@@ -129,25 +131,37 @@ impl Plan<'_> {
             }
         };
 
-        let (mut ahead, mut held) = (Vec::new(), share.sums.len() * sources.len());
-        while layer.experts.is_none()
-            && ahead.len() * stride < depth
-            && (ahead.is_empty() || held < AHEAD)
-            && ahead.len() * self.rows < 8
+        // Each round takes a few steps, and fetches those of the next round before it multiplies.
+        let (first, mut ahead, mut held) = (share.member * lanes, Vec::new(), 0);
+        let is_inside = |at: Value<'k>| if depth.is_multiple_of(stride) { k.constant(true) } else { at.lt(depth) };
+        while ahead.is_empty()
+            || ahead.len() * stride < depth && held < AHEAD && self.rows == 1 && ahead.len() < MOST_STEPS
         {
-            let at = share.member * lanes + ahead.len() * stride;
-            let is_inside = if (ahead.len() + 1) * stride <= depth { k.constant(true) } else { at.lt(depth) };
-            let fetched = fetch(is_inside.select(at, 0));
-            held += fetched.iter().map(|fetched| fetched.values.len()).sum::<usize>();
-            ahead.push((at, is_inside, fetched));
+            let at = first + ahead.len() * stride;
+            let kept = |words: Vec<Value<'k>>| Vec::from_iter(words.into_iter().map(|word| k.variable(word)));
+            ahead.push(Vec::from_iter(fetch(is_inside(at).select(at, 0)).into_iter().map(kept)));
+            held += ahead[0].iter().map(Vec::len).sum::<usize>();
         }
         if layer.experts.is_none() {
             cx.await_earlier_launches();
         }
-        ahead.iter().for_each(|(at, is_inside, fetched)| k.when(*is_inside, || add(*at, fetched)));
-        if ahead.len() * stride < depth {
-            k.repeat(share.member * lanes + ahead.len() * stride, depth, stride, |at| add(at, &fetch(at)));
-        }
+        let length = ahead.len() * stride;
+        let round = |start: Value<'k>| {
+            for (step, kept) in ahead.iter().enumerate() {
+                let at = start + step * stride;
+                let fetched =
+                    Vec::from_iter(kept.iter().map(|words| Vec::from_iter(words.iter().map(|word| word.get()))));
+                if length < depth {
+                    k.when((at + length).lt(depth), || {
+                        kept.iter().flatten().zip(fetch(at + length).concat()).for_each(|(kept, word)| kept.set(word));
+                    });
+                }
+                k.when(if depth.is_multiple_of(length) { k.constant(true) } else { at.lt(depth) }, || {
+                    add(at, &fetched)
+                });
+            }
+        };
+        if length < depth { k.repeat(first, depth, length, round) } else { round(first) }
     }
 
     /// Joins the members' sums, and has one member write each.

@@ -118,7 +118,7 @@ fn decode(l: &mut Lowering<'_>, Piece { source, columns, .. }: &Piece<'_>, targe
         let ([panel, step], reader, written) =
             (cx.split(at, grid), source.reader(cx), cx.operand(&target, source.lanes));
         let (first, at) = (cx.parameter(&(columns.start / COLUMNS).into()), step * source.lanes);
-        for (lane, weights) in reader.decode(&reader.fetch(cx.k.index(0), first + panel, at)).iter().enumerate() {
+        for (lane, weights) in reader.decode(at, &reader.fetch(cx.k.index(0), first + panel, at)).iter().enumerate() {
             let column = panel * COLUMNS + lane;
             cx.k.when(cx.is_inside(column, &target.shape[0], COLUMNS), || {
                 written.write(&[(0..1, column), (1..2, at)], weights)

@@ -7,7 +7,7 @@ use frit_ir::quant::{Factors, GROUP_UNIT, Panels, UNIT};
 use frit_ir::{DType, Encoding, Matrix, Result, ensure, error};
 
 use crate::kernels::context::Context;
-use crate::kernels::operand::Operand;
+use crate::kernels::packed::{Packed, halves};
 use crate::kernels::{Lowering, dividing, quantized};
 use crate::lang::{Memory, Value};
 
@@ -68,17 +68,14 @@ impl<'a> Source<'a> {
     }
 
     pub fn reader<'c, 'k>(&'c self, cx: &'c Context<'k>) -> Reader<'c, 'k> {
-        let (view, storage) = (self.view(), cx.lowering.storage(self.view()));
+        let view = self.view();
         let form = match (&self.panels, self.matrix.encoding.format()) {
             (Some(panels), _) => Form::Panels(panels, [COLUMNS, 1].map(|lanes| cx.memory(view, DType::U32, lanes))),
             (None, Some(format)) => {
                 let views: Vec<_> = [view].into_iter().chain(self.matrix.grid.into_iter().flatten()).cloned().collect();
                 Form::Blocks(quantized::Weights::new(cx, format, &views))
             }
-            _ if storage.size() == 2 && self.lanes > 1 => {
-                Form::Pairs(cx.memory(view, DType::U32, self.lanes / 2), storage)
-            }
-            _ => Form::Elements(cx.operand(view, self.lanes)),
+            _ => Form::Floats(Packed::new(cx, view, self.lanes)),
         };
         Reader { source: self, form }
     }
@@ -88,28 +85,12 @@ enum Form<'c, 'k> {
     /// As one word of each column, and as single words.
     Panels(&'c Panels, [Memory<'k>; 2]),
     Blocks(quantized::Weights<'c, 'k>),
-    /// Floats of this 16-bit type, two in a word.
-    Pairs(Memory<'k>, DType),
-    Elements(Operand<'c, 'k>),
+    Floats(Packed<'c, 'k>),
 }
 
 pub struct Reader<'c, 'k> {
     source: &'c Source<'c>,
     form: Form<'c, 'k>,
-}
-
-/// What has been fetched of a panel from one depth on.
-pub struct Fetched<'k> {
-    at: Value<'k>,
-    pub values: Vec<Value<'k>>,
-}
-
-/// The two 16-bit floats of a word.
-fn halves(word: Value<'_>, dtype: DType) -> [Value<'_>; 2] {
-    match dtype {
-        DType::BF16 => [word << 16, word & 0xffff_0000u32].map(|bits| bits.bitcast(DType::F32)),
-        _ => [word, word >> 16].map(|bits| bits.cast(DType::U16).bitcast(dtype).cast(DType::F32)),
-    }
 }
 
 /// The four bytes of a word, each less `zero`. A byte is set into a float's mantissa, which is far faster than converting it.
@@ -144,7 +125,7 @@ fn look_up<'k>(quad: Value<'k>, levels: &[i8; 16]) -> [Value<'k>; 4] {
 
 impl<'k> Reader<'_, 'k> {
     /// The weights of a panel from the depth `at` on. A column beyond the last repeats that.
-    pub fn fetch(&self, expert: Value<'k>, panel: Value<'k>, at: Value<'k>) -> Fetched<'k> {
+    pub fn fetch(&self, expert: Value<'k>, panel: Value<'k>, at: Value<'k>) -> Vec<Value<'k>> {
         let &Source { columns, depth, lanes, .. } = self.source;
         let column = |lane: usize| {
             if columns.is_multiple_of(COLUMNS) {
@@ -154,9 +135,8 @@ impl<'k> Reader<'_, 'k> {
             }
         };
         let starts = (0..COLUMNS).map(|lane| (expert * columns + column(lane)) * depth + at);
-        let values = match &self.form {
-            Form::Pairs(memory, _) => starts.flat_map(|start| memory.load(start / lanes)).collect(),
-            Form::Elements(operand) => starts.flat_map(|start| operand.load(start)).collect(),
+        match &self.form {
+            Form::Floats(floats) => starts.flat_map(|start| floats.load(start)).collect(),
             Form::Blocks(weights) => starts.flat_map(|start| weights.read(start, lanes)).collect(),
             Form::Panels(panels, [quants, words]) => {
                 let (panel, [low, high]) = (expert * self.source.panel_count() + panel, Panels::planes(panels.bits));
@@ -174,21 +154,16 @@ impl<'k> Reader<'_, 'k> {
                 }
                 values
             }
-        };
-        Fetched { at, values }
+        }
     }
 
-    /// Each column's weights, as `f32`s.
-    pub fn decode(&self, Fetched { at, values }: &Fetched<'k>) -> Vec<Vec<Value<'k>>> {
+    /// Each column's weights as `f32`s, from what was fetched at that depth.
+    pub fn decode(&self, at: Value<'k>, values: &[Value<'k>]) -> Vec<Vec<Value<'k>>> {
         let by_column = values.chunks(values.len() / COLUMNS);
-        match self.form {
-            Form::Pairs(_, dtype) => {
-                by_column.map(|words| words.iter().flat_map(|&word| halves(word, dtype)).collect()).collect()
-            }
-            Form::Elements(_) | Form::Blocks(_) => {
-                by_column.map(|own| own.iter().map(|weight| weight.cast(DType::F32)).collect()).collect()
-            }
-            Form::Panels(panels, _) => decode_panel(panels, *at % UNIT / GROUP_UNIT, values),
+        match &self.form {
+            Form::Floats(floats) => by_column.map(|own| floats.widen(own)).collect(),
+            Form::Blocks(_) => by_column.map(<[_]>::to_vec).collect(),
+            Form::Panels(panels, _) => decode_panel(panels, at % UNIT / GROUP_UNIT, values),
         }
     }
 }

@@ -10,12 +10,12 @@ use frit_ir::{DType, Dim, PAGE, Result, ensure};
 
 use super::{Attention, checked, locate};
 use crate::kernels::context::Context;
+use crate::kernels::packed::Packed;
 use crate::kernels::team::Exchange;
 use crate::kernels::{Lowering, THREADS, dividing};
-use crate::lang::{Value, Variable};
+use crate::lang::{Value, Variable, WARP};
 
-/// The threads of a team, which share a head's width, and the keys of a run.
-const TEAM: usize = 8;
+/// The keys of a run.
 const RUN: usize = 8;
 
 /// The most elements of queries that a team keeps in its registers.
@@ -30,6 +30,8 @@ struct Plan<'a> {
     /// Those of a workgroup, which share a head of the cache.
     heads: usize,
     threads: usize,
+    /// Those of a team, which share a head's width.
+    team: usize,
     is_split: bool,
 }
 
@@ -41,11 +43,12 @@ struct Running<'k> {
 }
 
 pub fn lower(l: &mut Lowering<'_>, attention: &Attention<'_>) -> Result<()> {
+    let team = attention.queries.width.div_ceil(8).next_power_of_two().clamp(8, WARP);
     // Without shuffles, every team needs its own row of shared memory.
-    let threads = if l.capabilities.subgroup >= 4 * TEAM { THREADS } else { TEAM * TEAM };
+    let threads = if l.capabilities.subgroup >= WARP { THREADS } else { 4 * team };
     let (group, width) = (attention.group, attention.queries.width);
     let fits = |heads: &usize| group % heads == 0 && heads * width <= MOST_WIDTH && *heads <= 4;
-    let whole = Plan { attention, heads: 1, threads, is_split: false };
+    let whole = Plan { attention, heads: 1, threads, team, is_split: false };
     let (split, shared) = (Plan { is_split: true, ..whole }, (1..=group).rfind(fits).unwrap_or(1));
     let keys = (&attention.table.shape[0] * PAGE).div_floor(attention.queries.x.shape[0].maximum(1));
     l.choose(&keys, LONG, |l, is_short| {
@@ -61,7 +64,10 @@ impl Plan<'_> {
     /// The neighboring columns of a value that a member loads at once.
     fn lanes(self) -> usize {
         let width = self.attention.queries.width;
-        dividing(&width.into(), (16 / self.attention.cache.dtype.size()).min(width.div_ceil(TEAM).next_power_of_two()))
+        dividing(
+            &width.into(),
+            (16 / self.attention.cache.dtype.size()).min(width.div_ceil(self.team).next_power_of_two()),
+        )
     }
 
     /// A member's first column of each load, and whether the head has it.
@@ -73,15 +79,15 @@ impl Plan<'_> {
         let (k, width) = (member.builder(), self.attention.queries.width);
         let share = |first: usize| {
             let at = member * lanes + first;
-            (at, if first + TEAM * lanes <= width { k.constant(true) } else { at.lt(width) })
+            (at, if first + self.team * lanes <= width { k.constant(true) } else { at.lt(width) })
         };
-        (0..width).step_by(TEAM * lanes).map(share).collect()
+        (0..width).step_by(self.team * lanes).map(share).collect()
     }
 
     fn lower(self, l: &mut Lowering<'_>) -> Result<()> {
         let Attention { queries, table, .. } = self.attention;
         ensure!(self.threads <= l.capabilities.threads, Unsupported, "the device has too few threads in a workgroup");
-        let (tokens, stride) = (&queries.x.shape[0], self.threads / TEAM * RUN);
+        let (tokens, stride) = (&queries.x.shape[0], self.threads / self.team * RUN);
         let (groups, to_fill) = (Dim::from(queries.count / self.heads), Dim::from(4 * l.capabilities.multiprocessors));
         let useful = (&table.shape[0] * PAGE).div_ceil(stride).minimum(64);
         let parts = if self.is_split {
@@ -101,6 +107,7 @@ impl Plan<'_> {
         );
         l.launch(&description, self.threads, |cx| {
             let (k, grid) = (cx.k, [tokens, &parts, &groups]);
+            k.leave_room_for(1);
             let [token, part, group] = cx.split(k.group(), grid);
             let [start, end] = self.bounds(cx, token);
             let length =
@@ -153,7 +160,7 @@ impl Plan<'_> {
             raw.set(at, reader.raw(position));
         });
         k.barrier();
-        let shares = self.shares(k.thread() % TEAM, 1);
+        let shares = self.shares(k.thread() % self.team, 1);
         let query = |head: usize| {
             let read = |array: crate::lang::Memory<'k>| {
                 shares.iter().map(move |&(at, is_inside)| {
@@ -177,7 +184,7 @@ impl Plan<'_> {
         [start, end]: [Value<'k>; 2],
     ) -> Vec<Running<'k>> {
         let (k, &Attention { cache, table, group, queries: super::Heads { width, .. }, .. }) = (cx.k, self.attention);
-        let (member, team, zero) = (k.thread() % TEAM, Exchange::new(cx, TEAM, 1), k.constant(0f32));
+        let (member, team, zero) = (k.thread() % self.team, Exchange::new(cx, self.team, 1), k.constant(0f32));
         let (queries, columns) = (self.queries(cx, &team, [token, first_head]), self.columns(member));
         let fresh = |_| Running {
             largest: k.variable(k.constant(f32::MIN)),
@@ -185,33 +192,36 @@ impl Plan<'_> {
             sums: (0..columns.len() * self.lanes()).map(|_| k.variable(zero)).collect(),
         };
         let running: Vec<_> = (0..self.heads).map(fresh).collect();
-        let (entries, keys, values) = (cx.operand(table, 1), cx.operand(cache, RUN), cx.operand(cache, self.lanes()));
-        let widened =
-            |loaded: Vec<Value<'k>>| loaded.into_iter().map(|element| element.cast(DType::F32)).collect::<Vec<_>>();
-        k.repeat(first, end, self.threads / TEAM * RUN, |round| {
+        let (entries, keys, values) =
+            (cx.operand(table, 1), Packed::new(cx, cache, RUN), Packed::new(cx, cache, self.lanes()));
+        k.repeat(first, end, self.threads / self.team * RUN, |round| {
             // A team past the end reads the last run again, and weighs it with nothing.
-            let own = round + k.thread() / TEAM * RUN;
+            let own = round + k.thread() / self.team * RUN;
             let run = own.min((end - 1) / RUN * RUN);
             let (page, _) = checked(cx, entries.get(run / PAGE), &cache.shape[0]);
             let (origin, row) = (locate(cache, page, first_head / group), run % PAGE);
             let is_seen: Vec<_> = (0..RUN).map(|key| (own + key).ge(start) & (own + key).lt(end)).collect();
-            let load_keys = |&(at, is_inside): &(Value<'k>, Value<'k>)| {
-                k.guarded(is_inside, &[zero; RUN], || widened(keys.load(origin + (at + width) * PAGE + row)))
-            };
-            let by_element: Vec<_> = self.shares(member, 1).iter().map(load_keys).collect();
+            let load_keys =
+                |(at, is_inside): (Value<'k>, Value<'k>)| keys.load_if(is_inside, origin + (at + width) * PAGE + row);
+            let by_element: Vec<_> = self.shares(member, 1).into_iter().map(load_keys).collect();
             // What an earlier sequence has left in a slot may be NaN, so a value that is not seen is not loaded.
             let load_values = |key: usize| {
                 let part = |&(at, is_inside): &(Value<'k>, Value<'k>)| {
-                    k.guarded(is_inside & is_seen[key], &vec![zero; self.lanes()], || {
-                        widened(values.load(origin + (row + key) * width + at))
-                    })
+                    values.load_if(is_inside & is_seen[key], origin + (row + key) * width + at)
                 };
                 columns.iter().flat_map(part).collect::<Vec<_>>()
             };
             let by_key: Vec<_> = (0..RUN).map(load_values).collect();
-            for ((query, factor), Running { largest, total, sums }) in queries.iter().zip(&running) {
-                let dot = |key: usize| query.iter().zip(&by_element).fold(zero, |sum, (x, run)| x.fma(run[key], sum));
-                let dots = team.reduce((0..RUN).map(dot).collect(), |a, b| a + b);
+            let mut dots = vec![zero; self.heads * RUN];
+            for (at, run) in by_element.iter().enumerate() {
+                let products =
+                    queries.iter().flat_map(|(query, _)| keys.widen(run).into_iter().map(|key| (query[at], key)));
+                dots.iter_mut().zip(products).for_each(|(dot, (x, key))| *dot = x.fma(key, *dot));
+            }
+            for (((_, factor), Running { largest, total, sums }), dots) in
+                queries.iter().zip(&running).zip(dots.chunks(RUN))
+            {
+                let dots = team.reduce(dots.to_vec(), |a, b| a + b);
                 let scores: Vec<_> =
                     dots.iter().zip(&is_seen).map(|(&dot, is_seen)| is_seen.select(dot * *factor, f32::MIN)).collect();
                 let highest = scores.iter().fold(largest.get(), |most, &score| most.fast_max(score));
@@ -223,14 +233,11 @@ impl Plan<'_> {
                     .collect();
                 largest.set(highest);
                 total.set(weights.iter().fold(total.get() * decay, |total, &weight| total + weight));
-                for (column, sum) in sums.iter().enumerate() {
-                    sum.set(
-                        weights
-                            .iter()
-                            .zip(&by_key)
-                            .fold(sum.get() * decay, |sum, (weight, value)| weight.fma(value[column], sum)),
-                    );
+                let mut new: Vec<_> = sums.iter().map(|sum| sum.get() * decay).collect();
+                for (weight, value) in weights.iter().zip(&by_key) {
+                    new.iter_mut().zip(values.widen(value)).for_each(|(sum, element)| *sum = weight.fma(element, *sum));
                 }
+                sums.iter().zip(new).for_each(|(sum, new)| sum.set(new));
             }
         });
         running
@@ -243,17 +250,17 @@ impl Plan<'_> {
         running: &[Running<'k>],
         write: impl Fn(usize, Value<'k>, [Value<'k>; 3]),
     ) {
-        let (k, width, member) = (cx.k, self.attention.queries.width, cx.k.thread() % TEAM);
+        let (k, width, member) = (cx.k, self.attention.queries.width, cx.k.thread() % self.team);
         // The teams that shuffles join have one row of the board.
-        let joined = (cx.lowering.capabilities.subgroup / TEAM).clamp(1, 4);
-        let (near, rows, pitch) = (Exchange::new(cx, joined, TEAM), self.threads / TEAM / joined, width + 2);
-        let (board, own) = (k.shared(DType::F32, rows * pitch), k.thread() / (TEAM * joined) * pitch);
+        let joined = (cx.lowering.capabilities.subgroup.min(WARP) / self.team).max(1);
+        let (near, rows, pitch) = (Exchange::new(cx, joined, self.team), self.threads / self.team / joined, width + 2);
+        let (board, own) = (k.shared(DType::F32, rows * pitch), k.thread() / (self.team * joined) * pitch);
         for (head, Running { largest, total, sums }) in running.iter().enumerate() {
             let highest = near.reduce(vec![largest.get()], Value::fast_max)[0];
             let decay = (largest.get() - highest).fast_exp2();
             let sums = near.reduce(sums.iter().chain([total]).map(|sum| sum.get() * decay).collect(), |a, b| a + b);
             k.barrier();
-            k.when((k.thread() % (TEAM * joined)).lt(TEAM), || {
+            k.when((k.thread() % (self.team * joined)).lt(self.team), || {
                 for ((first, is_inside), sums) in self.columns(member).into_iter().zip(sums.chunks(self.lanes())) {
                     k.when(is_inside, || {
                         sums.iter().enumerate().for_each(|(lane, &sum)| board.set(own + first + lane, sum))

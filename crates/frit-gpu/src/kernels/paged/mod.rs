@@ -106,7 +106,7 @@ impl<'k> HeadReader<'_, 'k> {
         let inside = at.min(2 * pairs - 1);
         let (pair, is_first, partner) = match pairing {
             Pairing::Halves => (inside % pairs, inside.lt(pairs), (inside + pairs) % (2 * pairs)),
-            Pairing::Neighbors => (inside / 2, (inside & 1).eq(0), inside ^ 1),
+            _ => (inside / 2, (inside & 1).eq(0), inside ^ 1),
         };
         let ([cosine, sine], own) =
             (angles.each_ref().map(|table| table.read(&[(0..1, token), (1..2, pair)])[0]), read(at));
