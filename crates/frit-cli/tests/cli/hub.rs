@@ -179,6 +179,18 @@ fn the_only_model_is_found_offline_and_one_of_several_is_not() {
 }
 
 #[test]
+fn a_type_picks_all_parts_of_its_gguf_file_and_no_other() {
+    let names = ["m-Q4_0.gguf", "m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"];
+    let (shell, hub) =
+        (Shell::new(), Server::new(move |request| serve(request, 'a', &names.map(|name| (name, &b"text"[..])))));
+    hub.frit(&shell, "generate hf:owner/repo:Q5_0 a", &[]).fails(&["no GGUF file of the type \"q5_0\"", names[0]]);
+    hub.frit(&shell, "generate hf:owner/repo a", &[]).fails(&["several GGUF files"]);
+    hub.frit(&shell, "generate hf:owner/repo:Q8_0 a", &[]).fails(&[names[2], "not a GGUF file"]);
+    hub.frit(&shell, "generate hf:owner/repo:q8_0 a", &OFFLINE).fails(&[names[1], "not a GGUF file"]);
+    hub.frit(&shell, "generate hf:owner/repo:Q4_0 a", &OFFLINE).fails(&["not in the cache"]);
+}
+
+#[test]
 fn a_tilde_is_the_home_folder() {
     let shell = Shell::new();
     is_right(Server::new(steady).frit(&shell, RUN, &[("HF_HOME", "~/hf")]));

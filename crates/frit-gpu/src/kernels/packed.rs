@@ -22,6 +22,11 @@ pub fn halves(word: Value<'_>, dtype: DType) -> [Value<'_>; 2] {
     }
 }
 
+/// The reverse, for an even number of `f32`s.
+pub fn pairs<'k>(values: &[Value<'k>], dtype: DType) -> Vec<Value<'k>> {
+    values.chunks(2).map(|two| two[0].pack(two[1], dtype)).collect()
+}
+
 impl<'a, 'k> Packed<'a, 'k> {
     /// For runs of up to eight, which start at multiples of their length.
     pub fn new(cx: &'a Context<'k>, view: &View, lanes: usize) -> Self {

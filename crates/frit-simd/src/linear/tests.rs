@@ -106,10 +106,13 @@ fn the_largest_levels_do_not_saturate() {
         let row = block.repeat(256 / format.block());
         let inputs =
             [Tensor::new(&[9, 256], vec![-1f32; 9 * 256]).unwrap(), Tensor::new(&[1, row.len()], row).unwrap()];
-        let found = check(&Linear { allows_int8: true, ..Linear::new(Encoding::Blocks(format)) }, &inputs, f32::MAX);
-        let mut weights = [0.0; 256];
+        let (settings, mut weights) =
+            (Linear { allows_int8: true, ..Linear::new(Encoding::Blocks(format)) }, [0.0; 256]);
         format.decode(inputs[1].bytes(), &mut weights);
-        assert!(found.iter().all(|sum| (sum + weights.iter().sum::<f32>()).abs() < 0.1), "{name}: {found:?}");
+        for isa in Isa::for_tests() {
+            let found = run(isa, &settings, &inputs, 3).unwrap();
+            assert!(found.iter().all(|sum| (sum + weights.iter().sum::<f32>()).abs() < 0.1), "{isa} {name}: {found:?}");
+        }
     }
 }
 
@@ -165,7 +168,11 @@ fn activations_are_rounded_to_nearest_and_keep_nan() {
     let [x, rounded] = [x, rounded].map(|x| [Tensor::new(&[6, 256], x).unwrap(), blocks.clone()]);
     let settings = Linear { allows_int8: true, ..Linear::new(Encoding::Blocks(format)) };
     let wanted = check(&settings, &rounded, 1e-5);
-    for isa in Isa::for_tests() {
+    // With no dot product of bytes, nothing is rounded.
+    let layout = frit_ir::quant::Panels::new(format, 4, 1, 256).unwrap();
+    for isa in
+        Isa::for_tests().into_iter().filter(|&isa| crate::microkernel::blocks::Routines::find(isa, &layout).is_some())
+    {
         let found = run(isa, &settings, &x, 1).unwrap();
         assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 0.01 || a.is_nan() && b.is_nan()), "{isa}");
     }

@@ -107,6 +107,14 @@ fn fused_layers_take_any_number_of_rows() {
 }
 
 #[test]
+fn a_few_rows_take_tensor_cores_where_no_precision_is_lost() {
+    assert_ran(&decoder_layers(5, 544, ["bf16"; 3], false).check_on_tensor_cores(|_| ()), "32 sums, on tensor cores");
+    let mut case = decoder_layers(11, 96, ["q4_0", "f16", "q8_0"], true);
+    case.tolerance = 2e-2;
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "32 sums, on tensor cores");
+}
+
+#[test]
 fn each_row_takes_its_own_expert() {
     let mut case = Case::new();
     let (x, picks) = (case.input(&[5, 64]), case.given(Tensor::vector(vec![2i32, 0, -1, 1, 1]), &[]));

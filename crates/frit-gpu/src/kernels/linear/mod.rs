@@ -2,6 +2,8 @@
 
 mod few_rows;
 mod many_rows;
+mod stream;
+mod tensor_cores;
 mod weights;
 
 use frit_compiler::View;
@@ -23,9 +25,14 @@ impl<'a> Layer<'a> {
         &self.x.shape[0]
     }
 
-    /// The matrices that give each run of the result's columns: both of a gate, or else one.
+    /// The matrices that give each of the result's columns: both of a gate, or else one.
+    fn matrices(&self) -> usize {
+        if self.settings.gate.is_some() { 2 } else { 1 }
+    }
+
+    /// Those of each run of columns.
     fn passes(&self) -> impl Iterator<Item = &[Source<'a>]> {
-        self.sources.chunks(if self.settings.gate.is_some() { 2 } else { 1 })
+        self.sources.chunks(self.matrices())
     }
 
     fn name(&self) -> String {

@@ -7,7 +7,7 @@ use frit_ir::quant::{Factors, GROUP_UNIT, Panels, UNIT};
 use frit_ir::{DType, Encoding, Matrix, Result, ensure, error};
 
 use crate::kernels::context::Context;
-use crate::kernels::packed::{Packed, halves};
+use crate::kernels::packed::{Packed, halves, pairs};
 use crate::kernels::{Lowering, dividing, quantized};
 use crate::lang::{Memory, Value};
 
@@ -155,6 +155,14 @@ impl<'k> Reader<'_, 'k> {
                 values
             }
         }
+    }
+
+    /// Each column's weights in `bf16`, two in a word, from what was fetched at that depth.
+    pub fn decode_pairs(&self, at: Value<'k>, values: &[Value<'k>]) -> Vec<Vec<Value<'k>>> {
+        if let Form::Floats(Packed::Pairs(_, DType::BF16)) = self.form {
+            return values.chunks(values.len() / COLUMNS).map(<[_]>::to_vec).collect();
+        }
+        self.decode(at, values).iter().map(|weights| pairs(weights, DType::BF16)).collect()
     }
 
     /// Each column's weights as `f32`s, from what was fetched at that depth.
