@@ -4,12 +4,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use frit_formats::file::InMemory;
 use frit_formats::onnx::{CustomOperators, Import, OnnxModel, Specialization};
 use frit_ir::{Limits, bail};
 
 use crate::program::compile_within;
-use crate::{CustomNode, Device, Kernel, Metadata, Operator, Port, Profile, Program, Result};
+use crate::{CustomNode, Device, Kernel, Loader, Metadata, Operator, Port, Profile, Program, Result};
 
 #[derive(Clone)]
 pub(crate) enum Source {
@@ -54,8 +53,11 @@ impl Model {
         model: impl AsRef<[u8]> + Send + Sync + 'static,
         external: impl IntoIterator<Item = (impl Into<String>, impl AsRef<[u8]> + Send + Sync + 'static)>,
     ) -> Result<Self> {
-        let external = external.into_iter().map(|(name, bytes)| (name.into(), InMemory::share(bytes))).collect();
-        OnnxModel::from_memory(InMemory::share(model), &external).map(Self::from_onnx)
+        let mut loader = Loader::default();
+        for (name, bytes) in external {
+            loader.external_file(&name.into(), bytes);
+        }
+        loader.read(model)
     }
 
     /// What [`Model::from_parts`] takes to make it again, as it was when it was loaded. A graph that was built has none.
@@ -66,7 +68,7 @@ impl Model {
         Some((model.files().model.bytes(), external))
     }
 
-    fn from_onnx(model: OnnxModel) -> Self {
+    pub(crate) fn from_onnx(model: OnnxModel) -> Self {
         let [inputs, overridable, outputs] = [model.inputs(), model.overridable_inputs(), model.outputs()]
             .map(|ports| ports.iter().cloned().map(Port).collect());
         Self {

@@ -34,6 +34,28 @@ impl Port {
         Self(onnx::Port { name: name.to_owned(), declared })
     }
 
+    /// This output, with what `inferred` adds to its declared shape. `inputs` have the names that an axis may take.
+    pub(crate) fn refined(&self, inferred: &TensorType, inputs: &[Port]) -> Self {
+        let ValueType::Tensor { dtype, shape: declared } = &self.0.declared else { return self.clone() };
+        if declared.as_ref().is_some_and(|declared| declared.len() != inferred.shape.len()) {
+            return self.clone();
+        }
+        let is_input_axis =
+            |name: &String| inputs.iter().filter_map(Port::shape).any(|axes| axes.contains(&Axis::Named(name.clone())));
+        let axis = |(index, length): (usize, &frit_ir::Dim)| match (
+            declared.as_ref().map_or(&onnx::Axis::Unknown, |declared| &declared[index]),
+            length.as_usize(),
+        ) {
+            (onnx::Axis::Named(_) | onnx::Axis::Unknown, Some(length)) => onnx::Axis::Fixed(length),
+            (onnx::Axis::Unknown, None) => {
+                Some(length.to_string()).filter(is_input_axis).map_or(onnx::Axis::Unknown, onnx::Axis::Named)
+            }
+            (declared, _) => declared.clone(),
+        };
+        let shape = Some(inferred.shape.iter().enumerate().map(axis).collect());
+        Self(onnx::Port { name: self.0.name.clone(), declared: ValueType::Tensor { dtype: *dtype, shape } })
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
         &self.0.name

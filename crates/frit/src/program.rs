@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use frit_compiler::state::{CachePlan, FedBack};
 use frit_compiler::{Backend, Executable, Lru, Options};
 use frit_formats::onnx::{Import, Imported, Needs, Specialization};
-use frit_ir::{Graph, Limits, Op};
+use frit_ir::{Graph, Limits, Op, TensorType};
 
 use crate::model::Source;
 use crate::reference::Reference;
@@ -26,6 +26,8 @@ pub(crate) struct Variant {
     pub pins: Specialization,
     /// The number of tensors that it gives.
     pub outputs: usize,
+    /// Their types.
+    pub output_types: Vec<TensorType>,
     /// The number of operators before any were fused.
     pub nodes: usize,
     /// The number of tensors that it takes.
@@ -118,6 +120,13 @@ impl Program {
         &self.0.model
     }
 
+    /// The model's outputs, with the lengths and names of axes that it leaves open and that Frit has inferred.
+    pub fn outputs(&self) -> Vec<Port> {
+        let model = self.model();
+        let Some(general) = self.general() else { return model.outputs().to_vec() };
+        model.outputs().iter().zip(&general.output_types).map(|(port, ty)| port.refined(ty, model.inputs())).collect()
+    }
+
     /// Where it runs.
     pub fn device(&self) -> Device {
         self.0.device
@@ -193,6 +202,7 @@ impl Compiled {
             executable,
             pins: request.pins.clone(),
             outputs: graph.outputs().len(),
+            output_types: graph.outputs().iter().map(|port| graph.ty(port.value).clone()).collect(),
             nodes,
             inputs: graph.inputs().len(),
             cache_plan,

@@ -35,6 +35,7 @@ use frit_ir::{Context as _, Result, Storage};
 pub use self::custom::{AttributeValue, CustomKernel, CustomNode, CustomOperators};
 pub use self::import::{Import, Imported};
 use self::load::ExternalData;
+pub use self::load::LoadOptions;
 pub use self::page::operator_page;
 pub use self::specialization::guards::Search;
 pub use self::specialization::{AxisGuards, Guard, Needs, Specialization};
@@ -94,27 +95,34 @@ pub struct OnnxModel {
     opsets: Opsets,
     metadata: Metadata,
     files: Files,
+    seed: Option<u64>,
 }
 
 impl OnnxModel {
     /// Reads a model and its external data.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::open_with(path.as_ref(), &LoadOptions::default())
+    }
+
+    /// The same, with changes.
+    pub fn open_with(path: &Path, options: &LoadOptions) -> Result<Self> {
         load::check_head(&file::head(path)?).context(|| path.display())?;
-        load::load(file::open(path)?, ExternalData::beside(path, file::open)).context(|| path.display())
+        let external = ExternalData::new(Some(path), options, file::open)?;
+        load::load(file::open(path)?, external, options).context(|| path.display())
     }
 
     /// Checks a model in the hub's cache, and has `fetch` put each of its external files there. That gets the file's path
     /// relative to the model's folder.
     pub fn fetch_external_data(path: &Path, fetch: &dyn Fn(&Path) -> Result<()>) -> Result<()> {
-        let mut external = ExternalData::beside(path, file::map_in_place);
+        let options = LoadOptions::default();
+        let mut external = ExternalData::new(Some(path), &options, file::map_in_place)?;
         external.fetch = Some(fetch);
-        load::load(file::map_in_place(path)?, external).map(drop).context(|| path.display())
+        load::load(file::map_in_place(path)?, external, &options).map(drop).context(|| path.display())
     }
 
-    /// Reads a model from memory. `external` holds the files that it refers to, by the names that it gives them.
-    pub fn from_memory(model: Arc<dyn Storage>, external: &BTreeMap<String, Arc<dyn Storage>>) -> Result<Self> {
-        load::load(model, ExternalData::in_memory(external)?)
+    /// Reads a model from memory.
+    pub fn from_memory(model: Arc<dyn Storage>, options: &LoadOptions) -> Result<Self> {
+        load::load(model, ExternalData::new(None, options, file::open)?, options)
     }
 
     /// The inputs that have no initializer. All but the optional ones must be given.

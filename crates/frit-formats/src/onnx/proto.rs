@@ -214,6 +214,8 @@ pub struct Dimension {
     pub dim_value: Option<i64>,
     #[prost(bytes = "bytes", tag = "2")]
     pub dim_param: Bytes,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub denotation: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]

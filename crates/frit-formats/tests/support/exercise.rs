@@ -1,6 +1,5 @@
 //! Takes any bytes through loading, importing and running. The mutation test and the fuzz target share this.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use frit_formats::file::InMemory;
@@ -21,7 +20,7 @@ pub fn exercise(file: &[u8]) -> bool {
 }
 
 fn run(file: &[u8], limits: &Limits) -> Result<Vec<OnnxValue>> {
-    let model = OnnxModel::from_memory(InMemory::share(file.to_vec()), &BTreeMap::new())?;
+    let model = OnnxModel::from_memory(InMemory::share(file.to_vec()), &Default::default())?;
     let values: Vec<_> = model.inputs().iter().map(|port| make_up(&port.declared, limits)).collect::<Result<_>>()?;
     let inputs: Vec<_> = model.inputs().iter().map(|port| port.name.as_str()).zip(&values).collect();
     let mut search = model.search(&inputs)?;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use frit_ir::{Context, Result, Storage, Tensor, bail, ensure, error};
 
+use super::LoadOptions;
 use super::sniff::recognize;
-use crate::file;
 use crate::onnx::proto::{self, TensorProto};
 use crate::onnx::tensor::{from_raw, shape_of, stored_size};
 use crate::onnx::types::dtype_from_code;
@@ -17,6 +17,8 @@ use crate::onnx::types::dtype_from_code;
 pub(in crate::onnx) struct ExternalData<'a> {
     /// The model's path, unless it came from memory.
     model: Option<PathBuf>,
+    /// Where the files are that are not in memory.
+    folder: Option<PathBuf>,
     pub files: BTreeMap<PathBuf, Arc<dyn Storage>>,
     open: Open,
     /// Puts a file in its place before it is opened.
@@ -27,13 +29,13 @@ type Open = fn(&Path) -> Result<Arc<dyn Storage>>;
 type Fetch<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
 impl ExternalData<'_> {
-    pub fn beside(model: &Path, open: Open) -> Self {
-        Self { model: Some(model.to_owned()), files: BTreeMap::new(), open, fetch: None }
-    }
-
-    pub fn in_memory(files: &BTreeMap<String, Arc<dyn Storage>>) -> Result<Self> {
-        let files = files.iter().map(|(name, bytes)| Ok((relative_path(name)?, bytes.clone())));
-        Ok(Self { model: None, files: files.collect::<Result<_>>()?, open: file::open, fetch: None })
+    /// `model` is the model's path, unless it is in memory.
+    pub fn new(model: Option<&Path>, options: &LoadOptions, open: Open) -> Result<Self> {
+        let files = options.external_files.iter().map(|(name, bytes)| Ok((relative_path(name)?, bytes.clone())));
+        let folder = options.external_folder.as_deref().or_else(|| model?.parent());
+        let folder = folder.map(|folder| if folder.as_os_str().is_empty() { Path::new(".") } else { folder });
+        let (model, folder) = (model.map(Path::to_owned), folder.map(Path::to_owned));
+        Ok(Self { model, folder, files: files.collect::<Result<_>>()?, open, fetch: None })
     }
 
     /// The tensor that `message` refers to.
@@ -69,19 +71,19 @@ impl ExternalData<'_> {
         if let Some(file) = self.files.get(&relative) {
             return Ok(file.clone());
         }
-        let Some(model) = &self.model else {
+        let Some(folder) = &self.folder else {
             bail!(Io, "the external data file {location:?} is missing: pass its bytes along with the model's");
         };
         self.fetch.iter().try_for_each(|fetch| fetch(&relative))?;
-        let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let path = match folder.join(&relative).canonicalize() {
             Err(cause) if cause.kind() == NotFound => {
                 bail!(Io, "the external data file {location:?} is missing: it belongs in {}", folder.display())
             }
             found => found.context(|| format!("cannot read the external data file {location:?}"))?,
         };
+        let model = self.model.as_deref().map(Path::canonicalize).transpose()?;
         ensure!(
-            path.starts_with(folder.canonicalize()?) || share_a_store(&model.canonicalize()?, &path),
+            path.starts_with(folder.canonicalize()?) || model.is_some_and(|model| share_a_store(&model, &path)),
             Invalid,
             "the external data file {location:?} is refused: it is a link to outside the model's folder"
         );

@@ -1,25 +1,34 @@
 //! Turns the bytes of a model file into its [syntax](super::syntax).
 
 mod external;
+mod flatbuffer;
+mod options;
 mod order;
+mod ort_format;
 mod sniff;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use frit_ir::{Context, ErrorKind, MAX_RANK, Result, Storage, Tensor, bail, ensure, error};
+use frit_ir::{Context, ErrorKind, List, MAX_RANK, Result, Storage, Tensor, bail, ensure, error};
 use rustc_hash::FxHashSet;
 
 pub(super) use self::external::ExternalData;
+pub use self::options::LoadOptions;
 pub(super) use self::sniff::check_head;
 use super::proto::{self, AttributeProto, Encoded, decode, text};
 use super::syntax::{Attribute, Body, Function, Node, OperatorName, Opsets, SparseWeight, Weight};
 use super::tensor::{from_inline, shape_of};
-use super::types::{Port, ValueType};
+use super::types::{Port, ValueType, dtype_from_code};
 use super::{Files, MAX_NESTING, Metadata, OnnxModel};
+use crate::file::InMemory;
 
 /// Reads the model in `storage`.
-pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>) -> Result<OnnxModel> {
+pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>, options: &LoadOptions) -> Result<OnnxModel> {
+    let storage = match ort_format::is_ort(storage.bytes()) {
+        true => InMemory::share(ort_format::to_onnx(storage.bytes()).context(|| "the .ort file")?),
+        false => storage,
+    };
     sniff::check_outline(storage.bytes())?;
     let model: proto::ModelProto = decode(&proto::share(&storage), "the model")?;
     let Some(graph) = &model.graph else {
@@ -29,7 +38,7 @@ pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>) -> Res
     ensure!(!opsets.is_empty(), Invalid, "the model names no opset: the file is truncated, or older than ONNX 1.0");
     let graph: proto::GraphProto = decode(graph, "the graph")?;
 
-    let mut loader = Loader { storage, external, depth: 0 };
+    let mut loader = Loader { storage, external, options, depth: 0 };
     let mut body = loader.graph(&graph)?;
     check_closed(&body)?;
     let mut functions = BTreeMap::new();
@@ -41,6 +50,9 @@ pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>) -> Res
     }
 
     let weights: FxHashSet<&str> = body.weights.iter().map(|(name, _)| name.as_str()).collect();
+    if let Some(name) = options.initializers.keys().find(|name| !weights.contains(name.as_str())) {
+        bail!(Input, "the model has no initializer {name:?} to replace");
+    }
     let (overridable, inputs) = body.inputs.drain(..).partition(|port| weights.contains(port.name.as_str()));
     body.inputs = inputs;
     let metadata = Metadata {
@@ -54,7 +66,7 @@ pub(super) fn load(storage: Arc<dyn Storage>, external: ExternalData<'_>) -> Res
         custom: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
     };
     let files = Files { model: loader.storage, external: loader.external.files };
-    Ok(OnnxModel { body, overridable, functions, opsets, metadata, files })
+    Ok(OnnxModel { body, overridable, functions, opsets, metadata, files, seed: options.seed })
 }
 
 fn domain(name: &[u8]) -> String {
@@ -81,6 +93,7 @@ fn check_closed(body: &Body) -> Result<()> {
 struct Loader<'a> {
     storage: Arc<dyn Storage>,
     external: ExternalData<'a>,
+    options: &'a LoadOptions,
     /// The number of graphs around the one that is being read.
     depth: usize,
 }
@@ -89,12 +102,13 @@ impl Loader<'_> {
     fn graph(&mut self, graph: &proto::GraphProto) -> Result<Body> {
         let mut weights = Vec::new();
         for message in &graph.initializer {
-            weights.push(self.weight(message)?);
+            weights.push(self.initializer(message)?);
         }
         for message in &graph.sparse_initializer {
             weights.push(self.sparse_weight(message)?);
         }
-        let ports = |list: &[Encoded]| list.iter().map(port).collect::<Result<Vec<_>>>();
+        let ports =
+            |list: &[Encoded]| list.iter().map(|message| port(message, self.options)).collect::<Result<Vec<_>>>();
         let (inputs, outputs) = (ports(&graph.input)?, ports(&graph.output)?);
         self.body(Body { inputs, outputs, weights, nodes: Vec::new(), captures: Vec::new() }, &graph.node)
     }
@@ -179,6 +193,27 @@ impl Loader<'_> {
         if message.data_location == 0 { from_inline(message, &self.storage) } else { self.external.tensor(&message) }
     }
 
+    fn initializer(&mut self, message: &Encoded) -> Result<(String, Weight)> {
+        if self.depth == 0 && !self.options.initializers.is_empty() {
+            let stored: proto::TensorProto = decode(message, "a tensor")?;
+            let name = text(&stored.name);
+            if let Some(given) = self.options.initializers.get(&name) {
+                let dtype = dtype_from_code(stored.data_type.into())?;
+                let shape = shape_of(dtype, &stored.dims)?;
+                ensure!(
+                    given.dtype() == dtype && given.shape() == shape,
+                    Input,
+                    "initializer {name:?} is {dtype}{}, so {}{} can't replace it",
+                    List(&shape),
+                    given.dtype(),
+                    List(given.shape())
+                );
+                return Ok((name, Weight::Dense(given.clone())));
+            }
+        }
+        self.weight(message)
+    }
+
     fn weight(&mut self, message: &Encoded) -> Result<(String, Weight)> {
         let message: proto::TensorProto = decode(message, "a tensor")?;
         let name = text(&message.name);
@@ -207,8 +242,10 @@ impl Loader<'_> {
     }
 }
 
-fn port(message: &Encoded) -> Result<Port> {
-    let info: proto::ValueInfoProto = decode(message, "an input or output")?;
+fn port(message: &Encoded, options: &LoadOptions) -> Result<Port> {
+    let mut info: proto::ValueInfoProto = decode(message, "an input or output")?;
+    let shape = info.declared.as_mut().and_then(|declared| declared.tensor.as_mut()?.shape.as_mut());
+    shape.into_iter().flat_map(|shape| &mut shape.dim).for_each(|axis| options.fix(axis));
     let (name, declared) = (text(&info.name), ValueType::from_proto(info.declared.as_ref()));
     ensure!(!name.is_empty(), Invalid, "the file is damaged: an input or output has no name");
     if let ValueType::Tensor { shape: Some(shape), .. } = &declared {

@@ -19,7 +19,6 @@ pub(super) fn recognize(bytes: &[u8]) -> Option<&'static str> {
         _ if has(0, b"GGUF") => "a GGUF file",
         _ if has(0, b"\x93NUMPY") => "a NumPy array",
         _ if has(0, b"\x89HDF") => "an HDF5 file",
-        _ if has(4, b"ORTM") => "in ONNX Runtime's own .ort format",
         _ if has(4, b"TFL3") => "a TensorFlow Lite model",
         _ if has(4, b"\0\0\0\0{\"") => "a safetensors file",
         [b'{', rest @ ..] if rest.trim_ascii_start().starts_with(b"\"") => "a JSON document",
@@ -40,7 +39,7 @@ pub(in crate::onnx) fn check_head(mut head: &[u8]) -> Result<()> {
     if let Some(kind) = recognize(head).filter(|_| !starts_like_a_model(head)) {
         bail!(Invalid, "the file is not an ONNX model: it is {kind}");
     }
-    ensure!(decode_key(&mut head).is_ok(), Invalid, "{NOT_PROTOBUF}");
+    ensure!(super::ort_format::is_ort(head) || decode_key(&mut head).is_ok(), Invalid, "{NOT_PROTOBUF}");
     Ok(())
 }
 

@@ -27,10 +27,10 @@ mod slicing;
 mod training;
 mod unique;
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use frit_ir::{Result, Value};
-use rustc_hash::FxHashMap;
 
 use super::context::Context;
 use super::item::Item;
@@ -142,8 +142,9 @@ pub(super) fn all() -> impl Iterator<Item = &'static Operator> {
 }
 
 pub(super) fn find(name: &OperatorName) -> Option<&'static Operator> {
-    static BY_NAME: LazyLock<FxHashMap<&str, Vec<&Operator>>> = LazyLock::new(|| {
-        let mut table: FxHashMap<_, Vec<_>> = FxHashMap::default();
+    // valgrind takes a static hash table for a leak, as only a pointer into its middle is kept.
+    static BY_NAME: LazyLock<BTreeMap<&str, Vec<&Operator>>> = LazyLock::new(|| {
+        let mut table: BTreeMap<_, Vec<_>> = BTreeMap::default();
         all().for_each(|operator| table.entry(operator.name).or_default().push(operator));
         table
     });

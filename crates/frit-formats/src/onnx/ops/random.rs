@@ -1,9 +1,11 @@
 //! Random numbers. Each node has a stream of its own, which its `seed` starts and which every run continues.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use frit_ir::{Binary, DType, Dim, Op, Reduction, Result, Scalar, Value, ensure};
 use frit_ops::random::{Distribution, Noise};
+use rustc_hash::FxBuildHasher;
 
 use super::Operator;
 use crate::onnx::context::Context;
@@ -23,7 +25,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// New numbers on every run, in the float type for `dtype`.
 fn noise(cx: &mut Context, distribution: Distribution, dtype: DType, shape: &[Dim]) -> Result<Value> {
-    let operator = Arc::new(Noise::new(distribution, cx.attribute("seed")?.map(f64::to_bits)));
+    // Its label tells the node from the others that share the model's seed.
+    let shared = cx.job.model.seed.map(|seed| FxBuildHasher.hash_one((seed, &cx.call.label)));
+    let operator = Arc::new(Noise::new(distribution, cx.attribute("seed")?.map(f64::to_bits).or(shared)));
     let lengths = cx.graph.sizes(shape)?;
     let noise = cx.host(operator, &[lengths], vec![(DType::F32, shape.iter().cloned().map(Some).collect())])?[0];
     cx.graph.cast(noise, float_type(dtype))

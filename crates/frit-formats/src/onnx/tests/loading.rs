@@ -119,7 +119,10 @@ fn only_the_hub_caches_links_may_leave_the_folder() {
 
 #[test]
 fn external_data_can_come_from_memory() {
-    let open = |files| OnnxModel::from_memory(InMemory::share(external_model("./w.bin")), &files);
+    let open = |external_files| {
+        let options = crate::onnx::LoadOptions { external_files, ..Default::default() };
+        OnnxModel::from_memory(InMemory::share(external_model("./w.bin")), &options)
+    };
     assert!(external_weights(open(BTreeMap::from([("w.bin".into(), InMemory::share(WEIGHTS))]))).contains("{5, 7}"));
     assert!(external_weights(open(BTreeMap::new())).contains("\"./w.bin\" is missing"));
 }
@@ -127,7 +130,7 @@ fn external_data_can_come_from_memory() {
 #[test]
 fn weights_stay_in_the_file() {
     let file = InMemory::share(notation::encode("-> y { y = Identity [1,2,3] ; }"));
-    let model = OnnxModel::from_memory(file.clone(), &BTreeMap::new()).unwrap();
+    let model = OnnxModel::from_memory(file.clone(), &Default::default()).unwrap();
     let outputs = run_values(&model, &[]).unwrap().0;
     assert!(file.bytes().as_ptr_range().contains(&outputs[0].tensors()[0].bytes().as_ptr()));
 }

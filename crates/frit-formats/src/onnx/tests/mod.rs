@@ -16,7 +16,7 @@ use super::{CustomOperators, Import, Imported, Needs, OnnxModel, OnnxValue, Spec
 use crate::file::InMemory;
 
 fn load(bytes: Vec<u8>) -> Result<OnnxModel> {
-    OnnxModel::from_memory(InMemory::share(bytes), &BTreeMap::new())
+    OnnxModel::from_memory(InMemory::share(bytes), &Default::default())
 }
 
 fn model(text: &str) -> OnnxModel {

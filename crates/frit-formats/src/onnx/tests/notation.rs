@@ -107,7 +107,7 @@ fn value_type(text: &str) -> TypeProto {
     let inner =
         |prefix| text.strip_prefix(prefix).map(|rest| Box::new(ElementType { elem_type: Some(value_type(rest)) }));
     let (name, shape) = text.split_at(text.find('[').unwrap_or(text.len()));
-    let axis = |text: &str| Dimension { dim_value: text.parse().ok(), dim_param: bytes(text) };
+    let axis = |text: &str| Dimension { dim_value: text.parse().ok(), dim_param: bytes(text), ..Default::default() };
     let shape = list(shape).map(|axes| ShapeProto { dim: axes.map(axis).collect() });
     let code = DType::ALL.iter().find(|dtype| dtype.name() == name).map(|&dtype| code_of(dtype));
     let tensor = code
