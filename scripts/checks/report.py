@@ -179,11 +179,34 @@ def check_small(bench: Bench) -> None:
         expect(page.locator("#view-Fusions")).to_contain_text(declined["reason"])
         page.keyboard.press("6")
         page.locator("#view-Kernels summary").last.click()
-        expect(page.locator("#view-Kernels pre")).to_contain_text("__global__")
+        expect(page.locator("#view-Kernels pre")).to_have_count(1)
+        assert (
+            "__global__" not in (bench.folder / "small.html").read_text().partition("application/json")[2].split("<")[0]
+        )
 
         light = page.evaluate("getComputedStyle(document.body).backgroundColor")
         page.keyboard.press("t")
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+
+
+def check_reasons(bench: Bench) -> None:
+    """Times vary, so each case gives a step its own."""
+    with bench.open("reasons", residual_network(["only"])) as page:
+        expect(page.locator("#details")).to_contain_text("Why it takes this long")
+        expect(page.locator("#view-Overview .reasons li").first).to_contain_text("limit")
+
+        def reasons(name: str, **figures: float) -> str:
+            script = "([name, figures]) => diagnose({...steps.find((step) => step.name === name), ...figures})"
+            return " ".join(page.evaluate(script, [name, figures]))
+
+        slow = {"seconds": 1e-3, "limit": 1e-4, "share": 0.1}
+        assert "narrow (M = 8, N = 16, K = 16)" in reasons("matmul", **slow) and "900 µs more" in reasons(
+            "matmul", **slow
+        )
+        assert "computes exp" in reasons("softmax", **slow) and "computes tanh" in reasons("map", **slow)
+        assert "so brief" in reasons("matmul", seconds=1e-6, limit=1e-7, share=0.1)
+        assert "90% of the arithmetic limit" in reasons("matmul", share=0.9, arithmeticSeconds=2, memorySeconds=1)
+        assert "quantized weights" in reasons("matmul", share=0.9, arithmeticSeconds=1, memorySeconds=2, bytes=1100)
 
 
 def check_hostile(bench: Bench) -> None:
@@ -247,7 +270,7 @@ def main(frit: str, kept: str | None = None) -> None:
         folder = Path(kept or scratch).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         bench = Bench(frit, playwright.chromium.launch(executable_path=chromium, args=OFFLINE), folder)
-        for check in (check_small, check_hostile, check_large, check_unusual, check_gpu):
+        for check in (check_small, check_reasons, check_hostile, check_large, check_unusual, check_gpu):
             check(bench)
 
 

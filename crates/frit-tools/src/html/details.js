@@ -34,10 +34,6 @@ function showDetails() {
   const part = (title, contents) => contents && [html("h3", {}, title), contents];
   const listed = (items, render) => items.length > 0 && longList(items, render, 12);
   const operands = (positions, types) => listed([...positions.keys()], (at) => operandLine(positions[at], types[at]));
-  const ENGINES = {
-    host: "The host runs this step.",
-    fallback: "There is no kernel for this step, so it runs slowly.",
-  };
   const openSource = html(
     "button",
     { class: "link", onclick: () => change("view", { view: "Kernels" }) },
@@ -47,11 +43,13 @@ function showDetails() {
   show(
     panel,
     html("h2", { "aria-live": "polite" }, dot(step), `#${step.index} ${step.title}`),
-    roofline &&
-      ENGINES[step.engine] &&
-      html("p", { class: step.engine === "fallback" ? "bad" : "muted" }, ENGINES[step.engine]),
+    roofline && step.engine === "fallback" && html("p", { class: "bad" }, "This step has no kernel."),
     html("p", { class: "muted" }, step.kernel, " ", step.sources.length > 0 && openSource),
     step.operation !== step.name && html("pre", {}, step.operation),
+    part(
+      "Why it takes this long",
+      listed(diagnose(step), (reason) => reason),
+    ),
     part("Against the machine", step.seconds > 0 && timing(step)),
     part(
       "Nodes of the model",

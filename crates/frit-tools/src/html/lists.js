@@ -101,22 +101,10 @@ function hostKernels() {
   return groups.map((group) => fold(kernelHeading(group[0]), usage(group), contents(group)));
 }
 
-function kernelsForGpu() {
-  const note = "The CUDA C that this model compiles to on a typical GPU. This run did not use it.";
-  if (!Array.isArray(run.gpuKernels)) return ["On a GPU", run.gpuKernels, []];
-  const text = ({ operation, origins, source }) => [operation, ...origins, source].join("\n").toLowerCase();
-  const entry = ({ operation, source }) =>
-    fold(html("span", { class: "clip" }, operation), lines(source), () => highlight(source));
-  return ["On a GPU", note, run.gpuKernels.filter((kernel) => matches({ text: text(kernel) })).map(entry)];
-}
-
 state.views.Kernels = listView(() => {
   if (run.sources.length)
     return [["Generated kernels", "The code that this run launched, the slowest first.", generatedKernels()]];
-  const own = [
-    "Kernels",
-    "The algorithms that this run chose, each with the expression that is fused into it.",
-    hostKernels(),
-  ];
-  return run.gpuKernels === null ? [own] : [own, kernelsForGpu()];
+  const note = `The algorithms that this run chose, each with the expression that is fused into it.
+    frit explain --kernels cuda prints the code that a GPU would get.`;
+  return [["Kernels", note, hostKernels()]];
 });

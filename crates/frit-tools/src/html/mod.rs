@@ -20,9 +20,10 @@ use crate::runner::Runner;
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
 /// They share one scope, and each uses only those before it.
-const SCRIPTS: [&str; 10] = [
+const SCRIPTS: [&str; 11] = [
     include_str!("dom.js"),
     include_str!("run.js"),
+    include_str!("diagnosis.js"),
     include_str!("overview.js"),
     include_str!("steps.js"),
     include_str!("layout.js"),
@@ -70,7 +71,6 @@ fn gather(title: &str, model: &mut Runner, feed: &Feed) -> Result<Json> {
         "buffers": Json::from_iter(report.buffers.iter().map(buffer)),
         "fusions": Json::from_iter(explanation.fusions.iter().map(crate::fusions::to_json)),
         "sources": Json::from_iter(report.sources.iter().map(|source| json!({ "source": source }))),
-        "gpuKernels": gpu_kernels(model, feed),
         "roofline": roofline,
     }))
 }
@@ -82,22 +82,6 @@ fn hardware(device: Device) -> Result<String> {
     }
     // Listing the devices would start every GPU's driver.
     frit::__private::describe_host(device)
-}
-
-/// For a run on the CPU, which generates no source, the kernels that a GPU would get. The page shows why if there are none.
-fn gpu_kernels(model: &Runner, feed: &Feed) -> Json {
-    #[cfg(feature = "gpu")]
-    if model.program().device() == Device::Cpu {
-        let (program, language) = (model.program(), frit::gpu::Language::Cuda);
-        let entry = |kernel: frit::gpu::KernelSource| json!({"operation": kernel.operation, "origins": kernel.origins, "source": kernel.source});
-        return match program.model().kernel_sources(language, program.profile().clone(), crate::runner::arguments(feed))
-        {
-            Ok(kernels) => kernels.into_iter().map(entry).collect(),
-            Err(error) => error.to_string().into(),
-        };
-    }
-    let _ = (model, feed);
-    Json::Null
 }
 
 fn step(info: &StepInfo, own: &StepReport, report: &Report, roofline: Option<&Roofline>) -> Json {
@@ -119,6 +103,7 @@ fn step(info: &StepInfo, own: &StepReport, report: &Report, roofline: Option<&Ro
         "sources": own.sources,
         "flops": info.flops,
         "bytes": info.bytes,
+        "weightBytes": weights,
         "seconds": info.seconds,
         "arithmeticSeconds": roofline.map(|roofline| info.flops / roofline.flops),
         "memorySeconds": roofline.map(|roofline| info.bytes / roofline.bandwidth_at(working_set)),

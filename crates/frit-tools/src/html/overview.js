@@ -144,6 +144,7 @@ state.views.Overview = {
         operatorTable(shown),
       ),
       card("", "Roofline", limits + caches, rooflineChart(shown)),
+      card("wide", "Why the slowest steps are slow", "From their times, work and shapes.", diagnosisList(shown)),
       card("wide", "Most to gain", method, gapTable(shown)),
     ];
     show(this.element, html("div", { class: "cards" }, cards));
