@@ -10,6 +10,17 @@ from . import capi as capi
 from . import ray as ray
 from ._binding import IOBinding
 from ._devices import devices, get_all_providers, get_available_providers, get_device, preload_dlls
+from ._environment import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_build_info,
+    get_version_string,
+    set_default_logger_callback,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
+)
 from ._errors import (
     EPFail,
     Error,
@@ -23,15 +34,8 @@ from ._errors import (
 )
 from ._model import ModelMetadata, NodeArg
 from ._native import __version__
-from ._options import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    RunOptions,
-    SessionOptions,
-    disable_telemetry_events,
-    set_default_logger_severity,
-)
+from ._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from ._replace import replace_onnxruntime
 from ._session import InferenceSession
 from ._text import LanguageModel, TextEncoder, TextStream, Tokenizer
 from ._torch import CompiledModule, compile
@@ -66,9 +70,17 @@ __all__ = [
     "compile",
     "devices",
     "disable_telemetry_events",
+    "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
     "preload_dlls",
+    "replace_onnxruntime",
+    "set_default_logger_callback",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._devices import device_name
-from ._errors import InvalidArgument
+from ._errors import InvalidArgument, lacking
 from ._native import DeviceArray
 from ._options import RunOptions
 from ._types import element_name, numpy_type
@@ -110,6 +110,8 @@ class IOBinding:
         """Forgets every output."""
         self._targets.clear()
         self._outputs = []
+
+    get_outputs_as_ortvaluevector = lacking("vectors of values: use `get_outputs`")
 
     def _run(self, options: RunOptions | None) -> None:
         if not self._targets:

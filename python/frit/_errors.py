@@ -1,5 +1,8 @@
 """The exceptions. Each is also the built-in one that fits, and has onnxruntime's name where that has one."""
 
+from collections.abc import Callable
+from typing import NoReturn
+
 
 class Error(Exception):
     """Anything that Frit refuses or fails at."""
@@ -35,3 +38,13 @@ class Fail(Error, RuntimeError):
 
 class EPFail(Fail):
     """A device is missing or has failed."""
+
+
+def lacking(what: str) -> Callable[..., NoReturn]:
+    """A function or method of onnxruntime's that says what Frit lacks."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise Unsupported(f"Frit has no {what}")
+
+    refuse.__doc__ = f"Raises `Unsupported`, as Frit has no {what}."
+    return refuse

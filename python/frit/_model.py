@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from . import _native
 from ._types import ONNX, tensor_type
@@ -53,13 +53,12 @@ class Port(NamedTuple):
         return NodeArg(self.name, f"optional({kind})" if self.is_optional else kind, shape)
 
 
-def load(model: ModelLike, external: dict[str, bytes]) -> tuple[_native.Model, Path | None]:
-    """The model, and its absolute path if it was opened by one."""
+def load(model: ModelLike, settings: dict[str, Any]) -> tuple[_native.Model, Path | bytes]:
+    """The model, and the path or the bytes that it came from."""
     if isinstance(model, bytes | bytearray | memoryview):
-        return _native.Model.from_bytes(bytes(model), external), None
+        contents = bytes(model)
+        return _native.Model.from_bytes(contents, settings), contents
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"a model is a path or bytes, not {type(model).__name__}")
     path = Path(_native.Model.locate(os.fspath(model)))
-    if external and path.is_file():
-        return load(path.read_bytes(), external)
-    return _native.Model.open(path), path.absolute()
+    return _native.Model.open(path, settings), path

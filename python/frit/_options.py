@@ -2,11 +2,17 @@
 
 import dataclasses
 import enum
-import logging
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from . import _native
-from ._errors import InvalidArgument
+from numpy.typing import NDArray
+
+from . import _environment, _native
+from ._devices import provider_pairs
+from ._errors import InvalidArgument, lacking
+from ._replace import is_replaced
+from ._values import OrtValue
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -20,7 +26,7 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
-    """It has no effect: Frit schedules a model itself."""
+    """`ORT_PARALLEL` gets a warning: Frit schedules a model itself."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
@@ -36,7 +42,7 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """How a session is made. The first two fields have an effect, and the rest tune parts that Frit does not have."""
+    """How a session is made. One that Frit ignores, and that would change results or speed, gets a warning."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -56,19 +62,40 @@ class SessionOptions:
     use_per_session_threads: bool = True
     _entries: dict[str, str] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _lengths: dict[str, int] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _denoted_lengths: dict[str, int] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _files: dict[str, bytes] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, NDArray[Any]] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _providers: list[tuple[str, dict[str, str]]] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Keeps an entry, which has no effect."""
+        """Keeps an entry. `session.model_external_initializers_file_folder_path` says where external data is."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
         """An entry that was added."""
-        return _entry(self._entries, key)
+        if key not in self._entries:
+            raise InvalidArgument(f"there is no configuration entry {key!r}")
+        return self._entries[key]
 
     def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
-        """Has `get_inputs` and `get_outputs` show this length for a named axis. Runs may still have any."""
-        self._lengths[name] = length
+        """Gives the axes of this name one length, which `get_inputs` and `get_outputs` then show.
+
+        Where Frit has replaced onnxruntime, runs must have that length, as they must there. Otherwise they may have any.
+        """
+        self._lengths[name] = _length(length)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, length: int) -> None:
+        """Gives the open axes with a denotation, such as `DATA_BATCH`, one length, which runs must then have."""
+        self._denoted_lengths[denotation] = _length(length)
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Has sessions take a copy of this tensor in place of the model's initializer."""
+        self._initializers[name] = value.numpy()
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """The same for several. The files that the model names for them need not exist."""
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
 
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[bytes | bytearray | memoryview], lengths: Sequence[int]
@@ -77,57 +104,75 @@ class SessionOptions:
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
             self._files[name] = bytes(buffer)[:length]
 
+    def add_provider(self, provider: str, provider_options: Mapping[str, Any]) -> None:
+        """Adds a provider for the sessions that are given none."""
+        self._providers += provider_pairs([provider], [provider_options])
+
+    def has_providers(self) -> bool:
+        """Whether one was added."""
+        return bool(self._providers)
+
+    def add_provider_for_devices(self, ep_devices: Sequence[Any], provider_options: Mapping[str, Any]) -> None:
+        """As `add_provider`, for some of what `get_ep_devices` gives."""
+        for name in dict.fromkeys(device.ep_name for device in ep_devices):
+            self.add_provider(name, provider_options)
+
+    register_custom_ops_library = lacking("custom operator libraries")
+    set_ep_context_data_read_func = clear_ep_context_data_read_func = lacking("EPContext models")
+    set_load_cancellation_flag = lacking("flag that cancels loading; Ctrl-C does")
+    set_provider_selection_policy = set_provider_selection_policy_delegate = lacking("policies: list the providers")
+
+    def _settings(self) -> dict[str, Any]:
+        """What the native module takes."""
+        shared = 0 if self.use_per_session_threads else _environment.global_threads
+        return {
+            "threads": shared or self.intra_op_num_threads,
+            "disables_optimization": self.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL,
+            "is_parallel": self.execution_mode == ExecutionMode.ORT_PARALLEL,
+            "is_deterministic": bool(self.use_deterministic_compute),
+            "profile_prefix": self.profile_file_prefix if self.enable_profiling else None,
+            "optimized_model_path": self.optimized_model_filepath or None,
+            "entries": self._entries,
+            "named_lengths": self._lengths if is_replaced() else {},
+            "denoted_lengths": self._denoted_lengths,
+            "files": self._files,
+            "initializers": self._initializers,
+        }
+
+
+def _length(length: int) -> int:
+    if not 0 <= operator.index(length) < 1 << 63:
+        raise InvalidArgument(f"an axis can't have the length {length}")
+    return length
+
 
 class RunOptions:
     """Options that any number of runs may share."""
 
-    __slots__ = (
-        "_entries",
-        "_stop",
-        "log_severity_level",
-        "log_verbosity_level",
-        "logid",
-        "only_execute_path_to_fetches",
-    )
+    __slots__ = ("_native", "log_severity_level", "log_verbosity_level", "logid", "only_execute_path_to_fetches")
 
     def __init__(self) -> None:
         self.log_severity_level = -1
         self.log_verbosity_level = 0
         self.logid = ""
         self.only_execute_path_to_fetches = False
-        self._entries: dict[str, str] = {}
-        self._stop = _native.Flag()
+        self._native = _native.RunOptions()
 
     @property
     def terminate(self) -> bool:
         """While it is set, from any thread, the runs with these options raise `Fail`."""
-        return self._stop.get()
+        return self._native.terminate()
 
     @terminate.setter
     def terminate(self, value: bool) -> None:
-        self._stop.set(bool(value))
+        self._native.set_terminate(bool(value))
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """Keeps an entry. Only `memory.enable_memory_arena_shrinkage` has an effect: a run then frees its arena."""
-        self._entries[key] = value
+        self._native.set_entry(key, value)
 
     def get_run_config_entry(self, key: str) -> str:
         """An entry that was added."""
-        return _entry(self._entries, key)
+        return self._native.entry(key)
 
-
-def _entry(entries: dict[str, str], key: str) -> str:
-    if key not in entries:
-        raise InvalidArgument(f"there is no configuration entry {key!r}")
-    return entries[key]
-
-
-def set_default_logger_severity(severity: int) -> None:
-    """Sets the level of the `frit` logger: 0 is verbose, 1 information, 2 warnings, 3 errors and 4 fatal errors."""
-    if severity not in range(5):
-        raise InvalidArgument(f"a severity is from 0 to 4, not {severity!r}")
-    logging.getLogger("frit").setLevel(logging.DEBUG + 10 * severity)
-
-
-def disable_telemetry_events() -> None:
-    """Does nothing, as Frit has no telemetry."""
+    add_active_adapter = lacking("LoRA adapters")

@@ -2,24 +2,26 @@
 
 import copy
 import operator
+import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
+
+from numpy.typing import DTypeLike
 
 from . import _native
 from ._binding import IOBinding
-from ._devices import CPU, Placement, ProviderOptions, Providers, compile_on_first
-from ._errors import InvalidArgument
+from ._devices import CPU, ProviderOptions, Providers, provider_pairs
+from ._errors import InvalidArgument, lacking
 from ._model import ModelLike, ModelMetadata, NodeArg, Port, load
 from ._native import DeviceArray
-from ._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from ._options import RunOptions, SessionOptions
 from ._values import DLPACK_CUDA, OrtValue, Value, convert, moved, on_host
 
 Precision: TypeAlias = Literal["f32", "tf32", "bf16", "f16"]
 T = TypeVar("T")
-
-SHRINK_ARENA = "memory.enable_memory_arena_shrinkage"
 
 # What onnxruntime takes by keyword to tune parts that Frit does not have.
 IGNORED_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -30,7 +32,7 @@ class InferenceSession:
 
     Args:
         path_or_bytes: An ONNX file or its bytes, a SAM 3 folder, or `hf:OWNER/REPO[/FILE]` from the Hugging Face hub.
-        sess_options: The thread count, and whether to fuse.
+        sess_options: The thread count, whether to fuse, and the like.
         providers: The first of these whose device opens is used, with a warning for each one before it.
         provider_options: A dict for each provider, unless they are given as pairs.
         device: `cpu`, `cuda[:N]`, `wgpu[:N]` or `reference`, in place of `providers`.
@@ -59,47 +61,42 @@ class InferenceSession:
         if device is not None and providers:
             raise InvalidArgument("give device or providers, not both")
         self._options = copy.deepcopy(sess_options) or SessionOptions()
-        if self._options.enable_profiling or self._options.optimized_model_filepath:
-            warnings.warn("Frit writes no profile and no optimized model: use `frit explain --measure`", stacklevel=2)
+        self._settings: dict[str, Any] = self._options._settings() | {
+            "precision": precision,
+            "memory_limit": memory_limit,
+        }
         if threads is None:
-            threads = self._options.intra_op_num_threads or None
+            threads = self._settings["threads"] or None
         for name, count in (("threads", threads), ("memory_limit", memory_limit)):
             if not isinstance(count, str | None) and not 0 < operator.index(count) < 1 << 64:
                 raise InvalidArgument(f"{name} must be a positive number, not {count}")
-        self._precision, self._threads, self._memory_limit = precision, threads, memory_limit
-        self._load(path_or_bytes, self._options._files)
-        if device is None:
-            self._place(providers, provider_options)
-        else:
-            self._program = self._compile(Placement(device))
-            self._placement = Placement(self._program.device())
-
-    def _load(self, source: ModelLike, external: dict[str, bytes]) -> None:
-        self._model, self._path = load(source, external)
+        self._settings["threads"] = threads or 0
+        self._model, source = load(path_or_bytes, self._settings)
+        self._path = source.absolute() if isinstance(source, Path) else None
+        # Packages read these two, although onnxruntime calls them private.
+        self._model_path = os.fspath(source) if isinstance(source, Path) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
         self._inputs = [Port(*port) for port in self._model.inputs()]
         self._overridable = [Port(*port) for port in self._model.overridable_inputs()]
-        self._outputs = [Port(*port) for port in self._model.outputs()]
         self._ports = {port.name: port for port in self._inputs + self._overridable}
-        self._output_positions = {port.name: position for position, port in enumerate(self._outputs)}
         # Whether arrays need no look from Python before a run.
-        self._takes_arrays = not any(port.shape == [] or port.is_sequence or port.key for port in self._inputs)
+        self._takes_arrays = not any(port.is_sequence or port.key for port in self._inputs)
+        self._adopt(*(self._place(providers, provider_options) if device is None else self._model.compile(device, {})))
 
-    def _compile(self, placement: Placement) -> _native.Program:
-        return self._model.compile(
-            placement.device,
-            self._precision or placement.precision,
-            self._threads,
-            self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
-            self._memory_limit or placement.number("gpu_mem_limit") or None,
-        )
+    def _place(self, providers: Providers | None, options: ProviderOptions | None) -> tuple[_native.Program, list[str]]:
+        pairs = provider_pairs(providers, options) if providers else self._options._providers
+        return self._model.compile_on_first(pairs)
 
-    def _place(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
-        self._placement, self._program = compile_on_first(self._compile, providers, provider_options)
+    def _adopt(self, program: _native.Program, remarks: list[str]) -> None:
+        self._program, self._device = program, program.device()
+        self._outputs = [Port(*port) for port in program.outputs()]
+        for remark in remarks:
+            warnings.warn(remark, stacklevel=3)
 
     @property
     def device(self) -> str:
         """Where it runs, such as `cpu` or `cuda:0`."""
-        return self._placement.device
+        return self._device
 
     @property
     def threads(self) -> int:
@@ -172,18 +169,13 @@ class InferenceSession:
 
     def _input(self, name: str) -> Port:
         if name not in self._ports:
-            raise InvalidArgument(f"the model has no input {name!r}; its inputs are {_names(self._inputs)}")
+            self._program.check_input(str(name))
         return self._ports[name]
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):
             raise TypeError(f"output_names must be a list, such as [{names!r}]")
-        try:
-            return [self._output_positions[name] for name in names]
-        except KeyError as unknown:
-            raise InvalidArgument(
-                f"the model has no output {unknown}; its outputs are {_names(self._outputs)}"
-            ) from None
+        return self._program.output_positions(list(names))
 
     def _compute(self, feed: Mapping[str, Any], options: RunOptions | None, on_device: bool = False) -> list[Value]:
         """Every output: on the GPU if any input is there, or if that is asked for and the session runs on one."""
@@ -193,7 +185,7 @@ class InferenceSession:
             raise TypeError(f"run_options must be a frit.RunOptions, not {type(options)}")
         converted = {name: convert(value, self._input(name)) for name, value in feed.items() if value is not None}
         values = {name: value for name, value in converted.items() if value is not None}
-        program, stop = self._program, options._stop if options else None
+        program, native = self._program, options._native if options else None
         for name, value in values.items():
             if isinstance(value, DeviceArray):
                 on_device = True
@@ -204,27 +196,27 @@ class InferenceSession:
         only_tensors = len(arrays) == len(values)
         outputs: list[Value] | None = None
         if on_device and only_tensors and self._can_keep_outputs():
-            outputs = list(program.run_on_device([(name, moved(a, self.device)) for name, a in arrays.items()], stop))
+            for name, array in arrays.items():
+                if not isinstance(array, DeviceArray) and program.takes_as_scalar(name, list(array.shape)):
+                    arrays[name] = array.reshape(())
+            on_gpu = [(name, moved(array, self.device)) for name, array in arrays.items()]
+            outputs = list(program.run_on_device(on_gpu, native))
         else:
             values |= {name: on_host(array) for name, array in arrays.items()}
-            outputs = program.run_dense(values, stop) if only_tensors else None
-        if outputs is None:
-            outputs = program.run(values, stop)
-        if options and options._entries.get(SHRINK_ARENA):
-            program.release_memory()
-        return outputs
+            outputs = program.run_dense(values, native) if only_tensors else None
+        return program.run(values, native) if outputs is None else outputs
 
     def _can_keep_outputs(self) -> bool:
         is_on_gpu = self.device not in ("cpu", "reference")
-        has_objects = any(port.key or port.element == "object" for port in self._inputs + self._outputs)
-        return is_on_gpu and not has_objects and not any(port.is_sequence or port.is_optional for port in self._outputs)
+        takes_objects = any(port.key or port.element == "object" for port in self._inputs)
+        return is_on_gpu and not takes_objects and self._program.gives_only_numbers()
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default."""
         return [port.describe(self._options._lengths) for port in self._inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        """The outputs, as the model declares them."""
+        """The outputs, with the shapes that the model declares or Frit infers."""
         return [port.describe(self._options._lengths) for port in self._outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -245,8 +237,8 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The options of each of those."""
-        provider, (_, _, number) = self._placement.provider, self.device.partition(":")
-        options = {provider: dict(self._placement.options) | ({"device_id": number} if number else {})}
+        (provider, given), (_, _, number) = self._program.provider(), self.device.partition(":")
+        options = {provider: given | ({"device_id": number} if number else {})}
         options.setdefault(CPU, {})
         return options
 
@@ -254,21 +246,56 @@ class InferenceSession:
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Compiles the model again, for other providers."""
-        self._place(providers, provider_options)
+        self._adopt(*self._place(providers, provider_options))
+
+    # Packages read these too.
+    _providers = property(get_providers)
+    _provider_options = property(get_provider_options)
+    _sess_options = property(get_session_options)
+    _inputs_meta = property(get_inputs)
+    _outputs_meta = property(get_outputs)
+    _model_meta = property(get_modelmeta)
+
+    def end_profiling(self) -> str:
+        """Writes the Chrome trace that `enable_profiling` asked for, and gives its path. Without one, that is empty."""
+        return os.fspath(self._program.end_profiling() or "")
+
+    def get_profiling_start_time_ns(self) -> int:
+        """When that trace begins, in nanoseconds since 1970."""
+        return self._program.profiling_start()
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: DTypeLike | int, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        """As `OrtValue.ortvalue_from_shape_and_type`."""
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
+
+    def enable_fallback(self) -> None:
+        """Does nothing, as a run that fails is never repeated on another device."""
 
     def disable_fallback(self) -> None:
         """Does nothing, as a run that fails is never repeated on another device."""
 
+    get_input_epdevices = get_input_memory_infos = get_output_memory_infos = lacking("fixed devices for values")
+    get_provider_graph_assignment_info = lacking("partitioning among providers: see `frit explain`")
+    get_tuning_results = set_tuning_results = lacking("tuning results to pass on: it keeps them in its kernel cache")
+    release_captured_graph = lacking("captured graphs that a caller manages")
+    run_with_ortvaluevector = lacking("vectors of values: use `run_with_ort_values`")
+    set_ep_dynamic_options = lacking("provider options that change after loading")
+
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_model", "_program")}
         # An ONNX model travels whole, as its files may have changed since, or be on another machine.
-        contents, external = self._model.files() or (self._path, {})
-        return state | {"_source": contents, "_external": external | self._options._files}
+        source, external = self._model.files() or (self._path, {})
+        # A copy writes over no file of the original's.
+        settings = self._settings | {"files": external | self._options._files, "optimized_model_path": None}
+        placed = {"_source": source, "_placement": self._program.provider()[1]}
+        return state | placed | {"_settings": settings, "_model_bytes": self._model_bytes and source}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state.items() if name not in ("_source", "_external")})
-        self._load(state["_source"], state.get("_external", self._options._files))
-        self._program = self._compile(self._placement)
+        vars(self).update({name: value for name, value in state.items() if name not in ("_source", "_placement")})
+        self._model, _ = load(state["_source"], self._settings)
+        self._program, _ = self._model.compile(self._device, state["_placement"])
 
     def __repr__(self) -> str:
         return f"<InferenceSession from {_names(self._inputs)} to {_names(self._outputs)} on {self.device}>"

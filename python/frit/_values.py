@@ -1,6 +1,7 @@
 """Tensors on any device, and what else a run accepts in their place."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _native
 from ._devices import device_name
-from ._errors import InvalidArgument
+from ._errors import InvalidArgument, lacking
 from ._model import Port
 from ._native import DeviceArray
 from ._types import ONNX, element_name, numpy_type, tensor_type
@@ -91,8 +92,7 @@ def _tensor(value: Any, port: Port) -> Array:
     array = dense(value)
     if array.dtype == object and port.element != "object":
         raise InvalidArgument(f"an array of {port.element} is needed, not one of strings or other objects")
-    # onnxruntime lets one element of any rank stand for a scalar.
-    return array.reshape(()) if port.shape == [] and array.size == 1 else array
+    return array
 
 
 def on_host(array: Array) -> NDArray[Any]:
@@ -144,6 +144,14 @@ class OrtValue:
         return cls._of(moved(dense(numpy_obj), device_name(device_type, device_id)))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> Self:
+        """The same memory, as elements of a type that NumPy lacks and that have the same size."""
+        array, dtype = dense(data), numpy_type(element_name(onnx_element_type))
+        if dtype.itemsize != array.itemsize or dtype.hasobject or array.dtype.hasobject:
+            raise InvalidArgument(f"elements of {array.dtype} can't be taken for ones of {dtype}")
+        return cls._of(array.view(dtype))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: DTypeLike | int, device_type: str = "cpu", device_id: int = 0
     ) -> Self:
@@ -193,6 +201,14 @@ class OrtValue:
         array = self._array
         return array.address() if isinstance(array, DeviceArray) else array.ctypes.data
 
+    def tensor_size_in_bytes(self) -> int:
+        """The memory that its elements take."""
+        return math.prod(self.shape()) * numpy_type(_element(self._array)).itemsize
+
+    def is_sparse_tensor(self) -> bool:
+        """Never, as Frit has no such values."""
+        return False
+
     def has_value(self) -> bool:
         """Whether it is anything but an empty optional."""
         return self._value is not None
@@ -204,6 +220,8 @@ class OrtValue:
     def is_tensor_sequence(self) -> bool:
         """Whether it is a sequence of tensors."""
         return isinstance(self._value, list)
+
+    as_sparse_tensor = ort_value_from_sparse_tensor = lacking("sparse tensors")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and isinstance(self._value, DeviceArray):

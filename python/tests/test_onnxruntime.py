@@ -18,6 +18,7 @@ from models import LAYER, layer, model, normal
 
 Script = Callable[[Any], Any]
 X = normal(5, 64)
+pytestmark = pytest.mark.filterwarnings("ignore:Frit ignores the configuration entry")
 
 
 def assert_same(ours: Any, theirs: Any) -> None:

@@ -2,39 +2,18 @@
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use frit_ir::error;
+use frit_ort_core::Error;
 use pyo3::prelude::*;
+
+use crate::errors::Raise;
 
 /// How often a call takes the GIL to run signal handlers. A busy interpreter keeps it waiting for 5 ms each time.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// `RunOptions.terminate`: while it is set, the runs that watch it fail.
-#[pyclass(frozen, module = "frit._native")]
-pub struct Flag(Arc<AtomicBool>);
-
-#[pymethods]
-impl Flag {
-    #[new]
-    fn new() -> Self {
-        Self(Arc::default())
-    }
-
-    fn get(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-
-    fn set(&self, value: bool) {
-        self.0.store(value, Ordering::Relaxed);
-    }
-}
-
 /// The call that a thread is in.
 struct Call {
-    stop: Option<Arc<AtomicBool>>,
     /// `None` once the thread is known not to be the one that handles signals.
     next_poll: Option<Instant>,
     /// What a signal handler has raised.
@@ -62,7 +41,7 @@ impl Call {
                 Err(raised) => self.raised = Some(raised),
             }
         }
-        self.raised.is_some() || self.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed))
+        self.raised.is_some()
     }
 }
 
@@ -82,14 +61,9 @@ pub fn collect_warnings() {
     let _ = tracing::subscriber::set_global_default(frit_cli::Warnings::to(keep));
 }
 
-/// Does `work` without the GIL. The outer error is Python's, such as `KeyboardInterrupt`.
-pub fn released<T: Send>(
-    py: Python<'_>,
-    stop: Option<&Flag>,
-    work: impl FnOnce() -> frit::Result<T> + Send,
-) -> PyResult<frit::Result<T>> {
-    let (stop, next_poll) = (stop.map(|flag| Arc::clone(&flag.0)), Some(Instant::now() + SIGNAL_INTERVAL));
-    CALL.set(Some(Call { stop, next_poll, raised: None, warnings: Vec::new() }));
+/// Does `work` without the GIL. The error is Python's, such as `KeyboardInterrupt`, or that of a panic.
+pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    CALL.set(Some(Call { next_poll: Some(Instant::now() + SIGNAL_INTERVAL), raised: None, warnings: Vec::new() }));
     // PyO3 would raise a panic as an exception that `except Exception` misses.
     let outcome = py.detach(|| {
         let is_interrupted = || with_call(Call::is_interrupted).unwrap_or(false);
@@ -101,8 +75,5 @@ pub fn released<T: Send>(
         }
         raised.map_or(Ok(()), Err)?;
     }
-    Ok(outcome.unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(error!(Internal, "Frit has a bug: {}", message.unwrap_or("it panicked")))
-    }))
+    outcome.map_err(|panic| Error::of_panic(&*panic)).raise()
 }

@@ -1,42 +1,34 @@
-//! Frit's errors as the exceptions of `frit._errors`.
+//! Errors as the exceptions of `frit._errors`.
 
-use frit::{Error, ErrorKind};
+use frit_ort_core::{Code, Error};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-/// The exception of the class with this name.
-pub fn exception(class: &str, error: &Error) -> PyErr {
+fn exception(Error { code, message }: Error) -> PyErr {
+    let class = match code {
+        Code::Fail => "Fail",
+        Code::InvalidArgument => "InvalidArgument",
+        Code::NoSuchFile => "NoSuchFile",
+        Code::InvalidProtobuf => "InvalidProtobuf",
+        Code::InvalidGraph => "InvalidGraph",
+        Code::NotImplemented => "Unsupported",
+        Code::EpFail => "EPFail",
+        Code::OutOfMemory => "OutOfMemory",
+    };
     let make = |py: Python<'_>| {
         let class = py.import("frit._errors")?.getattr(class)?.cast_into::<PyType>()?;
-        Ok(PyErr::from_type(class, error.to_string()))
+        Ok(PyErr::from_type(class, message))
     };
     Python::attach(make).unwrap_or_else(|failure: PyErr| failure)
 }
 
 /// Turns an error into an exception.
-pub trait Raise<T>: Sized {
-    /// An error of the kind [`ErrorKind::Invalid`] gets the class named `invalid`, which says what was malformed.
-    fn raise_blaming(self, invalid: &str) -> PyResult<T>;
-
-    /// Blames the caller's arguments for whatever is malformed.
-    fn raise(self) -> PyResult<T> {
-        self.raise_blaming("InvalidArgument")
-    }
+pub trait Raise<T> {
+    fn raise(self) -> PyResult<T>;
 }
 
-impl<T> Raise<T> for frit::Result<T> {
-    fn raise_blaming(self, invalid: &str) -> PyResult<T> {
-        self.map_err(|error| {
-            let class = match error.kind() {
-                ErrorKind::Io => "NoSuchFile",
-                ErrorKind::Invalid => invalid,
-                ErrorKind::Unsupported => "Unsupported",
-                ErrorKind::Input | ErrorKind::Shape => "InvalidArgument",
-                ErrorKind::Memory => "OutOfMemory",
-                ErrorKind::Device => "EPFail",
-                _ => "Fail",
-            };
-            exception(class, &error)
-        })
+impl<T, E: Into<Error>> Raise<T> for Result<T, E> {
+    fn raise(self) -> PyResult<T> {
+        self.map_err(|error| exception(error.into()))
     }
 }

@@ -165,7 +165,7 @@ impl DeviceArray {
         let dense = Dense::require(array)?;
         let view = dense.view().raise()?;
         let upload = || open(device.parse()?).and_then(|gpu| Ok(Self::own(&gpu, gpu.upload(view)?, None)));
-        released(array.py(), None, upload)?.raise()
+        released(array.py(), upload)?.raise()
     }
 
     #[staticmethod]
@@ -194,7 +194,7 @@ impl DeviceArray {
     }
 
     fn download<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        arrays::from_tensor(py, released(py, None, || self.settled()?.get().download())?.raise()?)
+        arrays::from_tensor(py, released(py, || self.settled()?.get().download())?.raise()?)
     }
 
     /// Overwrites its elements with those of a row-major array, or of a tensor on the same GPU.
@@ -207,7 +207,7 @@ impl DeviceArray {
                 device_buffer(self.target(from.bytes())?.get()).copy_from(from)?;
                 self.gpu.synchronize()
             };
-            return released(py, None, copy)?.raise();
+            return released(py, copy)?.raise();
         }
         let dense = Dense::require(source)?;
         let bytes = dense.view().raise()?.bytes();
@@ -215,7 +215,7 @@ impl DeviceArray {
             device_buffer(self.target(bytes.len())?.get()).write(0, bytes)?;
             self.gpu.synchronize()
         };
-        released(py, None, write)?.raise()
+        released(py, write)?.raise()
     }
 }
 
@@ -240,5 +240,5 @@ impl Drop for DeviceArray {
 /// The stream that a tensor's producer is to make wait for it.
 #[pyfunction]
 pub fn cuda_stream(py: Python<'_>, device: &str) -> PyResult<usize> {
-    released(py, None, || cuda::stream(&open(device.parse()?)?))?.raise()
+    released(py, || cuda::stream(&open(device.parse()?)?))?.raise()
 }

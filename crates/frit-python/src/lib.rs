@@ -1,6 +1,6 @@
 //! `frit._native`, the module under the Python package. `python/frit/_native.pyi` describes it.
 //!
-//! It moves values across the boundary, and leaves the interface of onnxruntime to the Python source.
+//! It moves values across the boundary, between the Python source and `frit-ort-core`.
 
 mod arrays;
 mod call;
@@ -11,6 +11,7 @@ mod fork;
 mod gpu;
 mod model;
 mod objects;
+mod options;
 mod program;
 mod text;
 
@@ -28,13 +29,10 @@ fn devices(py: Python<'_>) -> PyResult<Vec<(String, String)>> {
     Ok(devices.into_iter().map(|info| (info.device.to_string(), info.description)).collect())
 }
 
-/// Whether there is a CUDA device, and a compiler for its kernels. This opens neither.
+/// The providers that this machine can use. This opens no device.
 #[pyfunction]
-fn has_cuda() -> bool {
-    #[cfg(feature = "gpu")]
-    return frit_cuda::is_usable();
-    #[cfg(not(feature = "gpu"))]
-    false
+fn available_providers() -> &'static [&'static str] {
+    frit_ort_core::available_providers()
 }
 
 /// Runs the `frit` command, and gives its exit status. `interpreter` with `options` starts it again.
@@ -54,7 +52,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     #[cfg(feature = "gpu")]
     frit_cuda::set_python_path(module.py().import("sys")?.getattr("path")?.extract().unwrap_or_default());
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add_class::<call::Flag>()?;
+    module.add("ONNXRUNTIME_VERSION", frit_ort_core::VERSION)?;
+    module.add("BUILD_INFO", frit_ort_core::build_info())?;
+    module.add_class::<options::RunOptions>()?;
     module.add_class::<model::Model>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<text::LanguageModel>()?;
@@ -64,7 +64,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<gpu::DeviceArray>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(devices, module)?)?;
-    module.add_function(wrap_pyfunction!(has_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(available_providers, module)?)?;
+    module.add_function(wrap_pyfunction!(options::set_seed, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::from_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::to_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(gpu::cuda_stream, module)?)?;

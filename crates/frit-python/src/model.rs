@@ -1,29 +1,32 @@
 //! A model before it is compiled.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use frit::{Axis, Port, Profile};
+use frit::{Axis, Port};
+use frit_ort_core::{Code, Error, Loaded, Placement, Provider, SessionOptions, Source};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
 
 use crate::call::released;
 use crate::errors::Raise;
+use crate::options::Settings;
 use crate::program::Program;
 use crate::{arrays, fork};
 
 #[derive(IntoPyObject)]
-enum Length {
+pub enum Length {
     Fixed(usize),
     Named(String),
 }
 
 /// A port's name, the name of its element type, its axes, whether it is a sequence, whether it is optional, and
 /// the name of the type of a map's keys.
-type Described = (String, Option<&'static str>, Option<Vec<Option<Length>>>, bool, bool, Option<&'static str>);
+pub type Described = (String, Option<&'static str>, Option<Vec<Option<Length>>>, bool, bool, Option<&'static str>);
 
-fn describe(ports: &[Port]) -> PyResult<Vec<Described>> {
+pub fn describe(ports: &[Port]) -> PyResult<Vec<Described>> {
     let length = |axis| match axis {
         Axis::Fixed(length) => Some(Length::Fixed(length)),
         Axis::Named(name) => Some(Length::Named(name)),
@@ -38,18 +41,13 @@ fn describe(ports: &[Port]) -> PyResult<Vec<Described>> {
     ports.iter().map(describe).collect()
 }
 
-/// A number of bytes, or a text such as `2GiB`.
-#[derive(FromPyObject)]
-enum Size {
-    Bytes(usize),
-    Text(String),
-}
+/// A provider's options.
+type Options = BTreeMap<String, String>;
 
 #[pyclass(frozen, module = "frit._native")]
 pub struct Model {
-    model: frit::Model,
-    /// The profile that comes with it.
-    profile: Profile,
+    loaded: Loaded,
+    options: SessionOptions,
 }
 
 #[pymethods]
@@ -57,25 +55,30 @@ impl Model {
     /// The file or folder that a `MODEL` argument of the command line names, downloaded if it is on the hub.
     #[staticmethod]
     fn locate(py: Python<'_>, name: PathBuf) -> PyResult<PathBuf> {
-        released(py, None, || frit_tools::locate(&name))?.raise()
+        released(py, || frit_tools::locate(&name))?.raise()
     }
 
     #[staticmethod]
-    fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+    fn open(py: Python<'_>, path: PathBuf, settings: Settings<'_>) -> PyResult<Self> {
         use frit_tools::runner::{open_model, own_profile};
-        let open = || Ok(Self { model: open_model(&path)?, profile: own_profile(&path)? });
-        released(py, None, open)?.raise_blaming("InvalidProtobuf")
+        let options = settings.into_options()?;
+        let folder = || Ok(Loaded::built(open_model(&path)?, own_profile(&path)?));
+        let open = || match path.is_dir() {
+            true => folder().map_err(|error| Error::blaming(&error, Code::InvalidProtobuf)),
+            false => Loaded::new(Source::Path(&path), &options),
+        };
+        Ok(Self { loaded: released(py, open)?.raise()?, options })
     }
 
     #[staticmethod]
-    fn from_bytes(py: Python<'_>, model: PyBackedBytes, external: HashMap<String, PyBackedBytes>) -> PyResult<Self> {
-        let model = released(py, None, || frit::Model::from_parts(model, external))?;
-        Ok(Self { model: model.raise_blaming("InvalidProtobuf")?, profile: Profile::default() })
+    fn from_bytes(py: Python<'_>, model: PyBackedBytes, settings: Settings<'_>) -> PyResult<Self> {
+        let options = settings.into_options()?;
+        Ok(Self { loaded: released(py, || Loaded::new(Source::Bytes(Arc::new(model)), &options))?.raise()?, options })
     }
 
     /// The contents of its ONNX file and of its external data, as they were when it was loaded.
     fn files<'py>(&self, py: Python<'py>) -> PyResult<Option<(Bound<'py, PyBytes>, Bound<'py, PyDict>)>> {
-        let Some((model, parts)) = self.model.to_parts() else { return Ok(None) };
+        let Some((model, parts)) = self.loaded.model().to_parts() else { return Ok(None) };
         // `PyBytes::new` panics where memory runs out.
         let copy = |from: &[u8]| {
             PyBytes::new_with(py, from.len(), |to| {
@@ -91,20 +94,16 @@ impl Model {
     }
 
     fn inputs(&self) -> PyResult<Vec<Described>> {
-        describe(self.model.inputs())
+        describe(self.loaded.model().inputs())
     }
 
     fn overridable_inputs(&self) -> PyResult<Vec<Described>> {
-        describe(self.model.overridable_inputs())
-    }
-
-    fn outputs(&self) -> PyResult<Vec<Described>> {
-        describe(self.model.outputs())
+        describe(self.loaded.model().overridable_inputs())
     }
 
     /// The fields of `ModelMetadata`.
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (metadata, fields) = (self.model.metadata().cloned().unwrap_or_default(), PyDict::new(py));
+        let (metadata, fields) = (self.loaded.model().metadata().cloned().unwrap_or_default(), PyDict::new(py));
         fields.set_item("producer_name", metadata.producer_name)?;
         fields.set_item("graph_name", metadata.graph_name)?;
         fields.set_item("graph_description", metadata.graph_description)?;
@@ -115,26 +114,20 @@ impl Model {
         Ok(fields)
     }
 
-    /// A setting that is `None` is left to the model's own profile.
-    fn compile(
-        &self,
-        py: Python<'_>,
-        device: &str,
-        precision: Option<&str>,
-        threads: Option<usize>,
-        fusion: bool,
-        memory_limit: Option<Size>,
-    ) -> PyResult<Program> {
-        let (device, mut profile) = (device.parse().raise()?, self.profile.clone());
-        profile.precision = precision.map_or(Ok(profile.precision), str::parse).raise()?;
-        profile.threads = threads.or(profile.threads);
-        profile.fusion &= fusion;
-        profile.memory_limit = match memory_limit {
-            Some(Size::Bytes(bytes)) => Some(bytes),
-            Some(Size::Text(text)) => Some(frit_ir::parse_size(&text).raise()?),
-            None => profile.memory_limit,
-        };
-        fork::claim(device).raise()?;
-        released(py, None, || self.model.compile(device, profile))?.raise_blaming("InvalidGraph").map(Program::new)
+    /// The program for one device, and the warnings about it.
+    fn compile(&self, py: Python<'_>, device: &str, options: Options) -> PyResult<(Program, Vec<String>)> {
+        let (placement, mut warnings) = (Placement { device: device.parse().raise()?, options }, Vec::new());
+        fork::claim(placement.device).raise()?;
+        let compile = || self.loaded.compile(placement, &self.options, &mut |warning| warnings.push(warning));
+        Ok((Program::new(released(py, compile)?.raise()?), warnings))
+    }
+
+    /// The same for the first provider whose device opens.
+    fn compile_on_first(&self, py: Python<'_>, providers: Vec<(String, Options)>) -> PyResult<(Program, Vec<String>)> {
+        let providers: Vec<_> = providers.into_iter().map(|(name, options)| Provider { name, options }).collect();
+        let mut warnings = Vec::new();
+        let compile =
+            || self.loaded.compile_on_first(&providers, &self.options, fork::claim, &mut |text| warnings.push(text));
+        Ok((Program::new(released(py, compile)?.raise()?), warnings))
     }
 }

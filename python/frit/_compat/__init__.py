@@ -1,0 +1,1 @@
+"""What the stand-in for the onnxruntime package needs beyond `frit`'s own names."""

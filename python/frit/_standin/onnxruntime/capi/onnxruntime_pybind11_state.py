@@ -1,0 +1,5 @@
+"""In onnxruntime, its native module."""
+
+from frit._compat import names as _names
+
+globals().update(_names.NATIVE_MODULE)

@@ -1,0 +1,1 @@
+"""Programs in three languages, written for ONNX Runtime, on Frit's libonnxruntime."""

@@ -1,0 +1,1 @@
+"""Third-party packages, unchanged, on onnxruntime and on Frit in its place."""
