@@ -2,9 +2,10 @@
 
 usage: python -m scripts.generators.zoo OUT [NAME ...]
 
-test_data_set_0 of each case is the benchmark shape; the later sets try other shapes.
+A NAME such as timm.resnet18 gives that network with seeded weights. test_data_set_0 of each case is the benchmark shape; the later sets try other shapes.
 """
 
+import functools
 import shutil
 import sys
 from collections.abc import Callable
@@ -88,12 +89,15 @@ def resnet50(path: Path) -> list[Tensors]:
     return [{"image": normal(batch, 3, 224, 224)} for batch in (1, 3)]
 
 
-def mobilenet(path: Path) -> list[Tensors]:
-    """Depthwise convolutions, with seeded weights and batch statistics fitted to noise."""
+def seeded_network(path: Path, name: str) -> list[Tensors]:
+    """One of timm's, with seeded weights and batch statistics fitted to noise."""
     import timm
 
     torch.manual_seed(0)
-    model = timm.create_model("mobilenetv3_large_100", bn_momentum=1.0)
+    model = timm.create_model(name)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
     model.train()(torch.from_numpy(normal(8, 3, 224, 224)))
     export(model, path, {"image": normal(2, 3, 224, 224)}, ["logits"], ({0: "batch"},))
     return [{"image": normal(batch, 3, 224, 224)} for batch in (1, 3)]
@@ -215,7 +219,7 @@ ZOO: dict[str, Builder] = {
     "minilm_int8": lambda path: minilm(path, "model_quantized.onnx"),
     "bert": bert,
     "resnet50": resnet50,
-    "mobilenet": mobilenet,
+    "mobilenet": lambda path: seeded_network(path, "mobilenetv3_large_100"),
     "vit": vit,
     "whisper_encoder": whisper_encoder,
     "detr": detr,
@@ -244,5 +248,6 @@ if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(f"{__doc__}\nnames: {' '.join(ZOO)}")
     for name in sys.argv[2:] or ZOO:
-        build(ZOO[name], Path(sys.argv[1]) / name)
+        builder = ZOO.get(name) or functools.partial(seeded_network, name=name.removeprefix("timm."))
+        build(builder, Path(sys.argv[1]) / name)
         print("built", name, flush=True)

@@ -33,7 +33,7 @@ fn open<T: Send>(
         options.profile.threads = threads.or(options.profile.threads);
         open(path, &options)
     };
-    released(py, None, load)?.raise()
+    released(py, load)?.raise()
 }
 
 #[pyclass(frozen, module = "frit._native")]
@@ -43,17 +43,17 @@ pub struct Tokenizer(frit_text::Tokenizer);
 impl Tokenizer {
     #[new]
     fn new(py: Python<'_>, model: PathBuf) -> PyResult<Self> {
-        released(py, None, || frit_text::Tokenizer::open(frit_tools::locate_text(&model, Wanted::Tokenizer)?))?
+        released(py, || frit_text::Tokenizer::open(frit_tools::locate_text(&model, Wanted::Tokenizer)?))?
             .raise()
             .map(Self)
     }
 
     fn encode(&self, py: Python<'_>, text: &str, is_raw: bool) -> PyResult<Vec<u32>> {
-        released(py, None, || if is_raw { self.0.encode_raw(text) } else { self.0.encode(text) })?.raise()
+        released(py, || if is_raw { self.0.encode_raw(text) } else { self.0.encode(text) })?.raise()
     }
 
     fn encode_chat(&self, py: Python<'_>, json: &str) -> PyResult<Vec<u32>> {
-        released(py, None, || self.0.encode_chat(&Chat::from_json(json)?))?.raise()
+        released(py, || self.0.encode_chat(&Chat::from_json(json)?))?.raise()
     }
 
     fn decode(&self, ids: Vec<u32>) -> String {
@@ -123,7 +123,7 @@ impl LanguageModel {
             (given.top_k.unwrap_or(options.top_k), given.seed, given.max_tokens);
         (options.stop, options.json_schema, options.log_probabilities) =
             (given.stop, given.json_schema, given.logprobs);
-        let request = released(py, None, || self.model.request(&prompt, &options))?.raise()?;
+        let request = released(py, || self.model.request(&prompt, &options))?.raise()?;
         let spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take();
         let mut engine = spare.unwrap_or_else(|| self.model.engine());
         let ticket = engine.submit(request).raise()?;
@@ -152,7 +152,7 @@ impl Stream {
             .as_mut()
             .filter(|(engine, _)| !engine.is_idle())
         {
-            if let Some((_, token)) = released(py, None, || engine.step().pop())? {
+            if let Some((_, token)) = released(py, || engine.step().pop())? {
                 let token = token.raise()?;
                 return Ok(Some((
                     token.id,
@@ -217,7 +217,7 @@ impl TextEncoder {
         dimensions: Option<usize>,
     ) -> PyResult<Bound<'py, PyArray2<f32>>> {
         let options = self.options(prompt_name, truncates, dimensions)?;
-        let rows = released(py, None, || self.0.embed(&texts, &options))?.raise()?;
+        let rows = released(py, || self.0.embed(&texts, &options))?.raise()?;
         PyArray1::from_vec(py, rows.concat()).reshape([rows.len(), rows.first().map_or(0, Vec::len)])
     }
 
@@ -232,6 +232,6 @@ impl TextEncoder {
             self.0.pair(query, document, &options).map_err(|error| error.context(format_args!("document {at}")))
         };
         let score = || self.0.run(&pairs.iter().enumerate().map(pair).collect::<frit::Result<Vec<_>>>()?);
-        Ok(PyArray1::from_vec(py, released(py, None, score)?.raise()?.concat()))
+        Ok(PyArray1::from_vec(py, released(py, score)?.raise()?.concat()))
     }
 }
