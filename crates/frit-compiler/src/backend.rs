@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use frit_ir::{DType, Expr, Limits, Linear, Op, Result, Sizes, Tensor, TensorType, bail};
+use frit_ir::{DType, Dim, Expr, Limits, Linear, Op, Result, Sizes, Tensor, TensorType, bail};
 
 use crate::{Precision, Program, Report, Step, View};
 
@@ -34,8 +34,19 @@ pub trait Target {
         false
     }
 
-    /// Whether it has a kernel for [`Op::Int8MatMul`].
+    /// Whether depthwise filters and a group normalization's input are best read as they lie with their channels last.
+    fn favors_channels_last(&self) -> bool {
+        false
+    }
+
+    /// Whether it has kernels for [`Op::Int8MatMul`] and [`Op::Int8Conv`].
     fn multiplies_bytes(&self) -> bool {
+        false
+    }
+
+    /// Whether a convolution by constant filters of this shape, or a maximum pool of so many channels, is faster on bytes
+    /// than in `f32`.
+    fn slides_over_bytes(&self, _op: &Op, _shape: &[Dim]) -> bool {
         false
     }
 

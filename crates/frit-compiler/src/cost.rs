@@ -31,7 +31,7 @@ impl Step {
             (Op::Layers(layers), [x, rest @ ..]) => {
                 2.0 * from_end(x, 1) * Layer::with_inputs(layers, rest).map(|(_, w, _)| count(w)).sum::<f64>()
             }
-            (Op::Conv { .. }, [_, w]) => 2.0 * written * volume(&w.shape[1..], sizes),
+            (Op::Conv { .. } | Op::Int8Conv { .. }, [_, w, ..]) => 2.0 * written * volume(&w.shape[1..], sizes),
             (Op::ConvTranspose { .. }, [x, w]) => 2.0 * count(x) * volume(&w.shape[1..], sizes),
             (Op::Attention { .. }, [q, k, v, ..]) => {
                 let rows = volume(&self.outputs[0].shape[..q.rank() - 1], sizes);

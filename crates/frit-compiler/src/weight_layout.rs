@@ -1,33 +1,39 @@
-//! The weight layout pass: stores a matmul's weights with K contiguous, for a target that loads those fastest.
+//! The weight layout pass: stores weights with another axis contiguous, for a target that loads those fastest. That is K
+//! for a matmul, and the channels for a depthwise convolution.
 
 use frit_ir::{DType, Op, Result};
 use rustc_hash::FxHashMap;
 
-use crate::{Buffer, BufferId, Compilation, Home, Program, View};
+use crate::regroup::inverse;
+use crate::{Buffer, BufferId, Compilation, Home, Program, Step, Target, View};
+
+/// The order that a step wants the axes of its weights in, unless they have it.
+fn wanted_order(program: &Program, step: &Step, target: &dyn Target) -> Option<Vec<usize>> {
+    let weights = step.inputs.get(1).filter(|view| view.dtype == DType::F32 && view.is_dense() && view.rank() > 1)?;
+    let (mut order, last) = (Vec::from_iter(0..weights.rank()), weights.rank() - 1);
+    match step.op {
+        Op::MatMul if target.wants_contiguous_k(program.precision) => order.swap(last - 1, last),
+        Op::Conv { groups: 2.., .. } if target.favors_channels_last() && weights.shape[last] == 1 => {
+            order.rotate_left(1)
+        }
+        _ => return None,
+    }
+    (!weights.is_dense_along(order[last]) && weights.ty().count() == program.buffer(weights).count).then_some(order)
+}
 
 pub fn transpose_weights(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
-    if !c.target.wants_contiguous_k(program.precision) {
-        return Ok(());
-    }
     let mut readers = vec![0; program.buffers.len()];
     program.steps.iter().flat_map(|step| step.reads()).for_each(|view| readers[view.buffer.0] += 1);
-    let mut users = FxHashMap::<View, Vec<usize>>::default();
+    let mut users = FxHashMap::<(View, Vec<usize>), Vec<usize>>::default();
     for (position, step) in program.steps.iter().enumerate() {
-        if let (Op::MatMul, [_, right]) = (&step.op, &step.inputs[..])
-            && right.dtype == DType::F32
-            && right.is_dense()
-            && !right.is_dense_along(right.rank() - 2)
-            && right.ty().count() == program.buffer(right).count
-        {
-            users.entry(right.clone()).or_default().push(position);
+        if let Some(order) = wanted_order(program, step, c.target) {
+            users.entry((step.inputs[1].clone(), order)).or_default().push(position);
         }
     }
     let mut users: Vec<_> = users.into_iter().collect();
     users.sort_unstable_by_key(|(_, steps)| steps[0]);
-    for (view, steps) in users {
+    for ((view, axes), steps) in users {
         let Some(weight) = program.weight(&view) else { continue };
-        let mut axes: Vec<_> = (0..view.rank()).collect();
-        axes.swap(view.rank() - 2, view.rank() - 1);
         let home = Home::Weight(weight.then([Op::Reshape(view.shape.clone()), Op::Transpose(axes.clone())])?);
         let (transposed, mut buffer) = (Buffer { home, ..program.buffer(&view).clone() }, view.buffer);
         readers[buffer.0] -= steps.len();
@@ -38,7 +44,7 @@ pub fn transpose_weights(program: &mut Program, c: &Compilation<'_>) -> Result<(
             buffer = BufferId(program.buffers.len());
             program.buffers.push(transposed);
         }
-        let view = View::dense(buffer, &view.transpose(&axes).ty()).transpose(&axes);
+        let view = View::dense(buffer, &view.transpose(&axes).ty()).transpose(&inverse(&axes));
         steps.into_iter().for_each(|step| program.steps[step].inputs[1] = view.clone());
     }
     Ok(())

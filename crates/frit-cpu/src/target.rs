@@ -6,7 +6,7 @@ use frit_simd::Epilogue;
 use frit_simd::conv::THIN;
 
 use crate::Cpu;
-use crate::ops::{linear, sparse};
+use crate::ops::{int8_conv, linear, sparse};
 
 impl Target for Cpu {
     fn widens(&self, _: DType) -> bool {
@@ -19,6 +19,10 @@ impl Target for Cpu {
 
     fn multiplies_bytes(&self) -> bool {
         true
+    }
+
+    fn slides_over_bytes(&self, op: &Op, shape: &[Dim]) -> bool {
+        int8_conv::pays(self.machine.isa, op, shape)
     }
 
     fn has_kernel(&self, op: &Op, dtype: DType) -> bool {
@@ -36,7 +40,7 @@ impl Target for Cpu {
     fn takes_epilogue(&self, op: &Op, dtype: DType, result: DType) -> bool {
         match op {
             Op::MatMul => dtype == DType::F32,
-            Op::Int8MatMul | Op::Linear(_) => true,
+            Op::Int8MatMul | Op::Int8Conv { .. } | Op::Linear(_) => true,
 
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => dtype == DType::F32 && result == DType::F32,
 
@@ -59,6 +63,8 @@ impl Target for Cpu {
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
             Op::Attention { .. } => position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
 
+            Op::Int8Conv { .. } if position > 0 => view.is_dense(),
+            Op::Int8Conv { .. } | Op::Pool { .. } if view.dtype.size() == 1 => view.has_dense_rows(),
             // A convolution or a pool makes its own, padded copy of an image with few channels.
             Op::Conv { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(THIN - 1)) => true,
             Op::Pool { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(4)) => true,
@@ -80,7 +86,7 @@ impl Target for Cpu {
             Op::MatMul | Op::Int8MatMul => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
             Op::Linear(_) | Op::Attention { .. } | Op::PagedAttention { .. } => view.has_dense_rows(),
 
-            Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => view.is_matrix(),
+            Op::Conv { .. } | Op::Int8Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => view.is_matrix(),
 
             Op::Map(_) | Op::Reduce { .. } | Op::Iota(_) | Op::CheckIndices(_) | Op::Pad { .. } => true,
             Op::Normalize { .. } | Op::Softmax { .. } | Op::Gather(_) | Op::Resample(_) => view.has_dense_rows(),

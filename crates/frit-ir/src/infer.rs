@@ -177,15 +177,8 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             shape.extend([a.shape[row].clone(), b.shape[row + 1].clone()]);
             a.with_shape(shape)
         }
-        (Op::Int8MatMul, [a, b, _, _, scale @ ..]) if scale.len() <= 1 => {
-            let bytes = [a, b].iter().all(|side| matches!(side.dtype, DType::U8 | DType::I8));
-            let kinds = inputs[2..].iter().zip([DType::I32, DType::I32, DType::F32]).all(|(x, dtype)| x.dtype == dtype);
-            ensure!(
-                bytes && kinds,
-                Invalid,
-                "a product of bytes takes two of them, two i32 zero points and an f32 scale"
-            );
-            let product = single(&Op::MatMul, &[&a.with_dtype(DType::I32), &b.with_dtype(DType::I32)], assume)?;
+        (Op::Int8MatMul, [a, _, _, _, scale @ ..]) if scale.len() <= 1 => {
+            let product = sums_of_bytes(&Op::MatMul, inputs, assume)?;
             for (parameter, even_axis) in inputs[2..].iter().zip([a.rank() - 1, a.rank() - 2, a.rank() - 2]) {
                 let wrong = format_args!("{parameter} is no zero point or scale for {product}");
                 ensure!(parameter.rank() == a.rank() && parameter.shape[even_axis] == 1, Invalid, "{wrong}");
@@ -194,6 +187,18 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
                 }
             }
             if scale.is_empty() { product } else { product.with_dtype(DType::F32) }
+        }
+        (Op::Int8Conv { window, groups }, [x, _, x_zero, _, scale @ ..]) if scale.len() <= 1 => {
+            let sums = sums_of_bytes(&Op::Conv { window: window.clone(), groups: *groups }, inputs, assume)?;
+            for parameter in &inputs[2..] {
+                let wrong = format_args!("{parameter} is no zero point or scale for {sums}");
+                ensure!(parameter.rank() == x.rank() && x_zero.count() == 1, Invalid, "{wrong}");
+                ensure!(parameter.shape[..x.rank() - 1].iter().all(|dim| *dim == 1), Invalid, "{wrong}");
+                if parameter.count() != 1 {
+                    assume.equal(&parameter.count(), &sums.shape[x.rank() - 1], wrong)?;
+                }
+            }
+            if scale.is_empty() { sums } else { sums.with_dtype(DType::F32) }
         }
         (Op::Linear(settings), _) => settings.result(inputs, assume)?,
         (Op::WritePages(transform), _) => transform.written(inputs, assume)?,
@@ -334,6 +339,14 @@ fn broadcast(operands: &[&TensorType], axes: usize, assume: &mut Assumptions) ->
         }
     }
     Ok(shape)
+}
+
+/// What `product` gives in `i32` for two tensors of bytes, which their zero points and perhaps a scale follow.
+fn sums_of_bytes(product: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<TensorType> {
+    let bytes = inputs[..2].iter().all(|side| matches!(side.dtype, DType::U8 | DType::I8));
+    let kinds = inputs[2..].iter().zip([DType::I32, DType::I32, DType::F32]).all(|(x, dtype)| x.dtype == dtype);
+    ensure!(bytes && kinds, Invalid, "a product of bytes takes two of them, two i32 zero points and an f32 scale");
+    single(product, &[&inputs[0].with_dtype(DType::I32), &inputs[1].with_dtype(DType::I32)], assume)
 }
 
 /// The axes in front of the operands' matrices.

@@ -158,6 +158,15 @@ pub enum Op {
         /// The number of separate convolutions that the channels are split into.
         groups: usize,
     },
+    /// `(x, w, x_zero, w_zero)` and perhaps a scale: [`Op::Conv`] of bytes, as [`Op::Int8MatMul`] is their matmul.
+    ///
+    /// The last three have the result's rank. `x_zero` is one number that `x` could hold, and the others are one or one for each channel.
+    Int8Conv {
+        /// How the taps lie on `x`.
+        window: Window,
+        /// The number of separate convolutions that the channels are split into.
+        groups: usize,
+    },
     /// `(x [batch, space.., in], w [in, taps.., out / groups])`: the transpose of [`Op::Conv`].
     ///
     /// Position `i` adds tap `t` to position `i * stride + t * dilation - before` of the result. Pads cut the result, and
@@ -505,6 +514,7 @@ impl Op {
             Self::Slice { start, len, .. } => vec![start, len],
             Self::Pad { pads, .. }
             | Self::Conv { window: Window { pads, .. }, .. }
+            | Self::Int8Conv { window: Window { pads, .. }, .. }
             | Self::ConvTranspose { window: Window { pads, .. }, .. }
             | Self::Pool { window: Window { pads, .. }, .. } => {
                 pads.iter_mut().flat_map(|(before, after)| [before, after]).collect()

@@ -73,6 +73,7 @@ impl Op {
             Self::PagedAttention { .. } => "paged_attention",
             Self::Dequantize(_) => "dequantize",
             Self::Conv { .. } => "conv",
+            Self::Int8Conv { .. } => "int8_conv",
             Self::ConvTranspose { .. } => "conv_transpose",
             Self::Pool { .. } => "pool",
             Self::Attention(_) => "attention",
@@ -123,7 +124,9 @@ impl Op {
             Self::Scatter { axis, combine } | Self::ScatterElements { axis, combine } => {
                 format!(" axis={axis}{}", flag(combine.is_some(), &combine.map(lower).unwrap_or_default()))
             }
-            Self::Conv { window, groups } | Self::ConvTranspose { window, groups } => {
+            Self::Conv { window, groups }
+            | Self::Int8Conv { window, groups }
+            | Self::ConvTranspose { window, groups } => {
                 format!("{window}{}", flag(*groups > 1, &format!("groups={groups}")))
             }
             Self::Pool { kind, taps, window } => format!(" {} taps={}{window}", lower(kind), List(taps)),

@@ -132,7 +132,14 @@ fn main() {
             let matrix = PackedInt8::new((isa, kernel), &weights, 0, &right, true, pool).expect("memory");
             let (a, b) = (Layout::dense(&[rows, depth]), Rhs::PackedInt8(Arc::new(matrix), vec![]));
             let a_zero = &Layout { strides: vec![0, 0], ..layout.clone() };
-            let spec = Int8Spec { kernel, signed: [false, true], a_zero, b_zero: per_column, scale: Some(per_column) };
+            let spec = Int8Spec {
+                im2col: None,
+                kernel,
+                signed: [false, true],
+                a_zero,
+                b_zero: per_column,
+                scale: Some(per_column),
+            };
             let operands = [&values, &zeros, &zeros, &scales, &out].map(Buffer::as_ptr).to_vec();
             (Gemm::int8(isa, &a, b, &layout, &spec, Epilogue::none(isa), threads), operands)
         };

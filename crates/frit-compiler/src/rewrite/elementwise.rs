@@ -12,6 +12,12 @@ pub enum Term {
     Number(f64),
 }
 
+impl Term {
+    pub fn is_constant(self, graph: &Graph) -> bool {
+        if let Self::Value(value) = self { graph.is_constant(value) } else { true }
+    }
+}
+
 /// A map of one instruction. If its function commutes, a number is on the right.
 #[derive(Clone, Copy, Debug)]
 pub enum Single {

@@ -68,6 +68,27 @@ fn absorb_padding(r: &mut Rewriter<'_>, x: Value, w: Value, window: &Window, gro
     r.emit(Op::Conv { window: Window { pads, ..window.clone() }, groups }, &[source, w]).map(Some)
 }
 
+/// A group normalization is spelled on `[batch, groups, ..]` with channels first. If its input lies with them last, it is
+/// done there, on `[batch, space.., groups, members]`.
+pub fn groups_in_place(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+    let (Op::Normalize { axes, epsilon, center }, &[x]) = (op, inputs) else { return Ok(None) };
+    let Some((Op::Reshape(shape), planar)) = r.as_view(x) else { return Ok(None) };
+    let Some((Op::Transpose(order), source)) = r.as_view(planar) else { return Ok(None) };
+    let (mut split, last) = (r.shape(source), order.len() - 1);
+    let is_turned = order.iter().copied().eq([0, last].into_iter().chain(1..last));
+    let is_by_group = shape.len() > 2 && axes.iter().copied().eq(2..shape.len()) && shape[0] == split[0];
+    let counts = split[last].as_usize().zip(shape.get(1).and_then(Dim::as_usize));
+    let Some((channels, groups @ 1..)) = counts.filter(|_| is_turned && is_by_group) else { return Ok(None) };
+    if !channels.is_multiple_of(groups) {
+        return Ok(None);
+    }
+    split.splice(last.., [groups.into(), (channels / groups).into()]);
+    let (split, axes) = (r.reshape(source, &split)?, (1..last).chain([last + 1]).collect());
+    let normalized = r.add(Op::Normalize { axes, epsilon: *epsilon, center: *center }, &[split])?.output();
+    let planar = r.transpose(normalized, &Vec::from_iter([0, last, last + 1].into_iter().chain(1..last)))?;
+    r.reshape(planar, &shape).map(Some)
+}
+
 pub fn sink_views(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     match op {
         Op::Map(_) => sink_below_map(r, op, inputs),

@@ -21,6 +21,7 @@ mod linear;
 mod matmuls;
 mod pools;
 mod qdq_weights;
+mod quantization;
 mod range;
 mod rewriter;
 mod sizes;
@@ -91,10 +92,9 @@ pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<
     if !c.target.multiplies_bytes() {
         return qdq_weights::keep_weight_only_quantized(&graph, c.options);
     }
-    if graph.nodes().any(|node| matches!(node.op, Op::Conv { .. })) {
-        graph = apply_rules(&graph, &[layout::flatten_convolutions], c)?;
-    }
-    int8_matmul::multiply_bytes(&graph, c.options, &c.planner)
+    graph = quantization::move_codes(&graph, c)?;
+    graph = int8_matmul::multiply_bytes(&graph, c)?;
+    quantization::fold_output_scales(&graph, c.options)
 }
 
 pub(crate) fn subpixel(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
@@ -107,14 +107,12 @@ pub(crate) fn slice_pushdown(graph: Graph, c: &Compilation<'_>) -> Result<Graph>
 }
 
 pub(crate) fn layout(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
-    let rules: &[Rule] = &[
-        attention::unmerge_heads,
-        pools::widen_codes,
-        layout::outer_products,
-        layout::flatten_matmuls,
-        layout::sink_views,
-    ];
-    apply_rules(&graph, rules, c)
+    let mut rules: Vec<Rule> =
+        vec![attention::unmerge_heads, layout::outer_products, layout::flatten_matmuls, layout::sink_views];
+    if c.target.favors_channels_last() {
+        rules.insert(0, layout::groups_in_place);
+    }
+    rebuild(&graph, &rules, c.options, |pass, node| pools::widen_codes(pass, node, c.target))
 }
 
 pub(crate) fn concat_sharing(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

@@ -1,10 +1,10 @@
 //! Rewrites of pools.
 
-use frit_ir::{DType, Expr, Graph, Node, Op, Reduction, Result, Value, Window};
+use frit_ir::{DType, Graph, Node, Op, Reduction, Result, Value, Window};
 
-use super::rewriter::{Rewriter, rebuild};
-use crate::Compilation;
+use super::rewriter::{Pass, rebuild};
 use crate::analysis::{FusionKind, Obstacle, Opportunity, Work};
+use crate::{Compilation, Target};
 
 /// The pointwise convolution whose result `pool` sums over windows that are fewer than its pixels.
 fn pooled_matmul<'a>(graph: &'a Graph, pool: &Node) -> Option<&'a Node> {
@@ -45,11 +45,13 @@ pub fn pool_first(graph: &Graph, c: &Compilation<'_>) -> Result<Graph> {
 }
 
 /// Takes the maximum of quantized codes in `f32`, which holds them exactly and which every device has a pool for.
-pub fn widen_codes(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
-    let (Op::Pool { kind: Reduction::Max, .. }, &[x]) = (op, inputs) else { return Ok(None) };
-    let narrow @ (DType::U8 | DType::I8) = r.graph.dtype(x) else { return Ok(None) };
-    let cast = |from, to| Expr::build(&[from], |e, args| Ok(e.cast(args[0], to))).map(Op::Map);
-    let wide = r.emit(cast(narrow, DType::F32)?, &[x])?;
-    let pooled = r.emit(op.clone(), &[wide])?;
-    r.emit(cast(DType::F32, narrow)?, &[pooled]).map(Some)
+pub fn widen_codes(pass: &mut Pass<'_>, node: &Node, target: &dyn Target) -> Result<Option<Value>> {
+    let (Op::Pool { kind: Reduction::Max, .. }, &[x]) = (&node.op, &node.inputs[..]) else { return Ok(None) };
+    let narrow = pass.old.dtype(x);
+    if !matches!(narrow, DType::U8 | DType::I8) || target.slides_over_bytes(&node.op, pass.old.shape(x)) {
+        return Ok(None);
+    }
+    let wide = pass.moved(x).and_then(|x| pass.cast(x, DType::F32))?;
+    let pooled = pass.emit(node.op.clone(), &[wide])?;
+    pass.cast(pooled, narrow).map(Some)
 }

@@ -100,6 +100,10 @@ impl Rewriter<'_> {
         if self.graph.shape(x) == shape { Ok(x) } else { self.emit(Op::Broadcast(shape.to_vec()), &[x]) }
     }
 
+    pub fn cast(&mut self, x: Value, to: DType) -> Result<Value> {
+        self.emit(Op::Map(Expr::build(&[self.graph.dtype(x)], |e, args| Ok(e.cast(args[0], to)))?), &[x])
+    }
+
     /// A function of two operands of one rank.
     pub fn binary(&mut self, function: Binary, a: Value, b: Value) -> Result<Value> {
         let expr =

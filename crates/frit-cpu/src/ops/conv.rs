@@ -13,7 +13,7 @@ use crate::weights::{Elements, Loader};
 use crate::{Machine, out_of_memory};
 
 /// The most spatial axes that the kernels take.
-const MAX_AXES: usize = 3;
+pub(super) const MAX_AXES: usize = 3;
 
 struct Filtering {
     window: Window,
@@ -49,7 +49,7 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
 }
 
 /// A window of `taps` at the step's sizes.
-fn slides(bound: &Bound<'_>, window: &Window, taps: &[usize]) -> Result<Vec<Slide>> {
+pub(super) fn slides(bound: &Bound<'_>, window: &Window, taps: &[usize]) -> Result<Vec<Slide>> {
     let slide = |(axis, &taps): (usize, &usize)| {
         let before = bound.sizes.value(&window.pads[axis].0)? as isize;
         Ok(Slide { taps, stride: window.strides[axis], dilation: window.dilations[axis], before })
@@ -179,9 +179,9 @@ mod tests {
 
     #[test]
     fn bytes_are_pooled_even_where_a_window_is_all_padding() {
-        for dtype in [DType::U8, DType::I8] {
+        for (dtype, channels) in [(DType::U8, 5), (DType::I8, 5), (DType::I8, 19)] {
             let mut model = Model::new();
-            let tensor = random(&mut model.rng, dtype, &[1, 5, 7, 6]);
+            let tensor = random(&mut model.rng, dtype, &[1, channels, 7, 6]);
             let codes = model.graph.input("codes", TensorType::of(&tensor)).unwrap();
             model.inputs.push(tensor);
             let pool = Op::Pool { kind: Reduction::Max, taps: vec![2, 3], window: window(2, 2, 1, 2, 1) };

@@ -155,6 +155,7 @@ impl Prepared for Product<PackedInt8> {
             a_zero: &parameters[0],
             b_zero: &parameters[1],
             scale: parameters.get(2),
+            im2col: None,
         };
         let a = with_batch_of(&bound.inputs[0], out);
         Ok(Box::new(Gemm::int8(machine.isa, &a, b, out, &spec, bound.epilogue()?, machine.threads())))

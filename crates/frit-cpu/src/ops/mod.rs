@@ -2,6 +2,7 @@
 
 mod attention;
 mod conv;
+pub mod int8_conv;
 pub mod linear;
 mod map;
 mod matmul;
@@ -101,6 +102,9 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::Int8MatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention(settings) => attention::prepare(step, settings),
 
+        Op::Int8Conv { .. } | Op::Pool { .. } if matches!(step.inputs[0].dtype, DType::U8 | DType::I8) => {
+            int8_conv::prepare(program, step, loader)?
+        }
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => conv::prepare(program, step, loader)?,
 
         op if step.outputs.first().is_some_and(|out| sparse::has_kernel(op, out.dtype)) => {

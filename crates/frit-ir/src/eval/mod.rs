@@ -264,6 +264,10 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
             let taps = windows::Taps::new(x, &w.shape()[1..w.rank() - 1], window, transposed, sizes)?;
             widened!(x, windows::convolve(x, w, &taps, *groups, out, clock))
         }
+        (Op::Int8Conv { window, groups }, [x, w, x_zero, w_zero, scale @ ..]) => {
+            let taps = windows::Taps::new(x, &w.shape()[1..w.rank() - 1], window, false, sizes)?;
+            windows::convolve_bytes([x, w, x_zero, w_zero], scale.first(), (&taps, *groups), out, clock)
+        }
         (Op::Pool { kind, taps, window }, [x]) => {
             let taps = windows::Taps::new(x, taps, window, false, sizes)?;
             widened!(x, windows::pool(*kind, x, &taps, out, clock))

@@ -2,7 +2,7 @@
 
 use super::walk::Clock;
 use super::wide::{Reader, Wide, Writer, add_scaled, scratch};
-use crate::{Reduction, Result, Sizes, Tensor, Window};
+use crate::{DType, Reduction, Result, Sizes, Tensor, Window};
 
 /// One spatial axis of a window. Positions are `i128`, in which no product of two sizes overflows.
 struct Axis {
@@ -125,6 +125,29 @@ pub(super) fn convolve<W: Wide>(
         writer.set_all(pixel * outputs, &sums);
         clock.tick(filters.len())?;
     }
+    Ok(())
+}
+
+pub(super) fn convolve_bytes(
+    [x, w, x_zero, w_zero]: [&Tensor; 4],
+    scale: Option<&Tensor>,
+    (taps, groups): (&Taps, usize),
+    out: &mut Tensor,
+    clock: &mut Clock,
+) -> Result<()> {
+    let (limits, shape) = (clock.limits, out.shape().to_vec());
+    let centered = |bytes: &Tensor, zeros: &Tensor| {
+        let difference = |at| bytes.get(at).to_i128() - zeros.get(at / (bytes.count() / zeros.count())).to_i128();
+        Tensor::from_fn(DType::I32, bytes.shape(), limits, |at| Ok((difference(at) as i32).into()))
+    };
+    let mut sums = Tensor::from_fn(DType::I32, &shape, limits, |_| Ok(0.into()))?;
+    convolve::<i128>(&centered(x, x_zero)?, &centered(w, w_zero)?, taps, groups, &mut sums, clock)?;
+    *out = match scale {
+        Some(scale) => Tensor::from_fn(DType::F32, &shape, limits, |at| {
+            Ok((sums.get(at).to_i128() as f32 * scale.get(at % scale.count()).to_f64() as f32).into())
+        })?,
+        None => sums,
+    };
     Ok(())
 }
 

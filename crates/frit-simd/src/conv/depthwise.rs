@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use frit_ir::DType;
+
 use super::geometry::{Axis, Geometry};
-use super::{Job, Method, Run};
+use super::{Bytes, Job, Method, Output, Run, lay_out};
 use crate::axes::{Split, divide, pieces, runs};
 use crate::cache::LINE_WORDS;
 use crate::gemm::blocking::threads_keep_rows;
+use crate::math::centered;
 use crate::simd::prefetch_to_write;
 use crate::{Isa, Simd, with_token};
 
@@ -30,11 +33,15 @@ pub(super) struct Depthwise {
 }
 
 impl Depthwise {
+    /// Given the taps, the stride and the dilation along a line.
+    pub fn has_loop(isa: Isa, channels: usize, line: [usize; 3]) -> bool {
+        matches!(line.into(), (3 | 5, 2, 1) | (2.., 1, 1)) && channels >= isa.lanes()
+    }
+
     /// Nothing if the window is not one of those that have a loop here.
     pub fn new(isa: Isa, geometry: Geometry, threads: usize) -> Option<Self> {
         let x = &geometry.axes[2];
-        let has_loop = matches!((x.taps, x.step, x.dilation), (3 | 5, 2, 1) | (2.., 1, 1));
-        if !has_loop || geometry.transposed || geometry.channels < isa.lanes() {
+        if !Self::has_loop(isa, geometry.channels, [x.taps, x.step, x.dilation]) || geometry.transposed {
             return None;
         }
         let line_spans = x.output.div_ceil(SPAN);
@@ -51,17 +58,23 @@ impl Depthwise {
         Some(Self { isa, geometry, line_spans, spans, pieces })
     }
 
+    /// Where the rows of a window are in scratch memory, and the sums that wait for an epilogue that gives bytes.
+    fn scratch(&self) -> ([usize; 2], usize) {
+        let Geometry { axes: [z, y, _], channels, .. } = self.geometry;
+        lay_out([z.taps * y.taps * size_of::<Row>(), (TAIL_VALUES + SPAN * channels) * size_of::<f32>()])
+    }
+
     /// # Safety
-    /// As for [`Method::run`].
-    unsafe fn run_with<S: Simd>(&self, s: S, job: &Job<'_>) {
+    /// As for [`Method::run`], with an input of such elements.
+    unsafe fn run_with<S: Simd, E: Elements>(&self, s: S, elements: E, job: &Job<'_>) {
         let Geometry { axes: [z, y, x], batch_pitch, channels, .. } = &self.geometry;
         let compute = match (x.taps, x.step) {
-            (3, 1) => sum_span::<S, 3, 1>,
-            (3, _) => sum_span::<S, 3, 2>,
-            (5, 1) => sum_span::<S, 5, 1>,
-            (5, _) => sum_span::<S, 5, 2>,
-            (7, _) => sum_span::<S, 7, 1>,
-            _ => sum_wide_span::<S>,
+            (3, 1) => sum_span::<S, E, 3, 1>,
+            (3, _) => sum_span::<S, E, 3, 2>,
+            (5, 1) => sum_span::<S, E, 5, 1>,
+            (5, _) => sum_span::<S, E, 5, 2>,
+            (7, _) => sum_span::<S, E, 7, 1>,
+            _ => sum_wide_span::<S, E>,
         };
         let (spans, piece) = divide(job.index, self.pieces);
         let edge = |piece: usize| {
@@ -69,14 +82,32 @@ impl Depthwise {
         };
         let channels = edge(piece)..edge(piece + 1);
 
+        let [rows, staged] = self.scratch().0.map(|offset| job.scratch.wrapping_add(offset));
+        let (rows, stages) = (rows.cast::<Row>(), job.output.epilogue.output_type() != DType::F32);
+        // Where the sums go, while those of the pixels from `first` on wait for the epilogue's tail.
+        let sums = |first: usize| match stages {
+            true => {
+                let start = staged.cast::<f32>().wrapping_sub(first * channels.len() + channels.start);
+                Output { start, pitch: channels.len() as isize, ..job.output }
+            }
+            false => job.output,
+        };
+        // SAFETY: it is called for pixels whose sums this task has just written.
+        let finish = |pixels: Range<usize>| unsafe {
+            match stages {
+                true => job.output.apply_tail_from(&sums(pixels.start), pixels, channels.clone()),
+                false => job.output.apply_tail(pixels, channels.clone()),
+            }
+        };
+
         let mut unfinished: Option<Range<usize>> = None;
         for (line, first, count) in runs(self.spans.range(spans), self.line_spans) {
             let (image, [plane, row]) = self.geometry.locate(line);
-            let start = job.input.wrapping_offset(image as isize * batch_pitch);
-            let (rows, mut row_count) = (job.scratch.cast::<Row>(), 0);
+            let start = job.input.cast::<u8>().wrapping_offset(image as isize * batch_pitch * E::SIZE);
+            let mut row_count = 0;
             for (z_tap, plane) in z.inside(plane) {
                 for (y_tap, row) in y.inside(row) {
-                    let inputs = start.wrapping_offset(plane * z.pitch + row * y.pitch);
+                    let inputs = start.wrapping_offset((plane * z.pitch + row * y.pitch) * E::SIZE);
                     let weights = job.filters.row((z_tap * y.taps + y_tap) * x.taps);
                     // SAFETY: scratch memory has room for all rows of a window.
                     unsafe { rows.add(row_count).write(Row { inputs, weights }) };
@@ -97,20 +128,15 @@ impl Depthwise {
                 let pending =
                     unfinished.take().map_or(span.run.first, |pending| pending.start)..span.run.first + pixels;
                 // SAFETY: the job has this geometry. The span leaves out the padding, and its pixels are this task's.
-                unsafe {
-                    compute(s, job, &span, channels.clone());
-                    if pending.len() * channels.len() >= TAIL_VALUES {
-                        job.output.apply_tail(pending, channels.clone());
-                    } else {
-                        unfinished = Some(pending);
-                    }
+                unsafe { compute(s, elements, &Job { output: sums(pending.start), ..*job }, &span, channels.clone()) };
+                if pending.len() * channels.len() >= TAIL_VALUES {
+                    finish(pending);
+                } else {
+                    unfinished = Some(pending);
                 }
             }
         }
-        if let Some(pending) = unfinished {
-            // SAFETY: this task has just written these pixels and channels.
-            unsafe { job.output.apply_tail(pending, channels) };
-        }
+        unfinished.into_iter().for_each(finish);
     }
 }
 
@@ -120,7 +146,7 @@ impl Method for Depthwise {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.geometry.axes[0].taps * self.geometry.axes[1].taps * size_of::<Row>()
+        self.scratch().1
     }
 
     fn describe(&self) -> String {
@@ -129,13 +155,68 @@ impl Method for Depthwise {
 
     unsafe fn run(&self, job: &Job<'_>) {
         // SAFETY: the job's input, filters and output have the geometry that this was built from.
-        with_token!(self.isa, |s| unsafe { self.run_with(s, job) });
+        with_token!(self.isa, |s| unsafe {
+            match job.bytes {
+                Some(bytes) => self.run_with(s, bytes, job),
+                None => self.run_with(s, Floats, job),
+            }
+        });
+    }
+}
+
+/// What an input holds.
+trait Elements: Copy {
+    const SIZE: isize;
+
+    /// # Safety
+    /// A vector's elements must be readable.
+    unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32;
+
+    /// The results for the sums of the vector that starts at `channel`.
+    ///
+    /// # Safety
+    /// The output must have those channels.
+    #[inline(always)]
+    unsafe fn scale<S: Simd>(self, _: S, _sums: &mut [S::F32; SPAN], _channel: usize) {}
+}
+
+#[derive(Clone, Copy)]
+struct Floats;
+
+impl Elements for Floats {
+    const SIZE: isize = 4;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32 {
+        // SAFETY: a vector of `f32` is readable.
+        unsafe { s.load(from.cast()) }
+    }
+}
+
+impl Elements for Bytes {
+    const SIZE: isize = 1;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32 {
+        // SAFETY: a vector's bytes are readable.
+        centered(s, unsafe { s.load_u8(from, S::LANES) }, self.zero as f32, self.codes.are_signed)
+    }
+
+    #[inline(always)]
+    unsafe fn scale<S: Simd>(self, s: S, sums: &mut [S::F32; SPAN], channel: usize) {
+        // SAFETY: there is one scale, or one for each channel.
+        let scales = unsafe {
+            if self.codes.scale_stride == 0 { s.splat(*self.scales) } else { s.load(self.scales.add(channel)) }
+        };
+        for sum in sums {
+            *sum = s.mul(*sum, scales);
+        }
     }
 }
 
 /// An input line that a window covers, and the weights of the first tap along it.
 struct Row {
-    inputs: *const f32,
+    inputs: *const u8,
     weights: *const f32,
 }
 
@@ -182,14 +263,14 @@ macro_rules! for_each_constant {
 /// The row's pixels that are inside must be readable, and so must the weights, which are `tap_pitch` apart.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
-unsafe fn add_taps<S: Simd, const TAPS: usize, const STEP: usize>(
-    s: S,
+unsafe fn add_taps<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
+    (s, elements): (S, E),
     sums: &mut [S::F32; SPAN],
-    (inputs, columns): (*const f32, Columns),
+    (inputs, columns): (*const u8, Columns),
     (weights, tap_pitch): (*const f32, usize),
 ) {
     const { assert!((SPAN - 1) * STEP + TAPS <= 17) };
-    let (line, mut factors) = (inputs.wrapping_offset(columns.offset), [s.zero(); TAPS]);
+    let (line, mut factors) = (inputs.wrapping_offset(columns.offset.wrapping_mul(E::SIZE)), [s.zero(); TAPS]);
     // SAFETY: only these weights, and taps inside the input, are read.
     unsafe {
         for tap in 0..TAPS {
@@ -197,7 +278,7 @@ unsafe fn add_taps<S: Simd, const TAPS: usize, const STEP: usize>(
         }
         for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
             if const { (SPAN - 1) * STEP + TAPS > COLUMN } && columns.inside & (1 << COLUMN) != 0 {
-                let value = s.load(line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize)));
+                let value = elements.load(s, line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize * E::SIZE)));
                 for pixel in 0..SPAN {
                     let tap = COLUMN.wrapping_sub(pixel * STEP);
                     if tap < TAPS {
@@ -215,7 +296,7 @@ unsafe fn add_taps<S: Simd, const TAPS: usize, const STEP: usize>(
 /// As for [`Method::run`]. There must be at least a vector of channels.
 #[inline(always)]
 unsafe fn for_each_vector<S: Simd>(
-    s: S,
+    (s, elements): (S, impl Elements),
     job: &Job<'_>,
     run: Run,
     channels: Range<usize>,
@@ -236,7 +317,10 @@ unsafe fn for_each_vector<S: Simd>(
                 }
                 add(&mut sums, channel);
                 // SAFETY: the outputs are writable.
-                unsafe { output.finish(s, run, channel, S::LANES, sums) };
+                unsafe {
+                    elements.scale(s, &mut sums, channel);
+                    output.finish(s, run, channel, S::LANES, sums);
+                }
             }
         },
     );
@@ -244,8 +328,9 @@ unsafe fn for_each_vector<S: Simd>(
 
 /// # Safety
 /// As for [`for_each_vector`], with filters that are `TAPS` wide.
-unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
+unsafe fn sum_span<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
     s: S,
+    elements: E,
     job: &Job<'_>,
     span: &Span<'_>,
     channels: Range<usize>,
@@ -254,15 +339,15 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
     // SAFETY: the rows and their weights have these channels.
     unsafe {
         for_each_vector(
-            s,
+            (s, elements),
             job,
             span.run,
             channels,
             #[inline(always)]
             move |sums, channel| {
                 for row in rows {
-                    let inputs = (row.inputs.wrapping_add(channel), columns);
-                    add_taps::<S, TAPS, STEP>(s, sums, inputs, (row.weights.add(channel), tap_pitch));
+                    let inputs = (row.inputs.wrapping_add(channel * E::SIZE as usize), columns);
+                    add_taps::<S, E, TAPS, STEP>((s, elements), sums, inputs, (row.weights.add(channel), tap_pitch));
                 }
             },
         );
@@ -273,14 +358,20 @@ unsafe fn sum_span<S: Simd, const TAPS: usize, const STEP: usize>(
 ///
 /// # Safety
 /// As for [`for_each_vector`].
-unsafe fn sum_wide_span<S: Simd>(s: S, job: &Job<'_>, span: &Span<'_>, channels: Range<usize>) {
+unsafe fn sum_wide_span<S: Simd, E: Elements>(
+    s: S,
+    elements: E,
+    job: &Job<'_>,
+    span: &Span<'_>,
+    channels: Range<usize>,
+) {
     let (span, tap_pitch) = (*span, job.filters.padded);
     let within = |tap: isize| tap.clamp(0, span.axis.taps as isize).unsigned_abs();
     let taps = within(1 - SPAN as isize - span.column)..within(span.axis.input as isize - span.column);
     // SAFETY: the rows and their weights have these channels and taps.
     unsafe {
         for_each_vector(
-            s,
+            (s, elements),
             job,
             span.run,
             channels,
@@ -292,8 +383,8 @@ unsafe fn sum_wide_span<S: Simd>(s: S, job: &Job<'_>, span: &Span<'_>, channels:
                         for _ in 0..(tap..taps.end).len() / $width {
                             let (columns, first) = (span.columns(tap), tap * tap_pitch + channel);
                             for row in span.rows {
-                                let inputs = (row.inputs.wrapping_add(channel), columns);
-                                add_taps::<S, $width, 1>(s, sums, inputs, (row.weights.add(first), tap_pitch));
+                                let inputs = (row.inputs.wrapping_add(channel * E::SIZE as usize), columns);
+                                add_taps::<S, E, $width, 1>((s, elements), sums, inputs, (row.weights.add(first), tap_pitch));
                             }
                             tap += $width;
                         }

@@ -1,4 +1,4 @@
-//! Convolutions, transposed convolutions and pools in `f32`, with channels last.
+//! Convolutions, transposed convolutions and pools, with channels last.
 //!
 //! [`Convolution`] picks one of four methods when sizes are bound. All of them read the same packed filters.
 //!
@@ -8,11 +8,15 @@
 //! | `depthwise` | one filter for each channel, at stride one, or with a common width at stride two |
 //! | `planar` | few channels, with neighboring pixels in a vector |
 //! | `indirect` | everything else, through a table of the pixels that each tap reads |
+//!
+//! Bytes have the depthwise method, [`Im2col`] for the int8 GEMM, and [`MaxOfBytes`].
 
 mod depthwise;
 mod filters;
 mod geometry;
+mod im2col;
 mod indirect;
+mod max_of_bytes;
 mod planar;
 mod staging;
 mod sums;
@@ -22,13 +26,16 @@ mod winograd;
 
 use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
-use frit_ir::{DType, Result, ensure};
+use frit_ir::{DType, Result, ensure, error};
 
 pub use filters::{Connections, FilterSource, Filters, PackedFilters};
 pub use geometry::Slide;
+pub use im2col::Im2col;
+pub use max_of_bytes::MaxOfBytes;
 
-use crate::epilogue::{Block, Epilogue};
+use crate::epilogue::{Block, Epilogue, Target};
 use crate::microkernel::Finish;
 use crate::microkernel::{MicroKernel, Operands};
 use crate::{Buffer, Fault, Isa, Kernel, Layout, Simd, Task, math};
@@ -76,6 +83,16 @@ pub struct Convolution {
     output_pitch: isize,
     /// Whether a weight that meets padding is sure to be finite. Nothing if each run must find out.
     finite_filters: Option<bool>,
+    codes: Option<Codes>,
+}
+
+/// What a convolution whose input is bytes must know of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Codes {
+    /// Whether they are `i8`, or else `u8`.
+    pub are_signed: bool,
+    /// The elements between the scales of neighboring channels: zero or one.
+    pub scale_stride: usize,
 }
 
 impl Convolution {
@@ -133,6 +150,42 @@ impl Convolution {
         })
     }
 
+    /// Whether [`Convolution::depthwise_of_bytes`] takes so many channels, and a window that moves so along its last axis.
+    pub fn has_depthwise_loop(isa: Isa, channels: usize, last: Slide) -> bool {
+        Depthwise::has_loop(isa, channels, [last.taps, last.stride, last.dilation])
+    }
+
+    /// A depthwise convolution of bytes, whose sums are exact in `f32` and are then scaled. The epilogue may give any type.
+    ///
+    /// The operands are the input, its zero point as an `i32`, the scales, those of the epilogue, and the output.
+    ///
+    /// # Errors
+    /// As for [`Convolution::new`], and when it has no [loop](Convolution::has_depthwise_loop) or the channels are apart.
+    pub fn depthwise_of_bytes(
+        isa: Isa,
+        (sliding, codes): (Sliding<'_>, Codes),
+        filters: Arc<PackedFilters>,
+        epilogue: Epilogue,
+        threads: usize,
+    ) -> Result<Self> {
+        let (geometry, filters) = (Geometry::new(sliding, false)?, Filters::Packed(filters));
+        let arrangement = filters.arrangement(isa);
+        assert!(arrangement.form == Form::Channels && arrangement.taps == geometry.taps());
+        assert_eq!([geometry.channels, geometry.output_channels], [arrangement.groups; 2]);
+        let method = Depthwise::new(isa, geometry, threads).filter(|_| geometry.channel_pitch == 1);
+        let method = Box::new(method.ok_or_else(|| error!(Unsupported, "bytes have no loop for this window"))?);
+        let (filters, output_pitch) = (Some((filters, arrangement)), geometry.output_pitch);
+        Ok(Self {
+            staging: None,
+            filters,
+            method,
+            epilogue,
+            output_pitch,
+            finite_filters: Some(true),
+            codes: Some(codes),
+        })
+    }
+
     /// A pool. The epilogue is over the output's shape.
     ///
     /// # Errors
@@ -160,7 +213,8 @@ impl Convolution {
         geometry: &Geometry,
     ) -> Result<Self> {
         ensure!(epilogue.output_type() == DType::F32, Unsupported, "a convolution or a pool writes only f32");
-        Ok(Self { staging, filters, method, epilogue, output_pitch: geometry.output_pitch, finite_filters: Some(true) })
+        let (output_pitch, finite_filters) = (geometry.output_pitch, Some(true));
+        Ok(Self { staging, filters, method, epilogue, output_pitch, finite_filters, codes: None })
     }
 
     /// The arrangement of the filters, if each run must pack them.
@@ -216,7 +270,8 @@ unsafe impl Kernel for Convolution {
     fn describe(&self) -> String {
         let staged = self.staging.as_ref().map_or("", Staging::describe);
         let packed = if self.packing().is_some() { ", filters packed on the fly" } else { "" };
-        format!("{}{staged}{packed}", self.method.describe())
+        let bytes = if self.codes.is_some() { ", on bytes" } else { "" };
+        format!("{}{staged}{packed}{bytes}", self.method.describe())
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
@@ -251,12 +306,16 @@ unsafe impl Kernel for Convolution {
             operands: epilogue_operands,
         };
         let input = if self.staging.is_some() { shared } else { operands[0] }.cast_const().cast();
+        let bytes = self.codes.map(|codes| {
+            // SAFETY: the second operand is then an `i32`.
+            Bytes { codes, zero: unsafe { operands[1].cast::<i32>().read() }, scales: operands[2].cast() }
+        });
         // SAFETY: where it was not known, the first phase has written it.
         let finite_filters = self.finite_filters.unwrap_or_else(|| unsafe { finite.cast::<bool>().read() });
         // SAFETY: the operands have the layouts that the kernel was built for, and the first phase has put the input and the filters where the method's
         // geometry expects them.
         unsafe {
-            self.method.run(&Job { phase, index, input, filters, finite_filters, output, scratch, shared: rest })
+            self.method.run(&Job { phase, index, input, bytes, filters, finite_filters, output, scratch, shared: rest })
         };
         Ok(())
     }
@@ -281,16 +340,27 @@ trait Method: Debug + Send + Sync {
 }
 
 /// A [`Task`] with its operands resolved.
+#[derive(Clone, Copy)]
 struct Job<'a> {
     phase: usize,
     index: usize,
     input: *const f32,
+    /// Nothing unless the input is really bytes.
+    bytes: Option<Bytes>,
     filters: Panels,
     /// Whether padding may be read as zeros. An infinite or NaN weight would make NaN of them.
     finite_filters: bool,
     output: Output<'a>,
     scratch: *mut u8,
     shared: *mut u8,
+}
+
+/// The zero point and the scales of one run.
+#[derive(Clone, Copy)]
+struct Bytes {
+    codes: Codes,
+    zero: i32,
+    scales: *const f32,
 }
 
 /// The output as a matrix with a row for each pixel, and its epilogue.
@@ -375,6 +445,18 @@ impl Output<'_> {
     unsafe fn apply_tail(&self, pixels: Range<usize>, channels: Range<usize>) {
         // SAFETY: the block lies in the output and is this task's, and the epilogue's operands have the output's shape.
         unsafe { self.epilogue.apply_tail(self.operands, self.block(pixels, channels)) }
+    }
+
+    /// The same from `staged`, which stands in for the output, to the output in its own type.
+    ///
+    /// # Safety
+    /// As for [`Output::finish`], for both.
+    unsafe fn apply_tail_from(&self, staged: &Self, pixels: Range<usize>, channels: Range<usize>) {
+        let offset = pixels.start as isize * self.pitch + channels.start as isize;
+        let start = self.start.cast::<u8>().wrapping_offset(offset * self.epilogue.output_type().size() as isize);
+        let target = Target { start, row_stride: self.pitch, column_stride: 1 };
+        // SAFETY: the block and the target are apart and this task's, and the epilogue's operands have the output's shape.
+        unsafe { self.epilogue.apply_tail_into(self.operands, staged.block(pixels, channels), target) }
     }
 
     /// Applies the whole epilogue to plain sums.

@@ -77,7 +77,7 @@ pub struct Gemm {
     grid: Grid,
     /// The length of a block of K.
     kc: usize,
-    /// Whether each block of A is copied, to make its rows contiguous `f32`.
+    /// Whether each block of A is copied, to make its rows contiguous.
     copies_a: bool,
     /// Whether each block of A is packed into the micro-kernel's words.
     packs_a: bool,
@@ -263,7 +263,7 @@ impl Gemm {
         let panel = if is_int8 { int8::panel_bytes(self.kernel, self.sizes.k) / 4 } else { self.kc * self.kernel.nr };
         [
             usize::from(self.packs_b || matches!(self.panels, Panels::Operand(_))) * panel,
-            usize::from(self.copies_a) * rows * self.a_copy_stride(1),
+            usize::from(self.copies_a) * rows * self.a_copy_stride(if is_int8 { 4 } else { 1 }),
             usize::from(self.packs_a) * rows * self.a_copy_stride(self.kernel.k_group),
             usize::from(self.stages_sums || is_int8) * rows * self.staged_columns(),
             usize::from(is_int8) * rows,
@@ -300,7 +300,8 @@ unsafe impl Kernel for Gemm {
             Panels::Operand(_) => "read in place".to_owned(),
         };
         let (mc, nc) = (self.grid.block_rows, (self.grid.group_panels * self.kernel.nr).min(self.sizes.n));
-        format!("{} GEMM, blocks of {mc}x{}x{nc}, B {b}", self.kernel, self.kc.min(self.sizes.k))
+        let a = if self.int8.is_some() && self.copies_a { ", A by im2col" } else { "" };
+        format!("{} GEMM, blocks of {mc}x{}x{nc}{a}, B {b}", self.kernel, self.kc.min(self.sizes.k))
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {

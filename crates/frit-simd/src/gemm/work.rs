@@ -29,7 +29,7 @@ pub(super) struct Work<'a> {
     c: *mut u8,
     pub epilogue_operands: &'a [*mut u8],
     pub panel_copy: *mut f32,
-    a_copy: *mut f32,
+    pub a_copy: *mut f32,
     pub a_words: *mut f32,
     pub staging: *mut f32,
     pub row_sums: *mut i32,

@@ -5,7 +5,8 @@
 
 use frit_ir::{Binary, DType, Expr, Instr, Reg, Result, Scalar, Unary, ensure};
 
-use super::idioms::{Idiom, Matcher};
+use super::codes::Tables;
+use super::idioms::{Idiom, Input, Matcher};
 use super::routines::{self, Lane};
 use super::{Action, CHUNK, MAX_REGISTERS, Program, REGISTER_FILE_BYTES, Repeated, Routine, Step};
 use crate::Isa;
@@ -33,25 +34,37 @@ struct Compiler<'a> {
     cost: usize,
 }
 
-pub(super) fn compile(isa: Isa, expr: &Expr) -> Result<Program> {
+/// With `tabulates`, a function from a byte to a byte becomes a table.
+pub(super) fn compile(isa: Isa, expr: &Expr, tabulates: bool) -> Result<Program> {
     let instrs = expr.instrs();
     let forms = vec![Forms::default(); instrs.len()];
     let mut compiler = Compiler { instrs, forms, steps: Vec::with_capacity(8), constants: Vec::new(), cost: 0 };
     let (matcher, mut plans) = (Matcher::new(instrs), vec![None; instrs.len()]);
+    let tables = tabulates.then(|| Tables::new(isa, instrs));
     // From the result up, so that what an idiom covers is never asked for.
     plans[expr.result().index()] = Some(None);
     for (at, &(instr, dtype)) in instrs.iter().enumerate().rev() {
         let Some(idiom) = &mut plans[at] else { continue };
-        *idiom = matcher.idiom(instr, dtype);
-        match *idiom {
-            Some(Idiom { inputs, .. }) => inputs.into_iter().for_each(|reg| plans[reg.index()] = Some(None)),
+        *idiom = tables.as_ref().and_then(|tables| tables.idiom(at)).or_else(|| matcher.idiom(instr, dtype));
+        match idiom.clone() {
+            Some(Idiom { inputs, .. }) => {
+                for input in inputs {
+                    if let Input::Wide(reg) | Input::Stored(reg) = input {
+                        plans[reg.index()] = Some(None);
+                    }
+                }
+            }
             None => instr.operands().for_each(|reg| plans[reg.index()] = Some(None)),
         }
     }
     for (at, (&(instr, dtype), plan)) in instrs.iter().zip(plans).enumerate() {
         compiler.forms[at] = match plan {
             Some(Some(Idiom { routine, inputs })) => {
-                let inputs = inputs.map(|reg| compiler.wide(reg));
+                let inputs = Vec::from_iter(inputs.into_iter().map(|input| match input {
+                    Input::Wide(reg) => compiler.wide(reg),
+                    Input::Stored(reg) => compiler.stored(reg),
+                    Input::Data(bytes) => compiler.data(&bytes),
+                }));
                 Forms { stored: Some(compiler.call(routine, &inputs, dtype.size())), wide: None }
             }
             Some(None) if instr.operands().next().is_some() => compiler.instruction(instr, dtype),
@@ -110,6 +123,14 @@ impl Compiler<'_> {
         repeated.0.chunks_exact_mut(size).take(CHUNK).for_each(|lane| value.write(lane));
         self.constants.push(repeated);
         self.emit(Action::Constant(self.constants.len() - 1), &[], size)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> usize {
+        let first = self.constants.len();
+        for piece in bytes.chunks(size_of::<Repeated>()) {
+            self.constants.push(Repeated(std::array::from_fn(|at| piece.get(at).copied().unwrap_or(0))));
+        }
+        self.emit(Action::Constant(first), &[], 1)
     }
 
     /// The step that gives `reg` in its own type.

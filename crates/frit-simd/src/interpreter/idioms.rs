@@ -3,13 +3,24 @@
 use frit_ir::{Binary, DType, Instr, Reg, Scalar, Unary};
 
 use super::Routine;
+use super::codes::{self, Grid};
 use super::routines;
 
 /// A routine that gives an instruction's result as it is stored, from values further up the expression.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Idiom {
     pub routine: Routine,
-    pub inputs: [Reg; 3],
+    pub inputs: Vec<Input>,
+}
+
+#[derive(Clone)]
+pub(super) enum Input {
+    /// A value in its lane type.
+    Wide(Reg),
+    /// A value in its own type.
+    Stored(Reg),
+    /// Settings or a table.
+    Data(Vec<u8>),
 }
 
 pub(super) struct Matcher<'a> {
@@ -36,19 +47,14 @@ impl<'a> Matcher<'a> {
 
     /// The idiom that ends with this instruction.
     pub fn idiom(&self, instr: Instr, dtype: DType) -> Option<Idiom> {
-        let idiom = |routine, inputs| Some(Idiom { routine, inputs });
+        if let Some(idiom) = self.on_codes(instr, dtype) {
+            return Some(idiom);
+        }
+        let idiom = |routine, inputs: [Reg; 3]| Some(Idiom { routine, inputs: inputs.map(Input::Wide).to_vec() });
         match (instr, dtype) {
             (Instr::Cast(level), DType::U8 | DType::I8) => {
                 let (x, scale, zero) = self.level(level)?;
                 idiom(routines::quantize(dtype, zero.is_some()), [x, scale, zero.unwrap_or(scale)])
-            }
-            (Instr::Cast(code), DType::F32) if matches!(self.instrs[code.index()].1, DType::U8 | DType::I8) => {
-                let Instr::Cast(level) = self.inner(code)? else { return None };
-                let (x, scale, zero) = self.level(level)?;
-                // The cast would drop a fraction.
-                zero.is_none_or(|zero| self.number(zero).is_some_and(|zero| zero.fract() == 0.0)).then_some(())?;
-                let routine = routines::quantize_in_f32(self.instrs[code.index()].1, zero.is_some());
-                idiom(routine, [x, scale, zero.unwrap_or(scale)])
             }
             (Instr::Select(test, scaled, x), DType::F32) => {
                 let (_, limit) = self.operands(test, Binary::Lt).find(|&(value, _)| value == x)?;
@@ -73,6 +79,44 @@ impl<'a> Matcher<'a> {
             }
             _ => None,
         }
+    }
+
+    /// An idiom of a statically quantized model, whose scales and zero points are numbers.
+    fn on_codes(&self, instr: Instr, dtype: DType) -> Option<Idiom> {
+        let data = |grids: &[Grid]| Input::Data(bytemuck::cast_slice(grids).to_vec());
+        if let Some((codes, grid)) = self.dequantized(instr) {
+            return Some(Idiom { routine: codes::DEQUANTIZE, inputs: vec![Input::Stored(codes), data(&[grid])] });
+        }
+        let Instr::Cast(level) = instr else { return None };
+        let (whole, zero) = self.with_number(level, Binary::Add).unwrap_or((level, 0.0));
+        let (Instr::Unary(Unary::Round, steps), DType::F32) = (self.inner(whole)?, self.instrs[whole.index()].1) else {
+            return None;
+        };
+        let (x, scale) = self.with_number(steps, Binary::Div).unwrap_or((steps, 1.0));
+        let grid = Grid::new(dtype, zero, scale)?;
+        let terms = self.operands(x, Binary::Add).next().and_then(|(a, b)| {
+            Some([self.dequantized(self.instrs[a.index()].0)?, self.dequantized(self.instrs[b.index()].0)?])
+        });
+        Some(match terms {
+            Some([(a, first), (b, second)]) => Idiom {
+                routine: codes::ADD,
+                inputs: vec![Input::Stored(a), Input::Stored(b), data(&[first, second, grid])],
+            },
+            None => Idiom { routine: codes::quantize(grid), inputs: vec![Input::Wide(x), data(&[grid])] },
+        })
+    }
+
+    /// The codes and their grid, if `instr` is `(f32(codes) - zero) * scale`.
+    fn dequantized(&self, instr: Instr) -> Option<(Reg, Grid)> {
+        let (steps, scale) = bounded(self.instrs, instr).filter(|_| matches!(instr, Instr::Binary(Binary::Mul, ..)))?;
+        let (wide, zero) = self.with_number(steps, Binary::Sub).unwrap_or((steps, 0.0));
+        let (Instr::Cast(codes), DType::F32) = self.instrs[wide.index()] else { return None };
+        Some((codes, Grid::new(self.instrs[codes.index()].1, zero, scale.to_f64())?))
+    }
+
+    /// The operand and the number, if `reg` is this function of them.
+    fn with_number(&self, reg: Reg, function: Binary) -> Option<(Reg, f64)> {
+        self.operands(reg, function).find_map(|(x, number)| Some((x, self.number(number)?)))
     }
 
     /// `x`, `scale` and any `zero`, if `reg` is `round(x / scale) + zero` in `f32`.

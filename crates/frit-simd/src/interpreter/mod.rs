@@ -3,6 +3,7 @@
 //! Each instruction is a short loop over a few hundred lanes, so its dispatch costs little and its result stays in the
 //! first-level cache. This gives most of what generated code would, with nothing to generate.
 
+mod codes;
 mod compile;
 mod idioms;
 mod routines;
@@ -51,7 +52,7 @@ type Routine = unsafe fn(&Call<'_>) -> Result<(), Fault>;
 enum Action {
     /// Makes the operand at this position readable by routines.
     Load(usize),
-    /// Names the constant at this position.
+    /// Names the constant at this position. A table goes on through the next ones.
     Constant(usize),
     Routine(Routine),
     /// Asks the reference interpreter about each lane, given the operands' type and the result's. For rare functions and types.
@@ -83,7 +84,7 @@ pub(crate) struct Program {
 
 impl Program {
     pub fn new(isa: Isa, expr: &Expr) -> Result<Self> {
-        compile::compile(isa, expr)
+        compile::compile(isa, expr, true)
     }
 
     /// Whether there are enough registers for `expr`, which is all that [`Program::new`] needs.
@@ -178,7 +179,7 @@ impl Program {
                     }
                     Action::Constant(at) => {
                         values[step.output].write(Plane {
-                            start: self.constants[at].0.as_ptr().cast_mut(),
+                            start: self.constants[at..].as_ptr().cast_mut().cast(),
                             row: 0,
                             column: 0,
                         });

@@ -242,22 +242,6 @@ pub(super) fn quantize(dtype: DType, has_zero: bool) -> Routine {
     }
 }
 
-/// [`quantize`] with a whole `zero`, and the result cast back to `f32`, as between a model's quantized layers.
-pub(super) fn quantize_in_f32(dtype: DType, has_zero: bool) -> Routine {
-    #[inline(always)]
-    fn code<S: Arithmetic>(s: S, x: S::F32, scale: S::F32, zero: S::F32, low: f32) -> S::F32 {
-        let level = s.add(s.round(s.div(x, scale)), zero);
-        // An integer is neither NaN nor a negative zero.
-        s.select(s.lt(s.zero(), s.abs(level)), math::clamp(s, level, low, low + 255.0), s.zero())
-    }
-    match (dtype, has_zero) {
-        (DType::U8, true) => vectors!(|s, x, scale, zero| code(s, x, scale, zero, 0.0)),
-        (DType::U8, false) => vectors!(|s, x, scale| code(s, x, scale, s.splat(-0.0), 0.0)),
-        (_, true) => vectors!(|s, x, scale, zero| code(s, x, scale, zero, -128.0)),
-        (_, false) => vectors!(|s, x, scale| code(s, x, scale, s.splat(-0.0), -128.0)),
-    }
-}
-
 /// A value held between two bounds that are not NaN.
 pub(super) const CLAMP: Routine = vectors!(|s, x, low, high| s.min(high, s.max(low, x)));
 

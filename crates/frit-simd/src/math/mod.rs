@@ -36,6 +36,13 @@ fn polynomial<S: Arithmetic, const N: usize>(s: S, x: S::F32, coefficients: [f32
     sum
 }
 
+/// Bytes less their whole `zero` point. Each is set into a float's mantissa, which costs no more than converting it.
+#[inline(always)]
+pub(crate) fn centered<S: crate::Simd>(s: S, bytes: S::I32, zero: f32, are_signed: bool) -> S::F32 {
+    let base = (1 << 23) as f32 + if are_signed { 128.0 } else { 0.0 };
+    s.sub(s.xor(s.with_bits(bytes), s.splat(base)), s.splat(base + zero))
+}
+
 /// `x` held within `low..=high`. NaN stays NaN.
 #[inline(always)]
 pub fn clamp<S: Arithmetic>(s: S, x: S::F32, low: f32, high: f32) -> S::F32 {

@@ -27,6 +27,20 @@ fn opaque(mut value: __m256) -> __m256 {
     value
 }
 
+/// A shuffle looks up sixteen entries, and gives zero where the top bit is set. Each row of sixteen takes a turn, in which the
+/// positions outside it are saturated to have that bit.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn translate(table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] {
+    let (mut positions, mut found) = (bytemuck::cast::<_, __m256i>(positions), _mm256_setzero_si256());
+    for &row in table.as_chunks::<16>().0 {
+        let own = _mm256_adds_epu8(positions, _mm256_set1_epi8(0x70));
+        found = _mm256_or_si256(found, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(row)), own));
+        positions = _mm256_sub_epi8(positions, _mm256_set1_epi8(16));
+    }
+    bytemuck::cast(found)
+}
+
 // SAFETY: only `detect` makes the token, and its vectors have `LANES` lanes.
 unsafe impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
@@ -56,6 +70,19 @@ unsafe impl Simd for Avx2 {
             self.with_bits(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
         fn load_f16(self, from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
         fn load_i8(self, from: *const i8) -> __m256 = self.to_f32(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())));
+        fn load_u8(self, from: *const u8, count: usize) -> __m256i = {
+            let mut bytes = 0i64;
+            from.copy_to_nonoverlapping((&raw mut bytes).cast(), count);
+            _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes))
+        };
+        // What is too low for an `i32`, and NaN, become the lowest one.
+        fn store_u8(self, to: *mut u8, value: __m256, codes: [u8; 2], count: usize) = {
+            let whole = self.to_i32(self.min(self.splat(256.0), value));
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256::<1>(whole));
+            let halves = _mm_adds_epi16(halves, _mm_set1_epi16(codes[0].into()));
+            let bytes = _mm_xor_si128(_mm_packus_epi16(halves, halves), _mm_set1_epi8(codes[1].cast_signed()));
+            to.copy_from_nonoverlapping(_mm_cvtsi128_si64(bytes).to_le_bytes().as_ptr(), count);
+        };
         fn store(self, to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
         // A masked store takes AMD's cores a dozen cycles or more.
         fn store_partial(self, to: *mut f32, value: __m256, count: usize) = {
@@ -86,6 +113,7 @@ unsafe impl Simd for Avx2 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn translate(self, table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] = translate(table, positions);
         fn in_turn(self, a: __m256) -> __m256 = opaque(a);
         fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);

@@ -56,6 +56,15 @@ unsafe impl Simd for Avx512 {
             self.with_bits(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
         fn load_f16(self, from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
         fn load_i8(self, from: *const i8) -> __m512 = self.to_f32(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())));
+        fn load_u8(self, from: *const u8, count: usize) -> __m512i =
+            _mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(self.first_lanes(count), from.cast()));
+        // What is too low for an `i32`, and NaN, become the lowest one.
+        fn store_u8(self, to: *mut u8, value: __m512, codes: [u8; 2], count: usize) = {
+            let levels = self.add_i32(self.to_i32(self.min(self.splat(256.0), value)), self.splat_i32(codes[0].into()));
+            let bytes = _mm512_cvtusepi32_epi8(_mm512_max_epi32(levels, _mm512_setzero_si512()));
+            let bytes = _mm_xor_si128(bytes, _mm_set1_epi8(codes[1].cast_signed()));
+            _mm_mask_storeu_epi8(to.cast(), self.first_lanes(count), bytes);
+        };
         fn store(self, to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
         fn store_partial(self, to: *mut f32, value: __m512, count: usize) =
             _mm512_mask_storeu_ps(to, self.first_lanes(count), value);
@@ -67,6 +76,7 @@ unsafe impl Simd for Avx512 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn translate(self, table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] = super::avx2::translate(table, positions);
         fn in_turn(self, a: __m512) -> __m512 = opaque(a);
         fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);

@@ -118,6 +118,31 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
             self.load(lanes.as_ptr())
         }
     }
+    /// Reads `count` unsigned bytes. The other lanes are zero.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and that many bytes must be readable.
+    #[inline(always)]
+    unsafe fn load_u8(self, from: *const u8, count: usize) -> Self::I32 {
+        let mut lanes = [0i32; MAX_LANES];
+        // SAFETY: `count` bytes are readable, and `lanes` holds any vector.
+        unsafe {
+            lanes.iter_mut().zip(std::slice::from_raw_parts(from, count)).for_each(|(to, &byte)| *to = byte.into());
+            self.to_bits(self.load(lanes.as_ptr().cast()))
+        }
+    }
+    /// Writes `count` lanes as bytes: the nearest integer plus `zero`, held to 0..=255, and then xor `flip`. NaN counts as
+    /// the lowest number.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and that many bytes must be writable.
+    #[inline(always)]
+    unsafe fn store_u8(self, to: *mut u8, value: Self::F32, [zero, flip]: [u8; 2], count: usize) {
+        let levels = self.to_array(self.add(self.round(value), self.splat(zero.into())));
+        // SAFETY: `count` bytes are writable.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(to, count) };
+        bytes.iter_mut().zip(levels).for_each(|(byte, level)| *byte = level as u8 ^ flip);
+    }
     /// Writes a whole vector.
     ///
     /// # Safety
@@ -286,6 +311,11 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
         let look_up = |word: f32| f32::from_ne_bytes(word.to_ne_bytes().map(|at| table[usize::from(at % 16)] as u8));
         // SAFETY: the array holds any vector.
         unsafe { self.load(self.to_array(positions).map(look_up).as_ptr()) }
+    }
+    /// For each of 32 bytes, the byte of `table` at that position.
+    #[inline(always)]
+    fn translate(self, table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] {
+        positions.map(|position| table[usize::from(position)])
     }
     /// Transposes the square that the first `LANES` vectors make.
     fn transpose(self, rows: &mut [Self::F32; MAX_LANES]);

@@ -13,7 +13,9 @@ use super::blocking::{self, Grid, Overheads, Sizes};
 use super::work::{Sums, Work};
 use super::{Gemm, Panels};
 use crate::Layout;
+use crate::conv::Im2col;
 use crate::microkernel::{Finish, MacroKernel, MicroKernel, Packing, Panel, Rescale, Rows, Storage};
+use crate::plane::Plane;
 use prepack::Int8Block;
 pub use prepack::PackedInt8;
 pub(super) use prepack::{MAX_NR, panel_bytes};
@@ -37,6 +39,8 @@ pub struct Int8Spec<'a> {
     /// `f32`, the same in every row. With it, the epilogue starts from each sum as an `f32` times its scale. Without, it
     /// starts from the `i32`.
     pub scale: Option<&'a Layout>,
+    /// What makes A's rows of an image, in a convolution. A is then its [view](Im2col::view), and has one zero point.
+    pub im2col: Option<Im2col>,
 }
 
 impl<'a> Int8Spec<'a> {
@@ -56,6 +60,7 @@ pub(super) struct Int8 {
     strides: [isize; 3],
     /// What makes A unsigned and B signed: see [`Int8Block::flip`].
     flips: [u8; 2],
+    pub im2col: Option<Im2col>,
 }
 
 impl Int8 {
@@ -66,6 +71,7 @@ impl Int8 {
             has_scale: spec.scale.is_some(),
             strides: [a_zero_stride, column_stride(spec.b_zero), spec.scale.map_or(0, column_stride)],
             flips: [spec.signed[0], !spec.signed[1]].map(|flips| if flips { 0x80 } else { 0 }),
+            im2col: spec.im2col.clone(),
         }
     }
 
@@ -78,14 +84,18 @@ impl Int8 {
 impl Gemm {
     /// Bytes take a quarter of the cache that floats do, so K is one block.
     pub(super) fn block_int8(&mut self, threads: usize) {
+        self.copies_a = self.int8.as_ref().is_some_and(|int8| int8.im2col.is_some());
+        if self.copies_a {
+            self.a_strides = [4 * self.a_copy_stride(4) as isize, 1];
+        }
         let Self { isa, kernel, sizes, a_strides, .. } = *self;
         let is_unsigned = self.int8.as_ref().is_some_and(|int8| int8.flips[0] == 0);
-        let has_whole_words = a_strides[1] == 1 && sizes.k % 4 == 0 && a_strides[0] % 4 == 0;
+        let has_whole_words = a_strides[1] == 1 && (sizes.k % 4 == 0 || self.copies_a) && a_strides[0] % 4 == 0;
         self.packs_a = !(kernel.packing == Packing::U8x4 && is_unsigned && has_whole_words);
         self.packs_b = matches!(self.panels, Panels::Operand(_));
         let overheads = Overheads {
             rows: if self.packs_b { 24 } else { 4 },
-            columns: if self.packs_a { isa.lanes() / 2 } else { isa.lanes() / 4 },
+            columns: isa.lanes() / 4 * (1 + usize::from(self.packs_a) + 2 * usize::from(self.copies_a)),
         };
         let steps = sizes.k.div_ceil(kernel.k_group);
         let mc = blocking::mc(kernel.mr, 4 * steps);
@@ -105,7 +115,8 @@ impl Work<'_> {
 
     fn bytes_of_a(&self, int8: &Int8) -> Int8Block {
         let shape = [self.cell.rows.len(), self.gemm.sizes.k];
-        Int8Block { start: self.a, shape, strides: self.gemm.a_strides, flip: int8.flips[0] }
+        let start = if self.gemm.copies_a { self.a_copy.cast_const().cast() } else { self.a };
+        Int8Block { start, shape, strides: self.gemm.a_strides, flip: int8.flips[0] }
     }
 
     /// The task's rows of A, as the micro-kernel takes them.
@@ -114,8 +125,17 @@ impl Work<'_> {
     /// See [`Work`].
     pub(super) unsafe fn int8_words(&self, int8: &Int8) -> Rows {
         let Gemm { isa, kernel, packs_a, a_strides, .. } = *self.gemm;
+        if let Some(im2col) = &int8.im2col {
+            let ([offset], rows) = (self.gemm.batch.offsets(self.cell.batch), &self.cell.rows);
+            let to = Plane { start: self.a_copy.cast(), row: a_strides[0], column: 1 };
+            // SAFETY: the view's offsets count rows, the zero point is an `i32`, and the scratch memory has room for the rows.
+            unsafe {
+                let padding = self.parameters(int8)[A_ZERO].cast::<i32>().read_unaligned() as u8;
+                im2col.write(isa, self.task.operands[0], offset as usize + rows.start, rows.len(), padding, to);
+            }
+        }
         if !packs_a {
-            return Rows::Strided { start: self.a.cast(), stride: a_strides[0] / 4 };
+            return Rows::Strided { start: self.bytes_of_a(int8).start.cast(), stride: a_strides[0] / 4 };
         }
         let stride = self.gemm.a_copy_stride(kernel.k_group);
         // SAFETY: the block lies in A, and the scratch memory has room for its words.

@@ -110,7 +110,7 @@ impl Case {
                 operands.extend([scale.values.as_ptr().cast::<u8>(), bias.values.as_ptr().cast()]);
             }
             let (a_zero, b_zero, scale) = (&left_zero.layout, &right_zero.layout, self.scaled.then_some(&scale.layout));
-            let spec = Int8Spec { kernel, signed: self.signed, a_zero, b_zero, scale };
+            let spec = Int8Spec { im2col: None, kernel, signed: self.signed, a_zero, b_zero, scale };
             let epilogue = Epilogue::new(isa, &expr, &shape, &extra).unwrap();
             let gemm = Gemm::int8(isa, &left.layout, b, &out.layout, &spec, epilogue, threads);
             let mut found: Vec<u32> = bytemuck::cast_slice(&out.values).to_vec();

@@ -1,6 +1,6 @@
 //! Exact products of eight-bit codes: both sides become `i32` and lose their zero points, a form the compiler knows.
 
-use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Value, ensure};
+use frit_ir::{Binary, DType, Graph, Op, Result, Value, ensure};
 
 use super::linear::Grid;
 use crate::onnx::context::Context;
@@ -14,9 +14,6 @@ pub(in crate::onnx::ops) const OPERATORS: &[Operator] = &[
     Operator::one("QLinearConv", qlinear_conv),
     Operator::one("QLinearMatMul", qlinear_matmul),
 ];
-
-/// The most products of two differences of bytes whose sums an `f32` holds exactly.
-const EXACT_DEPTH: usize = (1 << 24) / (255 * 255);
 
 /// Eight-bit codes, and a zero point that broadcasts with them.
 #[derive(Clone, Copy)]
@@ -103,34 +100,11 @@ fn qlinear_matmul(cx: &mut Context) -> Result<Value> {
 fn convolve(cx: &mut Context, mut x: Codes, mut w: Codes) -> Result<Value> {
     w.values = cx.graph.channels_last(w.values)?;
     x.zero = x.zero.map(|zero| cx.single(zero)).transpose()?;
-    let (sliding, groups, g) = (filter_window(cx, x.values, w.values)?, groups(cx)?, &mut cx.graph);
-    let (batch, made, taken) = (g.shape(x.values)[0].clone(), g.shape(w.values)[0].clone(), g.width(w.values)?);
-    let taps = Dim::product(&sliding.taps);
-    if groups > 1 && taken == 1 && taps.as_usize().is_some_and(|taps| taps <= EXACT_DEPTH) {
-        // Depthwise filters make poor matrices, and their sums are small enough for the float kernel.
-        w.zero = w.zero.map(|zero| g.along(zero, 0, g.rank(w.values))).transpose()?;
-        let operands = [x.steps(g, DType::F32)?, w.steps(g, DType::F32)?];
-        let sums = g.apply(Op::Conv { window: sliding.window, groups }, &operands)?;
-        return g.cast(sums, DType::I32);
-    }
-
-    // Each window becomes a row of a matrix. Padding stands for zero, so it holds the zero point.
-    g.require_equal(&g.width(x.values)?, &(&taken * groups), "the filters don't fit the input's channels")?;
-    let fill = x.zero.map_or_else(|| g.zeros(g.dtype(x.values), &[]), Ok)?;
-    let (places, mut rows) = (sliding.places(), g.pad(x.values, 1, &sliding.window.pads, fill)?);
-    if taps != 1 || places != sliding.padded() {
-        let positions = sliding.flat_positions(g)?;
-        rows = g.merge_axes(rows, 1..places.len() + 1).and_then(|pixels| g.gather(pixels, positions, 1))?;
-    }
-    let (depth, in_group) = (&taps * &taken, g.quotient(&made, groups, "the number of filters")?);
-    let rows = g.reshape(rows, &[&batch * Dim::product(&places), taps, groups.into(), taken])?;
-    x.values = g.move_axis(rows, 2, 0).and_then(|rows| g.merge_axes(rows, 2..4))?;
-    w.values = g.reshape(w.values, &[groups.into(), in_group.clone(), depth]).and_then(|w| g.flip_matrices(w))?;
-    if let Some(zero) = w.zero.as_mut().filter(|zero| g.ty(**zero).count() != 1) {
-        *zero = g.reshape(*zero, &[groups.into(), Dim::ONE, in_group])?;
-    }
-    let sums = multiply(g, x, w).and_then(|sums| g.move_axis(sums, 0, 1))?;
-    g.reshape(sums, &[&[batch][..], &places, &[made]].concat())
+    let (op, g) =
+        (Op::Conv { window: filter_window(cx, x.values, w.values)?.window, groups: groups(cx)? }, &mut cx.graph);
+    w.zero = w.zero.map(|zero| g.along(zero, 0, g.rank(w.values))).transpose()?;
+    let operands = [x.steps(g, DType::I32)?, w.steps(g, DType::I32)?];
+    g.apply(op, &operands)
 }
 
 fn conv_integer(cx: &mut Context) -> Result<Value> {

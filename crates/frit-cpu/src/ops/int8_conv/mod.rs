@@ -1,0 +1,203 @@
+//! Convolutions and maximum pools of bytes.
+
+use std::sync::Arc;
+
+use frit_compiler::{Program, Step};
+use frit_ir::{DType, Dim, Op, Reduction, Result, Window};
+use frit_simd::conv::{
+    Codes, Connections, Convolution, FilterSource, Im2col, MaxOfBytes, PackedFilters, Slide, Sliding,
+};
+use frit_simd::gemm::{Gemm, Int8Spec, PackedInt8, Rhs};
+use frit_simd::microkernel::{MicroKernel, Operands, Storage};
+use frit_simd::{Epilogue, Isa, Kernel, Layout};
+
+use super::conv::{MAX_AXES, slides};
+use super::matmul::repeated;
+use super::{Bound, Prepared};
+use crate::weights::{Elements, Loader};
+use crate::{Machine, out_of_memory};
+
+/// The most taps whose products of differences of bytes `f32` sums exactly.
+const EXACT_TAPS: usize = (1 << 24) / (255 * 255);
+
+/// The fewest outputs of a group that are worth a matmul.
+const GROUP_OUTPUTS: usize = 16;
+
+struct Int8Conv<T> {
+    window: Window,
+    groups: usize,
+    filters: T,
+}
+
+fn numbers(shape: &[Dim]) -> Option<Vec<usize>> {
+    shape.iter().map(Dim::as_usize).collect()
+}
+
+/// Whether filters of this shape have one channel each, and a kernel.
+fn is_depthwise(isa: Isa, window: &Window, groups: usize, filters: &[usize]) -> bool {
+    let (&[outputs, ref taps @ .., 1], Some(axis)) = (filters, window.strides.len().checked_sub(1)) else {
+        return false;
+    };
+    let last = Slide { taps: taps[axis], stride: window.strides[axis], dilation: window.dilations[axis], before: 0 };
+    outputs == groups
+        && taps.iter().product::<usize>() <= EXACT_TAPS
+        && Convolution::has_depthwise_loop(isa, groups, last)
+}
+
+/// See [`Target::slides_over_bytes`](frit_compiler::Target::slides_over_bytes).
+pub fn pays(isa: Isa, op: &Op, shape: &[Dim]) -> bool {
+    shape.len() <= MAX_AXES + 2
+        && match *op {
+            Op::Conv { ref window, groups } => numbers(shape).is_some_and(|filters| {
+                groups == 1 || filters[0] / groups >= GROUP_OUTPUTS || is_depthwise(isa, window, groups, &filters)
+            }),
+            _ => Dim::from(MaxOfBytes::CHANNELS).is_at_most(&shape[shape.len() - 1]),
+        }
+}
+
+pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
+    let (Machine { isa, pool, .. }, x) = (loader.machine, &step.inputs[0]);
+    let (window, groups) = match step.op.clone() {
+        Op::Int8Conv { window, groups } if x.rank() <= MAX_AXES + 2 => (window, groups),
+        Op::Pool { kind: Reduction::Max, taps, window } if pays(isa, &step.op, &x.shape) => {
+            return Ok(Some(Box::new(move |bound: &Bound<'_>| bind_pool(bound, &taps, &window))));
+        }
+        _ => return Ok(None),
+    };
+    let has_scale = step.inputs.len() > 4;
+    if numbers(&step.inputs[1].shape).is_some_and(|shape| has_scale && is_depthwise(isa, &window, groups, &shape))
+        && let Some(filters) = centered_filters(program, step, groups, loader)?
+    {
+        return Ok(Some(Box::new(Int8Conv { window, groups, filters })));
+    }
+    let pack = |Elements { dtype, bytes, offset, layout }: Elements<'_>| {
+        let (kernel, layout) = (MicroKernel::best(isa, Operands::Int8), matrices(&layout, groups, 0));
+        let packed =
+            PackedInt8::new((isa, kernel), bytes, offset, &layout, dtype == DType::I8, pool).map_err(out_of_memory)?;
+        let size = packed.bytes();
+        Ok((packed, size))
+    };
+    let filters = loader.pack(program, &step.inputs[1], &format!("{groups} groups"), pack)?;
+    Ok(Some(Box::new(Int8Conv { window, groups, filters })))
+}
+
+/// Depthwise filters less their zero points, as `f32`. Nothing unless both are weights.
+fn centered_filters(
+    program: &Program,
+    step: &Step,
+    groups: usize,
+    loader: &mut Loader<'_>,
+) -> Result<Option<Arc<PackedFilters>>> {
+    let zeros = loader.pack(program, &step.inputs[3], "", |Elements { bytes, offset, layout, .. }| {
+        let words = &bytes.as_chunks().0[offset..][..layout.shape.iter().product()];
+        Ok((Vec::from_iter(words.iter().map(|&word| i32::from_le_bytes(word))), size_of_val(words)))
+    })?;
+    let (Some(zeros), Machine { isa, pool, .. }) = (zeros, loader.machine) else { return Ok(None) };
+    loader.pack(program, &step.inputs[1], &format!("less {zeros:?}"), |Elements { dtype, bytes, offset, layout }| {
+        let codes = &bytes[offset..][..layout.shape.iter().product()];
+        let centered = codes.iter().enumerate().flat_map(|(at, &code)| {
+            let code = if dtype == DType::I8 { i32::from(code.cast_signed()) } else { code.into() };
+            (code.wrapping_sub(zeros[at / (codes.len() / zeros.len())]) as f32).to_le_bytes()
+        });
+        let source =
+            FilterSource { bytes: &Vec::from_iter(centered), storage: Storage::F32, offset: 0, layout: &layout };
+        let filters =
+            PackedFilters::new(isa, source, Connections { groups, transposed: false }, pool).map_err(out_of_memory)?;
+        let size = filters.bytes();
+        Ok((filters, size))
+    })
+}
+
+/// Dense filters as `[groups, 1.., depth, outputs of a group]`, with so many axes of 1.
+fn matrices(filters: &Layout, groups: usize, ones: usize) -> Layout {
+    let (outputs, depth) = (filters.shape[0] / groups, filters.shape[1..].iter().product());
+    let mut layout = Layout::dense(&[&[groups][..], &vec![1; ones], &[outputs, depth]].concat());
+    layout.shape.swap(ones + 1, ones + 2);
+    layout.strides.swap(ones + 1, ones + 2);
+    layout
+}
+
+/// A view of the output's shape, with the groups of its channels as a first axis.
+fn by_group(view: &Layout, groups: usize) -> Layout {
+    let (mut view, last) = (view.clone(), view.rank() - 1);
+    view.shape[last] /= groups;
+    view.strides.insert(0, view.strides[last] * view.shape[last] as isize);
+    view.shape.insert(0, groups);
+    view
+}
+
+fn bind_pool(bound: &Bound<'_>, taps: &[usize], window: &Window) -> Result<Box<dyn Kernel>> {
+    let (machine, slides, is_signed) =
+        (bound.machine, &slides(bound, window, taps)?, bound.step.inputs[0].dtype == DType::I8);
+    let sliding = Sliding { input: &bound.inputs[0], output: &bound.outputs[0], slides };
+    Ok(Box::new(MaxOfBytes::new(machine.isa, sliding, is_signed, machine.threads())?))
+}
+
+impl<T> Int8Conv<T> {
+    fn slides(&self, bound: &Bound<'_>) -> Result<Vec<Slide>> {
+        slides(bound, &self.window, &bound.inputs[1].shape[1..bound.inputs[1].rank() - 1])
+    }
+}
+
+impl Prepared for Int8Conv<Arc<PackedFilters>> {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        let (machine, slides, scales) = (bound.machine, &self.slides(bound)?, &bound.inputs[4].shape);
+        let sliding = Sliding { input: &bound.inputs[0], output: &bound.outputs[0], slides };
+        let codes = Codes {
+            are_signed: bound.step.inputs[0].dtype == DType::I8,
+            scale_stride: usize::from(scales[scales.len() - 1] > 1),
+        };
+        let (filters, epilogue) = (self.filters.clone(), bound.epilogue()?);
+        Ok(Box::new(Convolution::depthwise_of_bytes(
+            machine.isa,
+            (sliding, codes),
+            filters,
+            epilogue,
+            machine.threads(),
+        )?))
+    }
+
+    fn holds(&self, position: usize) -> bool {
+        matches!(position, 1 | 3)
+    }
+}
+
+impl Prepared for Int8Conv<Option<Arc<PackedInt8>>> {
+    fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
+        let (isa, output, groups) = (bound.machine.isa, &bound.outputs[0], self.groups);
+        let (pixels, c) = (&output.shape[..output.rank() - 1], by_group(output, groups));
+        let im2col = Im2col::new(Sliding { input: &bound.inputs[0], output, slides: &self.slides(bound)? }, groups)?;
+        let b = match self.filters.clone() {
+            Some(packed) => {
+                Rhs::PackedInt8(packed, Vec::from_iter((0..pixels.len()).map(|axis| isize::from(axis == 0))))
+            }
+            None => {
+                Rhs::Operand(super::matmul::with_batch_of(&matrices(&bound.inputs[1], groups, pixels.len() - 1), &c))
+            }
+        };
+        let grouped = |views: &[Layout]| {
+            Vec::from_iter(views.iter().map(|view| by_group(&repeated(view, &output.shape), groups)))
+        };
+        let (a, parameters) = (im2col.view(pixels), grouped(&bound.inputs[2..]));
+        let spec = Int8Spec {
+            kernel: MicroKernel::best(isa, Operands::Int8),
+            signed: [0, 1].map(|position| bound.step.inputs[position].dtype == DType::I8),
+            a_zero: &parameters[0],
+            b_zero: &parameters[1],
+            scale: parameters.get(2),
+            im2col: Some(im2col),
+        };
+        let epilogue = match &bound.step.epilogue {
+            Some(epilogue) => Epilogue::new(isa, &epilogue.expr, &c.shape, &grouped(bound.operands))?,
+            None => Epilogue::none(isa),
+        };
+        Ok(Box::new(Gemm::int8(isa, &a, b, &c, &spec, epilogue, bound.machine.threads())))
+    }
+
+    fn holds(&self, position: usize) -> bool {
+        position == 1 && self.filters.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests;

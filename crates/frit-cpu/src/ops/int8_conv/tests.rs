@@ -1,0 +1,164 @@
+//! Scales are powers of two, so that every order of the arithmetic gives the same codes, ties included.
+
+use frit_ir::{Binary, DType, Dim, Graph, Limits, Op, Reduction, Scalar, Tensor, TensorType, Unary, Value, Window};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::testing::assert_matches_reference;
+
+/// Codes, with their zero point and their scale.
+type Quantized = (Value, f64, f64);
+
+struct Model {
+    graph: Graph,
+    inputs: Vec<Tensor>,
+    rng: SmallRng,
+}
+
+impl Model {
+    fn new(seed: u64) -> Self {
+        Self { graph: Graph::new(), inputs: Vec::new(), rng: SmallRng::seed_from_u64(seed) }
+    }
+
+    fn codes(&mut self, is_weight: bool, dtype: DType, shape: &[usize]) -> Value {
+        let byte = |_| Ok(Scalar::from_bits(dtype, self.rng.random::<u8>().into()));
+        let tensor = Tensor::from_fn(dtype, shape, &Limits::default(), byte).unwrap();
+        if is_weight {
+            return self.graph.constant(tensor).unwrap();
+        }
+        let value = self.graph.input(format!("x{}", self.inputs.len()), TensorType::of(&tensor)).unwrap();
+        self.inputs.push(tensor);
+        value
+    }
+
+    fn floats(&mut self, (codes, zero, scale): Quantized) -> Value {
+        let number = |e: &mut frit_ir::ExprBuilder, args: &[_]| {
+            let wide = e.cast(args[0], DType::F32);
+            e.sub(wide, zero).and_then(|steps| e.mul(steps, scale))
+        };
+        self.graph.map(&[codes], number).unwrap()
+    }
+
+    fn quantize(&mut self, x: Value, dtype: DType, scale: f64) -> Quantized {
+        let zero = if dtype == DType::U8 { 101.0 } else { -7.0 };
+        let code = |e: &mut frit_ir::ExprBuilder, args: &[_]| {
+            let whole = e.div(args[0], scale).and_then(|steps| e.unary(Unary::Round, steps))?;
+            e.add(whole, zero).map(|level| e.cast(level, dtype))
+        };
+        (self.graph.map(&[x], code).unwrap(), zero, scale)
+    }
+
+    /// With a scale for each filter, and a bias.
+    fn convolve(&mut self, x: Quantized, filters: &[usize], window: Window, groups: usize) -> Value {
+        let (dtype, zero) = [(DType::I8, 0.0), (DType::U8, 131.0)][self.rng.random_range(0..2)];
+        let (x, codes, outputs) = (self.floats(x), self.codes(true, dtype, filters), filters[0]);
+        let scales = Tensor::vector(Vec::from_iter((0..outputs).map(|at| 0.5f32.powi(7 + at as i32 % 2))));
+        let scales = self
+            .graph
+            .constant(scales.reshaped(&[&[outputs][..], &vec![1; filters.len() - 1]].concat()).unwrap())
+            .unwrap();
+        let steps = self.floats((codes, zero, 1.0));
+        let w = self.graph.binary(Binary::Mul, steps, scales).unwrap();
+        let bias = self.graph.constant(Tensor::vector(Vec::from_iter((0..outputs).map(|at| at as f32 / 4.0)))).unwrap();
+        let sums = self.graph.apply(Op::Conv { window, groups }, &[x, w]).unwrap();
+        self.graph.binary(Binary::Add, sums, bias).unwrap()
+    }
+
+    /// Checks the result, and gives the first word of each step.
+    fn check(mut self, result: Value) -> Vec<String> {
+        self.graph.output("y", result);
+        let steps = assert_matches_reference(&self.graph, &self.inputs).steps;
+        steps.iter().map(|step| step.operation.split(' ').next().unwrap().to_owned()).collect()
+    }
+}
+
+fn window(rank: usize, stride: usize, dilation: usize, before: i64, after: i64) -> Window {
+    let pads = vec![(Dim::from(before), Dim::from(after)); rank];
+    Window { strides: vec![stride; rank], dilations: vec![dilation; rank], pads }
+}
+
+/// The input, the filters, the window and the groups.
+fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 9] {
+    [
+        (&[2, 13, 10, 3], &[18, 5, 4, 3], window(2, 2, 1, 2, 1), 1),
+        (&[1, 9, 8, 20], &[35, 3, 3, 20], window(2, 1, 1, 1, 1), 1),
+        (&[3, 5, 5, 7], &[16, 1, 1, 7], window(2, 2, 1, 0, 0), 1),
+        (&[1, 2, 1, 5], &[3, 3, 4, 5], window(2, 1, 2, 7, 3), 1),
+        (&[2, 3, 4, 5, 6], &[34, 2, 1, 2, 3], window(3, 1, 2, 0, 1), 2),
+        (&[2, 1, 8], &[32, 1, 4], window(1, 2, 1, 0, 0), 2),
+        (&[2, 9, 17, 19], &[19, 3, 3, 1], window(2, 1, 1, 1, 1), 19),
+        (&[1, 6, 7, 403], &[403, 5, 5, 1], window(2, 2, 1, 2, 1), 403),
+        (&[1, 20, 16], &[16, 11, 1], window(1, 1, 1, 5, 5), 16),
+    ]
+}
+
+#[test]
+fn convolutions_go_from_bytes_to_bytes() {
+    for (seed, (x, filters, window, groups)) in (0..).zip(shapes()) {
+        for dtype in [DType::U8, DType::I8] {
+            let mut model = Model::new(2 * seed + u64::from(dtype == DType::U8));
+            let codes = model.codes(false, dtype, x);
+            let sums = model.convolve((codes, 23.0, 1.0 / 32.0), filters, window.clone(), groups);
+            let (result, ..) = model.quantize(sums, dtype, 0.25);
+            assert_eq!(model.check(result), ["int8_conv"], "{x:?} by {filters:?}");
+        }
+    }
+}
+
+#[test]
+fn integer_convolutions_are_exact_with_any_operands() {
+    for (seed, (x, filters, window, groups)) in (0..).zip(shapes()) {
+        let mut model = Model::new(seed);
+        let zeros = [vec![], [&filters[..1], &vec![1; x.len() - 1]].concat()];
+        let sides = [(x, DType::I8, &zeros[0]), (filters, DType::U8, &zeros[1])].map(|(shape, dtype, zeros)| {
+            let [codes, zero] = [shape, zeros].map(|shape| model.codes(false, dtype, shape));
+            let [codes, zero] = [codes, zero].map(|bytes| model.graph.cast(bytes, DType::I32).unwrap());
+            model.graph.binary(Binary::Sub, codes, zero).unwrap()
+        });
+        let sums = model.graph.apply(Op::Conv { window, groups }, &sides).unwrap();
+        model.check(sums);
+    }
+}
+
+#[test]
+fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_stays_bytes() {
+    for dtype in [DType::U8, DType::I8] {
+        let mut model = Model::new(1);
+        let image = model.codes(false, dtype, &[2, 9, 11, 3]);
+        let stem = model.convolve((image, 0.0, 1.0 / 64.0), &[72, 3, 3, 3], window(2, 1, 1, 1, 1), 1);
+        let stem = model.quantize(stem, dtype, 0.125);
+        let (pool, stem) =
+            (Op::Pool { kind: Reduction::Max, taps: vec![2, 3], window: window(2, 2, 1, 2, 1) }, model.floats(stem));
+        let pooled = model.graph.apply(pool, &[stem]).unwrap();
+        let pooled = model.quantize(pooled, dtype, 0.125);
+
+        let inner = model.convolve(pooled, &[72, 3, 3, 1], window(2, 1, 1, 1, 1), 72);
+        let inner = model.quantize(inner, dtype, 0.25);
+        let inner = model.floats(inner);
+        let inner = model.graph.unary(Unary::Silu, inner).unwrap();
+        let inner = model.quantize(inner, dtype, 0.1875);
+        let outer = model.convolve((inner.0, inner.1, 0.125), &[72, 1, 1, 72], Window::plain(2), 1);
+        let outer = model.quantize(outer, dtype, 0.5);
+        let terms = [outer, pooled].map(|term| model.floats(term));
+        let sum = model.graph.binary(Binary::Add, terms[0], terms[1]).unwrap();
+        let sum = model.quantize(sum, dtype, 0.75);
+
+        let parts = [sum, pooled].map(|part| model.floats(part));
+        let joined = model.graph.concat(&parts, 3).unwrap();
+        let (result, ..) = model.quantize(joined, dtype, 0.125);
+        assert_eq!(model.check(result)[..4], ["int8_conv", "pool", "int8_conv", "int8_matmul"]);
+    }
+}
+
+#[test]
+fn awkward_floats_get_the_codes_of_the_reference() {
+    let special = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 3e9, -3e9, 4e4, -4e4, -0.0, 1e-40];
+    let floats = Tensor::vector(Vec::from_iter((-700..700).map(|at| at as f32 / 2.0).chain(special)));
+    for (dtype, scale) in [(DType::U8, 1.0), (DType::I8, 1.0), (DType::U8, 1.5), (DType::I8, 3.0)] {
+        let mut model = Model::new(0);
+        let x = model.graph.input("x", TensorType::of(&floats)).unwrap();
+        model.inputs.push(floats.clone());
+        let (codes, ..) = model.quantize(x, dtype, scale);
+        model.check(codes);
+    }
+}
