@@ -129,7 +129,7 @@ class Rival:
         self.model = model.to(dtype)
         self.inputs = [t.to("cuda", dtype) if t.is_floating_point() else t.cuda() for t in feed.values()]
         self.row: dict[str, object] = {"error": relative_error(self.model(*self.inputs).float().cpu().numpy(), exact)}
-        self.compiled = torch.compile(self.model, mode="reduce-overhead")
+        self.compiled = torch.compile(self.model, mode="reduce-overhead", dynamic=False)
 
     def compile(self) -> None:
         start = time.perf_counter()
@@ -149,25 +149,36 @@ class Rival:
         return self.row
 
 
-def build(name: str) -> Workload:
-    """The seeded workload. It also sets PyTorch up for inference in true f32."""
+def seeded(builder: Callable[[], Workload]) -> Workload:
+    """It also sets PyTorch up for inference in true f32."""
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    model, feed = WORKLOADS[name]()
+    model, feed = builder()
     return model.eval(), feed
 
 
-def export(name: str, out: Path) -> None:
-    model, feed = build(name)
-    inputs = {key: tensor.numpy() for key, tensor in feed.items()}
-    write_set(out / name / "test_data_set_0", inputs, {"out": model(*feed.values()).numpy()})
-    dynamic = (tuple(OPEN_AXES[name] for _ in feed),) if name in OPEN_AXES else None
+def build(name: str) -> Workload:
+    return seeded(WORKLOADS[name])
+
+
+def write_case(workload: Workload, folder: Path, open_axes: dict[int, str] | None = None) -> None:
+    model, feed = workload
+    folder.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(
-        model, tuple(feed.values()), out / name / "model.onnx",
-        input_names=list(feed), output_names=["out"], dynamic_shapes=dynamic, opset_version=18, verbose=False,
+        model, tuple(feed.values()), folder / "model.onnx", input_names=list(feed), output_names=["out"],
+        dynamic_shapes=open_axes and (tuple(open_axes for _ in feed),), opset_version=18, verbose=False,
     )  # fmt: skip
+    # With its search on, cuDNN would keep what it finds while others use the GPU.
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        answer = model.to(device)(*(tensor.to(device) for tensor in feed.values())).cpu().numpy()
+    write_set(folder / "test_data_set_0", {key: tensor.numpy() for key, tensor in feed.items()}, {"out": answer})
+
+
+def export(name: str, out: Path) -> None:
+    write_case(build(name), out / name, OPEN_AXES.get(name))
 
 
 def main(verb: str, name: str, argument: str) -> None:

@@ -35,6 +35,10 @@ macro_rules! target {
                 precision != Precision::F32 && self.capabilities.has_matrix_units()
             }
 
+            fn favors_channels_last(&self) -> bool {
+                true
+            }
+
             fn has_kernel(&self, op: &Op, dtype: DType) -> bool {
                 matches!(op, Op::SortEdges(_) | Op::EntryRows(_)) || matches!(op, Op::Aggregate { .. }) && dtype == DType::F32
             }

@@ -10,7 +10,9 @@
 mod attention;
 mod cache_update;
 mod context;
+mod depthwise;
 mod gemm;
+mod group_norm;
 mod im2col;
 mod indexing;
 mod layers;
@@ -126,6 +128,9 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::Resample(axis) => indexing::resample(l, *axis),
         Op::Reduce { kind, axes } => rows::reduce(l, *kind, axes),
         Op::ArgReduce { axis, largest, last } => rows::arg_reduce(l, *axis, *largest, *last),
+        Op::Normalize { axes, epsilon, center: true } if group_norm::suits(l, axes) => {
+            group_norm::lower(l, axes, *epsilon)
+        }
         Op::Normalize { axes, epsilon, center } => rows::normalize(l, axes, *epsilon, *center),
         Op::Softmax { axis, log } => rows::softmax(l, *axis, *log),
         Op::TopK { axis, k, largest } => ranking::top_k(l, *axis, k, *largest),

@@ -11,7 +11,7 @@ use super::im2col::Im2col;
 use super::reducer::Reducer;
 use super::team::Exchange;
 use super::tile::Factor;
-use super::{Lowering, THREADS, wide};
+use super::{Lowering, THREADS, depthwise, wide};
 use crate::lang::Value;
 
 /// A window of up to this many taps is unrolled.
@@ -208,8 +208,13 @@ pub fn pool(l: &mut Lowering<'_>, kind: Reduction, taps: &[usize], window: &Wind
 pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_transposed: bool) -> Result<()> {
     let (w, output, last) = (&l.step.inputs[1], &l.step.outputs[0], l.step.inputs[0].rank() - 1);
     let sliding = Sliding::new(l, window, w.shape[1..last].to_vec(), is_transposed)?;
+    let is_known_finite = !w.dtype.is_float() || l.options.has_finite_filters && l.program.weight(w).is_some();
     if w.shape[last] == 1 && w.shape[0] == groups as i64 && groups > 1 {
-        return sliding.per_channel(l, "depthwise", Reduction::Sum, Some(w));
+        let spans = if is_known_finite && !is_transposed { depthwise::spans(l, window) } else { Vec::new() };
+        return l.candidates(spans.len() + 1, |l, index| match spans.get(index) {
+            Some(&span) => depthwise::lower(l, window, span),
+            None => sliding.per_channel(l, "depthwise", Reduction::Sum, Some(w)),
+        });
     }
     let filters = grouped_filters(w, groups, is_transposed);
     if (Dim::product(&sliding.tries()) * SPARSE_TAPS).is_at_most(&Dim::product(&sliding.taps)) {
@@ -219,7 +224,6 @@ pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_tran
         });
     }
     implicit_gemm(l, &sliding, groups)?;
-    let is_known_finite = !w.dtype.is_float() || l.options.has_finite_filters && l.program.weight(w).is_some();
     if is_known_finite || !sliding.has_gaps() { Ok(()) } else { sliding.redo_infinite_filters(l, &filters) }
 }
 

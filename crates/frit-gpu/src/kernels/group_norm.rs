@@ -1,0 +1,114 @@
+//! Group and instance normalization with channels last, where a group's elements lie far apart.
+//!
+//! Every launch reads whole pixels. The first finds each channel's mean and squared deviations over short runs of pixels, the
+//! second joins those for each group (Chan, Golub and LeVeque), and the third applies them with the epilogue.
+
+use frit_compiler::View;
+use frit_ir::{DType, Dim, Result, Scalar, Unary};
+
+use super::team::Teams;
+use super::{Lowering, THREADS};
+
+/// The pixels that are loaded at once.
+const BURST: usize = 8;
+
+/// A run is short enough that sums of differences from its first element lose nothing that counts.
+const MOST_BURSTS: usize = 8;
+
+/// `view` as `[batch, space.., channels]`, if it can be, where the normalization spans `axes`.
+fn with_channels(view: &View, axes: &[usize]) -> Option<View> {
+    let groups = (1..view.rank()).find(|axis| !axes.contains(axis)).filter(|&groups| groups > 1)?;
+    axes.iter().copied().eq((1..view.rank()).filter(|&axis| axis != groups)).then_some(())?;
+    view.reshape(&[&view.shape[..groups], &[Dim::product(&view.shape[groups..])]].concat())
+}
+
+pub fn suits(l: &Lowering<'_>, axes: &[usize]) -> bool {
+    let x = &l.step.inputs[0];
+    let is_dense =
+        with_channels(x, axes).is_some_and(|x| x.has_dense_rows() && x.shape[x.rank() - 1].as_usize() >= Some(8));
+    is_dense && x.dtype == DType::F32 && l.step.views().all(|view| with_channels(view, axes).is_some())
+}
+
+pub fn lower(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar) -> Result<()> {
+    let merged = |view: &View| with_channels(view, axes).unwrap_or_else(|| view.clone());
+    let x = &merged(&l.step.inputs[0]);
+    let (last, lanes) = (x.rank() - 1, l.row_lanes(x));
+    let (batch, pixels, channels) = (&x.shape[0], &Dim::product(&x.shape[1..last]), &x.shape[last]);
+    let (groups, members) = (&l.step.inputs[0].shape[last], &Dim::product(&l.step.inputs[0].shape[last + 1..]));
+    let to_fill = l.capabilities.multiprocessors * 1024 * lanes * BURST;
+    let length = &(Dim::product(&x.shape).div_floor(to_fill).maximum(1).minimum(MOST_BURSTS) * BURST);
+    let runs = &pixels.div_ceil(length);
+    let partial = [(); 2].map(|()| l.scratch(DType::F32, &[batch.clone(), runs.clone(), channels.clone()]));
+    let totals = [(); 2].map(|()| l.scratch(DType::F32, &[batch.clone(), channels.clone()]));
+
+    l.for_each("moments of runs of pixels", (&Dim::product(&partial[0].shape), lanes), |cx, at| {
+        let (k, [image, run, channel], source) = (cx.k, cx.split(at, [batch, runs, channels]), cx.operand(x, lanes));
+        let (first, end) = (run * cx.size(length), ((run + 1) * cx.size(length)).min(cx.size(pixels)));
+        let read = |pixel| source.read(&[(0..1, image), (1..last, pixel), (last..last + 1, channel)]);
+        let (origins, sums) =
+            (read(first), Vec::from_iter((0..lanes).map(|_| [0; 2].map(|_| k.variable(k.constant(0f32))))));
+        k.repeat(first, end, BURST, |start| {
+            // Beyond the end, the first pixel adds nothing.
+            let burst = Vec::from_iter((0..BURST).map(|at| read((start + at).lt(end).select(start + at, first))));
+            for (lane, [sum, squares]) in sums.iter().enumerate() {
+                let differences = burst.iter().map(|pixel| pixel[lane] - origins[lane]);
+                sum.set(differences.clone().fold(sum.get(), |sum, difference| sum + difference));
+                squares.set(differences.fold(squares.get(), |sum, difference| difference.fma(difference, sum)));
+            }
+        });
+        let count = (end - first).cast(DType::F32);
+        let moments = origins.iter().zip(&sums).map(|(&origin, [sum, squares])| {
+            let shift = sum.get() / count;
+            (origin + shift, (squares.get() - sum.get() * shift).max(0.0))
+        });
+        let moments: [Vec<_>; 2] = <(Vec<_>, Vec<_>)>::from_iter(moments).into();
+        partial.iter().zip(moments).for_each(|(view, values)| cx.operand(view, lanes).write_flat(at, &values));
+    })?;
+
+    let (rows, entries) = (batch * groups, runs * members);
+    let teams = Teams::new(&rows, &entries, true, l.capabilities.multiprocessors);
+    l.launch(&format!("moments of groups, {} threads for each", teams.size), THREADS, |cx| {
+        let (k, team, sources) = (cx.k, teams.join(cx, &rows), partial.each_ref().map(|view| cx.operand(view, 1)));
+        let [image, group] = cx.split(team.row, [batch, groups]);
+        let read = |run, member, which: usize| {
+            sources[which].read(&[(0..1, image), (1..2, run), (2..3, cx.size(members) * group + member)])[0]
+        };
+        let mut center = read(k.index(0), k.index(0), 0);
+        let count = cx.size(&(pixels * members)).cast(DType::F32);
+        // The first pass finds the mean, and the second the deviations from it.
+        let [_, variance] = [false, true].map(|is_squared| {
+            let sum = k.variable(k.constant(0f32));
+            k.repeat(team.member, cx.size(&entries), teams.size, |entry| {
+                let [run, member] = cx.split(entry, [runs, members]);
+                let weight = (cx.size(pixels) - run * cx.size(length)).min(cx.size(length)).cast(DType::F32);
+                let gap = read(run, member, 0) - center;
+                sum.set(
+                    sum.get() + if is_squared { (gap * gap).fma(weight, read(run, member, 1)) } else { gap * weight },
+                );
+            });
+            let mean = team.exchange.reduce(vec![sum.get()], |a, b| a + b)[0] / count;
+            center = if is_squared { center } else { center + mean };
+            mean
+        });
+        let scale = variance.like(1.0) / (variance + epsilon.to_f64()).unary(Unary::Sqrt);
+        k.when(team.is_needed, || {
+            k.repeat(team.member, cx.size(members), teams.size, |member| {
+                let at = team.row * cx.size(members) + member;
+                totals
+                    .iter()
+                    .zip([center, scale])
+                    .for_each(|(view, value)| cx.operand(view, 1).write_flat(at, &[value]));
+            });
+        });
+        teams.groups(&rows)
+    })?;
+
+    l.for_each("normalization of pixels", (&Dim::product(&x.shape), lanes), |cx, at| {
+        let [image, _, channel] = cx.split(at, [batch, pixels, channels]);
+        let [means, scales] =
+            totals.each_ref().map(|view| cx.operand(view, lanes).read(&[(0..1, image), (1..2, channel)]));
+        let values = cx.operand(x, lanes).read_flat(at);
+        let results = Vec::from_iter((0..lanes).map(|lane| (values[lane] - means[lane]) * scales[lane]));
+        cx.rearranged_output(lanes, merged).write_flat(at, &results);
+    })
+}

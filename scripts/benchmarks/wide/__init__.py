@@ -1,0 +1,1 @@
+"""Frit against PyTorch on a GPU, over many families of models."""
