@@ -136,11 +136,19 @@ def test_each_ignored_setting_that_matters_gets_one_warning() -> None:
     with warnings.catch_warnings(action="error"):
         frit.InferenceSession(LAYER, options, [("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})])
     options.execution_mode = frit.ExecutionMode.ORT_PARALLEL
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    options.add_session_config_entry("session.disable_prepacking", "1")
     with pytest.warns(UserWarning) as caught:
         check_layer(frit.InferenceSession(LAYER, options).run(["y"], {"x": X})[0], X)
     first, second = (str(warning.message) for warning in caught)
-    assert "ORT_PARALLEL" in first and "session.set_denormal_as_zero" in second
+    assert "ORT_PARALLEL" in first and "session.disable_prepacking" in second
+
+
+def test_denormals_are_zero_in_the_sessions_that_ask() -> None:
+    square, options = model("g (float[N] x) => (float[N] y) { y = Mul(x, x) }"), frit.SessionOptions()
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    feed = {"x": np.full(1 << 18, 1e-20, np.float32)}
+    assert not frit.InferenceSession(square, options).run(None, feed)[0].any()
+    assert frit.InferenceSession(square).run(None, feed)[0].all()
 
 
 def test_the_optimized_model_is_the_model(tmp_path: Path) -> None:

@@ -109,14 +109,14 @@ OPEN_AXES = {"bert_open": {0: "batch", 1: "sequence"}}
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
 
-def median_ms(run: Callable[[], object]) -> float:
+def median_ms(run: Callable[[], object], runs: int = 100) -> float:
     samples = []
-    for _ in range(110):
+    for _ in range(runs + runs // 10):
         start = time.perf_counter()
         run()
         torch.cuda.synchronize()
         samples.append((time.perf_counter() - start) * 1e3)
-    return round(statistics.median(samples[10:]), 3)
+    return round(statistics.median(samples[-runs:]), 3)
 
 
 class Rival:
@@ -136,14 +136,14 @@ class Rival:
         self.compiled(*self.inputs)
         self.row["compile_s"] = round(time.perf_counter() - start, 1)
 
-    def measure(self) -> dict[str, object]:
-        self.row["eager_ms"] = median_ms(lambda: self.model(*self.inputs))
-        self.row["compiled_ms"] = median_ms(lambda: self.compiled(*self.inputs))
+    def measure(self, runs: int = 100) -> dict[str, object]:
+        self.row["eager_ms"] = median_ms(lambda: self.model(*self.inputs), runs)
+        self.row["compiled_ms"] = median_ms(lambda: self.compiled(*self.inputs), runs)
         try:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 self.model(*self.inputs)
-            self.row["graph_ms"] = median_ms(graph.replay)
+            self.row["graph_ms"] = median_ms(graph.replay, runs)
         except RuntimeError:  # the model's own code talks to the host, so it cannot be captured
             self.row["graph_ms"] = None
         return self.row

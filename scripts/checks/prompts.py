@@ -84,6 +84,8 @@ def check_template(file: Path, folder: Path) -> list[str]:
             )
         except jinja2.TemplateError:
             expected = None
+        except TypeError:  # The template fails in Python too, so there is nothing to compare with.
+            continue
         try:
             ids = own.encode_chat(messages, tools=tools, template_variables=variables)
         except frit.InvalidArgument as error:
@@ -109,7 +111,7 @@ def main(command: str, llama_cpp: str, cases: str) -> None:
         for failure in failures:
             print(f"{name}: {failure}")
     wrong = sum(map(bool, results.values()))
-    print(f"{len(results) - wrong} of {len(VOCABULARIES)} vocabularies and {len(templates)} templates are right")
+    print(f"of {len(VOCABULARIES)} vocabularies and {len(templates)} templates, {wrong} are wrong")
     sys.exit(wrong > 0 or not templates)
 
 

@@ -34,7 +34,7 @@ pub trait Target {
         false
     }
 
-    /// Whether depthwise filters and a group normalization's input are best read as they lie with their channels last.
+    /// Whether the filters of narrow groups and a group normalization's input are best read as they lie with their channels last.
     fn favors_channels_last(&self) -> bool {
         false
     }

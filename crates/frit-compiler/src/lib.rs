@@ -37,6 +37,7 @@ pub use report::{BufferReport, Engine, Report, Role, StepReport, median_times};
 pub use running::Placement;
 pub use view::View;
 pub use weight::Weight;
+pub use weight_layout::NARROW_GROUP;
 pub use weight_store::WeightStore;
 
 /// What the compiler may do.

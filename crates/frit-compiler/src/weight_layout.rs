@@ -1,5 +1,5 @@
 //! The weight layout pass: stores weights with another axis contiguous, for a target that loads those fastest. That is K
-//! for a matmul, and the channels for a depthwise convolution.
+//! for a matmul, and the outputs for a convolution of narrow groups.
 
 use frit_ir::{DType, Op, Result};
 use rustc_hash::FxHashMap;
@@ -7,13 +7,18 @@ use rustc_hash::FxHashMap;
 use crate::regroup::inverse;
 use crate::{Buffer, BufferId, Compilation, Home, Program, Step, Target, View};
 
+/// The most inputs of a convolution's group that is too narrow to be a matmul.
+pub const NARROW_GROUP: usize = 8;
+
 /// The order that a step wants the axes of its weights in, unless they have it.
 fn wanted_order(program: &Program, step: &Step, target: &dyn Target) -> Option<Vec<usize>> {
     let weights = step.inputs.get(1).filter(|view| view.dtype == DType::F32 && view.is_dense() && view.rank() > 1)?;
     let (mut order, last) = (Vec::from_iter(0..weights.rank()), weights.rank() - 1);
     match step.op {
         Op::MatMul if target.wants_contiguous_k(program.precision) => order.swap(last - 1, last),
-        Op::Conv { groups: 2.., .. } if target.favors_channels_last() && weights.shape[last] == 1 => {
+        Op::Conv { groups: 2.., .. }
+            if target.favors_channels_last() && weights.shape[last].is_at_most(&NARROW_GROUP.into()) =>
+        {
             order.rotate_left(1)
         }
         _ => return None,

@@ -320,6 +320,12 @@ impl ParallelFors for Work<'_> {
         unsafe { thunk.body.kernel().run(task) }
     }
 
+    fn describe(&self, round: usize) -> String {
+        let ParallelFor { thunk, phase, .. } = self.rounds[round];
+        let thunk = &self.binding.thunks[thunk];
+        format!("step {}, phase {phase}: {}", thunk.step, thunk.body.kernel().describe())
+    }
+
     fn cancelled(&self) -> bool {
         self.limits.check_time().is_err()
     }

@@ -9,11 +9,13 @@ use frit::{CancelToken, Loader, Precision, Profile};
 use crate::{Error, Result};
 
 const EXTERNAL_FOLDER: &str = "session.model_external_initializers_file_folder_path";
+const DENORMALS: &str = "session.set_denormal_as_zero";
 const SHRINK_ARENA: &str = "memory.enable_memory_arena_shrinkage";
 
 /// The starts of the configuration entries that Frit follows, or that change neither results nor speed.
 const HARMLESS_ENTRIES: &[&str] = &[
     EXTERNAL_FOLDER,
+    DENORMALS,
     "session.load_model_format",
     "session.save_",
     "session.optimized_model_",
@@ -90,6 +92,10 @@ impl SessionOptions {
             loader.seed(seed);
         }
         loader
+    }
+
+    pub(crate) fn flushes_subnormals(&self) -> bool {
+        self.entries.get(DENORMALS).is_some_and(|value| value == "1")
     }
 
     /// Changes `profile` where these options say so.

@@ -110,7 +110,7 @@ impl Loaded {
             profiler.record("session_initialization", initialization);
         }
         let profiling = profiler.map(|profiler| Profiling(Mutex::new(Some(profiler)), self.span.epoch_nanos()));
-        Ok(Session::new(program, placement, profiling))
+        Ok(Session::new(program, placement, profiling, options.flushes_subnormals()))
     }
 
     /// Writes the model's files, so that a program finds a model where it expects the optimized one.
@@ -150,16 +150,25 @@ pub struct Session {
     /// The names of the inputs of rank zero.
     scalars: Vec<String>,
     profiling: Option<Profiling>,
+    flushes_subnormals: bool,
 }
 
 impl Session {
-    fn new(program: Program, placement: Placement, profiling: Option<Profiling>) -> Self {
+    fn new(program: Program, placement: Placement, profiling: Option<Profiling>, flushes_subnormals: bool) -> Self {
         let (model, outputs) = (program.model(), program.outputs());
         let name = |port: &Port| port.name().to_owned();
         let inputs = model.inputs().iter().chain(model.overridable_inputs());
         let scalars = inputs.filter(|port| port.shape().is_some_and(|axes| axes.is_empty())).map(name).collect();
         let output_positions = outputs.iter().map(name).zip(0..).collect();
-        Self { pool: SessionPool::new(program), placement, outputs, output_positions, scalars, profiling }
+        Self {
+            pool: SessionPool::new(program),
+            placement,
+            outputs,
+            output_positions,
+            scalars,
+            profiling,
+            flushes_subnormals,
+        }
     }
 
     /// The same session compiled again, with no lock of this one's and so with no profile. It serves a forked child.
@@ -168,7 +177,12 @@ impl Session {
     /// When the device or memory fails.
     pub fn recompiled(&self) -> Result<Self> {
         let old = self.program();
-        Ok(Self::new(old.model().compile(old.device(), old.profile().clone())?, self.placement.clone(), None))
+        Ok(Self::new(
+            old.model().compile(old.device(), old.profile().clone())?,
+            self.placement.clone(),
+            None,
+            self.flushes_subnormals,
+        ))
     }
 
     /// What it runs.
@@ -290,7 +304,7 @@ impl Session {
     ) -> Result<T> {
         let outcome = self.pool.with_session(|session| {
             session.set_cancel_token(options.map(RunOptions::token));
-            work(session)
+            if self.flushes_subnormals { frit_simd::flushing_subnormals(|| work(session)) } else { work(session) }
         });
         if options.is_some_and(RunOptions::shrinks_arena) {
             self.pool.release_memory();

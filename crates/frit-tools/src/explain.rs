@@ -18,9 +18,9 @@ pub fn explain(model: &mut Runner, feed: &Feed, measure: bool) -> Result<(Explan
     if !measure {
         return Ok(untimed);
     }
-    // The first run also chose kernels and touched its memory, so the second tells how long one takes.
+    // The first run also chose kernels and touched its memory, so the second tells how long a timed one takes.
     let start = Instant::now();
-    model.run(feed)?;
+    model.explain(feed, 1)?;
     model.explain(feed, (Duration::from_secs(1).div_duration_f64(start.elapsed()) as usize).clamp(3, 200))
 }
 

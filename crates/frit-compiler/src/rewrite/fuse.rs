@@ -9,8 +9,11 @@ use crate::Options;
 use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
 use crate::uses::Uses;
 
-/// The most maps in one region, which bounds the registers and the operands that a kernel needs.
+/// The most maps of several operands in one region, which bounds the registers and the operands that a kernel needs.
 const MAX_MEMBERS: usize = 32;
+
+/// The most maps of any kind. One of a single operand needs no more of either. A quantization is a chain of them.
+const MAX_CHAINED: usize = 128;
 
 /// For each map that ends a region of several, the region's maps from last to first.
 ///
@@ -26,7 +29,8 @@ fn regions<'a>(graph: &'a Graph, planner: &FusionPlanner) -> FxHashMap<Value, Ve
         let first = readers.clone().find_map(|(position, reader)| Some((root_of[position]?, reader)));
         let joined = first.filter(|&(root, reader)| {
             let is_private = !uses.is_output(value) && readers.all(|(position, _)| root_of[position] == Some(root));
-            let has_room = regions[&root].len() < MAX_MEMBERS;
+            let joining = regions[&root].iter().filter(|member| member.inputs.len() > 1).count();
+            let has_room = joining < MAX_MEMBERS && regions[&root].len() < MAX_CHAINED;
             let is_repeated = graph.shape(value) != graph.shape(root);
             // Work on constants is done once, whatever becomes of it.
             if graph.is_constant(value) {

@@ -21,14 +21,14 @@ pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result
 
 /// Makes plain matmuls of those with one right-hand matrix, and of pointwise convolutions.
 pub fn flatten_matmuls(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
-    let &[x, w] = inputs else { return Ok(None) };
+    let &[x, w, ref parameters @ ..] = inputs else { return Ok(None) };
     let (shape, filters) = (r.shape(x), r.shape(w));
     let ones = |dims: &[Dim]| dims.iter().all(|dim| *dim == 1);
     let matrix = match op {
         Op::MatMul if shape.len() > 2 && ones(&filters[..filters.len() - 2]) => {
             r.reshape(w, &filters[filters.len() - 2..])?
         }
-        Op::Conv { window, groups: 1 }
+        Op::Conv { window, groups: 1 } | Op::Int8Conv { window, groups: 1 }
             if ones(&filters[1..filters.len() - 1]) && *window == Window::plain(shape.len() - 2) =>
         {
             let rows = r.reshape(w, &[filters[0].clone(), filters[filters.len() - 1].clone()])?;
@@ -38,15 +38,20 @@ pub fn flatten_matmuls(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Resul
         _ => return Ok(None),
     };
     let (leading, depth) = shape.split_at(shape.len() - 1);
-    let rows = r.reshape(x, &[Dim::product(leading), depth[0].clone()])?;
-    let product = r.emit(Op::MatMul, &[rows, matrix])?;
+    let mut operands = vec![r.reshape(x, &[Dim::product(leading), depth[0].clone()])?, matrix];
+    for &parameter in parameters {
+        let row = [Dim::ONE, r.graph.ty(parameter).count()];
+        operands.push(r.reshape(parameter, &row)?);
+    }
+    let product = r.emit(if parameters.is_empty() { Op::MatMul } else { Op::Int8MatMul }, &operands)?;
     let columns = r.shape(matrix).split_off(1);
     r.reshape(product, &[leading, &columns].concat()).map(Some)
 }
 
-/// [`flatten_matmuls`] for convolutions alone.
+/// [`flatten_matmuls`] for convolutions of floats alone.
 pub fn flatten_convolutions(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
-    if matches!(op, Op::Conv { .. }) { flatten_matmuls(r, op, inputs) } else { Ok(None) }
+    let applies = matches!(op, Op::Conv { .. }) && r.graph.dtype(inputs[0]).is_float();
+    if applies { flatten_matmuls(r, op, inputs) } else { Ok(None) }
 }
 
 /// Zeros that are added around an image become the convolution's own padding. Kernels may skip that, so the filters must

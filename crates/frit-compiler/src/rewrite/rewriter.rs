@@ -283,9 +283,10 @@ pub fn fold_small_constants(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> 
     if ty.count().as_usize().is_none_or(|count| count > FOLDED_BYTES / ty.dtype.size()) {
         return Ok(None);
     }
-    // Quantized weights are recognized by their bytes, and a matmul of wider integers is slower.
+    // Quantized weights are recognized by their bytes, and a matmul of wider numbers is slower.
     let is_codes = |tensor: &Tensor| matches!(tensor.dtype(), DType::U8 | DType::I8) && tensor.count() > 1;
-    if matches!(op, Op::Map(_)) && ty.dtype == DType::I32 && tensors.iter().any(is_codes) {
+    let is_matrix = ty.shape.iter().filter(|dim| **dim != 1).count() > 1;
+    if matches!(op, Op::Map(_)) && (ty.dtype == DType::I32 || is_matrix) && tensors.iter().any(is_codes) {
         return Ok(None);
     }
     // What fails is left in the graph, to fail with its label if it is ever needed.

@@ -305,6 +305,8 @@ impl<'m> Context<'m> {
         };
         for (index, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             let item = match outputs.get(index) {
+                // The compiler knows quantized weights by their bytes.
+                Some(&Item::Tensor(value)) if self.is_dequantized_matrix(value) => Item::Tensor(value),
                 Some(Item::Tensor(value)) => Item::Tensor(self.folded(*value)?),
                 Some(item @ Item::AnyRank(_)) if !self.scope.in_loop => Item::Tensor(self.one_rank(index, item)?),
                 Some(item) => item.clone(),

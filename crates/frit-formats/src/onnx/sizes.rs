@@ -203,6 +203,12 @@ impl Context<'_> {
         Ok(Some(negative))
     }
 
+    pub(super) fn is_dequantized_matrix(&self, value: Value) -> bool {
+        let (graph, node) = (&self.graph, self.graph.producer(value));
+        let is_codes = |&input: &Value| matches!(graph.dtype(input), DType::U8 | DType::I8) && graph.rank(input) > 1;
+        matches!(node.op, Op::Map(_)) && graph.dtype(value).is_float() && node.inputs.first().is_some_and(is_codes)
+    }
+
     /// `value`, or the same elements without the nodes that compute them.
     pub(super) fn folded(&mut self, value: Value) -> Result<Value> {
         if matches!(self.graph.producer(value).op, Op::Constant(_) | Op::Sizes(_)) {

@@ -9,6 +9,7 @@
 
 mod attention;
 mod cache_update;
+mod columns;
 mod context;
 mod depthwise;
 mod gemm;
@@ -126,6 +127,7 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::CheckIndices(length) => indexing::check_indices(l, length),
         Op::CacheUpdate { axis, truncates, .. } => cache_update::cache_update(l, *axis, *truncates),
         Op::Resample(axis) => indexing::resample(l, *axis),
+        Op::Reduce { kind, axes } if columns::suits(l, *kind, axes) => columns::sum(l, *kind, axes),
         Op::Reduce { kind, axes } => rows::reduce(l, *kind, axes),
         Op::ArgReduce { axis, largest, last } => rows::arg_reduce(l, *axis, *largest, *last),
         Op::Normalize { axes, epsilon, center: true } if group_norm::suits(l, axes) => {

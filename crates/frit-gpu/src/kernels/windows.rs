@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use frit_compiler::View;
+use frit_compiler::{NARROW_GROUP, View};
 use frit_ir::{DType, Dim, Reduction, Result, Window, ensure};
 
 use super::context::Context;
@@ -209,10 +209,12 @@ pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_tran
     let (w, output, last) = (&l.step.inputs[1], &l.step.outputs[0], l.step.inputs[0].rank() - 1);
     let sliding = Sliding::new(l, window, w.shape[1..last].to_vec(), is_transposed)?;
     let is_known_finite = !w.dtype.is_float() || l.options.has_finite_filters && l.program.weight(w).is_some();
-    if w.shape[last] == 1 && w.shape[0] == groups as i64 && groups > 1 {
-        let spans = if is_known_finite && !is_transposed { depthwise::spans(l, window) } else { Vec::new() };
-        return l.candidates(spans.len() + 1, |l, index| match spans.get(index) {
-            Some(&span) => depthwise::lower(l, window, span),
+    let is_narrow = groups > 1 && w.shape[last].is_at_most(&NARROW_GROUP.into()) && !is_transposed;
+    let spans = if is_known_finite && is_narrow { depthwise::spans(l, window) } else { Vec::new() };
+    let is_depthwise = w.shape[last] == 1 && w.shape[0] == groups as i64 && groups > 1;
+    if is_depthwise || !spans.is_empty() {
+        return l.candidates(spans.len() + usize::from(is_depthwise), |l, index| match spans.get(index) {
+            Some(&span) => depthwise::lower(l, window, groups, span),
             None => sliding.per_channel(l, "depthwise", Reduction::Sum, Some(w)),
         });
     }

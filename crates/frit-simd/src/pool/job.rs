@@ -7,11 +7,14 @@ use std::sync::{Mutex, PoisonError};
 
 use super::ParallelFors;
 use crate::Fault;
+use crate::float_mode::FloatMode;
 
 /// The work, and how it has failed. It has cache lines to itself, because it lies on the leader's busy stack.
 #[repr(align(128))]
 pub(super) struct Job<'a> {
     work: &'a dyn ParallelFors,
+    /// The leader's, so that a result does not depend on who computes it.
+    mode: FloatMode,
     failed: AtomicBool,
     /// The failure of the task with the lowest index so far, and that index.
     failure: Mutex<Option<(usize, Failure)>>,
@@ -24,11 +27,12 @@ enum Failure {
 
 impl<'a> Job<'a> {
     pub fn new(work: &'a dyn ParallelFors) -> Self {
-        Self { work, failed: AtomicBool::new(false), failure: Mutex::new(None) }
+        Self { work, mode: FloatMode::current(), failed: AtomicBool::new(false), failure: Mutex::new(None) }
     }
 
     /// Runs a task. This never unwinds: the leader must not leave while other threads use its stack.
     pub fn run(&self, round: usize, index: usize, thread: usize) {
+        self.mode.enter();
         let failure = match panic::catch_unwind(AssertUnwindSafe(|| self.work.run(round, index, thread))) {
             Ok(Ok(())) => return,
             Ok(Err(fault)) => Failure::Fault(fault),

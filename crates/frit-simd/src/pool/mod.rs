@@ -6,6 +6,7 @@
 //! delays nothing unless it is in the middle of a task.
 
 mod job;
+mod recording;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -15,6 +16,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use crate::{Buffer, Fault, Kernel, OutOfMemory, Task};
 use job::Job;
+pub use recording::{RecordedRound, record_tasks};
 pub use workers::Lease;
 use workers::Slots;
 
@@ -34,6 +36,11 @@ pub trait ParallelFors: Sync {
     /// # Errors
     /// A fault ends the run when the round is over.
     fn run(&self, round: usize, index: usize, thread: usize) -> Result<(), Fault>;
+
+    /// What a round does, for people.
+    fn describe(&self, _round: usize) -> String {
+        String::new()
+    }
 
     /// Whether to give up. The calling thread asks before each round, and now and then between its tasks.
     fn cancelled(&self) -> bool {
@@ -136,6 +143,9 @@ impl ThreadPool {
     /// # Panics
     /// If a task panics, on any thread. The panic resumes here when the round is over, and the pool stays usable.
     pub fn run(&self, work: &dyn ParallelFors) -> Result<(), Halt> {
+        if let Some(outcome) = recording::run(work) {
+            return outcome;
+        }
         let job = Job::new(work);
         let mut lead = None;
         for round in 0..work.rounds() {

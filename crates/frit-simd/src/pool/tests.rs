@@ -187,6 +187,28 @@ fn a_panic_reaches_the_caller_and_frees_the_team() {
 }
 
 #[test]
+fn workers_flush_subnormals_when_their_leader_does() {
+    let pool = &private(2);
+    let zeros = || {
+        let (zeros, both) = (AtomicUsize::new(0), std::sync::Barrier::new(2));
+        pool.for_each(2, &|_| {
+            both.wait();
+            let half = std::hint::black_box(f32::MIN_POSITIVE) / 2.0;
+            zeros.fetch_add((half.to_bits() == 0).into(), SeqCst);
+        });
+        zeros.into_inner()
+    };
+    assert_eq!([zeros(), crate::flushing_subnormals(zeros), zeros()], [0, 2, 0]);
+}
+
+#[test]
+fn a_recording_has_every_task() {
+    let work = Checked::new(vec![3, 0, 1], 1);
+    let (outcome, rounds) = record_tasks(|| private(4).run(&work));
+    assert!(outcome.is_ok() && work.ran(0, 1) && rounds.iter().map(|round| round.seconds.len()).eq([3, 0, 1]));
+}
+
+#[test]
 fn sleeping_workers_are_woken() {
     let pool = &private(6);
     for _ in 0..3 {

@@ -84,14 +84,16 @@ fn convolutions() {
 }
 
 #[test]
-fn depthwise_filters_of_any_size_take_spans_of_pixels() {
+fn depthwise_filters_and_narrow_groups_take_spans_of_pixels() {
     let mut case = Case::new();
     for (x, open, w, window) in [
         (&[2, 23, 21, 36][..], &[][..], &[36, 5, 7, 1][..], window(&[(1, 1, 2, 2), (1, 1, 3, 3)])),
         (&[1, 9, 13, 6], &[0, 2], &[6, 3, 3, 1], window(&[(2, 1, 1, 0), (2, 2, 0, 3)])),
         (&[3, 10, 5], &[], &[5, 4, 1], window(&[(3, 1, 5, 1)])),
+        (&[2, 6, 9, 24], &[], &[12, 3, 3, 8], window(&[(2, 1, 1, 1), (1, 1, 1, 1)])),
+        (&[1, 11, 6], &[1], &[4, 2, 3], window(&[(2, 3, 0, 1)])),
     ] {
-        let (x, w, groups) = (case.open(DType::F32, x, open), case.weight(w), w[0]);
+        let (x, w, groups) = (case.open(DType::F32, x, open), case.weight(w), x[x.len() - 1] / w[w.len() - 1]);
         case.add(Op::Conv { window, groups }, &[x, w]);
     }
     assert_ran(&case.check_as(|device| device.multiprocessors = 1), "depthwise, 7 pixels");

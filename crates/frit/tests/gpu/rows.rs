@@ -37,6 +37,19 @@ fn normalization_and_softmax() {
 }
 
 #[test]
+fn pixels_are_summed_a_few_channels_at_a_time() {
+    let mut case = Case::new();
+    for (shape, open, kind) in [([2, 37, 41, 12], &[][..], Reduction::Mean), ([3, 5, 9, 260], &[0, 1], Reduction::Sum)]
+    {
+        let x = case.open(DType::F32, &shape, open);
+        let total = case.graph.apply(Op::Reduce { kind, axes: vec![1, 2] }, &[x]).unwrap();
+        let result = case.graph.map(&[total], |e, args| e.add(args[0], 1.0)).unwrap();
+        case.output(result);
+    }
+    assert_ran(&case.check_on_small_and_large(), "sums of columns");
+}
+
+#[test]
 fn groups_are_normalized_with_their_channels_last() {
     for (shape, open, groups) in [([2, 5, 7, 12], &[][..], 4), ([1, 9, 11, 24], &[0, 1], 24), ([3, 1, 2, 10], &[], 1)] {
         let mut case = Case::new();

@@ -1,9 +1,9 @@
 """Times Frit and PyTorch in f16 on an NVIDIA GPU, over many models at a small and a large batch, and checks the answers.
 
-usage: python -m scripts.benchmarks.wide FRIT WORK [NAME...] [--no-peer] [--save FILE]
+usage: python -m scripts.benchmarks.wide.race FRIT WORK [NAME...] [--no-peer] [--save FILE]
 
 The models are exported to WORK and compiled side by side. Then each is timed alone, as `scripts.benchmarks.gpu` does. FILE gets
-the figures as JSON, with each of Frit's steps as `frit explain --measure` gives them.
+the figures as JSON, with Frit's steps at the large batch as `frit explain --measure` gives them.
 """
 
 import argparse
@@ -22,8 +22,10 @@ from typing import Any
 import torch
 
 from scripts.benchmarks import gpu_peers
-from scripts.benchmarks.gpu import PROCESSES, RUNS, Frit, start
+from scripts.benchmarks.gpu import PROCESSES, Frit, start
 from scripts.benchmarks.wide.models import MODELS
+
+RUNS = 40
 
 
 def cases(name: str) -> dict[str, int]:
@@ -45,7 +47,7 @@ def prepare(pipe: Connection, gpu: multiprocessing.synchronize.Lock, name: str, 
     pipe.send("ready")
     if has_peer:
         pipe.recv()
-        pipe.send({case: rival.measure() for case, rival in rivals.items()})
+        pipe.send({case: rival.measure(RUNS) for case, rival in rivals.items()})
 
 
 def time_pytorch(names: list[str], work: Path, has_peer: bool) -> dict[str, Any]:
@@ -69,10 +71,11 @@ def time_frit(entrants: dict[str, Frit], wants_steps: bool) -> None:
     with ThreadPoolExecutor(8) as pool:
         # A run without inputs ends once its kernels are compiled, and before any is timed.
         list(pool.map(lambda frit: frit.call("run"), entrants.values()))
-    for frit in entrants.values():
+    for case, frit in entrants.items():
         frit.figures.clear()
         frit.figures |= frit.bench(*frit.inputs, "--runs", RUNS)
-        if wants_steps:
+        print(case, frit.figures, file=sys.stderr, flush=True)
+        if wants_steps and not case.endswith("_b1"):
             frit.figures["steps"] = json.loads(frit.call("explain", *frit.inputs, "--measure", "--json") or "{}").get(
                 "steps"
             )
@@ -90,6 +93,7 @@ def main() -> None:
     a = parser.parse_intermixed_args()
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     peers = time_pytorch(a.names, a.work, not a.no_peer)
+    print("PyTorch:", json.dumps(peers), file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         entrants = {
             case: Frit(a.frit, a.work / case, "cuda", "f16", Path(scratch)) for name in a.names for case in cases(name)
