@@ -74,11 +74,11 @@ def time_frit(entrants: dict[str, Frit], wants_steps: bool) -> None:
     for case, frit in entrants.items():
         frit.figures.clear()
         frit.figures |= frit.bench(*frit.inputs, "--runs", RUNS)
-        print(case, frit.figures, file=sys.stderr, flush=True)
         if wants_steps and not case.endswith("_b1"):
             frit.figures["steps"] = json.loads(frit.call("explain", *frit.inputs, "--measure", "--json") or "{}").get(
                 "steps"
             )
+        print(case, json.dumps(frit.figures), file=sys.stderr, flush=True)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda frit: frit.check(counts=False), entrants.values()))
 

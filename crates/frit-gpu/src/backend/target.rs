@@ -1,6 +1,6 @@
 //! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
 
-use frit_compiler::{Precision, Step, Target, View};
+use frit_compiler::{NARROW_GROUP, Precision, Step, Target, View};
 use frit_ir::{DType, Encoding, Expr, Linear, Op, TensorType};
 
 use super::{GpuBackend, Listing};
@@ -113,7 +113,12 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
             view.is_dense() && view.offset == 0
         }
         Op::Layers(_) => !is_weight || view.is_dense() && view.offset == 0,
-        Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => !is_weight || view.is_dense(),
+        Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => {
+            // The weight layout pass makes the outputs of narrow groups contiguous.
+            !is_weight
+                || view.is_dense()
+                || view.strides[0] == 1 && view.shape[view.rank() - 1].is_at_most(&NARROW_GROUP.into())
+        }
         // An image of a few planes, as a network's first layer gets it, has no runs of channels to gain.
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => {
             view.has_dense_rows() || view.shape[view.rank() - 1].is_at_most(&3.into())
