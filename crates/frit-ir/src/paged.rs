@@ -50,7 +50,7 @@ impl Pairing {
 
 impl HeadTransform {
     /// Parts a node's inputs, or whatever else there is one of for each, into its `N` own and those of the transform.
-    pub fn operands<'a, T, const N: usize>(self, inputs: &'a [T]) -> Result<(&'a [T; N], HeadOperands<&'a T>)> {
+    pub fn operands<T, const N: usize>(self, inputs: &[T]) -> Result<(&[T; N], HeadOperands<&T>)> {
         let wrong = || error!(Invalid, "a primitive of the paged cache has the wrong number of inputs");
         let (own, rest) = inputs.split_first_chunk().ok_or_else(wrong)?;
         let (gain, angles) = rest.split_at_checked(self.norm.is_some().into()).ok_or_else(wrong)?;

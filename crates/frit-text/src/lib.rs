@@ -28,6 +28,7 @@ mod kind;
 mod model;
 mod options;
 mod settings;
+mod stack;
 mod tokenizer;
 
 pub use chat::Chat;

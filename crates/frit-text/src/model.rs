@@ -62,7 +62,7 @@ impl LanguageModel {
         );
         layout.context = context;
 
-        let tokenizer = Tokenizer::with_settings(path, &settings);
+        let tokenizer = Tokenizer::with_settings(path, &settings, Some(context));
         let mut ends = tokenizer.as_ref().map_or(Vec::new(), |tokenizer| tokenizer.ends().to_vec());
         let defaults = if path.is_dir() {
             let generation = Settings::open_optional(&path.join("generation_config.json"))?;

@@ -20,6 +20,8 @@ def on_pictures(model: torch.nn.Module, batch: int, side: int, channels: int = 3
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 and not name.endswith("bias") and parameter.abs().max() < 0.01:
             parameter.data.fill_(0.2)
+        elif parameter.dim() == 2 and not parameter.any():
+            parameter.data.normal_(std=0.02)
     norms = [layer for layer in model.eval().modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = 1.0
@@ -91,7 +93,9 @@ def deeplab(batch: int) -> Workload:
 
 def llama(batch: int) -> Workload:
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
-    return on_tokens(from_transformers("llama", num_hidden_layers=4, **sizes), batch, 2048, use_cache=False)
+    return on_tokens(
+        from_transformers("llama", "AutoModel", num_hidden_layers=4, **sizes), batch, 2048, use_cache=False
+    )
 
 
 def unet(batch: int) -> Workload:

@@ -51,7 +51,8 @@ def prepare(pipe: Connection, gpu: multiprocessing.synchronize.Lock, name: str, 
 
 
 def time_pytorch(names: list[str], work: Path, has_peer: bool) -> dict[str, Any]:
-    gpu, figures = PROCESSES.Lock(), {}
+    gpu = PROCESSES.Lock()
+    figures: dict[str, Any] = {}
     pipes = [start(prepare, gpu, name, work, has_peer) for name in names]
     # A process that fails has printed why.
     for pipe in pipes:

@@ -39,7 +39,7 @@ def rapidocr(models: Path) -> Work:
     engine = rapidocr.RapidOCR(params=paths | {"Global.log_level": "error"})
 
     def work() -> list[Any]:
-        found = engine(np.array(page))
+        found: Any = engine(np.array(page))
         assert list(found.txts) == lines, found.txts
         return [*found.txts, found.boxes, np.array(found.scores)]
 

@@ -26,7 +26,7 @@ pub fn suits(l: &Lowering<'_>, axes: &[usize]) -> bool {
     let x = &l.step.inputs[0];
     let is_dense =
         with_channels(x, axes).is_some_and(|x| x.has_dense_rows() && x.shape[x.rank() - 1].as_usize() >= Some(8));
-    is_dense && x.dtype == DType::F32 && l.step.views().all(|view| with_channels(view, axes).is_some())
+    is_dense && x.dtype == DType::F32
 }
 
 pub fn lower(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar) -> Result<()> {
@@ -103,12 +103,16 @@ pub fn lower(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar) -> Result<()
         teams.groups(&rows)
     })?;
 
+    // An operand with a number for each group can't be read across groups.
+    let merges = l.step.views().all(|view| with_channels(view, axes).is_some());
+    let lanes = if merges { lanes } else { l.row_lanes(&l.step.inputs[0]).min(lanes) };
     l.for_each("normalization of pixels", (&Dim::product(&x.shape), lanes), |cx, at| {
         let [image, _, channel] = cx.split(at, [batch, pixels, channels]);
         let [means, scales] =
             totals.each_ref().map(|view| cx.operand(view, lanes).read(&[(0..1, image), (1..2, channel)]));
         let values = cx.operand(x, lanes).read_flat(at);
         let results = Vec::from_iter((0..lanes).map(|lane| (values[lane] - means[lane]) * scales[lane]));
-        cx.rearranged_output(lanes, merged).write_flat(at, &results);
+        let output = if merges { cx.rearranged_output(lanes, merged) } else { cx.output(lanes) };
+        output.write_flat(at, &results);
     })
 }

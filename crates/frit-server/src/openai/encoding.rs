@@ -195,6 +195,9 @@ pub async fn embed(server: Shared, body: Bytes) -> Answer {
     .await
 }
 
+/// The limit on the length of a query times the number of its documents.
+const MOST_QUERY_BYTES: usize = 16 << 20;
+
 #[derive(Deserialize)]
 struct Rerank {
     model: Option<String>,
@@ -220,7 +223,12 @@ pub async fn rerank(server: Shared, body: Bytes) -> Answer {
         let documents: Vec<_> =
             request.documents.into_iter().map(|(Document::Text(text) | Document::Object { text })| text).collect();
         // The query is tokenized with each document.
-        check_length(request.query.len() * documents.len().div_ceil(4))?;
+        let (bytes, count) = (request.query.len(), documents.len());
+        check_length(bytes)?;
+        require(
+            bytes * count <= MOST_QUERY_BYTES,
+            format_args!("the query's {bytes} bytes times {count} documents are more than {MOST_QUERY_BYTES}"),
+        )?;
         let tokenize = |model: &TextEncoder, text: &String| {
             check_length(text.len()).and_then(|()| Ok(model.pair(&request.query, text, &options)?))
         };

@@ -46,6 +46,8 @@ struct Choice {
     /// The tokens, and the characters, that have gone out.
     tokens: usize,
     characters: usize,
+    /// The characters that those tokens spell, of which some may be held back.
+    spelled: usize,
     cached_tokens: usize,
     is_over: bool,
 }
@@ -164,8 +166,9 @@ impl Writer {
         entry
     }
 
-    fn logprobs(&self, index: usize, tokens: &[Token]) -> Value {
-        let bytes = |id: u32| self.reply.language.tokenizer().map_or(&[][..], |tokenizer| tokenizer.bytes(id));
+    fn logprobs(&mut self, index: usize, tokens: &[Token]) -> Value {
+        let tokenizer = self.reply.language.tokenizer().ok();
+        let bytes = |id: u32| tokenizer.map_or(&[][..], |tokenizer| tokenizer.bytes(id));
         let spelled = |id: u32| String::from_utf8_lossy(bytes(id)).into_owned();
         if self.reply.form == Form::Chat {
             let scored =
@@ -177,15 +180,19 @@ impl Writer {
             };
             return json!({"content": Vec::from_iter(tokens.iter().map(entry))});
         }
-        let offset =
-            |start: &mut usize, token: &Token| Some(std::mem::replace(start, *start + token.text.chars().count()));
+        // A character counts with the token that has its first byte.
+        let start = &mut self.choices[index].spelled;
+        let offset = |token: &Token| {
+            let characters = bytes(token.id).iter().filter(|&byte| byte & 0xc0 != 0x80).count();
+            std::mem::replace(start, *start + characters)
+        };
         let likeliest =
             |token: &Token| Map::from_iter(token.likeliest.iter().map(|&(id, score)| (spelled(id), score.into())));
         json!({
             "tokens": Vec::from_iter(tokens.iter().map(|token| spelled(token.id))),
             "token_logprobs": Vec::from_iter(tokens.iter().map(|token| token.log_probability)),
             "top_logprobs": Vec::from_iter(tokens.iter().map(likeliest)),
-            "text_offset": Vec::from_iter(tokens.iter().scan(self.choices[index].characters, offset)),
+            "text_offset": Vec::from_iter(tokens.iter().map(offset)),
         })
     }
 }

@@ -92,7 +92,9 @@ impl<'a> Matcher<'a> {
         let (Instr::Unary(Unary::Round, steps), DType::F32) = (self.inner(whole)?, self.instrs[whole.index()].1) else {
             return None;
         };
-        let (x, scale) = self.with_number(steps, Binary::Div).unwrap_or((steps, 1.0));
+        // A scale that is no number is left to the general idiom.
+        let is_divided = self.operands(steps, Binary::Div).next().is_some();
+        let (x, scale) = if is_divided { self.with_number(steps, Binary::Div)? } else { (steps, 1.0) };
         let grid = Grid::new(dtype, zero, scale)?;
         let terms = self.operands(x, Binary::Add).next().and_then(|(a, b)| {
             Some([self.dequantized(self.instrs[a.index()].0)?, self.dequantized(self.instrs[b.index()].0)?])

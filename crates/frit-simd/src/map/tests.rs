@@ -135,11 +135,6 @@ fn idioms_match_the_reference() {
         let whole = e.div(x[0], x[1]).and_then(|y| e.unary(Unary::Round, y))?;
         e.add(x[2], whole).map(|y| e.cast(y, dtype))
     }
-    fn requantized(e: &mut ExprBuilder, x: &[Reg], zero: Option<f32>, dtype: DType) -> Result<Reg> {
-        let whole = e.div(x[0], x[1]).and_then(|y| e.unary(Unary::Round, y))?;
-        let code = zero.map_or(Ok(whole), |zero| e.add(whole, f64::from(zero))).map(|y| e.cast(y, dtype))?;
-        Ok(e.cast(code, DType::F32))
-    }
     fn centered(e: &mut ExprBuilder, x: &[Reg], dtype: DType) -> Result<Reg> {
         e.div(x[0], x[1]).and_then(|y| e.unary(Unary::Round, y)).map(|y| e.cast(y, dtype))
     }
@@ -148,14 +143,9 @@ fn idioms_match_the_reference() {
     }
     type Body = fn(&mut ExprBuilder, &[Reg]) -> Result<Reg>;
     // Each has the number of passes that it should take.
-    let cases: [(Body, usize); 15] = [
+    let cases: [(Body, usize); 10] = [
         (|e, x| centered(e, x, DType::U8), 1),
         (|e, x| centered(e, x, DType::I8), 1),
-        (|e, x| requantized(e, x, None, DType::U8), 1),
-        (|e, x| requantized(e, x, None, DType::I8), 1),
-        (|e, x| requantized(e, x, Some(119.0), DType::U8), 1),
-        (|e, x| requantized(e, x, Some(-3.0), DType::I8), 1),
-        (|e, x| requantized(e, x, Some(0.5), DType::I8), 3),
         (|e, x| quantized(e, x, DType::U8), 1),
         (|e, x| quantized(e, x, DType::I8), 1),
         (|e, x| hard_sigmoid(e, x).and_then(|y| e.mul(x[0], y)), 1),

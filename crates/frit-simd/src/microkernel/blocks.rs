@@ -14,7 +14,9 @@ use super::int8::Sdot;
 use super::int8::Shifted;
 #[cfg(target_arch = "x86_64")]
 use super::int8::{MaddUbs, Vnni};
-use super::step::{Step, Vector};
+#[cfg(any(test, target_arch = "x86_64"))]
+use super::step::Step;
+use super::step::Vector;
 use super::table::{Row, token};
 use crate::simd::prefetch;
 #[cfg(target_arch = "x86_64")]
@@ -69,7 +71,7 @@ pub(crate) struct Routines {
     pub bias: i32,
 }
 
-/// An instruction whose [`Step::mul_add`] multiplies four small unsigned bytes by four signed ones.
+/// An instruction whose `mul_add` multiplies four small unsigned bytes by four signed ones.
 trait Dot: Row {
     /// Whether it goes through sums of two products in 16 bits, and is fastest while it stays in those.
     const IS_NARROW: bool = false;

@@ -8,8 +8,10 @@ use std::fmt;
 
 use frit_ir::DType;
 
+#[cfg(any(test, target_arch = "x86_64"))]
+use super::bf16;
 use super::step::Step;
-use super::{MacroKernel, bf16, fma, int8, nr, registers};
+use super::{MacroKernel, fma, int8, nr, registers};
 #[cfg(test)]
 use crate::simd::Emulated;
 #[cfg(target_arch = "aarch64")]

@@ -32,12 +32,14 @@ impl Chat {
     pub fn from_json(json: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Request {
-            messages: Vec<Value>,
+            #[serde(default)]
+            messages: Value,
             tools: Option<Vec<Value>>,
             chat_template_kwargs: Option<Map<String, Value>>,
         }
         let Request { messages, tools, chat_template_kwargs } =
             serde_json::from_str(json).map_err(|cause| error!(Input, "{cause}"))?;
+        let Value::Array(messages) = messages else { bail!(Input, "messages must be a list") };
         let mut chat = Self { messages, tools, variables: chat_template_kwargs };
         for (position, message) in chat.messages.iter_mut().enumerate() {
             normalize(message).map_err(|error| error.context(format_args!("messages[{position}]")))?;

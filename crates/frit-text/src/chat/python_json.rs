@@ -1,6 +1,6 @@
 //! The `tojson` filter as transformers has it, which is Python's `json.dumps`. A model has learned its spacing.
 
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
@@ -12,7 +12,25 @@ struct Style {
     separators: [String; 2],
 }
 
+const MOST_LEVELS: usize = 256;
+
+fn nests_within(value: &Value, levels: usize) -> bool {
+    let is_map = value.kind() == ValueKind::Map;
+    let fits = |item: Value| {
+        levels > 0
+            && nests_within(&item, levels - 1)
+            && (!is_map || value.get_item(&item).is_ok_and(|item| nests_within(&item, levels - 1)))
+    };
+    value.as_object().is_none() || value.try_iter().into_iter().flatten().all(fits)
+}
+
 pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+    if !nests_within(value, MOST_LEVELS) {
+        return Err(Error::new(
+            ErrorKind::InvalidOperation,
+            format!("a value nests more than {MOST_LEVELS} levels deep"),
+        ));
+    }
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(64));
     let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|pair| pair.try_into().ok());
     let style = Style {

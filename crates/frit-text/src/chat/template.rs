@@ -9,12 +9,14 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use super::{Chat, python_json};
+use crate::stack::with_stack;
+use crate::tokenizer::MOST_BYTES;
 
 /// The most steps that a template takes for one prompt. Real ones take a few hundred for each message.
 const MOST_STEPS: u64 = 5_000_000;
 
-/// The longest prompt, in bytes.
-const MOST_BYTES: usize = 64 << 20;
+/// A template can nest lists in a loop, and printing or dropping them recurses.
+const STACK_BYTES: usize = 64 << 20;
 
 const NAMES: [&str; 2] = ["chat template", "chat template for tools"];
 
@@ -111,8 +113,9 @@ impl Template {
         let mut prompt = Bounded(Vec::new());
         let template =
             self.0.get_template(NAMES[usize::from(tools.is_some())]).or_else(|_| self.0.get_template(NAMES[0]));
-        match template.and_then(|template| template.render_captured_to(variables, &mut prompt)) {
-            Ok(_) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
+        let render = || Ok(template.and_then(|template| template.render_captured_to(variables, &mut prompt).map(drop)));
+        match with_stack(STACK_BYTES, render)? {
+            Ok(()) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
             Err(cause) if cause.kind() == ErrorKind::OutOfFuel => {
                 bail!(Input, "the chat template has not ended after {MOST_STEPS} steps")
             }

@@ -228,8 +228,14 @@ impl TextEncoder {
     ///
     /// # Errors
     /// When the model is a reranker, or the ids are none, too many or unknown.
-    pub fn passage_of_ids(&self, ids: Vec<u32>, options: &EncodeOptions) -> Result<Passage> {
+    pub fn passage_of_ids(&self, mut ids: Vec<u32>, options: &EncodeOptions) -> Result<Passage> {
         self.modules()?;
+        if options.truncates && ids.len() > self.context() {
+            // A closing token stays, as it does when a text is cut.
+            let added = self.0.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+            let closing = usize::from(ids.last().and_then(|id| added.get(id)).is_some_and(|token| token.special));
+            ids.drain(self.context().saturating_sub(closing)..ids.len() - closing);
+        }
         self.checked(Passage { second: ids.len(), ids, skipped: 0, dimensions: options.dimensions })
     }
 

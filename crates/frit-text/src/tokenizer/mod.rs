@@ -16,6 +16,12 @@ use crate::settings::{Settings, read_text};
 pub(crate) use control::ControlTokens;
 use pieces::Pieces;
 
+/// The longest text. Tokenizing takes over a hundred bytes of memory for each of its bytes.
+pub(crate) const MOST_BYTES: usize = 16 << 20;
+
+/// A prompt longer than this is measured piece by piece before it is tokenized whole.
+const PIECE_BYTES: usize = 1 << 20;
+
 /// The names that templates know some tokens by, and the keys of their ids in GGUF.
 const NAMED_TOKENS: [(&str, &str); 4] = [
     ("bos_token", "bos_token_id"),
@@ -45,6 +51,8 @@ struct Shared {
     ends: Vec<u32>,
     /// Its error is only of account when there is a chat.
     template: Result<Template>,
+    /// That of the model, if it came with one.
+    context: Option<usize>,
 }
 
 /// What either kind of file gives.
@@ -118,11 +126,11 @@ impl Tokenizer {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let settings = if path.is_dir() { Settings::default() } else { Settings::of_gguf(path)? };
-        Self::with_settings(path, &settings)
+        Self::with_settings(path, &settings, None)
     }
 
     /// The same, with a GGUF file's metadata at hand.
-    pub(crate) fn with_settings(path: &Path, settings: &Settings) -> Result<Self> {
+    pub(crate) fn with_settings(path: &Path, settings: &Settings, context: Option<usize>) -> Result<Self> {
         let Parts { mut inner, adds_first, named, mut ends, templates } =
             if path.is_dir() { Parts::of_folder(path)? } else { from_gguf::read(settings).context(path.display())? };
         let [bos, eos] = [0, 1].map(|at| inner.token_to_id(named[at].as_ref()?));
@@ -145,10 +153,28 @@ impl Tokenizer {
             ends.extend(follows.max_by_key(|(spelling, _)| spelling.len()).map(|(_, &id)| id));
         }
         let control = ControlTokens::install(&mut inner, &ends)?;
-        Ok(Self(Arc::new(Shared { pieces: Pieces::new(&inner)?, inner, control, first, ends, template })))
+        Ok(Self(Arc::new(Shared { pieces: Pieces::new(&inner)?, inner, control, first, ends, template, context })))
+    }
+
+    /// Refuses early what is far too long for the model.
+    fn prompt_ids(&self, prompt: &str) -> Result<Vec<u32>> {
+        let (mut rest, mut count) = (prompt, 0);
+        while let Some(context) = self.0.context.filter(|_| rest.len() > PIECE_BYTES) {
+            let (piece, later) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            (rest, count) = (later, count + self.ids(piece)?.len());
+            // Cutting the text adds a few tokens.
+            let least = count - count / 100;
+            ensure!(
+                least <= context,
+                Input,
+                "the prompt has more than {least} tokens, and the context has room for {context}"
+            );
+        }
+        self.ids(prompt)
     }
 
     fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        ensure!(text.len() <= MOST_BYTES, Input, "the text has {} bytes, and may have {MOST_BYTES}", text.len());
         Ok(self
             .0
             .inner
@@ -173,7 +199,7 @@ impl Tokenizer {
     /// # Errors
     /// When the vocabulary can't spell the text.
     pub fn encode_raw(&self, prompt: &str) -> Result<Vec<u32>> {
-        let mut ids = self.ids(&ControlTokens::escape_marks(prompt))?;
+        let mut ids = self.prompt_ids(&ControlTokens::escape_marks(prompt))?;
         if let Some(first) = self.0.first.filter(|first| ids.first() != Some(first)) {
             ids.insert(0, first);
         }
@@ -185,7 +211,7 @@ impl Tokenizer {
     /// # Errors
     /// When the model has no template, or its template refuses the chat or never ends.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.ids(&self.template()?.render(&chat.map_texts(&|text| self.0.control.escape(text).into_owned()))?)
+        self.prompt_ids(&self.template()?.render(&chat.map_texts(&|text| self.0.control.escape(text).into_owned()))?)
     }
 
     /// Whether the chat template tells the model of tools. If not, it refuses a chat that has any.

@@ -140,6 +140,28 @@ fn a_text_follows_its_schema() {
 }
 
 #[test]
+fn a_long_chain_of_references_is_followed_or_refused() {
+    let mut engine = Gguf::new("llama").open().unwrap().engine();
+    let chain = |links: usize| {
+        let link = |at: usize| format!(r##""d{at}": {{"$ref": "#/$defs/d{}"}},"##, at + 1);
+        let definitions = String::from_iter((0..links).map(link));
+        let schema =
+            format!(r##"{{"$defs": {{{definitions} "d{links}": {{"type": "null"}}}}, "$ref": "#/$defs/d0"}}"##);
+        options(9, |options| options.json_schema = Some(schema.clone()))
+    };
+    let tokens = generate(&mut engine, &[1], &chain(9_990));
+    assert_eq!(String::from_iter(tokens.iter().map(|token| token.text.as_str())), "null");
+    fails(engine.generate(&[1], &chain(20_000)), &["40004 keys", "20000"]);
+}
+
+#[test]
+fn a_huge_prompt_is_refused_before_it_is_tokenized() {
+    let model = Gguf::new("llama").open().unwrap();
+    let prompt = "the cat sat. ".repeat(2_400_000);
+    fails(model.tokenizer().unwrap().encode_raw(&prompt), &["more than", &format!("room for {}", model.context())]);
+}
+
+#[test]
 fn weights_that_are_quantized_while_loading_stay_close() {
     let scores = |quantization: Option<&str>| {
         let mut load = LoadOptions::default();

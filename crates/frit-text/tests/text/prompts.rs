@@ -49,6 +49,10 @@ fn a_bad_template_is_an_error() {
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "has not ended"),
         ("{% set a = 'a' * 9999999 %}{% for b in range(99999) %}{{ a }}{% endfor %}", "has not ended"),
         ("{% set n = namespace(a='ab') %}{% for b in range(99) %}{% set n.a = n.a + n.a %}{% endfor %}", "template"),
+        (
+            "{% set n = namespace(a=[]) %}{% for b in range(50000) %}{% set n.a = [n.a] %}{% endfor %}{{ n.a | tojson }}",
+            "nests",
+        ),
         ("{% macro a() %}{{ a() }}{% endmacro %}{{ a() }}", "recursion"),
         ("{{ raise_exception('roles must take turns') }}", "roles must take turns"),
         ("{% if %}", "malformed"),

@@ -54,17 +54,20 @@ fn groups_are_normalized_with_their_channels_last() {
     for (shape, open, groups) in [([2, 5, 7, 12], &[][..], 4), ([1, 9, 11, 24], &[0, 1], 24), ([3, 1, 2, 10], &[], 1)] {
         let mut case = Case::new();
         let (x, gains) = (case.open(DType::F32, &shape, open), case.weight(&[shape[3], 1, 1]));
+        let shifts = case.weight(&[groups, 1]);
         // A large mean must not spoil the variance.
         let (g, normalize) = (&mut case.graph, Op::Normalize { axes: vec![2], epsilon: 1e-5f32.into(), center: true });
         let planar = g.map(&[x], |e, args| e.add(args[0], 30.0)).and_then(|x| g.move_axis(x, 3, 1)).unwrap();
         let full = g.shape(planar).to_vec();
         let by_group = [full[0].clone(), groups.into(), &full[2] * &full[3] * (shape[3] / groups)];
         let normal = g.reshape(planar, &by_group).and_then(|x| g.apply(normalize, &[x])).unwrap();
+        let normal = if shape[0] == 2 { g.binary(frit_ir::Binary::Add, normal, shifts).unwrap() } else { normal };
         let scaled = g.reshape(normal, &full).and_then(|x| g.binary(frit_ir::Binary::Mul, x, gains)).unwrap();
         let result = g.move_axis(scaled, 1, 3).unwrap();
         case.output(result);
         let reports = case.check_on_small_and_large();
         assert!(reports.iter().all(|report| report.steps.len() == 2), "{reports:#?}");
+        assert_ran(&reports, "normalization of pixels");
     }
 }
 

@@ -23,9 +23,6 @@ const EXACT_TAPS: usize = (1 << 24) / (255 * 255);
 /// The fewest outputs of a group that are worth a matmul.
 const GROUP_OUTPUTS: usize = 16;
 
-/// With fewer channels, Winograd's transforms cost what it saves.
-const WINOGRAD_CHANNELS: usize = 32;
-
 struct Int8Conv<T> {
     window: Window,
     groups: usize,
@@ -47,21 +44,13 @@ fn is_depthwise(isa: Isa, window: &Window, groups: usize, filters: &[usize]) -> 
         && Convolution::has_depthwise_loop(isa, groups, last)
 }
 
-/// With no instruction that sums four products of bytes, they gain less than Winograd's method does in `f32`.
-fn prefers_winograd(isa: Isa, window: &Window, groups: usize, filters: &[usize]) -> bool {
-    let is_plain = groups == 1 && window.strides.iter().chain(&window.dilations).all(|&step| step == 1);
-    let is_large = matches!(*filters, [outputs, 3, 3, inputs] if outputs.min(inputs) >= WINOGRAD_CHANNELS);
-    is_plain && is_large && MicroKernel::best(isa, Operands::Int8).k_group < 4
-}
-
 /// See [`Target::slides_over_bytes`](frit_compiler::Target::slides_over_bytes).
 pub fn pays(isa: Isa, op: &Op, shape: &[Dim]) -> bool {
     shape.len() <= MAX_AXES + 2
         && match *op {
             Op::Conv { ref window, groups } => numbers(shape).is_some_and(|filters| {
                 let is_wide = groups == 1 || filters[0] / groups >= GROUP_OUTPUTS;
-                is_wide && !prefers_winograd(isa, window, groups, &filters)
-                    || is_depthwise(isa, window, groups, &filters)
+                is_wide || is_depthwise(isa, window, groups, &filters)
             }),
             _ => Dim::from(MaxOfBytes::CHANNELS).is_at_most(&shape[shape.len() - 1]),
         }

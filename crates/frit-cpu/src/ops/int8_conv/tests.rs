@@ -121,7 +121,7 @@ fn integer_convolutions_are_exact_with_any_operands() {
 }
 
 #[test]
-fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_stays_bytes() {
+fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_computes_on_bytes() {
     for dtype in [DType::U8, DType::I8] {
         let mut model = Model::new(1);
         let image = model.codes(false, dtype, &[2, 9, 11, 3]);
@@ -146,7 +146,8 @@ fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_stays_bytes(
         let parts = [sum, pooled].map(|part| model.floats(part));
         let joined = model.graph.concat(&parts, 3).unwrap();
         let (result, ..) = model.quantize(joined, dtype, 0.125);
-        assert_eq!(model.check(result)[..4], ["int8_conv", "pool", "int8_conv", "int8_matmul"]);
+        // The map widens the residual, which a matmul reads in another shape.
+        assert_eq!(model.check(result), ["int8_conv", "pool", "map", "int8_conv", "int8_matmul"]);
     }
 }
 

@@ -62,6 +62,12 @@ impl Tools {
     /// If the answer must be a call, the JSON schema that makes it one.
     pub fn schema(&self) -> Option<String> {
         let calls = self.functions.iter().enumerate().map(|(at, (name, parameters))| {
+            let mut parameters = parameters.clone();
+            parameters["type"] = "object".into();
+            // A model that may add keys of its own never stops.
+            if ["additionalProperties", "$ref", "allOf", "anyOf", "oneOf"].iter().all(|key| parameters.get(key).is_none()) {
+                parameters["additionalProperties"] = false.into();
+            }
             // References inside the parameters count from their own root.
             let moved = parameters.to_string().replace("\"$ref\":\"#", &format!("\"$ref\":\"#/anyOf/{at}/properties/arguments"));
             let properties = format!(r#"{{"name":{},"arguments":{moved}}}"#, json!({"const": name}));
