@@ -88,11 +88,14 @@ macro_rules! with_token {
 }
 
 impl Isa {
-    /// The instruction sets that a kernel's tests cover: those of this machine, and always one with sixteen lanes.
+    /// The instruction sets that a kernel's tests cover: those of this machine, and one with sixteen lanes.
     #[cfg(test)]
     pub(crate) fn for_tests() -> Vec<Self> {
         let mut sets = Self::available();
-        if sets[0].lanes() < crate::simd::MAX_LANES {
+        if cfg!(target_arch = "aarch64") {
+            // Arm code is tested in a slow emulator, and x86 covers the other sets.
+            sets.truncate(1);
+        } else if sets[0].lanes() < crate::simd::MAX_LANES {
             sets.push(Self::Emulated(crate::simd::Emulated));
         }
         sets

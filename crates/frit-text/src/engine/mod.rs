@@ -169,7 +169,7 @@ impl Engine {
 /// gets half of it and the shortest the rest, so that neither a long prompt nor a stream of short ones holds up the others.
 fn share(pending: &[usize], device: Device) -> Vec<usize> {
     let is_gpu = matches!(device, Device::Cuda(_) | Device::Wgpu(_));
-    let mut room = if is_gpu { 2048 } else { 512 } / if pending.contains(&1) { 4 } else { 1 };
+    let mut room = if is_gpu { 2048 } else { 256 } / if pending.contains(&1) { 4 } else { 1 };
     let mut counts: Vec<_> = pending.iter().map(|&pending| usize::from(pending == 1)).collect();
     let mut prompts: Vec<_> = (0..pending.len()).filter(|&at| pending[at] > 1).collect();
     let oldest = prompts.first().map(|&at| (at, room / 2));
