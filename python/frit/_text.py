@@ -109,7 +109,7 @@ class Tokenizer:
         )
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of some tokens, with control tokens spelled out."""
+        """The text of some tokens, with control tokens spelled out and any space that a SentencePiece token starts with."""
         return self._inner.decode(list(ids))
 
 

@@ -184,6 +184,21 @@ def test_completions_scores_schemas_and_tools(client):
     )
 
 
+@pytest.mark.parametrize("parameters", [{}, {"type": "object", "properties": {}}])
+def test_a_forced_call_of_a_tool_without_arguments_has_none(client, parameters):
+    tools = [{"type": "function", "function": {"name": "now", "parameters": parameters}}]
+    options = {"model": "chat", "messages": user("The time?"), "temperature": 0, "max_tokens": 24}
+    answer = client.chat.completions.create(**options, tools=tools, tool_choice="required")
+    assert answer.choices[0].message.tool_calls[0].function.arguments == "{}"
+
+
+def test_offsets_count_text_that_a_stop_holds_back(client):
+    options = {"model": "chat", "prompt": "One, two,", "temperature": 0, "max_tokens": 4, "logprobs": 0}
+    plain = client.completions.create(**options).choices[0].logprobs
+    held = client.completions.create(**options, stop="".join(plain.tokens[:2]) + "\0").choices[0].logprobs
+    assert held.text_offset == plain.text_offset == [len("".join(plain.tokens[:at])) for at in range(4)]
+
+
 @pytest.mark.parametrize("is_binary", [True, False])
 def test_tritons_client_runs_onnx_models(server, is_binary):
     import tritonclient.http as triton
@@ -228,6 +243,8 @@ def tensor(**changes):
         ("/v1/embeddings", {"input": ["a"] * 2049}, 400, "2048"),
         ("/v1/embeddings", {"input": ["a", "b " * 300]}, 400, "input[1]: it has 302 tokens, and the model takes 256"),
         ("/v1/embeddings", {"input": "b " * 300, "truncate": True}, 200, '"prompt_tokens":256'),
+        ("/v1/embeddings", {"input": [101] + [2000] * 300 + [102], "truncate": True}, 200, '"prompt_tokens":256'),
+        ("/v1/chat/completions", {"messages": None}, 400, "messages"),
         ("/v1/embeddings", {"input": [999999]}, 400, "token 999999"),
         ("/v1/embeddings", {"model": "chat", "input": "a"}, 400, "not for embeddings"),
         ("/v1/embeddings", {"model": "layer.onnx", "input": "a"}, 404, "model_not_found"),

@@ -45,6 +45,8 @@ impl Settings {
     }
 
     pub fn of_gguf(path: &Path) -> Result<Self> {
+        let is_weights = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
+        ensure!(!is_weights, Invalid, "{} holds only weights: give its folder", path.display());
         Self::parse(&Checkpoint::read_metadata(path)?)
     }
 
