@@ -77,7 +77,8 @@ fn a_long_prompt_does_not_hold_up_a_running_text() {
         .map(|length| engine.submit(model.request(&prompt(0, length), &options(50, |_| ())).unwrap()).unwrap());
     let steps = std::iter::repeat_with(|| Vec::from_iter(engine.step().into_iter().map(|(ticket, _)| ticket)));
     let before: Vec<_> = steps.take_while(|tickets| !tickets.contains(&long)).collect();
-    assert_eq!(before, [[running]; 8]);
+    // The prompt goes in chunks of 64 tokens, and the other text gets a token with each.
+    assert_eq!(before, [[running]; 1100 / 64]);
 }
 
 #[test]
