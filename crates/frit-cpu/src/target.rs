@@ -70,6 +70,8 @@ impl Target for Cpu {
             Op::Pool { .. } if view.shape[view.rank() - 1].is_at_most(&Dim::from(4)) => true,
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => position == 1 || view.has_dense_rows(),
 
+            Op::Resample(0) if position == 0 && view.rank() == 2 => view.has_dense_rows(),
+
             // Copying first is quicker than statistics across memory, which take three passes.
             Op::Normalize { axes, .. } if axes[..] == [view.rank().wrapping_sub(1)] => view.has_dense_rows(),
             Op::Softmax { axis, .. } if axis + 1 == view.rank() => view.has_dense_rows(),

@@ -132,7 +132,8 @@ pub enum Op {
         /// Whether the cache's own rows from the start on become zeros.
         truncates: bool,
     },
-    /// `(x, indices [n, taps], weights [n, taps])`: this axis replaced by `n` weighted sums of its positions.
+    /// `(x, indices [n, taps], weights [n, taps])`: this axis replaced by `n` weighted sums of its positions. The position
+    /// after the last holds zeros.
     Resample(usize),
 
     /// `(a [.., m, k], b [.., k, n])`: matmuls. The leading axes broadcast.

@@ -9,6 +9,9 @@ use super::range::Ranges;
 use super::rewriter::Rewriter;
 use crate::regroup::{inverse, permuted, regroup, reshape_operand};
 
+/// The most channels that are resampled plane by plane.
+const FEW_CHANNELS: usize = 15;
+
 /// A matmul of depth 1 sums nothing, and is a map. It then keeps its precision, as rotary embeddings' angles need.
 pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     match (op, inputs) {
@@ -171,6 +174,10 @@ fn sink_transpose(
             axes.sort_unstable();
         }
         Op::Gather(_) if r.graph.rank(rest[0]) != 1 => return Ok(None),
+        // Weighted sums of whole pixels pay for transposing an image, but not along one of its axes at a time.
+        Op::Resample(0) if order == [1, 0] && !r.graph.shape(source)[0].is_at_most(&Dim::from(FEW_CHANNELS)) => {
+            return Ok(None);
+        }
         Op::Gather(axis)
         | Op::Resample(axis)
         | Op::Softmax { axis, .. }

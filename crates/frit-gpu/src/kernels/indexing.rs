@@ -54,12 +54,14 @@ pub fn resample(l: &mut Lowering<'_>, axis: usize) -> Result<()> {
         let sums: Vec<_> = (0..lanes).map(|_| k.variable(k.constant(0u32).cast(dtype))).collect();
         k.repeat(0, cx.size(&indices.shape[1]), 1, |tap| {
             let position = [(0..1, row), (1..2, tap)];
-            let (index, weight) =
-                (cx.checked_index(places.read(&position)[0], &x.shape[axis]), weights.read(&position)[0]);
-            let values = source.read(&[(0..axis, outer), (axis..axis + 1, index), (axis + 1..x.rank(), inner)]);
-            sums.iter()
-                .zip(values)
-                .for_each(|(sum, value)| sum.set(value.cast(dtype).fma(weight.cast(dtype), sum.get())));
+            let (index, weight) = (places.read(&position)[0], weights.read(&position)[0].cast(dtype));
+            let is_past = index.eq(cx.size(&x.shape[axis]).cast(index.dtype()));
+            k.when(is_past, || sums.iter().for_each(|sum| sum.set(weight.fma(0.0, sum.get()))));
+            k.when(!is_past, || {
+                let index = cx.checked_index(index, &x.shape[axis]);
+                let values = source.read(&[(0..axis, outer), (axis..axis + 1, index), (axis + 1..x.rank(), inner)]);
+                sums.iter().zip(values).for_each(|(sum, value)| sum.set(value.cast(dtype).fma(weight, sum.get())));
+            });
         });
         cx.output(lanes).write_flat(at, &sums.iter().map(|sum| sum.get()).collect::<Vec<_>>());
     })

@@ -146,8 +146,12 @@ pub(super) fn resample(
     for run in 0..outer * rows {
         sums.fill(0.0);
         for tap in (0..taps).map(|tap| run % rows * taps + tap) {
-            let (start, weight) =
-                ((run / rows * length + index(indices, tap, length)?) * inner, weights.get::<f64>(tap));
+            let weight = weights.get::<f64>(tap);
+            if indices.get::<i128>(tap) == length as i128 {
+                sums.iter_mut().for_each(|sum| *sum += weight * 0.0);
+                continue;
+            }
+            let start = (run / rows * length + index(indices, tap, length)?) * inner;
             sums.iter_mut().zip(start..).for_each(|(sum, at)| *sum += weight * x.get::<f64>(at));
         }
         writer.set_all(run * inner, &sums);

@@ -394,7 +394,7 @@ pub(super) fn binary(function: Binary, dtype: DType) -> Option<Routine> {
             Binary::Eq => vectors!(|s, a, b| truths(s, s.eq(a, b))),
             Binary::Lt => vectors!(|s, a, b| truths(s, s.lt(a, b))),
             Binary::Le => vectors!(|s, a, b| truths(s, s.le(a, b))),
-            Binary::Pow => routine!(|call| one_by_one::<f32>(call, |a, b| Some(a.powf(b)))),
+            Binary::Pow => lanes!(wide |a: f32, b: f32, _c: ()| math::double::pow(a, b)),
             Binary::Rem => routine!(|call| one_by_one::<f32>(call, |a, b| Some(a % b))),
             _ => return None,
         },

@@ -92,8 +92,32 @@ pub fn log(x: f64) -> f64 {
     if x > 0.0 { positive } else { otherwise }
 }
 
+/// `base` to the power of `exponent`, as C's `powf`. The error of the way through `f64` is far below an `f32`'s last place.
+#[inline(always)]
+pub fn pow(base: f32, exponent: f32) -> f32 {
+    let size = exp(f64::from(exponent) * log(base.abs().into())) as f32;
+    let is_whole = |x: f32| x.trunc() == x;
+    let is_negative = base.is_sign_negative() & is_whole(exponent) & !is_whole(0.5 * exponent);
+    let is_complex = (base < 0.0) & base.is_finite() & !is_whole(exponent);
+    let size = if (exponent == 0.0) | (base.abs() == 1.0) { 1.0 } else { size };
+    let signed = if is_negative { -size } else { size };
+    if is_complex { f32::NAN } else { signed }
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn powers_are_those_of_the_c_library() {
+        let special = [0.0, 0.5, 1.0, 2.0, 3.0, 1e-45, 8_388_609.0, 16_777_218.0, f32::MAX, f32::INFINITY, f32::NAN];
+        let spread = (0..0x7f80_0000).step_by(0x61_c3d1).map(f32::from_bits);
+        let numbers = Vec::from_iter(special.into_iter().chain(spread).flat_map(|x| [x, -x]));
+        for (&base, &exponent) in numbers.iter().flat_map(|base| std::iter::repeat(base).zip(&numbers)) {
+            let (actual, expected) = (super::pow(base, exponent), libm::pow(base.into(), exponent.into()) as f32);
+            let is_same = actual.to_bits() == expected.to_bits() || actual.is_nan() && expected.is_nan();
+            assert!(is_same, "{base:e} to the {exponent:e} is {actual:e}, not {expected:e}");
+        }
+    }
+
     #[test]
     fn each_is_within_four_units_in_the_last_place() {
         type Function = fn(f64) -> f64;

@@ -4,12 +4,22 @@ use frit_ir::DType;
 
 use super::indices::IndexReader;
 use crate::axes::{Axes, Axis, Split, pieces, runs};
+use crate::cache::l2_bytes;
 use crate::plane::Plane;
 use crate::rows::{load, store};
+use crate::simd::{MAX_LANES, prefetch};
 use crate::{Fault, Isa, Kernel, Layout, Simd, Task, dispatch};
 
 /// The taps that are summed in registers before the sum is stored.
 const TAPS_AT_ONCE: usize = 8;
+/// Where rows share their taps but are not vectors, so many are summed for each reading of them.
+const HEIGHT: usize = 8;
+/// The columns of a unit of work where there are no vectors.
+const WIDTH: usize = 1024;
+/// How many columns ahead to fetch from a long axis. The hardware can't guess where an index will point.
+const AHEAD: usize = 8;
+/// What a tap beyond the end of the axis reads.
+const ZEROS: Plane = Plane { start: [0.0f32; MAX_LANES].as_ptr().cast_mut().cast(), row: 0, column: 0 };
 
 /// Replaces an axis of `f32` values by weighted sums of its positions.
 #[derive(Debug)]
@@ -23,6 +33,8 @@ pub struct Resample {
     outer: Axes,
     rows: Axis,
     columns: Axis,
+    /// The rows and the columns of a unit of work.
+    unit: [usize; 2],
     split: Split,
 }
 
@@ -41,72 +53,80 @@ impl Resample {
         let (columns, rows, taps) = (outer.take(None), outer.take(None), indices.shape[1]);
         let steps = [(input, axis, 4), (indices, 1, index_type.size() as isize), (weights, 1, 4)]
             .map(|(layout, axis, size)| layout.strides[axis].wrapping_mul(size));
-        let lines = if columns.len == 0 { 0 } else { outer.count() * rows.len };
-        let split = Split::new(lines, columns.len.saturating_mul(taps + 1), threads);
-        Self { isa, reader: IndexReader::new(index_type, input.shape[axis]), taps, steps, outer, rows, columns, split }
+        let reader = IndexReader::new(index_type, input.shape[axis]);
+        let unit = match Self::has_vectors(&columns, taps) {
+            true => [1, columns.len.max(1)],
+            false => [if rows.strides[1..3] == [0, 0] { HEIGHT } else { 1 }, WIDTH],
+        };
+        let units = outer.count() * rows.len.div_ceil(unit[0]) * columns.len.div_ceil(unit[1]);
+        let split =
+            Split::new(units, (unit[0].min(rows.len) * unit[1].min(columns.len)).saturating_mul(taps + 1), threads);
+        Self { isa, reader, taps, steps, outer, rows, columns, unit, split }
     }
 
     /// Whether the elements of a row share their taps, and are contiguous.
-    fn in_vectors(&self) -> bool {
-        self.columns.strides == [4, 0, 0, 4] && self.taps > 0
+    fn has_vectors(columns: &Axis, taps: usize) -> bool {
+        columns.strides == [4, 0, 0, 4] && taps > 0
     }
 
-    /// The offset in the input and the weight of one tap of the sum at this row and column.
+    /// What one tap of the sum at this column reads, from that column on, and its weight.
     #[inline(always)]
-    unsafe fn tap(&self, planes: &[Plane; 4], row: usize, column: usize, tap: usize) -> Result<(isize, f32), Fault> {
-        let at = |operand: usize| planes[operand].at(row, column).wrapping_offset(tap as isize * self.steps[operand]);
+    unsafe fn tap(&self, planes: &[Plane; 4], column: usize, tap: usize) -> Result<(Plane, f32), Fault> {
+        let at = |operand: usize| planes[operand].at(0, column).wrapping_offset(tap as isize * self.steps[operand]);
         // SAFETY: the sum has an index and a weight for each tap.
-        unsafe { Ok((self.reader.read(at(1))? as isize * self.steps[0], at(2).cast::<f32>().read_unaligned())) }
+        let (position, weight) = unsafe { (self.reader.read(at(1)), at(2).cast::<f32>().read_unaligned()) };
+        match position {
+            Ok(position) => {
+                let start = planes[0].at(0, column).wrapping_offset(position as isize * self.steps[0]);
+                Ok((Plane { start, ..planes[0] }, weight))
+            }
+            Err(Fault::IndexOutOfRange { index, bound }) if index == bound as i64 => Ok((ZEROS, weight)),
+            Err(fault) => Err(fault),
+        }
     }
 
     #[inline(always)]
-    unsafe fn sum_rows<S: Simd>(&self, s: S, planes: &[Plane; 4], rows: usize) -> Result<(), Fault> {
-        let mut taps = [(0, 0.0); TAPS_AT_ONCE];
-        for row in 0..rows {
-            let (from, to) = (planes[0].at(row, 0).cast::<f32>(), planes[3].at(row, 0).cast::<f32>());
-            for (first, count) in pieces(self.taps, TAPS_AT_ONCE) {
-                // SAFETY: the row lies within the operands, and each position is checked.
-                unsafe {
-                    for (at, tap) in taps[..count].iter_mut().enumerate() {
-                        *tap = self.tap(planes, row, 0, first + at)?;
+    unsafe fn sum_row<S: Simd>(&self, s: S, planes: &[Plane; 4]) -> Result<(), Fault> {
+        let (mut taps, to) = ([(ZEROS, 0.0); TAPS_AT_ONCE], planes[3].start.cast::<f32>());
+        for (first, count) in pieces(self.taps, TAPS_AT_ONCE) {
+            // SAFETY: the row lies within the operands, and each position is checked.
+            unsafe {
+                for (at, tap) in taps[..count].iter_mut().enumerate() {
+                    *tap = self.tap(planes, 0, first + at)?;
+                }
+                for (column, lanes) in pieces(self.columns.len, S::LANES) {
+                    let mut sum = if first == 0 { s.zero() } else { load(s, to.add(column), lanes) };
+                    for (from, weight) in &taps[..count] {
+                        sum = s.mul_add(load(s, from.at(0, column).cast(), lanes), s.splat(*weight), sum);
                     }
-                    for (column, lanes) in pieces(self.columns.len, S::LANES) {
-                        let mut sum = if first == 0 { s.zero() } else { load(s, to.add(column), lanes) };
-                        for &(offset, weight) in &taps[..count] {
-                            sum = s.mul_add(
-                                load(s, from.wrapping_byte_offset(offset).add(column), lanes),
-                                s.splat(weight),
-                                sum,
-                            );
-                        }
-                        store(s, to.add(column), sum, lanes);
-                    }
+                    store(s, to.add(column), sum, lanes);
                 }
             }
         }
         Ok(())
     }
 
-    unsafe fn sum_elements(&self, planes: &[Plane; 4], rows: usize) -> Result<(), Fault> {
-        /// Where rows share their taps, several are summed for each reading of them.
-        const HEIGHT: usize = 8;
-        let height = if planes[1].row == 0 && planes[2].row == 0 { HEIGHT } else { 1 };
-        for (row, rows) in pieces(rows, height) {
-            for column in 0..self.columns.len {
-                let mut sums = [0.0; HEIGHT];
-                // SAFETY: the rows lie within the operands, and each position is checked. The last stands in for any that
-                // are missing, so that the sums stay in registers.
-                unsafe {
-                    for tap in 0..self.taps {
-                        let (offset, weight) = self.tap(planes, row, column, tap)?;
-                        for (at, sum) in sums.iter_mut().enumerate() {
-                            let from = planes[0].at(row + at.min(rows - 1), column).wrapping_offset(offset);
-                            *sum += weight * from.cast::<f32>().read_unaligned();
-                        }
+    /// Sums `ROWS` rows that share their taps.
+    unsafe fn sum_elements<const ROWS: usize>(&self, planes: &[Plane; 4], columns: usize) -> Result<(), Fault> {
+        let is_far = self.reader.bound.saturating_mul(ROWS * size_of::<f32>()) > l2_bytes();
+        for column in 0..columns {
+            for tap in (0..self.taps).take_while(|_| is_far && column + AHEAD < columns) {
+                // SAFETY: that column lies within the operands.
+                if let Ok((from, _)) = unsafe { self.tap(planes, column + AHEAD, tap) } {
+                    (0..ROWS).for_each(|row| prefetch(from.at(row, 0)));
+                }
+            }
+            let mut sums = [0.0; ROWS];
+            // SAFETY: the rows lie within the operands, and each position is checked.
+            unsafe {
+                for tap in 0..self.taps {
+                    let (from, weight) = self.tap(planes, column, tap)?;
+                    for (row, sum) in sums.iter_mut().enumerate() {
+                        *sum += weight * from.at(row, 0).cast::<f32>().read_unaligned();
                     }
-                    for (at, &sum) in sums.iter().enumerate().take(rows) {
-                        planes[3].at(row + at, column).cast::<f32>().write_unaligned(sum);
-                    }
+                }
+                for (row, &sum) in sums.iter().enumerate() {
+                    planes[3].at(row, column).cast::<f32>().write_unaligned(sum);
                 }
             }
         }
@@ -114,28 +134,54 @@ impl Resample {
     }
 }
 
-// SAFETY: each task has rows of its own, and checks its indices.
+// SAFETY: each task has results of its own, and checks its indices.
 unsafe impl Kernel for Resample {
     fn tasks(&self, _: usize) -> usize {
         self.split.tasks
     }
 
     fn describe(&self) -> String {
-        format!("{} taps on {}", self.taps, if self.in_vectors() { "vectors" } else { "elements" })
+        format!(
+            "{} taps on {}",
+            self.taps,
+            if Self::has_vectors(&self.columns, self.taps) { "vectors" } else { "elements" }
+        )
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
-        for (plane, row, rows) in runs(self.split.range(task.index), self.rows.len) {
+        let ([height, width], in_vectors) = (self.unit, Self::has_vectors(&self.columns, self.taps));
+        let across = self.columns.len.div_ceil(width);
+        for (plane, first, count) in runs(self.split.range(task.index), self.rows.len.div_ceil(height) * across) {
             let offsets = self.outer.offsets::<4>(plane);
             let planes = [0, 1, 2, 3].map(|at| {
                 let start = task.operands[at].wrapping_offset(offsets[at]);
-                Plane { start, row: self.rows.strides[at], column: self.columns.strides[at] }.shifted(row, 0)
+                Plane { start, row: self.rows.strides[at], column: self.columns.strides[at] }
             });
-            // SAFETY: the operands have this kernel's layouts, and no other task has these rows.
+            let shifted = |row, column| planes.map(|plane| plane.shifted(row, column));
+            // SAFETY: the operands have this kernel's layouts, and no other task has these units.
             unsafe {
-                match self.in_vectors() {
-                    true => dispatch!(self.isa, |s| self.sum_rows(s, &planes, rows))?,
-                    false => self.sum_elements(&planes, rows)?,
+                if in_vectors {
+                    dispatch!(self.isa, |s| {
+                        for row in first..first + count {
+                            self.sum_row(s, &shifted(row, 0))?;
+                        }
+                        Ok(())
+                    })?;
+                    continue;
+                }
+                for unit in first..first + count {
+                    let (row, column) = (unit / across * height, unit % across * width);
+                    let (rows, columns) = (height.min(self.rows.len - row), width.min(self.columns.len - column));
+                    for (done, rows) in pieces(rows, if rows == HEIGHT { HEIGHT } else { 4 }) {
+                        let sum = match rows {
+                            1 => Self::sum_elements::<1>,
+                            2 => Self::sum_elements::<2>,
+                            3 => Self::sum_elements::<3>,
+                            4 => Self::sum_elements::<4>,
+                            _ => Self::sum_elements::<HEIGHT>,
+                        };
+                        sum(self, &shifted(row + done, column), columns)?;
+                    }
                 }
             }
         }

@@ -117,8 +117,10 @@ fn padding_matches_the_reference() {
 #[test]
 fn resampling_matches_the_reference() {
     for_each_table(&[DType::F32], |random, x, axis| {
-        let shape = [random.pick(&[0, 1, 7, 23]), random.pick(&[0, 1, 2, 4, 11])];
-        let inputs = [x.clone(), indices(random, &shape, x.shape()[axis]), random.tensor(DType::F32, &shape)];
+        let shape = [random.pick(&[0, 1, 7, 23, 1030]), random.pick(&[0, 1, 2, 4, 11])];
+        let (dtype, bound) = (random.pick(&[DType::I32, DType::I64]), x.shape()[axis] as i64);
+        let indices = random.tensor_of(dtype, &shape, |random| random.0.random_range(-bound..=bound).into());
+        let inputs = [x.clone(), indices, random.tensor(DType::F32, &shape)];
         check(random, Op::Resample(axis), &inputs, 2e-5, |isa, layouts, threads| {
             Box::new(Resample::new(isa, axis, inputs[1].dtype(), [0, 1, 2, 3].map(|at| &layouts[at]), threads))
         });
@@ -141,7 +143,7 @@ fn indices_are_made_and_checked() {
 #[test]
 fn an_index_out_of_range_is_a_fault() {
     let (isa, mut random) = (Isa::best(), Random::new());
-    for (index, width) in [5, -6, i64::MAX, i64::MIN].into_iter().flat_map(|index| [(index, 2), (index, 40)]) {
+    for (index, width) in [6, -6, i64::MAX, i64::MIN].into_iter().flat_map(|index| [(index, 2), (index, 40)]) {
         let inputs = [
             random.tensor(DType::F32, &[5, width]),
             Tensor::vector(vec![0, index, 7]),

@@ -14,6 +14,8 @@ fn gathers() {
     case.add(Op::GatherElements(1), &[bytes, elements]);
     case.add(Op::CheckIndices(7.into()), &[indices]);
     case.add(Op::Resample(1), &[x, indices, weights]);
+    let past_the_end = case.given(Tensor::new(&[4, 2], vec![7i64, 7, 0, 7, 7, -1, 6, 2]).unwrap(), &[]);
+    case.add(Op::Resample(1), &[x, past_the_end, weights]);
     case.check();
 }
 

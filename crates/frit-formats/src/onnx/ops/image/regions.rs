@@ -33,8 +33,9 @@ fn coordinate(graph: &mut Graph, regions: Value, column: usize, scale: f64) -> R
 /// Pools the images `x` in the bins that `axes` describe. `batch` says which image each region lies on.
 fn pool(graph: &mut Graph, x: Value, batch: Value, axes: &[Taps], kind: Reduction) -> Result<Value> {
     let [count, _, height, width] = graph.axes(x, "the input")?;
-    let batch = graph.apply(Op::CheckIndices(count), &[batch]).and_then(|batch| graph.along(batch, 0, RANK - 1))?;
-    let stencil = Stencil::new(graph, batch, &[height, width], axes, true)?;
+    let batch =
+        graph.apply(Op::CheckIndices(count.clone()), &[batch]).and_then(|batch| graph.along(batch, 0, RANK - 1))?;
+    let stencil = Stencil::new(graph, (batch, &count), &[height, width], axes, true)?;
     let images = graph.channels_last(x).and_then(|images| graph.widen(images))?;
     let y = if kind == Reduction::Sum {
         stencil.sum(graph, images)?

@@ -200,8 +200,11 @@ impl Method {
         if stretches.is_empty() {
             return Ok(x);
         }
-        // An inner axis costs the most for each element, so it goes first, while a growing tensor is small.
-        stretches.sort_by_key(|stretch| std::cmp::Reverse(stretch.axis));
+        // An inner axis costs the most for each element, so it goes while the tensor is small: last to shrink, and first to grow.
+        stretches.sort_by_key(|stretch| match stretch.length.is_at_most(&cx.graph.shape(x)[stretch.axis]) {
+            true => (0, stretch.axis as isize),
+            false => (1, -(stretch.axis as isize)),
+        });
         let mut y = if self.filter.is_some() { cx.graph.widen(x)? } else { x };
         let mut crops = Vec::new();
         for stretch in &stretches {

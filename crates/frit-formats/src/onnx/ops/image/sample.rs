@@ -120,7 +120,7 @@ pub(in crate::onnx::ops) fn grid_sample(cx: &mut Context) -> Result<Value> {
         let coordinates = g.part(grid, rank + 1, rank - 1 - axis)?;
         axes.push(sampler.taps(g, coordinates, length)?);
     }
-    let batch = g.iota(&batch, 0, rank + 1)?;
+    let batch = (g.iota(&batch, 0, rank + 1)?, &batch);
     let stencil = Stencil::new(g, batch, &space, &axes, sampler.filter.is_some() && sampler.outside == Outside::Zeros)?;
     let y = if sampler.filter.is_some() {
         let sums = g.widen(images).and_then(|images| stencil.sum(g, images))?;
@@ -158,7 +158,8 @@ fn deform_conv(cx: &mut Context) -> Result<Value> {
         let points = g.binary(Binary::Add, regular, offsets)?;
         axes.push(Taps::around(g, points, Filter::Linear)?.inside(g, length)?);
     }
-    let planes = g.iota(&(&batch * &sets), 0, 3)?;
+    let count = &batch * &sets;
+    let planes = (g.iota(&count, 0, 3)?, &count);
     let mut stencil = Stencil::new(g, planes, &sliding.space, &axes, true)?;
     if let Some(mask) = mask {
         let mask = per_tap(g, mask, 1, "the mask")?;

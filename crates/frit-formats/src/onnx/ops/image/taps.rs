@@ -52,8 +52,9 @@ impl Taps {
     /// The same with `reach` cells on either side, and every distance multiplied by `scale`.
     pub fn stretched(graph: &mut Graph, points: Value, filter: Filter, reach: &Dim, scale: Value) -> Result<Self> {
         let (dtype, rank) = (graph.dtype(points), graph.rank(points));
-        let points = graph.unsqueeze(points, rank)?;
-        let (taps, behind) = (graph.ramp(&(reach * 2), rank, rank + 1, dtype)?, graph.number(&(reach - 1), dtype)?);
+        // With the taps outermost in memory, each loop runs along the many points.
+        let points = graph.unsqueeze(points, 0)?;
+        let (taps, behind) = (graph.ramp(&(reach * 2), 0, rank + 1, dtype)?, graph.number(&(reach - 1), dtype)?);
         let cells = graph.map(&[points, taps, behind], |e, args| {
             let (floor, offset) = (e.unary(Unary::Floor, args[0])?, e.sub(args[1], args[2])?);
             e.add(floor, offset)
@@ -63,7 +64,7 @@ impl Taps {
             let distance = e.mul(distance, args[2])?;
             filter.weight(e, distance)
         })?;
-        Ok(Self { cells, weights })
+        Ok(Self { cells: graph.move_axis(cells, 0, rank)?, weights: graph.move_axis(weights, 0, rank)? })
     }
 
     /// Without weight on the cells outside an axis of this length.
@@ -90,23 +91,29 @@ pub(super) struct Stencil {
     /// Positions in the batch and the space, taken as one axis. The last axis counts the taps of each sum.
     pub indices: Value,
     pub weights: Value,
-    /// Whether a pixel of zeros goes in front of the images, for the taps that lie outside them to read. A weight of zero
-    /// would not hide a NaN in a real pixel.
+    /// Whether the taps that lie outside the images read zeros, at the position after the last. A weight of zero would not hide a
+    /// NaN in a real pixel.
     is_padded: bool,
 }
 
 impl Stencil {
-    /// Every combination of one tap from each axis. The `i64` positions in the `batch` broadcast with the points.
+    /// Every combination of one tap from each axis. The `i64` positions in a `batch` of so many images broadcast with the points.
     ///
     /// If `is_padded`, cells outside the image are zeros. Otherwise they move to its edge.
-    pub fn new(graph: &mut Graph, batch: Value, space: &[Dim], axes: &[Taps], is_padded: bool) -> Result<Self> {
+    pub fn new(
+        graph: &mut Graph,
+        (batch, images): (Value, &Dim),
+        space: &[Dim],
+        axes: &[Taps],
+        is_padded: bool,
+    ) -> Result<Self> {
         let points = graph.rank(batch);
         let spread = |graph: &mut Graph, x: Value, axis: usize| {
             let mut taps = vec![Dim::ONE; axes.len()];
             taps[axis] = graph.width(x)?;
-            graph.split_axis(x, points, &taps)
+            graph.move_axis(x, points, 0).and_then(|x| graph.split_axis(x, 0, &taps))
         };
-        let batch = graph.reshape(batch, &[graph.shape(batch), &vec![Dim::ONE; axes.len()]].concat())?;
+        let batch = graph.reshape(batch, &[&vec![Dim::ONE; axes.len()], graph.shape(batch)].concat())?;
         let (mut positions, mut weights) =
             (vec![(batch, Dim::ONE)], graph.number(&Dim::ONE, graph.dtype(axes[0].weights))?);
         let mut insides = Vec::new();
@@ -123,35 +130,22 @@ impl Stencil {
         }
         let mut indices = flat_index(graph, positions)?;
         if is_padded {
-            indices = graph.map(&[&[indices], &insides[..]].concat(), |e, args| {
-                let shifted = e.add(args[0], 1.0)?;
-                args[1..].iter().try_fold(shifted, |index, &inside| e.select(inside, index, 0.0))
+            let past = graph.size(&(images * Dim::product(space)))?;
+            indices = graph.map(&[&[indices, past], &insides[..]].concat(), |e, args| {
+                let inside = args[3..].iter().try_fold(args[2], |all, &inside| e.binary(Binary::And, all, inside))?;
+                e.select(inside, args[0], args[1])
             })?;
         }
         let weights = graph.broadcast(weights, graph.shape(indices).to_vec().as_slice())?;
-        let taps = points..points + axes.len();
-        Ok(Self {
-            indices: graph.merge_axes(indices, taps.clone())?,
-            weights: graph.merge_axes(weights, taps)?,
-            is_padded,
-        })
-    }
-
-    /// What the indices count, as `[pixels, channels]`.
-    fn pixels(&self, graph: &mut Graph, images: Value) -> Result<Value> {
-        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
-        if !self.is_padded {
-            return Ok(pixels);
-        }
-        let zeros = graph.zeros(graph.dtype(pixels), &[Dim::ONE, graph.width(pixels)?])?;
-        graph.concat(&[zeros, pixels], 0)
+        let mut taps_last = |x: Value| graph.merge_axes(x, 0..axes.len()).and_then(|x| graph.move_axis(x, 0, points));
+        Ok(Self { indices: taps_last(indices)?, weights: taps_last(weights)?, is_padded })
     }
 
     /// The sums, of shape `[points.., channels]`.
     pub fn sum(&self, graph: &mut Graph, images: Value) -> Result<Value> {
         let points = graph.rank(self.indices) - 1;
         let shape = graph.shape(self.indices)[..points].to_vec();
-        let pixels = self.pixels(graph, images)?;
+        let pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
         let (indices, weights) =
             (graph.merge_axes(self.indices, 0..points)?, graph.merge_axes(self.weights, 0..points)?);
         let sums = graph.apply(Op::Resample(0), &[pixels, indices, weights])?;
@@ -160,7 +154,11 @@ impl Stencil {
 
     /// Each tap's pixel and its weight, of shapes `[points.., taps, channels]` and `[points.., taps, 1]`.
     pub fn terms(&self, graph: &mut Graph, images: Value) -> Result<[Value; 2]> {
-        let pixels = self.pixels(graph, images)?;
+        let mut pixels = graph.merge_axes(images, 0..graph.rank(images) - 1)?;
+        if self.is_padded {
+            let zeros = graph.zeros(graph.dtype(pixels), &[Dim::ONE, graph.width(pixels)?])?;
+            pixels = graph.concat(&[pixels, zeros], 0)?;
+        }
         Ok([graph.gather(pixels, self.indices, 0)?, graph.unsqueeze(self.weights, graph.rank(self.weights))?])
     }
 }
