@@ -22,3 +22,6 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu"
 # QEMU 7.2 itself aborts when a forked child starts a thread.
 cargo test -p frit-simd --lib --target aarch64-unknown-linux-gnu -- --skip a_forked_child "$@"
+# That core has none of the dot products of bytes and of bf16.
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu max,sve=off,pauth=off -L /usr/aarch64-linux-gnu"
+cargo test -p frit-simd --lib --target aarch64-unknown-linux-gnu -- int8 linear:: bf16 pairs

@@ -28,10 +28,9 @@ pub fn assert_matches_reference(graph: &Graph, inputs: &[Tensor]) -> Report {
     let mut report = Report::default();
     for isa in Isa::available() {
         let [alone, shared] = [1, 3].map(|threads| {
-            let cpu = Cpu::new(isa, threads);
-            let mut runner = cpu.load(compile(graph, &cpu, &Options::default()).unwrap(), &limits).unwrap().runner();
-            report = runner.inspect(&|position| (&inputs[position]).into(), 0, &limits).unwrap();
-            runner.run(inputs, expected.len(), &limits).unwrap()
+            let outputs;
+            (report, outputs) = run(&Cpu::new(isa, threads), graph, inputs);
+            outputs
         });
         assert!(report.steps.iter().all(|step| step.engine != Engine::Fallback), "a step has no kernel in\n{graph}");
         assert!(alone == shared, "{isa}: the thread count changes the result of\n{graph}");
@@ -55,4 +54,12 @@ fn assert_close(found: &Tensor, expected: &Tensor, context: &str) {
         let close = a == b || a.dtype().is_float() && ((x - y).abs() <= tolerance || x.is_nan() && y.is_nan());
         assert!(close, "element {position} is {a}, not {b}, with {context}");
     }
+}
+
+/// The steps that `graph` compiles to, and its outputs.
+pub fn run(cpu: &Cpu, graph: &Graph, inputs: &[Tensor]) -> (Report, Vec<Tensor>) {
+    let limits = Limits::default();
+    let mut runner = cpu.load(compile(graph, cpu, &Options::default()).unwrap(), &limits).unwrap().runner();
+    let report = runner.inspect(&|position| (&inputs[position]).into(), 0, &limits).unwrap();
+    (report, runner.run(inputs, graph.outputs().len(), &limits).unwrap())
 }

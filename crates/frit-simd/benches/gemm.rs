@@ -11,8 +11,7 @@ use frit_simd::Epilogue;
 use frit_simd::attention::{Attention, AttentionSpec};
 use frit_simd::gemm::{Gemm, Rhs};
 use frit_simd::gemm::{Int8Spec, PackedInt8};
-use frit_simd::microkernel::MicroKernel;
-use frit_simd::microkernel::Storage;
+use frit_simd::microkernel::{MicroKernel, Operands, Storage};
 use frit_simd::prepack::{MatrixSource, PackedMatrix};
 use frit_simd::{Buffer, Isa, Kernel, Launch, Layout, Simd, ThreadPool, dispatch};
 
@@ -117,30 +116,35 @@ fn main() {
     }
 
     let integer_kernels =
-        MicroKernel::all(isa).filter(|kernel| kernel.accumulator.is_integer() && "int8".contains(&filter));
+        MicroKernel::all(isa).filter(|kernel| kernel.operands == Operands::Int8 && "int8".contains(&filter));
     for (kernel, &[rows, depth, columns]) in
         integer_kernels.flat_map(|kernel| std::iter::repeat(kernel).zip(INT8_SHAPES))
     {
         let layout = Layout::dense(&[rows, columns]);
-        let (values, out) = (filled(depth * rows.max(columns), false), filled(rows * columns, false));
+        // As after a ReLU: half are zero, and few are large.
+        let values = Vec::from_iter(
+            (0..rows * depth).map(|at| if at % 997 == 0 { 255 } else { (at * 37 % 101).saturating_sub(50) as u8 }),
+        );
+        let out = filled(rows * columns, false);
         let (zeros, scales) = (Buffer::zeroed(4 * columns).expect("memory"), filled(columns, false));
         let (right, pool) = (Layout::dense(&[depth, columns]), ThreadPool::shared(threads));
-        // Small enough for every micro-kernel.
-        let weights: Vec<_> = (0..depth * columns).map(|at| (at * 37 % 61) as u8).collect();
+        let weights: Vec<_> = (0..depth * columns).map(|at| (at * 37) as u8).collect();
         let per_column = &Layout { strides: vec![0, 1], ..layout.clone() };
         let run = |_| {
-            let matrix = PackedInt8::new((isa, kernel), &weights, 0, &right, true, pool).expect("memory");
+            let matrix = PackedInt8::new(isa, &weights, 0, &right, true, pool).expect("memory");
             let (a, b) = (Layout::dense(&[rows, depth]), Rhs::PackedInt8(Arc::new(matrix), vec![]));
             let a_zero = &Layout { strides: vec![0, 0], ..layout.clone() };
             let spec = Int8Spec {
                 im2col: None,
+                is_symmetric: false,
                 kernel,
                 signed: [false, true],
                 a_zero,
                 b_zero: per_column,
                 scale: Some(per_column),
             };
-            let operands = [&values, &zeros, &zeros, &scales, &out].map(Buffer::as_ptr).to_vec();
+            let operands =
+                [values.as_ptr().cast_mut(), zeros.as_ptr(), zeros.as_ptr(), scales.as_ptr(), out.as_ptr()].to_vec();
             (Gemm::int8(isa, &a, b, &layout, &spec, Epilogue::none(isa), threads), operands)
         };
         let runs: Vec<_> = (0..16).map(run).collect();

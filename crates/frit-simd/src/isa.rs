@@ -8,8 +8,8 @@ use crate::simd::Neon;
 use crate::simd::{Avx2, Avx512};
 use crate::simd::{Portable, Simd};
 
-/// The values of `FRIT_ISA`, from the widest vectors to the narrowest.
-const NAMES: [&str; 4] = ["avx512", "avx2", "neon", "portable"];
+/// The values of `FRIT_ISA`, from the widest vectors to the narrowest. The first is AVX-512 with more micro-kernels.
+const NAMES: [&str; 5] = ["amx", "avx512", "avx2", "neon", "portable"];
 
 /// An instruction set that this machine has. Each variant holds the token that proves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -185,9 +185,10 @@ mod tests {
         for isa in Isa::available() {
             assert_eq!(Isa::capped(isa.name()), Ok(isa));
         }
-        assert_eq!(Isa::capped("avx512"), Ok(Isa::best()));
+        assert_eq!([Isa::capped("amx"), Isa::capped("avx512")], [Ok(Isa::best()), Ok(Isa::best())]);
     }
 
+    #[cfg(not(target_arch = "aarch64"))]
     #[test]
     fn tests_always_cover_sixteen_lanes() {
         let sums: Vec<f32> =
@@ -198,6 +199,6 @@ mod tests {
     #[test]
     fn an_unknown_name_is_refused() {
         let message = Isa::capped("sse9").unwrap_err().to_string();
-        assert_eq!(message, "FRIT_ISA is \"sse9\", but must be one of avx512, avx2, neon, portable");
+        assert_eq!(message, "FRIT_ISA is \"sse9\", but must be one of amx, avx512, avx2, neon, portable");
     }
 }

@@ -35,7 +35,7 @@ mod strided;
 mod views;
 
 pub use buffer::{Buffer, OutOfMemory};
-pub use epilogue::{Block, Epilogue, Head, Target};
+pub use epilogue::{Block, Epilogue, Head, Rounding, Target};
 pub use float_mode::flushing_subnormals;
 pub use isa::{Isa, UnknownIsa};
 pub use kernel::{Fault, Kernel, Task, chain_prefetches};

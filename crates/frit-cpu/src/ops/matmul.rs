@@ -74,14 +74,7 @@ pub fn prepare_bytes(program: &Program, step: &Step, loader: &mut Loader<'_>) ->
     let Machine { isa, pool, .. } = loader.machine;
     let weights = loader.pack(program, &step.inputs[1], "", |Elements { dtype, bytes, offset, layout }| {
         let (layout, batch_strides) = distinct_matrices(layout);
-        let matrix = PackedInt8::new(
-            (isa, MicroKernel::best(isa, Operands::Int8)),
-            bytes,
-            offset,
-            &layout,
-            dtype == DType::I8,
-            pool,
-        );
+        let matrix = PackedInt8::new(isa, bytes, offset, &layout, dtype == DType::I8, pool);
         let matrix = Arc::new(matrix.map_err(out_of_memory)?);
         let size = matrix.bytes();
         Ok((Weights { matrix, batch_strides }, size))
@@ -156,6 +149,7 @@ impl Prepared for Product<PackedInt8> {
             b_zero: &parameters[1],
             scale: parameters.get(2),
             im2col: None,
+            is_symmetric: false,
         };
         let a = with_batch_of(&bound.inputs[0], out);
         Ok(Box::new(Gemm::int8(machine.isa, &a, b, out, &spec, bound.epilogue()?, machine.threads())))

@@ -7,11 +7,11 @@ use frit_ir::DType;
 use super::geometry::{Axis, Geometry};
 use super::{Bytes, Job, Method, Output, Run, lay_out};
 use crate::axes::{Split, divide, pieces, runs};
-use crate::cache::LINE_WORDS;
+use crate::cache::{LINE_BYTES, LINE_WORDS};
 use crate::gemm::blocking::threads_keep_rows;
 use crate::math::centered;
-use crate::simd::prefetch_to_write;
-use crate::{Isa, Simd, with_token};
+use crate::simd::{MAX_LANES, prefetch_to_write};
+use crate::{Block, Isa, Rounding, Simd, Target, with_token};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
@@ -58,7 +58,7 @@ impl Depthwise {
         Some(Self { isa, geometry, line_spans, spans, pieces })
     }
 
-    /// Where the rows of a window are in scratch memory, and the sums that wait for an epilogue that gives bytes.
+    /// Where the rows of a window are in scratch memory, and the results that wait for an epilogue that changes their type.
     fn scratch(&self) -> ([usize; 2], usize) {
         let Geometry { axes: [z, y, _], channels, .. } = self.geometry;
         lay_out([z.taps * y.taps * size_of::<Row>(), (TAIL_VALUES + SPAN * channels) * size_of::<f32>()])
@@ -83,20 +83,36 @@ impl Depthwise {
         let channels = edge(piece)..edge(piece + 1);
 
         let [rows, staged] = self.scratch().0.map(|offset| job.scratch.wrapping_add(offset));
-        let (rows, stages) = (rows.cast::<Row>(), job.output.epilogue.output_type() != DType::F32);
-        // Where the sums go, while those of the pixels from `first` on wait for the epilogue's tail.
-        let sums = |first: usize| match stages {
+        let Output { epilogue, operands, pitch, .. } = job.output;
+        let (rows, codes) = (rows.cast::<Row>(), elements.rounding(&job.output));
+        let (size, stages) = match codes {
+            Some(_) => (1, !epilogue.ends_with_codes()),
+            None => (size_of::<f32>(), epilogue.output_type() != DType::F32),
+        };
+        // Where the results go, while those of the pixels from `first` on wait for the rest of the epilogue.
+        let results = |first: usize| match stages {
             true => {
-                let start = staged.cast::<f32>().wrapping_sub(first * channels.len() + channels.start);
+                let start = staged.wrapping_sub((first * channels.len() + channels.start) * size).cast();
                 Output { start, pitch: channels.len() as isize, ..job.output }
             }
             false => job.output,
         };
-        // SAFETY: it is called for pixels whose sums this task has just written.
-        let finish = |pixels: Range<usize>| unsafe {
-            match stages {
-                true => job.output.apply_tail_from(&sums(pixels.start), pixels, channels.clone()),
-                false => job.output.apply_tail(pixels, channels.clone()),
+        let finish = |pixels: Range<usize>| {
+            let offset =
+                (pixels.start as isize * pitch + channels.start as isize) * epilogue.output_type().size() as isize;
+            let target = Target {
+                start: job.output.start.wrapping_byte_offset(offset).cast(),
+                row_stride: pitch,
+                column_stride: 1,
+            };
+            let (values, stride) = if stages { (staged, channels.len() as isize) } else { (target.start, pitch) };
+            let block = Block { values: values.cast(), stride, ..job.output.block(pixels, channels.clone()) };
+            // SAFETY: it is called for pixels whose results this task has just written, and the target is their part of the output.
+            unsafe {
+                match codes {
+                    Some(_) => epilogue.apply_after_codes(operands, block, target),
+                    None => epilogue.apply_tail_into(operands, block, target),
+                }
             }
         };
 
@@ -128,7 +144,9 @@ impl Depthwise {
                 let pending =
                     unfinished.take().map_or(span.run.first, |pending| pending.start)..span.run.first + pixels;
                 // SAFETY: the job has this geometry. The span leaves out the padding, and its pixels are this task's.
-                unsafe { compute(s, elements, &Job { output: sums(pending.start), ..*job }, &span, channels.clone()) };
+                unsafe {
+                    compute(s, elements, &Job { output: results(pending.start), ..*job }, &span, channels.clone())
+                };
                 if pending.len() * channels.len() >= TAIL_VALUES {
                     finish(pending);
                 } else {
@@ -178,6 +196,12 @@ trait Elements: Copy {
     /// The output must have those channels.
     #[inline(always)]
     unsafe fn scale<S: Simd>(self, _: S, _sums: &mut [S::F32; SPAN], _channel: usize) {}
+
+    /// What makes bytes of the results while they are in registers.
+    #[inline(always)]
+    fn rounding(self, _: &Output<'_>) -> Option<Rounding> {
+        None
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -211,6 +235,11 @@ impl Elements for Bytes {
         for sum in sums {
             *sum = s.mul(*sum, scales);
         }
+    }
+
+    #[inline(always)]
+    fn rounding(self, output: &Output<'_>) -> Option<Rounding> {
+        output.epilogue.codes()
     }
 }
 
@@ -302,24 +331,37 @@ unsafe fn for_each_vector<S: Simd>(
     channels: Range<usize>,
     add: impl Fn(&mut [S::F32; SPAN], usize),
 ) {
-    let output = job.output;
+    let (output, codes) = (job.output, elements.rounding(&job.output));
     s.enter(
         #[inline(always)]
         move || {
+            let mut unused = [0u8; MAX_LANES];
+            let (unused, size) = (unused.as_mut_ptr(), if codes.is_some() { 1 } else { size_of::<f32>() });
+            let first = output.start.cast::<u8>().wrapping_offset(run.first as isize * output.pitch * size as isize);
+            let place = |pixel: usize, channel: usize| {
+                first.wrapping_offset((pixel as isize * output.pitch + channel as isize) * size as isize)
+            };
             // The last vector overlaps the one before, instead of being partial.
             for channel in channels.clone().step_by(S::LANES).map(|channel| channel.min(channels.end - S::LANES)) {
                 let mut sums = [s.zero(); SPAN];
-                if channel % LINE_WORDS < S::LANES {
+                if channel * size % LINE_BYTES < S::LANES * size {
                     // The next span's lines may have to come from another core.
                     for pixel in SPAN..2 * SPAN {
-                        prefetch_to_write(output.at(run.first + pixel, channel));
+                        prefetch_to_write(place(pixel, channel));
                     }
                 }
                 add(&mut sums, channel);
-                // SAFETY: the outputs are writable.
+                // SAFETY: the run's outputs are writable, and so is the vector that takes the rest of a span.
                 unsafe {
                     elements.scale(s, &mut sums, channel);
-                    output.finish(s, run, channel, S::LANES, sums);
+                    let Some(codes) = codes else {
+                        output.finish(s, run, channel, S::LANES, sums);
+                        continue;
+                    };
+                    output.apply_head(s, run, channel, S::LANES, &mut sums);
+                    let [a, b, c, d, e, f, g] = sums;
+                    let place = |pixel| if pixel < run.count { place(pixel, channel) } else { unused };
+                    codes.store(s, [[a], [b], [c], [d], [e], [f], [g]], S::LANES, place);
                 }
             }
         },

@@ -14,8 +14,8 @@ use crate::{Isa, Layout};
 /// The windows of an image of bytes.
 #[derive(Clone, Debug)]
 pub struct Im2col {
-    geometry: Geometry,
-    groups: usize,
+    pub(super) geometry: Geometry,
+    pub(super) groups: usize,
 }
 
 impl Im2col {

@@ -9,13 +9,15 @@
 //! | `planar` | few channels, with neighboring pixels in a vector |
 //! | `indirect` | everything else, through a table of the pixels that each tap reads |
 //!
-//! Bytes have the depthwise method, [`Im2col`] for the int8 GEMM, and [`MaxOfBytes`].
+//! Bytes have the depthwise method, [`Im2col`] or `int8_winograd` for the int8 GEMM, and [`MaxOfBytes`].
 
 mod depthwise;
 mod filters;
 mod geometry;
 mod im2col;
 mod indirect;
+#[cfg(target_arch = "x86_64")]
+mod int8_winograd;
 mod max_of_bytes;
 mod planar;
 mod staging;
@@ -33,9 +35,11 @@ use frit_ir::{DType, Result, ensure, error};
 pub use filters::{Connections, FilterSource, Filters, PackedFilters};
 pub use geometry::Slide;
 pub use im2col::Im2col;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use int8_winograd::{Bands, Int8Winograd};
 pub use max_of_bytes::MaxOfBytes;
 
-use crate::epilogue::{Block, Epilogue, Target};
+use crate::epilogue::{Block, Epilogue};
 use crate::microkernel::Finish;
 use crate::microkernel::{MicroKernel, Operands};
 use crate::{Buffer, Fault, Isa, Kernel, Layout, Simd, Task, math};
@@ -387,22 +391,22 @@ impl Output<'_> {
         self.start.wrapping_offset(pixel as isize * self.pitch + channel as isize)
     }
 
-    /// Applies the epilogue's head to `lanes` lanes of the first `run.count` of `sums`, and stores them.
+    /// Applies the epilogue's head to `lanes` lanes of the first `run.count` of `sums`.
     ///
     /// # Safety
-    /// The pixels and the channels must be the output's, and the task's to write.
+    /// The pixels and the channels must be the output's.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
-    unsafe fn finish<S: Simd, const N: usize>(
+    unsafe fn apply_head<S: Simd, const N: usize>(
         &self,
         s: S,
         run: Run,
         channel: usize,
         lanes: usize,
-        mut sums: [S::F32; N],
+        sums: &mut [S::F32; N],
     ) {
         let Finish { bias, residual, residual_stride, clamp } = self.head.at(run.first, channel);
-        // SAFETY: the pixels are this task's, and the head's operands have the output's shape.
+        // SAFETY: the head's operands have the output's shape.
         unsafe {
             if !bias.is_null() {
                 let bias = load_some(s, bias, lanes);
@@ -423,6 +427,26 @@ impl Output<'_> {
                     sums[at] = math::clamp(s, sums[at], low, high);
                 }
             }
+        }
+    }
+
+    /// As [`Output::apply_head`], and stores the results.
+    ///
+    /// # Safety
+    /// The pixels and the channels must be the output's, and the task's to write.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn finish<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        run: Run,
+        channel: usize,
+        lanes: usize,
+        mut sums: [S::F32; N],
+    ) {
+        // SAFETY: the pixels are this task's.
+        unsafe {
+            self.apply_head(s, run, channel, lanes, &mut sums);
             let start = self.at(run.first, channel);
             for at in 0..N {
                 if at < run.count {
@@ -445,18 +469,6 @@ impl Output<'_> {
     unsafe fn apply_tail(&self, pixels: Range<usize>, channels: Range<usize>) {
         // SAFETY: the block lies in the output and is this task's, and the epilogue's operands have the output's shape.
         unsafe { self.epilogue.apply_tail(self.operands, self.block(pixels, channels)) }
-    }
-
-    /// The same from `staged`, which stands in for the output, to the output in its own type.
-    ///
-    /// # Safety
-    /// As for [`Output::finish`], for both.
-    unsafe fn apply_tail_from(&self, staged: &Self, pixels: Range<usize>, channels: Range<usize>) {
-        let offset = pixels.start as isize * self.pitch + channels.start as isize;
-        let start = self.start.cast::<u8>().wrapping_offset(offset * self.epilogue.output_type().size() as isize);
-        let target = Target { start, row_stride: self.pitch, column_stride: 1 };
-        // SAFETY: the block and the target are apart and this task's, and the epilogue's operands have the output's shape.
-        unsafe { self.epilogue.apply_tail_into(self.operands, staged.block(pixels, channels), target) }
     }
 
     /// Applies the whole epilogue to plain sums.

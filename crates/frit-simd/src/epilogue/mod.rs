@@ -1,5 +1,6 @@
 //! What a kernel does to a block of its results before it moves on.
 
+mod rounding;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,7 @@ use crate::axes::{Axes, Axis, pieces, runs};
 use crate::interpreter::{Program, bounded};
 use crate::plane::{self, Plane};
 use crate::{Isa, Layout};
+pub use rounding::Rounding;
 
 /// An elementwise expression of a kernel's result and other operands.
 ///
@@ -23,6 +25,8 @@ pub struct Epilogue {
     /// Nothing stands for a copy.
     whole: Option<Program>,
     tail: Option<Program>,
+    /// The rounding that the tail starts with, and the rest of it.
+    codes: Option<(Rounding, Option<Program>)>,
     /// The axes above `rows`. Most epilogues have none.
     outer: Axes,
     rows: Axis,
@@ -44,7 +48,7 @@ pub struct Head {
 /// Finished results with contiguous columns, and their place in the whole.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
-    /// The block's first value. It is an `i32` if that is the type of the expression's first argument.
+    /// The block's first value. It is an `i32` if that is the type of the expression's first argument, and a byte once it is rounded.
     pub values: *mut f32,
     /// The number of elements between the block's rows.
     pub stride: isize,
@@ -81,7 +85,7 @@ impl Epilogue {
         let (input, output, head) = (DType::F32, DType::F32, Head::default());
         let (outer, rows, column_strides) =
             (Axes::default(), Axis { len: usize::MAX, strides: Vec::new() }, Vec::new());
-        Self { isa, input, output, head, whole: None, tail: None, outer, rows, column_strides, expr: None }
+        Self { isa, input, output, head, whole: None, tail: None, codes: None, outer, rows, column_strides, expr: None }
     }
 
     /// Argument zero of `expr` is the kernel's result, which has this `shape`. The others are `operands`, each a view
@@ -103,12 +107,17 @@ impl Epilogue {
             _ => Program::new(isa, expr).map(Some),
         };
         let whole = program(expr)?;
-        let (head, tail) = match split(expr, shape, operands) {
-            (head, Some(end)) => (head, program(&after(expr, end)?)?),
-            (head, None) => (head, whole.clone()),
+        let (head, end) = split(expr, shape, operands);
+        let tail = match end {
+            Some(end) if expr.instrs()[end.index()].0 != Instr::Arg(0) => program(&after(expr, end)?)?,
+            _ => whole.clone(),
+        };
+        let codes = match end.and_then(|end| Rounding::of(expr, end)) {
+            Some((rounding, end)) => Some((rounding, program(&after(expr, end)?)?)),
+            None => None,
         };
         let (output, expr) = (expr.dtype(), Some(expr.clone()));
-        Ok(Self { isa, input, output, head, whole, tail, outer, rows, column_strides, expr })
+        Ok(Self { isa, input, output, head, whole, tail, codes, outer, rows, column_strides, expr })
     }
 
     /// Whether the expression can neither fail nor keep too many values alive.
@@ -144,6 +153,16 @@ impl Epilogue {
     /// Whether anything is left after the head.
     pub fn has_tail(&self) -> bool {
         self.tail.is_some()
+    }
+
+    /// The rounding to bytes that follows the head, which a register tile can apply too.
+    pub fn codes(&self) -> Option<Rounding> {
+        self.codes.as_ref().map(|codes| codes.0)
+    }
+
+    /// Whether there is such a rounding, and nothing after it.
+    pub fn ends_with_codes(&self) -> bool {
+        matches!(self.codes, Some((_, None)))
     }
 
     /// The work for one element, where a copy counts as one.
@@ -187,7 +206,7 @@ impl Epilogue {
     /// target must be writable, and be either the block itself or apart from it. The same goes for each operand.
     pub unsafe fn apply_into(&self, operands: &[*mut u8], block: Block, target: Target) {
         // SAFETY: the block lies in the result and so in each operand, and the target is writable and is it or apart from it.
-        unsafe { self.run(self.whole.as_ref(), operands, block, target) }
+        unsafe { self.run(self.whole.as_ref(), operands, (block, 4), target) }
     }
 
     /// Applies the tail to values that have been through the head, and writes the results to `target`.
@@ -196,17 +215,33 @@ impl Epilogue {
     /// As for [`Epilogue::apply_into`].
     pub unsafe fn apply_tail_into(&self, operands: &[*mut u8], block: Block, target: Target) {
         // SAFETY: the block lies in the result and so in each operand, and the target is writable and is it or apart from it.
-        unsafe { self.run(self.tail.as_ref(), operands, block, target) }
+        unsafe { self.run(self.tail.as_ref(), operands, (block, 4), target) }
     }
 
-    unsafe fn run(&self, program: Option<&Program>, operands: &[*mut u8], block: Block, target: Target) {
+    /// Applies what follows [`Epilogue::codes`] to a block of those bytes, and writes the results to `target`.
+    ///
+    /// # Safety
+    /// As for [`Epilogue::apply_into`], and there must be such a rounding.
+    pub unsafe fn apply_after_codes(&self, operands: &[*mut u8], block: Block, target: Target) {
+        // SAFETY: the block lies in the result and so in each operand, and the target is writable and is it or apart from it.
+        unsafe { self.run(self.codes.as_ref().and_then(|codes| codes.1.as_ref()), operands, (block, 1), target) }
+    }
+
+    /// The block comes with the size of its elements.
+    unsafe fn run(
+        &self,
+        program: Option<&Program>,
+        operands: &[*mut u8],
+        (block, bytes): (Block, isize),
+        target: Target,
+    ) {
         let size = self.output.size() as isize;
-        let from = Plane { start: block.values.cast(), row: block.stride * 4, column: 4 };
+        let from = Plane { start: block.values.cast(), row: block.stride * bytes, column: bytes };
         let to = Plane { start: target.start, row: target.row_stride * size, column: target.column_stride * size };
         let Some(program) = program.filter(|_| block.columns > 0) else {
             if from.start != to.start {
                 // SAFETY: the block is readable, and the target is writable and apart from it.
-                unsafe { plane::copy(self.isa, 4, from, to, block.rows, block.columns) };
+                unsafe { plane::copy(self.isa, size as usize, from, to, block.rows, block.columns) };
             }
             return;
         };
@@ -243,15 +278,21 @@ fn divides_integers(expr: &Expr) -> bool {
     })
 }
 
-/// The longest head that `expr` starts with, and the instruction that gives its result unless it is empty.
+/// The instruction that reads `value`, if only one does.
+fn only_reader(expr: &Expr, value: Reg) -> Option<Reg> {
+    let instrs = expr.instrs();
+    let mut readers = (0..instrs.len()).filter(|&at| instrs[at].0.operands().any(|reg| reg == value));
+    readers.next().filter(|_| readers.next().is_none()).map(|at| Reg(at as u32))
+}
+
+/// The longest head that `expr` starts with, and the instruction that gives its result, if it starts from an `f32`.
 fn split(expr: &Expr, shape: &[usize], operands: &[Layout]) -> (Head, Option<Reg>) {
     let instrs = expr.instrs();
     // The only instruction that reads `value`, if it is this function of `value` and something else.
     let next = |value: Reg, function: Binary| {
-        let mut readers = (0..instrs.len()).filter(|&at| instrs[at].0.operands().any(|reg| reg == value));
-        let at = readers.next().filter(|_| readers.next().is_none())?;
-        let Instr::Binary(found, a, b) = instrs[at].0 else { return None };
-        (found == function && a != b).then_some((Reg(at as u32), if a == value { b } else { a }))
+        let reader = only_reader(expr, value)?;
+        let Instr::Binary(found, a, b) = instrs[reader.index()].0 else { return None };
+        (found == function && a != b).then_some((reader, if a == value { b } else { a }))
     };
     // A sum with an operand whose columns are contiguous and whose rows are evenly spaced.
     let addend = |value: Reg| {
@@ -283,7 +324,7 @@ fn split(expr: &Expr, shape: &[usize], operands: &[Layout]) -> (Head, Option<Reg
         let bounds = if function == Binary::Max { (low.max(bound), high.max(bound)) } else { (low, high.min(bound)) };
         (end, head.clamp) = (result, Some(bounds));
     }
-    (head, (end.index() != start).then_some(end))
+    (head, Some(end))
 }
 
 /// What `expr` does after `end`, whose result becomes argument zero.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::Isa;
+use crate::axes::divide;
 use crate::cache::l2_bytes;
 use crate::microkernel::Region;
 use crate::pool::share_start;
@@ -124,9 +125,9 @@ impl Grid {
     /// The part of task `index`, which must exist.
     #[inline]
     pub fn cell(&self, index: usize) -> Cell {
-        let (block, group) = (index / self.groups, index % self.groups);
-        let (batch, row) = (block / self.row_blocks, block % self.row_blocks * self.block_rows);
-        let panel = group * self.group_panels;
+        let (block, group) = divide(index, self.groups);
+        let (batch, row_block) = divide(block, self.row_blocks);
+        let (row, panel) = (row_block * self.block_rows, group * self.group_panels);
         let rows = row..self.sizes.m.min(row + self.block_rows);
         Cell { batch, rows, panels: panel..self.panels.min(panel + self.group_panels) }
     }

@@ -29,7 +29,7 @@ use batch::Batch;
 use blocking::{Grid, Overheads, Sizes};
 pub use gemv::Gemv;
 pub use generic::GenericGemm;
-use int8::Int8;
+use int8::{Int8, Int8Work};
 pub use int8::{Int8Spec, PackedInt8};
 pub use quantized::{InterleavedWords, QuantizedMatrix};
 use work::Work;
@@ -110,7 +110,7 @@ impl Gemm {
         gemm
     }
 
-    /// As [`Gemm::new`], for `scale * ((A - a_zero) × (B - b_zero))` of bytes. Packed weights bring their own micro-kernel.
+    /// As [`Gemm::new`], for `scale * ((A - a_zero) × (B - b_zero))` of bytes.
     ///
     /// The zero points, and the scale if there is one, come before the epilogue's operands.
     ///
@@ -125,12 +125,9 @@ impl Gemm {
         epilogue: Epilogue,
         threads: usize,
     ) -> Self {
-        let kernel = match &b {
-            Rhs::PackedInt8(matrix, _) => matrix.kernel,
-            Rhs::Operand(_) => spec.kernel,
-            Rhs::Packed(..) | Rhs::Quantized(_) => panic!("a GEMM of bytes got float weights"),
-        };
-        assert!(kernel.isa == isa.name() && kernel.accumulator == DType::I32);
+        let kernel = spec.kernel;
+        assert!(matches!(b, Rhs::PackedInt8(..) | Rhs::Operand(_)), "a GEMM of bytes got float weights");
+        assert!(kernel.isa == isa.name() && kernel.operands == Operands::Int8);
         let mut gemm = Self::unblocked((isa, kernel), [a, c], b, Some(spec), epilogue);
         gemm.block_int8(threads);
         gemm
@@ -153,7 +150,7 @@ impl Gemm {
                 (Panels::Packed(matrix), batch_strides, 1)
             }
             Rhs::PackedInt8(matrix, batch_strides) => {
-                assert_eq!(matrix.shape, [k, n]);
+                assert_eq!((matrix.isa, matrix.shape), (isa, [k, n]));
                 (Panels::PackedInt8(matrix), batch_strides, 1)
             }
             Rhs::Quantized(matrix) => {
@@ -251,22 +248,21 @@ impl Gemm {
         self.kc.div_ceil(group).next_multiple_of(LINE_WORDS) | LINE_WORDS
     }
 
-    /// The columns of sums that wait in scratch memory for the epilogue, where they do.
-    fn staged_columns(&self) -> usize {
-        if self.int8.is_some() { int8::MAX_NR } else { self.grid.group_panels * self.kernel.nr }
-    }
-
-    /// The words of scratch memory for a block of a panel, a copy of a block of A, the same packed, a task's sums, and the
-    /// sums of A's rows.
-    fn scratch_parts(&self) -> [usize; 5] {
-        let (rows, is_int8) = (self.grid.block_rows, self.int8.is_some());
-        let panel = if is_int8 { int8::panel_bytes(self.kernel, self.sizes.k) / 4 } else { self.kc * self.kernel.nr };
+    /// The words of scratch memory for a block of a panel, a copy of a block of A, the same packed, and a task's results. Bytes
+    /// also have partial sums for one panel, the sums of A's rows, and its outliers.
+    fn scratch_parts(&self) -> [usize; 7] {
+        if self.int8.is_some() {
+            return self.int8_scratch_parts();
+        }
+        let (rows, kernel) = (self.grid.block_rows, self.kernel);
         [
-            usize::from(self.packs_b || matches!(self.panels, Panels::Operand(_))) * panel,
-            usize::from(self.copies_a) * rows * self.a_copy_stride(if is_int8 { 4 } else { 1 }),
-            usize::from(self.packs_a) * rows * self.a_copy_stride(self.kernel.k_group),
-            usize::from(self.stages_sums || is_int8) * rows * self.staged_columns(),
-            usize::from(is_int8) * rows,
+            usize::from(self.packs_b || matches!(self.panels, Panels::Operand(_))) * self.kc * kernel.nr,
+            usize::from(self.copies_a) * rows * self.a_copy_stride(1),
+            usize::from(self.packs_a) * rows * self.a_copy_stride(kernel.k_group),
+            usize::from(self.stages_sums) * rows * self.grid.group_panels * kernel.nr,
+            0,
+            0,
+            0,
         ]
     }
 }
@@ -300,13 +296,20 @@ unsafe impl Kernel for Gemm {
             Panels::Operand(_) => "read in place".to_owned(),
         };
         let (mc, nc) = (self.grid.block_rows, (self.grid.group_panels * self.kernel.nr).min(self.sizes.n));
-        let a = if self.int8.is_some() && self.copies_a { ", A by im2col" } else { "" };
-        format!("{} GEMM, blocks of {mc}x{}x{nc}{a}, B {b}", self.kernel, self.kc.min(self.sizes.k))
+        let method =
+            self.int8.as_ref().map_or_else(|| format!("{} GEMM", self.kernel), |int8| int8.describe(self.kernel));
+        format!("{method}, blocks of {mc}x{}x{nc}, B {b}", self.kc.min(self.sizes.k))
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         // SAFETY: the operands have the layouts that this was built from, and the scratch memory has its parts.
-        unsafe { Work::new(self, task).run() };
+        unsafe {
+            let work = Work::new(self, task);
+            match &self.int8 {
+                Some(int8) => Int8Work::new(&work, int8).run(),
+                None => work.run(),
+            }
+        }
         Ok(())
     }
 }

@@ -1,6 +1,5 @@
 //! The loops of one task of a GEMM.
 
-use std::cell::Cell as Flag;
 use std::ops::Range;
 
 use super::blocking::{Cell, TAIL_VALUES};
@@ -32,8 +31,10 @@ pub(super) struct Work<'a> {
     pub a_copy: *mut f32,
     pub a_words: *mut f32,
     pub staging: *mut f32,
+    pub partial_sums: *mut f32,
     pub row_sums: *mut i32,
-    pub has_row_sums: Flag<bool>,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub outliers: *mut f32,
 }
 
 /// A block of A.
@@ -51,11 +52,13 @@ pub(super) type Sums = (*mut f32, isize);
 impl<'a> Work<'a> {
     pub fn new(gemm: &'a Gemm, task: Task<'a>) -> Self {
         let cell = gemm.grid.cell(task.index);
+        let cell = if let Some(int8) = &gemm.int8 { int8.results(cell) } else { cell };
         let [a, b, c] = gemm.batch.offsets(cell.batch);
         let (matrices, last) = (if matches!(gemm.panels, Panels::Operand(_)) { 2 } else { 1 }, task.operands.len() - 1);
         let (a_size, inputs) = gemm.int8.as_ref().map_or((4, matrices), |int8| (1, matrices + int8.operands()));
         let (row, c_size) = (cell.rows.start as isize, gemm.epilogue.output_type().size() as isize);
-        let [panel_copy, a_copy, a_words, staging, row_sums] = carve(task.scratch, gemm.scratch_parts());
+        let [panel_copy, a_copy, a_words, staging, partial_sums, row_sums, outliers] =
+            carve(task.scratch, gemm.scratch_parts());
         Self {
             gemm,
             task,
@@ -69,39 +72,38 @@ impl<'a> Work<'a> {
             a_copy,
             a_words,
             staging,
+            partial_sums,
             row_sums: row_sums.cast(),
-            has_row_sums: Flag::new(false),
+            outliers,
         }
     }
 
     /// The task's first row among all rows of all batches, which is how the epilogue counts them.
-    fn first_row(&self) -> usize {
+    pub fn first_row(&self) -> usize {
         self.cell.batch * self.gemm.sizes.m + self.cell.rows.start
     }
 
-    /// The sums from `column` on, where those before `finished` have left for C.
-    fn sums(&self, column: usize, finished: usize) -> Sums {
-        let Gemm { kernel, stages_sums, c_strides, ref int8, .. } = *self.gemm;
+    /// The sums from `column` on.
+    fn sums(&self, column: usize) -> Sums {
+        let Gemm { kernel, stages_sums, c_strides, grid, .. } = *self.gemm;
         if !stages_sums {
             return (self.c.cast::<f32>().wrapping_add(column), c_strides[0]);
         }
-        // Bytes are summed in one block of K, so a few columns of scratch memory serve again and again.
-        let first = if int8.is_some() { finished } else { self.cell.panels.start * kernel.nr };
-        (self.staging.wrapping_add(column - first), self.gemm.staged_columns() as isize)
+        let first = self.cell.panels.start * kernel.nr;
+        (self.staging.wrapping_add(column - first), (grid.group_panels * kernel.nr) as isize)
     }
 
+    /// Runs a task of floats.
+    ///
     /// # Safety
     /// See [`Work`].
     pub unsafe fn run(&self) {
-        let Gemm { isa, kernel, sizes, kc, stages_sums, packs_a, packs_b, ref int8, .. } = *self.gemm;
-        let (rows, nr, mut panels) = (self.cell.rows.len(), kernel.nr, self.cell.panels.clone());
+        let Gemm { isa, kernel, sizes, kc, packs_a, packs_b, .. } = *self.gemm;
+        let (rows, nr, panels) = (self.cell.rows.len(), kernel.nr, &self.cell.panels);
         let head = Finish::of_head(&self.gemm.epilogue, self.epilogue_operands);
         let reads_directly = !packs_b || matches!(self.gemm.panels, Panels::Quantized(_));
-        let row_panels = if rows == 1 && reads_directly && !packs_a && int8.is_none() { isa.row_panels() } else { 1 };
+        let row_panels = if rows == 1 && reads_directly && !packs_a { isa.row_panels() } else { 1 };
         let whole_panels = panels.end.min(sizes.n / nr);
-        // A micro-kernel for bytes writes whole panels, so a narrower one is left to the end.
-        let has_edge = int8.is_some() && std::mem::replace(&mut panels.end, whole_panels) > whole_panels;
-        let tail_values = if int8.is_some() && stages_sums { rows * self.gemm.staged_columns() } else { TAIL_VALUES };
 
         // A K of zero still takes one pass, to write the results.
         for (start, length) in pieces(sizes.k.max(1), kc) {
@@ -114,23 +116,13 @@ impl<'a> Work<'a> {
                 while index < panels.end {
                     let count = if index + row_panels <= whole_panels { row_panels } else { 1 };
                     let finish = if is_last { head.at(self.first_row(), index * nr) } else { Finish::NONE };
-                    let sums = self.sums(index * nr, finished);
-                    match int8 {
-                        Some(int8) => self.multiply_int8(int8, a.words, index, sums, finish),
-                        None => self.multiply_floats(a, index..index + count, &ks, sums, finish),
-                    }
+                    self.multiply_floats(a, index..index + count, &ks, self.sums(index * nr), finish);
                     index += count;
                     let summed = sizes.n.min(index * nr);
-                    if is_last && (index == panels.end || rows * (summed - finished) >= tail_values) {
+                    if is_last && (index == panels.end || rows * (summed - finished) >= TAIL_VALUES) {
                         self.apply_tail(finished..summed);
                         finished = summed;
                     }
-                }
-                if let Some(int8) = int8.as_ref().filter(|_| has_edge) {
-                    let (sums, columns) = ((self.staging, nr as isize), whole_panels * nr..sizes.n);
-                    self.multiply_int8(int8, a.words, whole_panels, sums, Finish::NONE);
-                    let (block, target) = (self.block(sums, &columns), self.target(columns.start));
-                    self.gemm.epilogue.apply_into(self.epilogue_operands, block, target);
                 }
             }
         }
@@ -179,14 +171,11 @@ impl<'a> Work<'a> {
     /// # Safety
     /// See [`Work`]. `ks` must be a block of K.
     unsafe fn block_of_a(&self, ks: &Range<usize>) -> BlockOfA {
-        let Gemm { isa, kernel, a_strides, copies_a, bf16, ref int8, .. } = *self.gemm;
+        let Gemm { isa, kernel, a_strides, copies_a, bf16, .. } = *self.gemm;
         let (rows, packed_stride) = (self.cell.rows.len(), self.gemm.a_copy_stride(kernel.k_group) as isize);
         let mut floats = (self.a.cast::<f32>().wrapping_offset(ks.start as isize * a_strides[1]), a_strides);
         // SAFETY: the block lies in A, and each copy has its part of the scratch memory.
         unsafe {
-            if let Some(int8) = int8 {
-                return BlockOfA { floats, words: self.int8_words(int8) };
-            }
             if copies_a {
                 let stride = self.gemm.a_copy_stride(1);
                 MatrixBlock::of_f32(floats.0, [rows, ks.len()], a_strides).copy_to(isa, self.a_copy, stride);
@@ -260,13 +249,13 @@ impl<'a> Work<'a> {
         self.gemm.weights(self.matrix, next, start).unwrap_or(Region::NONE)
     }
 
-    fn block(&self, (values, stride): Sums, columns: &Range<usize>) -> Block {
+    pub fn block(&self, (values, stride): Sums, columns: &Range<usize>) -> Block {
         let (row, rows) = (self.first_row(), self.cell.rows.len());
         Block { values, stride, row, column: columns.start, rows, columns: columns.len() }
     }
 
     /// The task's rows of C, from `column` on.
-    fn target(&self, column: usize) -> Target {
+    pub fn target(&self, column: usize) -> Target {
         let Gemm { ref epilogue, c_strides: [row_stride, column_stride], .. } = *self.gemm;
         let offset = column as isize * column_stride * epilogue.output_type().size() as isize;
         Target { start: self.c.wrapping_offset(offset), row_stride, column_stride }
@@ -275,9 +264,9 @@ impl<'a> Work<'a> {
     /// Applies what the micro-kernel has left of the epilogue to some columns of finished sums.
     ///
     /// # Safety
-    /// See [`Work`]. The columns must be the next that have not left for C.
+    /// See [`Work`]. The columns must be the task's.
     unsafe fn apply_tail(&self, columns: Range<usize>) {
-        let (epilogue, block) = (&self.gemm.epilogue, self.block(self.sums(columns.start, columns.start), &columns));
+        let (epilogue, block) = (&self.gemm.epilogue, self.block(self.sums(columns.start), &columns));
         // SAFETY: the block holds this task's sums, and the target is its part of C.
         unsafe {
             if self.gemm.stages_sums {

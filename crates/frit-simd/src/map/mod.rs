@@ -32,6 +32,8 @@ pub struct Map {
     blocks_per_strip: usize,
     strips_per_plane: usize,
     split: Split,
+    /// A recurrent layer runs such maps so often that finding the block would show.
+    is_one_block: bool,
 }
 
 impl Map {
@@ -78,7 +80,42 @@ impl Map {
         let blocks = outer.count() * strips_per_plane * blocks_per_strip;
         let cost = program.cost() + if across.is_some() { 2 } else { 0 };
         let split = Split::new(blocks, height.min(rows.len) * width * cost, threads);
-        Ok(Self { isa, program, size, outer, rows, columns, height, width, blocks_per_strip, strips_per_plane, split })
+        Ok(Self {
+            isa,
+            program,
+            size,
+            outer,
+            rows,
+            columns,
+            height,
+            width,
+            blocks_per_strip,
+            strips_per_plane,
+            split,
+            is_one_block: blocks == 1,
+        })
+    }
+
+    /// # Safety
+    /// Every operand must have the block, and nothing else use the output's.
+    #[inline(always)]
+    unsafe fn compute(
+        &self,
+        operand: impl Fn(usize) -> Plane,
+        output: usize,
+        rows: usize,
+        columns: usize,
+    ) -> Result<(), Fault> {
+        let to = operand(output);
+        // SAFETY: the block lies within every operand, and the output is one of them or apart from all.
+        unsafe {
+            match self.program.copied_operand().map(&operand) {
+                Some(from) if from.start == to.start => {}
+                Some(from) => plane::copy(self.isa, self.size, from, to, rows, columns),
+                None => self.program.run(operand, to, rows, columns)?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -94,7 +131,17 @@ unsafe impl Kernel for Map {
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
-        let (output, copied) = (self.columns.strides.len() - 1, self.program.copied_operand());
+        let output = self.columns.strides.len() - 1;
+        if self.is_one_block {
+            let (rows, columns) = (self.rows.len, self.columns.len);
+            let operand = |at: usize| Plane {
+                start: task.operands[at],
+                row: self.rows.strides[at],
+                column: self.columns.strides[at],
+            };
+            // SAFETY: the block is the whole of every operand, and there is no other task.
+            return unsafe { self.compute(operand, output, rows, columns) };
+        }
         for (call, first, count) in runs(self.split.range(task.index), self.blocks_per_strip) {
             let (plane, row) = crate::axes::divide(call, self.strips_per_plane);
             let (row, first) = (row * self.height, first * self.width);
@@ -105,15 +152,8 @@ unsafe impl Kernel for Map {
                     Plane { start, row: self.rows.strides[at], column: self.columns.strides[at] }
                         .shifted(row, first + column)
                 };
-                let to = operand(output);
                 // SAFETY: the block lies within every operand, and no other task has it.
-                unsafe {
-                    match copied.map(operand) {
-                        Some(from) if from.start == to.start => {}
-                        Some(from) => plane::copy(self.isa, self.size, from, to, rows, columns),
-                        None => self.program.run(operand, to, rows, columns)?,
-                    }
-                }
+                unsafe { self.compute(operand, output, rows, columns) }?;
             }
         }
         Ok(())

@@ -1,23 +1,29 @@
 //! The micro-kernel for bf16 dot products: two numbers to a lane, summed in `f32`: twice the work for each instruction.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::float32x4_t;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use super::Packing;
 use super::step::OwnTile;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use super::table::Row;
 use super::{MicroKernel, Operands};
 use crate::Isa;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx512, Simd};
+#[cfg(target_arch = "aarch64")]
+use crate::simd::{Neon, Simd};
 
 /// Proof that the machine multiplies pairs of bf16 numbers faster than it does `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Bf16Dot {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512Bf16),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Bfdot),
     #[cfg(test)]
     Emulated,
 }
@@ -27,6 +33,8 @@ impl Bf16Dot {
         MicroKernel::find(isa, Operands::Bf16).and(match isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512(s) => Some(Self::Avx512(Avx512Bf16(s))),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon(s) => Some(Self::Neon(Bfdot(s))),
             #[cfg(test)]
             Isa::Emulated(_) => Some(Self::Emulated),
             _ => None,
@@ -37,15 +45,17 @@ impl Bf16Dot {
     ///
     /// # Safety
     /// Each is a first row and the elements between rows. They must be valid, and either the same or apart.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables, unused_unsafe))]
     pub unsafe fn round_rows(self, from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
         // SAFETY: both sets of rows are valid, and `self` proves that the machine has the instruction.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
                 Self::Avx512(Avx512Bf16(s)) => round_rows_avx512(s, from, to, rows, count),
+                #[cfg(target_arch = "aarch64")]
+                Self::Neon(_) => portable::round_rows::<{ Neon::LANES }>(from, to, rows, count),
                 #[cfg(test)]
-                Self::Emulated => emulated::round_rows(from, to, rows, count),
+                Self::Emulated => portable::round_rows::<16>(from, to, rows, count),
             }
         }
     }
@@ -55,28 +65,32 @@ impl Bf16Dot {
     ///
     /// # Safety
     /// The rows, which are `stride` elements apart, must be valid for `columns` rounded up to whole vectors.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables, unused_unsafe))]
     pub unsafe fn interleave(self, rows: *mut f32, stride: usize, count: usize, columns: usize) {
         // SAFETY: the rows are valid in whole vectors, and `self` proves that the machine has the instruction.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
                 Self::Avx512(Avx512Bf16(s)) => interleave_avx512(s, rows, stride, count, columns),
+                #[cfg(target_arch = "aarch64")]
+                Self::Neon(_) => portable::interleave::<{ Neon::LANES }>(rows, stride, count, columns),
                 #[cfg(test)]
-                Self::Emulated => emulated::interleave(rows, stride, count, columns),
+                Self::Emulated => portable::interleave::<16>(rows, stride, count, columns),
             }
         }
     }
 
     /// # Safety
     /// As for [`OwnTile::run`].
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, unused_unsafe))]
+    #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables, unused_unsafe))]
     pub(super) unsafe fn compute(self, tile: impl OwnTile, vectors: usize) {
         // SAFETY: the tile's memory is valid for that many vectors, and `self` proves that the machine has the instruction.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
                 Self::Avx512(step) => tile.compute_with(step, vectors),
+                #[cfg(target_arch = "aarch64")]
+                Self::Neon(step) => tile.compute_with(step, vectors),
                 #[cfg(test)]
                 Self::Emulated => tile.compute_with(emulated::Bf16, vectors),
             }
@@ -110,6 +124,7 @@ impl Row for Avx512Bf16 {
 #[cfg(target_arch = "x86_64")]
 impl super::step::Step for Avx512Bf16 {
     type Token = Avx512;
+    const RESUMES: bool = true;
 
     #[inline(always)]
     fn token(self) -> Avx512 {
@@ -182,7 +197,72 @@ unsafe fn interleave_avx512(s: Avx512, rows: *mut f32, stride: usize, count: usi
     }
 }
 
-/// The same in plain Rust, so that everything around these instructions is tested on any machine.
+/// Arm's `bfdot`.
+#[cfg(target_arch = "aarch64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bfdot(Neon);
+
+#[cfg(target_arch = "aarch64")]
+impl Row for Bfdot {
+    const OPERANDS: Operands = Operands::Bf16;
+    const PACKING: Packing = Packing::Bf16x2;
+
+    unsafe fn new(token: Neon) -> Self {
+        Self(token)
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl super::step::Step for Bfdot {
+    super::step::neon_dot!("bf16", "bfdot {:v}.4s, {:v}.8h, {:v}.8h");
+}
+
+/// Rounding in loops that the compiler vectorizes, for vectors of `LANES` words.
+#[cfg(any(test, target_arch = "aarch64"))]
+mod portable {
+    /// The nearest `bf16`, with ties to even.
+    #[inline(always)]
+    fn round(x: f32) -> u16 {
+        let bits = x.to_bits();
+        (if x.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) } >> 16) as u16
+    }
+
+    /// # Safety
+    /// As for [`Bf16Dot::interleave`](super::Bf16Dot::interleave).
+    pub unsafe fn interleave<const LANES: usize>(rows: *mut f32, stride: usize, count: usize, columns: usize) {
+        for row in (0..count).step_by(2) {
+            for column in (0..columns).step_by(LANES) {
+                let at = |row: usize| rows.wrapping_add(row * stride + column).cast::<[f32; LANES]>();
+                // SAFETY: the rows are valid for their columns, rounded up to whole vectors.
+                unsafe {
+                    let (first, second) = (*at(row), if row + 1 < count { *at(row + 1) } else { [0.0; LANES] });
+                    *at(row / 2) =
+                        std::array::from_fn(|lane| bytemuck::cast([round(first[lane]), round(second[lane])]));
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Bf16Dot::round_rows`](super::Bf16Dot::round_rows).
+    pub unsafe fn round_rows<const LANES: usize>(
+        from: (*const f32, isize),
+        to: (*mut f32, isize),
+        rows: usize,
+        count: usize,
+    ) {
+        for row in 0..rows as isize {
+            // SAFETY: each source row has `count` values, and each target row room for whole vectors of pairs.
+            unsafe {
+                let (from, to) = (from.0.offset(row * from.1), to.0.offset(row * to.1).cast::<u16>());
+                (0..count).for_each(|k| *to.add(k) = round(*from.add(k)));
+                to.add(count).write_bytes(0, count.next_multiple_of(2 * LANES) - count);
+            }
+        }
+    }
+}
+
+/// The dot product in plain Rust, so that everything around these instructions is tested on any machine.
 #[cfg(test)]
 pub(super) mod emulated {
     use half::bf16;
@@ -206,6 +286,7 @@ pub(super) mod emulated {
 
     impl Step for Bf16 {
         type Token = Emulated;
+        const RESUMES: bool = true;
 
         fn token(self) -> Emulated {
             Emulated
@@ -218,31 +299,6 @@ pub(super) mod emulated {
                 let (a, b) = (halves(a[i]), halves(b[i]));
                 a[0].mul_add(b[0], a[1].mul_add(b[1], sum[i]))
             })
-        }
-    }
-
-    pub unsafe fn interleave(rows: *mut f32, stride: usize, count: usize, columns: usize) {
-        for row in (0..count).step_by(2) {
-            for column in 0..columns.next_multiple_of(MAX_LANES) {
-                // SAFETY: the rows are valid for their columns, rounded up to whole vectors.
-                unsafe {
-                    let value = |row| if row < count { *rows.add(row * stride + column) } else { 0.0 };
-                    *rows.add(row / 2 * stride + column) =
-                        bytemuck::cast([value(row), value(row + 1)].map(bf16::from_f32));
-                }
-            }
-        }
-    }
-
-    pub unsafe fn round_rows(from: (*const f32, isize), to: (*mut f32, isize), rows: usize, count: usize) {
-        for row in 0..rows as isize {
-            for k in 0..count.next_multiple_of(2 * MAX_LANES) {
-                // SAFETY: each source row has `count` values, and each target row room for whole vectors of pairs.
-                unsafe {
-                    let value = if k < count { *from.0.offset(row * from.1).add(k) } else { 0.0 };
-                    *to.0.offset(row * to.1).cast::<bf16>().add(k) = bf16::from_f32(value);
-                }
-            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The micro-kernels for int8 GEMM, which sum products of bytes exactly.
 //!
-//! x86's `vpmaddubsw` saturates at 16 bits, which full-range weights reach. It serves only weights that can't.
+//! x86's `vpmaddubsw` saturates at 16 bits, which large bytes reach. The GEMM driver keeps those from it.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::float32x4_t;
@@ -8,6 +8,8 @@ use std::arch::aarch64::float32x4_t;
 use std::arch::x86_64::*;
 
 use super::step::Step;
+#[cfg(target_arch = "x86_64")]
+use super::step::{Words, outer_product};
 use super::table::Row;
 use super::{Operands, Packing};
 use crate::Simd;
@@ -58,12 +60,13 @@ impl<S: Simd> Step for Shifted<S> {
 #[derive(Clone, Copy)]
 pub(super) struct Vnni<S>(S);
 
-/// `vpmaddubsw`, then `vpmaddwd` by ones: VNNI's step in three instructions, for weights within [`Operands::INT7_BOUND`].
+/// `vpmaddubsw`, then `vpmaddwd` by ones: VNNI's step in three instructions, for small bytes.
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
 pub(super) struct MaddUbs<S>(S);
 
-/// `vpmaddwd`: two products of 16 bits in each lane. The panel's bytes are widened as they are read.
+/// `vpmaddwd`: two products of 16 bits in each lane. A step takes a word's even bytes and then its odd ones, and the byte
+/// before the panel must be readable.
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
 pub(super) struct Madd<S>(S);
@@ -71,7 +74,7 @@ pub(super) struct Madd<S>(S);
 #[cfg(target_arch = "x86_64")]
 macro_rules! x86_steps {
     ($token:ty, $vector:ty, $features:literal,
-     $dpbusd:ident, $maddubs:ident, $madd:ident, $widen:ident, $load_half:ident) => {
+     $dpbusd:ident, $maddubs:ident, $madd:ident, $shift:ident) => {
         impl Row for Vnni<$token> {
             const OPERANDS: Operands = Operands::Int8;
             const PACKING: Packing = Packing::U8x4;
@@ -110,7 +113,7 @@ macro_rules! x86_steps {
         }
 
         impl Row for MaddUbs<$token> {
-            const OPERANDS: Operands = Operands::Int7;
+            const OPERANDS: Operands = Operands::SmallInt8;
             const PACKING: Packing = Packing::U8x4;
 
             unsafe fn new(token: $token) -> Self {
@@ -140,6 +143,7 @@ macro_rules! x86_steps {
         impl Row for Madd<$token> {
             const OPERANDS: Operands = Operands::Int8;
             const PACKING: Packing = Packing::U16x2;
+            const WORDS: usize = 2;
 
             unsafe fn new(token: $token) -> Self {
                 Self(token)
@@ -158,7 +162,21 @@ macro_rules! x86_steps {
             #[inline(always)]
             unsafe fn load_b(self, row: *const u8, column: usize) -> $vector {
                 // SAFETY: the token proves that the machine has these instructions, and the caller vouches for the row.
-                self.0.with_bits(unsafe { $widen($load_half(row.add(2 * column).cast())) })
+                self.0.with_bits(unsafe { $shift::<8>(self.0.to_bits(self.0.load(row.cast::<f32>().add(column)))) })
+            }
+
+            #[inline(always)]
+            unsafe fn advance<const ROWS: usize, const VECTORS: usize>(
+                self,
+                sums: &mut [[$vector; VECTORS]; ROWS],
+                a: Words<'_, ROWS>,
+                (b, _): (*const u8, isize),
+            ) {
+                // SAFETY: two words of each row are readable, and so are the panel's row and the byte before it.
+                unsafe {
+                    outer_product(self, sums, a, (b.sub(1), 0));
+                    outer_product(self, sums, a.next(), (b, 0));
+                }
             }
 
             #[inline(always)]
@@ -179,8 +197,7 @@ x86_steps!(
     _mm512_dpbusd_epi32,
     _mm512_maddubs_epi16,
     _mm512_madd_epi16,
-    _mm512_cvtepi8_epi16,
-    _mm256_loadu_si256
+    _mm512_srai_epi16
 );
 #[cfg(target_arch = "x86_64")]
 x86_steps!(
@@ -190,9 +207,74 @@ x86_steps!(
     _mm256_dpbusd_avx_epi32,
     _mm256_maddubs_epi16,
     _mm256_madd_epi16,
-    _mm256_cvtepi8_epi16,
-    _mm_loadu_si128
+    _mm256_srai_epi16
 );
+
+/// [`MaddUbs`] on two words, whose products are widened together: five instructions instead of six, for smaller bytes.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub(super) struct MergedMaddUbs(Avx2);
+
+#[cfg(target_arch = "x86_64")]
+impl Row for MergedMaddUbs {
+    const OPERANDS: Operands = Operands::SmallInt8;
+    const PACKING: Packing = Packing::U8x4;
+    const WORDS: usize = 2;
+
+    unsafe fn new(token: Avx2) -> Self {
+        Self(token)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Step for MergedMaddUbs {
+    type Token = Avx2;
+    const INTEGER: bool = true;
+    const MR: usize = 4;
+
+    #[inline(always)]
+    fn token(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
+        MaddUbs(self.0).mul_add(a, b, sum)
+    }
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn advance<const ROWS: usize, const VECTORS: usize>(
+        self,
+        sums: &mut [[__m256; VECTORS]; ROWS],
+        a: Words<'_, ROWS>,
+        (b, _): (*const u8, isize),
+    ) {
+        // SAFETY: any bits are a vector.
+        static ONES: __m256i = unsafe { std::mem::transmute([1i16; 16]) };
+        let s = self.0;
+        let mut columns = [[s.splat_i32(0); 2]; VECTORS];
+        // SAFETY: the token proves that the machine has these instructions. Two words of each row are readable, and two rows of
+        // the panel.
+        unsafe {
+            for v in 0..VECTORS {
+                for word in 0..2 {
+                    columns[v][word] = s.to_bits(self.load_b(b, word * super::nr::<Avx2>() + v * Avx2::LANES));
+                }
+            }
+            for r in 0..ROWS {
+                let words = [s.to_bits(a.splat(s, r)), s.to_bits(a.next().splat(s, r))];
+                for v in 0..VECTORS {
+                    let first = _mm256_maddubs_epi16(words[0], columns[v][0]);
+                    let fours = _mm256_add_epi16(first, _mm256_maddubs_epi16(words[1], columns[v][1]));
+                    // No register is left for the ones, so they are read each time.
+                    let eights = _mm256_madd_epi16(fours, (&raw const ONES).read_volatile());
+                    sums[r][v] = s.in_turn(s.with_bits(s.add_i32(s.to_bits(sums[r][v]), eights)));
+                }
+            }
+        }
+    }
+}
 
 /// Arm's `sdot`: four products of signed bytes in each lane. It must only be made where the machine has the instruction.
 #[cfg(target_arch = "aarch64")]
@@ -263,4 +345,26 @@ impl Step for Sdot {
         let (sum, excess) = (self.signed(s.xor(a, lowest), b, sum), self.signed(lowest, b, s.zero()));
         s.with_bits(s.sub_i32(s.to_bits(sum), s.to_bits(excess)))
     }
+}
+
+/// `usdot`, of Arm's i8mm: four products of unsigned and signed bytes in each lane. It must only be made where the machine has it.
+#[cfg(target_arch = "aarch64")]
+#[derive(Clone, Copy)]
+pub(super) struct Usdot(Neon);
+
+#[cfg(target_arch = "aarch64")]
+impl Row for Usdot {
+    const OPERANDS: Operands = Operands::Int8;
+    const PACKING: Packing = Packing::U8x4;
+
+    unsafe fn new(token: Neon) -> Self {
+        Self(token)
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Step for Usdot {
+    const INTEGER: bool = true;
+
+    super::step::neon_dot!("i8mm", "usdot {:v}.4s, {:v}.16b, {:v}.16b");
 }

@@ -7,6 +7,8 @@
 //! A is read where it lies, one word at a time, so it may have any strides. Each result is one chain of multiply-adds in the
 //! order of K, so its bits depend neither on the blocking nor on how the panel is stored.
 
+#[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
+mod amx;
 mod bf16;
 pub(crate) mod blocks;
 mod fma;
@@ -26,7 +28,7 @@ pub(crate) use bf16::Bf16Dot;
 pub(crate) use scattered::Scattered;
 pub use table::{MicroKernel, Operands, Packing};
 
-use crate::{Isa, Simd, with_token};
+use crate::{Isa, Rounding, Simd, with_token};
 
 /// The vectors of columns that [`multiply_row`] sums at once: enough to hide the latency of a multiply-add.
 const ROW_VECTORS: usize = 8;
@@ -211,18 +213,20 @@ impl Finish {
     }
 }
 
-/// What is done to integer sums before the [`Finish`]. Each has one value for each column of a whole panel.
+/// What is done to integer sums around the [`Finish`]. Each pointer has one value for each column of a whole panel.
 #[derive(Clone, Copy, Debug)]
 pub struct Rescale {
     /// What to add.
     pub offsets: *const i32,
     /// What to multiply by, as `f32`; or null to leave the sums integers.
     pub scales: *const f32,
+    /// With these, the finished results are stored as bytes, and the strides between them count bytes.
+    pub codes: Option<Rounding>,
 }
 
 impl Rescale {
     /// For sums that are not integers.
-    pub const NONE: Self = Self { offsets: ptr::null(), scales: ptr::null() };
+    pub const NONE: Self = Self { offsets: ptr::null(), scales: ptr::null(), codes: None };
 }
 
 /// Bytes that will be read soon. They are only prefetched, so any address will do.
@@ -269,7 +273,9 @@ pub struct MacroKernel<'a> {
     pub out_stride: isize,
     /// Whether the sums continue from what `out` holds, rather than from zero.
     pub accumulate: bool,
-    /// What to do to integer sums first.
+    /// Null, or what they continue from instead: rows as wide as a whole panel. The micro-kernel for `f32` takes none.
+    pub partial_sums: *const f32,
+    /// What to do to integer sums.
     pub rescale: Rescale,
     /// What to do to the sums.
     pub finish: Finish,
@@ -281,8 +287,22 @@ impl MacroKernel<'_> {
     /// A batch of one. Change other fields with `MacroKernel { accumulate: true, ..MacroKernel::new(..) }`.
     pub fn new(rows: usize, k: usize, a: Rows, panel: Panel, out: *mut f32, out_stride: isize) -> Self {
         let batch = &[BatchEntry { a_offset: 0, panel_row: 0 }];
-        let (rescale, finish, ahead) = (Rescale::NONE, Finish::NONE, Region::NONE);
-        Self { rows, k, batch, a, rescale, a_step: 1, panel, out, out_stride, accumulate: false, finish, ahead }
+        let (partial_sums, rescale, finish, ahead) = (ptr::null(), Rescale::NONE, Finish::NONE, Region::NONE);
+        Self {
+            rows,
+            k,
+            batch,
+            a,
+            rescale,
+            a_step: 1,
+            panel,
+            out,
+            out_stride,
+            accumulate: false,
+            partial_sums,
+            finish,
+            ahead,
+        }
     }
 }
 

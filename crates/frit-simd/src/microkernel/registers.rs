@@ -1,7 +1,7 @@
 //! The micro-kernel's loop, compiled for each [`Step`] and each shape.
 
-use super::step::Step;
-use super::{MacroKernel, Rescale, Rows, tile_vectors};
+use super::step::{Step, Words};
+use super::{BatchEntry, MacroKernel, Rescale, Rows, tile_vectors};
 use crate::Simd;
 use crate::cache::LINE_BYTES;
 use crate::simd::{prefetch, prefetch_far, prefetch_to_write};
@@ -34,15 +34,20 @@ impl Progress {
 }
 
 /// # Safety
-/// As for [`super::multiply`], with a whole panel, and words as `step` takes them.
-pub(super) unsafe fn whole_panel<P: Step>(step: P, call: &MacroKernel<'_>) {
-    let progress = &mut Progress::new(call, 0);
+/// As for [`super::multiply`], with a panel and words as `step` takes them.
+pub(super) unsafe fn one_panel<P: Step>(step: P, call: &MacroKernel<'_>) {
+    let (vectors, progress) = (call.panel.columns.div_ceil(P::Token::LANES), &mut Progress::new(call, 0));
+    // The `const` conditions keep shapes that a step never uses from being compiled for it.
     // SAFETY: all that the call describes is valid, and its panel has this many vectors.
     unsafe {
-        if const { tile_vectors::<P::Token>() == 4 } {
+        if const { !P::WHOLE } && vectors == 1 {
+            all_rows::<P, 1>(step, call, progress);
+        } else if const { tile_vectors::<P::Token>() == 2 } {
+            all_rows::<P, 2>(step, call, progress);
+        } else if const { P::WHOLE } {
             all_rows::<P, 4>(step, call, progress);
         } else {
-            all_rows::<P, 2>(step, call, progress);
+            [all_rows::<P, 2>, all_rows::<P, 3>, all_rows::<P, 4>][vectors - 2](step, call, progress);
         }
     }
 }
@@ -65,9 +70,9 @@ pub(super) unsafe fn all_rows<P: Step, const VECTORS: usize>(step: P, call: &Mac
                 1 => tiles::<P, 1, VECTORS>(step, call, progress, count),
                 2 => tiles::<P, 2, VECTORS>(step, call, progress, count),
                 3 => tiles::<P, 3, VECTORS>(step, call, progress, count),
-                4 => tiles::<P, 4, VECTORS>(step, call, progress, count),
-                5 => tiles::<P, 5, VECTORS>(step, call, progress, count),
-                _ => tiles::<P, MR, VECTORS>(step, call, progress, count),
+                _ if const { P::MR == MR } && height == MR => tiles::<P, MR, VECTORS>(step, call, progress, count),
+                _ if const { P::MR >= 5 } && height == 5 => tiles::<P, 5, VECTORS>(step, call, progress, count),
+                _ => tiles::<P, 4, VECTORS>(step, call, progress, count),
             }
         }
     }
@@ -87,6 +92,8 @@ pub(super) unsafe fn tiles<P: Step, const ROWS: usize, const VECTORS: usize>(
     step.enter(
         #[inline(always)]
         move || {
+            // No store can change a copy, so its fields are read once for all tiles.
+            let call = if P::INTEGER { &{ *call } } else { call };
             for _ in 0..count {
                 // SAFETY: the call has these rows left, and its panel has this many vectors.
                 unsafe { tile::<P, ROWS, VECTORS>(step, call, progress) };
@@ -109,16 +116,34 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
     let whole = P::WHOLE || VECTORS > panel_vectors;
     let edge = Edge::<VECTORS>(if whole { lanes } else { call.panel.columns - (VECTORS - 1) * lanes });
     let (out_stride, finish) = (call.out_stride, &call.finish);
-    let out = call.out.wrapping_offset(first as isize * out_stride);
+    let Rescale { offsets, scales, codes } = if P::INTEGER { call.rescale } else { Rescale::NONE };
+    let out_step = out_stride.wrapping_mul(if codes.is_some() { 1 } else { size_of::<f32>() as isize });
+    let out = |r: usize| call.out.wrapping_byte_offset(((first + r) as isize).wrapping_mul(out_step));
     let residual = finish.residual.wrapping_offset(first as isize * finish.residual_stride);
     let mut sums = [[s.zero(); VECTORS]; ROWS];
 
     // SAFETY: every access is to a row and a column of the call, or to the padding of a panel's last vector.
     unsafe {
-        if call.accumulate {
+        if P::INTEGER {
+            for v in 0..VECTORS {
+                let offset = s.load(offsets.add(v * lanes).cast());
+                for r in 0..ROWS {
+                    sums[r][v] = offset;
+                }
+            }
+        } else if call.accumulate {
             for r in 0..ROWS {
                 for v in 0..VECTORS {
-                    sums[r][v] = edge.load(s, out.wrapping_offset((r as isize).wrapping_mul(out_stride)), v);
+                    sums[r][v] = edge.load(s, out(r), v);
+                }
+            }
+        }
+        if P::RESUMES && !call.partial_sums.is_null() {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    let partial = s.load(call.partial_sums.add(((first + r) * panel_vectors + v) * lanes));
+                    let total = s.with_bits(s.add_i32(s.to_bits(sums[r][v]), s.to_bits(partial)));
+                    sums[r][v] = if P::INTEGER { total } else { partial };
                 }
             }
         }
@@ -132,17 +157,20 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
         // The arena's lines were often last used on another core, which takes as long as memory to give them up.
         for r in 0..ROWS {
             for column in (0..VECTORS * lanes).step_by(LINE_BYTES / size_of::<f32>()) {
-                prefetch_to_write(out.wrapping_offset((r as isize).wrapping_mul(out_stride) + column as isize));
+                prefetch_to_write(out(r).wrapping_add(if codes.is_some() { 0 } else { column }));
             }
         }
 
         let (a_step, panel_step, panel_stride) = (call.a_step, call.panel.step, progress.panel_stride);
         let mut ahead = progress.ahead;
-        for (index, entry) in call.batch.iter().enumerate() {
+        // Bytes come in plain rows, and their tiles are often so shallow that asking would show.
+        let batch = if P::INTEGER { &[BatchEntry { a_offset: 0, panel_row: 0 }] } else { call.batch };
+        for (index, entry) in batch.iter().enumerate() {
             let mut a = [std::ptr::null(); ROWS];
             for r in 0..ROWS {
                 a[r] = match call.a {
                     Rows::Strided { start, stride } => start.wrapping_offset((first + r) as isize * stride),
+                    Rows::Indirect { .. } if P::INTEGER => unreachable!("bytes come in plain rows"),
                     Rows::Indirect { table, entry_stride } => *table.add(index * entry_stride + first + r),
                 };
             }
@@ -165,17 +193,7 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
                 });
                 remaining -= steps;
                 for _ in 0..steps {
-                    let mut columns = [s.zero(); VECTORS];
-                    for v in 0..VECTORS {
-                        let panel = b.wrapping_offset((v / panel_vectors) as isize * panel_stride);
-                        columns[v] = step.load_b(panel, v % panel_vectors * lanes);
-                    }
-                    for r in 0..ROWS {
-                        let factor = s.splat(a[r].wrapping_offset(position).cast::<f32>().read_unaligned());
-                        for v in 0..VECTORS {
-                            sums[r][v] = step.mul_add(factor, columns[v], sums[r][v]);
-                        }
-                    }
+                    step.advance(&mut sums, Words(&a, position), (b, panel_stride));
                     position += a_step;
                     b = b.wrapping_offset(panel_step);
                 }
@@ -183,20 +201,11 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
         }
         progress.ahead = ahead;
 
-        if P::INTEGER {
-            let Rescale { offsets, scales } = call.rescale;
+        if !scales.is_null() {
             for v in 0..VECTORS {
-                let offset = s.to_bits(s.load(offsets.wrapping_add(v * lanes).cast()));
+                let scale = s.load(scales.add(v * lanes));
                 for r in 0..ROWS {
-                    sums[r][v] = s.with_bits(s.add_i32(s.to_bits(sums[r][v]), offset));
-                }
-            }
-            if !scales.is_null() {
-                for v in 0..VECTORS {
-                    let scale = s.load(scales.wrapping_add(v * lanes));
-                    for r in 0..ROWS {
-                        sums[r][v] = s.mul(s.to_f32(s.to_bits(sums[r][v])), scale);
-                    }
+                    sums[r][v] = s.mul(s.to_f32(s.to_bits(sums[r][v])), scale);
                 }
             }
         }
@@ -232,9 +241,12 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
                 }
             }
         }
+        if let Some(codes) = codes {
+            return codes.store(s, sums, edge.0, |r| out(r).cast());
+        }
         for r in 0..ROWS {
             for v in 0..VECTORS {
-                edge.store(s, out.wrapping_offset((r as isize).wrapping_mul(out_stride)), v, sums[r][v]);
+                edge.store(s, out(r), v, sums[r][v]);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::fma::{F32, Floats};
 use super::registers::MR;
-use super::{Bf16Dot, tile_vectors};
+use super::{Bf16Dot, Word, tile_vectors};
 use crate::{Isa, Simd, with_token};
 
 /// One step multiplies a 32-bit word of each row of A with one row of a panel.
@@ -11,10 +11,12 @@ use crate::{Isa, Simd, with_token};
 /// as the bits of `f32` vectors whatever they are, so that one loop serves every kind.
 pub(crate) trait Step: Copy {
     type Token: Simd;
-    /// Whether panels are always whole.
-    const WHOLE: bool = true;
     /// Whether the sums are `i32`.
     const INTEGER: bool = false;
+    /// Whether panels are always whole.
+    const WHOLE: bool = !Self::INTEGER;
+    /// Whether it takes [partial sums](super::MacroKernel::partial_sums).
+    const RESUMES: bool = Self::INTEGER;
     /// The most rows whose sums fit in the registers beside what a step needs.
     const MR: usize = MR;
 
@@ -48,6 +50,70 @@ pub(crate) trait Step: Copy {
 
     /// `sum + a · b`.
     fn mul_add(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self>;
+
+    /// Takes one step: `a` has each row's word, and `b` the row of the panel, and of any others `panel_stride` bytes on.
+    ///
+    /// # Safety
+    /// What the step takes of both must be readable.
+    #[inline(always)]
+    unsafe fn advance<const ROWS: usize, const VECTORS: usize>(
+        self,
+        sums: &mut [[Vector<Self>; VECTORS]; ROWS],
+        a: Words<'_, ROWS>,
+        (b, panel_stride): (*const u8, isize),
+    ) {
+        // SAFETY: a word of each row of A is readable, and so are the vectors of B.
+        unsafe { outer_product(self, sums, a, (b, panel_stride)) }
+    }
+}
+
+/// One word in each of a tile's rows: where the rows start, and the position along them.
+#[derive(Clone, Copy)]
+pub(crate) struct Words<'a, const ROWS: usize>(pub &'a [*const Word; ROWS], pub isize);
+
+impl<const ROWS: usize> Words<'_, ROWS> {
+    /// # Safety
+    /// The word of that row must be readable.
+    #[inline(always)]
+    pub unsafe fn splat<S: Simd>(self, s: S, row: usize) -> S::F32 {
+        // SAFETY: the word is readable.
+        s.splat(unsafe { self.0[row].wrapping_offset(self.1).cast::<f32>().read_unaligned() })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn next(self) -> Self {
+        Self(self.0, self.1 + 1)
+    }
+}
+
+/// [`Step::advance`] for one word of each row.
+///
+/// # Safety
+/// The words and the vectors must be readable.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+pub(super) unsafe fn outer_product<P: Step, const ROWS: usize, const VECTORS: usize>(
+    step: P,
+    sums: &mut [[Vector<P>; VECTORS]; ROWS],
+    a: Words<'_, ROWS>,
+    (b, panel_stride): (*const u8, isize),
+) {
+    let (s, panel_vectors) = (step.token(), tile_vectors::<P::Token>());
+    let mut columns = [s.zero(); VECTORS];
+    // SAFETY: the words and the vectors are readable.
+    unsafe {
+        for v in 0..VECTORS {
+            let panel = b.wrapping_offset((v / panel_vectors) as isize * panel_stride);
+            columns[v] = step.load_b(panel, v % panel_vectors * P::Token::LANES);
+        }
+        for r in 0..ROWS {
+            let factor = a.splat(s, r);
+            for v in 0..VECTORS {
+                sums[r][v] = step.mul_add(factor, columns[v], sums[r][v]);
+            }
+        }
+    }
 }
 
 pub(crate) type Vector<P> = <<P as Step>::Token as Simd>::F32;
@@ -97,3 +163,44 @@ pub(crate) trait OwnTile: Sized {
         }
     }
 }
+
+/// The rest of a [`Step`] that holds a NEON token, and is one instruction of a further feature. Its intrinsic is not stable yet.
+#[cfg(target_arch = "aarch64")]
+macro_rules! neon_dot {
+    ($feature:literal, $instruction:literal) => {
+        type Token = Neon;
+
+        #[inline(always)]
+        fn token(self) -> Neon {
+            self.0
+        }
+
+        #[inline(always)]
+        fn enter(self, body: impl FnOnce()) {
+            #[inline(never)]
+            #[target_feature(enable = $feature)]
+            fn call(body: impl FnOnce()) {
+                body();
+            }
+            // SAFETY: the step is only made where the machine has this feature.
+            unsafe { call(body) }
+        }
+
+        #[inline(always)]
+        fn mul_add(self, a: float32x4_t, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+            #[inline]
+            #[target_feature(enable = $feature)]
+            fn dot(a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+                // SAFETY: the instruction touches only these registers.
+                unsafe {
+                    std::arch::asm!($instruction, inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack, preserves_flags));
+                }
+                sum
+            }
+            // SAFETY: the step is only made where the machine has this instruction.
+            unsafe { dot(a, b, sum) }
+        }
+    };
+}
+#[cfg(target_arch = "aarch64")]
+pub(super) use neon_dot;

@@ -8,7 +8,9 @@ use std::fmt;
 
 use frit_ir::DType;
 
-#[cfg(any(test, target_arch = "x86_64"))]
+#[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
+use super::amx;
+#[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
 use super::bf16;
 use super::step::Step;
 use super::{MacroKernel, fma, int8, nr, registers};
@@ -25,6 +27,10 @@ use crate::{Isa, Simd, with_token};
 static TABLE: &[MicroKernel] = &[
     #[cfg(target_arch = "x86_64")]
     MicroKernel::fma::<Avx512>(),
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    MicroKernel::tiles::<amx::hardware::Amx, bf16::Avx512Bf16>("amx-bf16").given(amx::hardware::is_enabled),
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    MicroKernel::tiles::<amx::hardware::Amx, int8::Vnni<Avx512>>("amx-int8").given(amx::hardware::is_enabled),
     // Intel's cores have the instruction too, but at no more than half the rate of their multiply-adds.
     #[cfg(target_arch = "x86_64")]
     MicroKernel::of::<bf16::Avx512Bf16>("bf16").given(|| is_x86_feature_detected!("avx512bf16") && bf16::is_amd()),
@@ -39,11 +45,17 @@ static TABLE: &[MicroKernel] = &[
     #[cfg(target_arch = "x86_64")]
     MicroKernel::of::<int8::Vnni<Avx2>>("vnni").given(|| is_x86_feature_detected!("avxvnni")),
     #[cfg(target_arch = "x86_64")]
+    MicroKernel::of::<int8::MergedMaddUbs>("maddubs2"),
+    #[cfg(target_arch = "x86_64")]
     MicroKernel::of::<int8::MaddUbs<Avx2>>("maddubs"),
     #[cfg(target_arch = "x86_64")]
     MicroKernel::of::<int8::Madd<Avx2>>("madd"),
     #[cfg(target_arch = "aarch64")]
     MicroKernel::fma::<Neon>(),
+    #[cfg(target_arch = "aarch64")]
+    MicroKernel::of::<bf16::Bfdot>("bfdot").given(|| std::arch::is_aarch64_feature_detected!("bf16")),
+    #[cfg(target_arch = "aarch64")]
+    MicroKernel::of::<int8::Usdot>("usdot").given(|| std::arch::is_aarch64_feature_detected!("i8mm")),
     #[cfg(target_arch = "aarch64")]
     MicroKernel::of::<int8::Sdot>("sdot").given(int8::Sdot::is_available),
     #[cfg(target_arch = "aarch64")]
@@ -52,6 +64,10 @@ static TABLE: &[MicroKernel] = &[
     MicroKernel::of::<int8::Shifted<Portable>>("mul32"),
     #[cfg(test)]
     MicroKernel::fma::<Emulated>(),
+    #[cfg(test)]
+    MicroKernel::tiles::<amx::Model, bf16::emulated::Bf16>("amx-bf16"),
+    #[cfg(test)]
+    MicroKernel::tiles::<amx::Model, int8::Shifted<Emulated>>("amx-int8"),
     #[cfg(test)]
     MicroKernel::of::<bf16::emulated::Bf16>("bf16"),
     #[cfg(test)]
@@ -67,16 +83,11 @@ pub enum Operands {
     Bf16,
     /// `u8` in A and `i8` in B, summed exactly in `i32`.
     Int8,
-    /// The same, if no element of B is beyond ±[`Operands::INT7_BOUND`].
-    Int7,
+    /// The same, summed in 16 bits within a step: the first two bytes of each of its words together, and the last two.
+    SmallInt8,
 }
 
-impl Operands {
-    /// The largest magnitude of a weight of which two products with bytes always fit in 16 bits.
-    pub const INT7_BOUND: u8 = 64;
-}
-
-/// What a 32-bit word of A holds. Its numbers are neighbors along K.
+/// What a 32-bit word of A holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packing {
     /// One `f32`.
@@ -85,8 +96,19 @@ pub enum Packing {
     Bf16x2,
     /// Four `u8`.
     U8x4,
-    /// Two `u8`, each widened to 16 bits.
+    /// Two `u8`, each widened to 16 bits. Of four, one word has the first and the third, and the next word the others.
     U16x2,
+}
+
+impl Packing {
+    /// How many numbers a word holds.
+    pub const fn numbers(self) -> usize {
+        match self {
+            Self::F32 => 1,
+            Self::Bf16x2 | Self::U16x2 => 2,
+            Self::U8x4 => 4,
+        }
+    }
 }
 
 /// A loop that sums an MR × NR block of a matmul in registers.
@@ -103,7 +125,7 @@ pub struct MicroKernel {
     pub mr: usize,
     /// The columns of its block, and so of a panel of B.
     pub nr: usize,
-    /// How many positions along K one step takes. A panel of B interleaves that many rows.
+    /// How many positions along K one step takes.
     pub k_group: usize,
     /// How it takes A.
     pub packing: Packing,
@@ -112,10 +134,12 @@ pub struct MicroKernel {
     entry: unsafe fn(Isa, &MacroKernel<'_>),
 }
 
-/// A [`Step`] that is a row of the table, and so takes only whole panels.
+/// A [`Step`] that is a row of the table.
 pub(super) trait Row: Step {
     const OPERANDS: Operands;
     const PACKING: Packing;
+    /// The words of each row of A that a step takes.
+    const WORDS: usize = 1;
 
     /// # Safety
     /// The machine must have the instructions that the step uses beyond its token's.
@@ -153,15 +177,10 @@ impl MicroKernel {
         /// # Safety
         /// As for [`MicroKernel::run`].
         unsafe fn entry<P: Row>(isa: Isa, call: &MacroKernel<'_>) {
-            // SAFETY: a row is only handed out where it is available. All that `call` describes is valid, its panel is
-            // whole, and both sides are packed as the row says.
-            unsafe { registers::whole_panel(P::new(token(isa)), call) }
+            // SAFETY: a row is only handed out where it is available. All that `call` describes is valid, and both
+            // sides are packed as the row says.
+            unsafe { registers::one_panel(P::new(token(isa)), call) }
         }
-        let k_group = match P::PACKING {
-            Packing::F32 => 1,
-            Packing::Bf16x2 | Packing::U16x2 => 2,
-            Packing::U8x4 => 4,
-        };
         Self {
             name,
             isa: P::Token::NAME,
@@ -169,11 +188,23 @@ impl MicroKernel {
             accumulator: if P::INTEGER { DType::I32 } else { DType::F32 },
             mr: P::MR,
             nr: nr::<P::Token>(),
-            k_group,
+            k_group: P::WORDS * P::PACKING.numbers(),
             packing: P::PACKING,
             is_available: || true,
             entry: entry::<P>,
         }
+    }
+
+    /// The tile registers `T`, which leave the end of each sum to `P`.
+    #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
+    const fn tiles<T: amx::Tiles, P: Row>(name: &'static str) -> Self {
+        /// # Safety
+        /// As for [`MicroKernel::run`].
+        unsafe fn entry<T: amx::Tiles, P: Row>(isa: Isa, call: &MacroKernel<'_>) {
+            // SAFETY: a row is only handed out where both are available, and all that `call` describes is valid for the step.
+            unsafe { amx::multiply::<T, P>(P::new(token(isa)), call) }
+        }
+        Self { mr: amx::MR, entry: entry::<T, P>, ..Self::of::<P>(name) }
     }
 
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -199,16 +230,17 @@ impl MicroKernel {
         Self::find(isa, operands).expect("every instruction set multiplies f32 and int8")
     }
 
-    /// A faster one than this for [`Operands::Int7`], if there is one.
-    pub fn for_int7(&self, isa: Isa) -> Option<&'static Self> {
-        Self::all(isa).take_while(|&kernel| kernel != self).find(|kernel| kernel.operands == Operands::Int7)
+    /// Those for [`Operands::SmallInt8`] that are faster than this one, the fastest first.
+    pub fn for_small_bytes(&self, isa: Isa) -> impl Iterator<Item = &'static Self> {
+        let faster = Self::all(isa).take_while(move |kernel| *kernel != self);
+        faster.filter(|kernel| kernel.operands == Operands::SmallInt8)
     }
 
     /// Runs a macro-kernel with it.
     ///
     /// # Safety
-    /// As for [`multiply`](super::multiply). Both sides must be packed as this row says, with K counted in steps. But for
-    /// [`Operands::F32`] the panel must be whole, and integer sums need a [`Rescale`](super::Rescale).
+    /// As for [`multiply`](super::multiply). Both sides must be packed as this row says, with K counted in steps. For
+    /// [`Operands::Bf16`] the panel must be whole, and integer sums need a [`Rescale`](super::Rescale), strided rows and a batch of one.
     ///
     /// # Panics
     /// If it is for another instruction set.

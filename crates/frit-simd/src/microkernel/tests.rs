@@ -87,3 +87,42 @@ fn an_empty_sum_is_zero_and_nan_survives_a_clamp() {
         assert!(out[0].is_nan() && out[1..] == [6.0, -0.5], "{isa}: {out:?}");
     }
 }
+
+#[test]
+fn pairs_are_summed_from_any_rows() {
+    let depth = 150;
+    let pairs = |seed, count: usize| {
+        let numbers = whole_numbers(seed, 2 * count);
+        let words = numbers.as_chunks().0.iter().map(|[a, b]| f32::from_bits(a.to_bits() >> 16 | b.to_bits()));
+        (Vec::from_iter(words), numbers)
+    };
+    let batch = &[BatchEntry { a_offset: 3, panel_row: depth }, BatchEntry::default()];
+    let kernels = Isa::for_tests().into_iter().flat_map(|isa| MicroKernel::all(isa).map(move |kernel| (isa, kernel)));
+    for (isa, kernel) in kernels.filter(|(_, kernel)| kernel.operands == Operands::Bf16) {
+        for (rows, is_listed, a_step) in [(1, false, 1), (48, false, 1), (37, false, 2), (53, true, 1)] {
+            let (nr, stride) = (kernel.nr, 2 * depth + 5);
+            let ((a, left), (b, right)) = (pairs(1, 2 * rows * stride), pairs(2, 2 * depth * nr));
+            let start = |entry: usize, row: usize| if is_listed { 2 * row + entry } else { row } * stride;
+            let table = Vec::from_iter((0..2 * rows).map(|at| a[start(at / rows, at % rows)..].as_ptr()));
+            let a = match is_listed {
+                true => Rows::Indirect { table: table.as_ptr().cast(), entry_stride: rows },
+                false => Rows::of_f32(a.as_ptr(), stride as isize),
+            };
+            let before = whole_numbers(3, rows * nr);
+            let (mut out, panel) = (before.clone(), Panel::of_f32(b.as_ptr(), nr as isize, nr));
+            let plain = MacroKernel::new(rows, depth, a, panel, out.as_mut_ptr(), nr as isize);
+            // The residual is the result's own memory.
+            let finish = Finish { residual: plain.out, residual_stride: nr as isize, ..Finish::NONE };
+            // SAFETY: the vectors above have these sizes.
+            unsafe { kernel.run(isa, &MacroKernel { batch, a_step, accumulate: true, finish, ..plain }) };
+            for (cell, &found) in out.iter().enumerate() {
+                let product = |entry: usize, k: usize| {
+                    let word = start(entry, cell / nr) + batch[entry].a_offset as usize + k / 2 * a_step as usize;
+                    left[2 * word + k % 2] * right[2 * ((batch[entry].panel_row + k / 2) * nr + cell % nr) + k % 2]
+                };
+                let sum: f32 = (0..2 * depth).map(|k| product(0, k) + product(1, k)).sum();
+                assert_eq!(found, sum + 2.0 * before[cell], "{kernel}, {rows} rows");
+            }
+        }
+    }
+}

@@ -83,6 +83,15 @@ unsafe impl Simd for Avx2 {
             let bytes = _mm_xor_si128(_mm_packus_epi16(halves, halves), _mm_set1_epi8(codes[1].cast_signed()));
             to.copy_from_nonoverlapping(_mm_cvtsi128_si64(bytes).to_le_bytes().as_ptr(), count);
         };
+        fn store_two_u8(self, to: *mut u8, values: [__m256; 2], codes: [u8; 2]) = {
+            let (first, second) = (self.min(self.splat(256.0), values[0]), self.min(self.splat(256.0), values[1]));
+            let halves = _mm256_packs_epi32(self.to_i32(first), self.to_i32(second));
+            let halves = _mm256_adds_epi16(halves, _mm256_set1_epi16(codes[0].into()));
+            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+            // Packing works within each half of a vector, which has left the middle words swapped.
+            let bytes = _mm_xor_si128(_mm_shuffle_epi32::<0b11_01_10_00>(bytes), _mm_set1_epi8(codes[1].cast_signed()));
+            _mm_storeu_si128(to.cast(), bytes);
+        };
         fn store(self, to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
         // A masked store takes AMD's cores a dozen cycles or more.
         fn store_partial(self, to: *mut f32, value: __m256, count: usize) = {

@@ -74,6 +74,8 @@ unsafe impl Simd for Emulated {
         fn load_bf16(from: *const u16) -> Floats =
             from_fn(|i| f32::from_bits(u32::from(from.add(i).read_unaligned()) << 16));
         fn load_f16(from: *const u16) -> Floats = from_fn(|i| f16::from_bits(from.add(i).read_unaligned()).to_f32());
+        fn store_u8(to: *mut u8, value: Floats, codes: [u8; 2], count: usize) =
+            (0..count).for_each(|i| *to.add(i) = (value[i].round_ties_even() + f32::from(codes[0])) as u8 ^ codes[1]);
         fn store(to: *mut f32, value: Floats) = to.cast::<Floats>().write_unaligned(value);
         fn store_partial(to: *mut f32, value: Floats, count: usize) =
             to.cast::<u8>().copy_from_nonoverlapping(value.as_ptr().cast(), size_of_val(&value[..count]));

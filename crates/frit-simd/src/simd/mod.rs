@@ -143,6 +143,18 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
         let bytes = unsafe { std::slice::from_raw_parts_mut(to, count) };
         bytes.iter_mut().zip(levels).for_each(|(byte, level)| *byte = level as u8 ^ flip);
     }
+    /// [`Simd::store_u8`] for two whole vectors, one after the other.
+    ///
+    /// # Safety
+    /// That many bytes must be writable.
+    #[inline(always)]
+    unsafe fn store_two_u8(self, to: *mut u8, values: [Self::F32; 2], codes: [u8; 2]) {
+        // SAFETY: the bytes of both are writable.
+        unsafe {
+            self.store_u8(to, values[0], codes, Self::LANES);
+            self.store_u8(to.add(Self::LANES), values[1], codes, Self::LANES);
+        }
+    }
     /// Writes a whole vector.
     ///
     /// # Safety

@@ -23,10 +23,21 @@ const EXACT_TAPS: usize = (1 << 24) / (255 * 255);
 /// The fewest outputs of a group that are worth a matmul.
 const GROUP_OUTPUTS: usize = 16;
 
+/// The fewest inputs of narrower groups that are worth being merged into such a one.
+const MERGED_INPUTS: usize = 4;
+
 struct Int8Conv<T> {
     window: Window,
     groups: usize,
     filters: T,
+}
+
+/// Filters for the int8 GEMM.
+struct Matrices {
+    /// Nothing unless they are weights.
+    packed: Option<Arc<PackedInt8>>,
+    /// See [`Int8Spec::is_symmetric`].
+    is_symmetric: bool,
 }
 
 fn numbers(shape: &[Dim]) -> Option<Vec<usize>> {
@@ -44,12 +55,19 @@ fn is_depthwise(isa: Isa, window: &Window, groups: usize, filters: &[usize]) -> 
         && Convolution::has_depthwise_loop(isa, groups, last)
 }
 
+/// How many neighboring groups become one, whose filters have zeros for the others' channels.
+fn merged(groups: usize, filters: &[usize]) -> usize {
+    let most =
+        if filters[filters.len() - 1] >= MERGED_INPUTS { GROUP_OUTPUTS / (filters[0] / groups).max(1) } else { 1 };
+    (1..=most).rfind(|count| groups.is_multiple_of(*count)).unwrap_or(1)
+}
+
 /// See [`Target::slides_over_bytes`](frit_compiler::Target::slides_over_bytes).
 pub fn pays(isa: Isa, op: &Op, shape: &[Dim]) -> bool {
     shape.len() <= MAX_AXES + 2
         && match *op {
             Op::Conv { ref window, groups } => numbers(shape).is_some_and(|filters| {
-                let is_wide = groups == 1 || filters[0] / groups >= GROUP_OUTPUTS;
+                let is_wide = groups == 1 || filters[0] / groups * merged(groups, &filters) >= GROUP_OUTPUTS;
                 is_wide || is_depthwise(isa, window, groups, &filters)
             }),
             _ => Dim::from(MaxOfBytes::CHANNELS).is_at_most(&shape[shape.len() - 1]),
@@ -71,15 +89,44 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
     {
         return Ok(Some(Box::new(Int8Conv { window, groups, filters })));
     }
-    let pack = |Elements { dtype, bytes, offset, layout }: Elements<'_>| {
-        let (kernel, layout) = (MicroKernel::best(isa, Operands::Int8), matrices(&layout, groups, 0));
-        let packed =
-            PackedInt8::new((isa, kernel), bytes, offset, &layout, dtype == DType::I8, pool).map_err(out_of_memory)?;
+    let (zeros, middle) =
+        (zero_points(program, step, loader)?, if step.inputs[1].dtype == DType::I8 { 0 } else { 128 });
+    let is_symmetric = zeros.is_some_and(|zeros| zeros.iter().all(|&zero| zero == i32::from(middle)));
+    let count = numbers(&step.inputs[1].shape).filter(|_| is_symmetric).map_or(1, |shape| merged(groups, &shape));
+    let pack = |Elements { dtype, mut bytes, mut offset, mut layout }: Elements<'_>| {
+        let spread;
+        if count > 1 {
+            (spread, layout) = block_diagonal(&bytes[offset..], &layout, [groups, count], middle);
+            (bytes, offset) = (&spread, 0);
+        }
+        let layout = matrices(&layout, groups / count, 0);
+        let packed = PackedInt8::new(isa, bytes, offset, &layout, dtype == DType::I8, pool).map_err(out_of_memory)?;
         let size = packed.bytes();
         Ok((packed, size))
     };
-    let filters = loader.pack(program, &step.inputs[1], &format!("{groups} groups"), pack)?;
-    Ok(Some(Box::new(Int8Conv { window, groups, filters })))
+    let packed = loader.pack(program, &step.inputs[1], &format!("{groups} groups, {count} to a matrix"), pack)?;
+    let groups = if packed.is_some() { groups / count } else { groups };
+    Ok(Some(Box::new(Int8Conv { window, groups, filters: Matrices { packed, is_symmetric } })))
+}
+
+/// Dense filters in `groups`, spread over the channels of `count` groups each. The new weights are `zero`.
+fn block_diagonal(bytes: &[u8], filters: &Layout, [groups, count]: [usize; 2], zero: u8) -> (Vec<u8>, Layout) {
+    let (mut shape, last) = (filters.shape.clone(), filters.rank() - 1);
+    let (inputs, group_taps) = (shape[last], shape[..last].iter().product::<usize>() / groups);
+    shape[last] *= count;
+    let mut spread = vec![zero; filters.count() * count];
+    for (tap, (wide, weights)) in spread.chunks_exact_mut(count * inputs).zip(bytes.chunks_exact(inputs)).enumerate() {
+        wide[tap / group_taps % count * inputs..][..inputs].copy_from_slice(weights);
+    }
+    (spread, Layout::dense(&shape))
+}
+
+/// The zero points of the filters, if they are weights.
+fn zero_points(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Arc<Vec<i32>>>> {
+    loader.pack(program, &step.inputs[3], "", |Elements { bytes, offset, layout, .. }| {
+        let words = &bytes.as_chunks().0[offset..][..layout.shape.iter().product()];
+        Ok((Vec::from_iter(words.iter().map(|&word| i32::from_le_bytes(word))), size_of_val(words)))
+    })
 }
 
 /// Depthwise filters less their zero points, as `f32`. Nothing unless both are weights.
@@ -89,10 +136,7 @@ fn centered_filters(
     groups: usize,
     loader: &mut Loader<'_>,
 ) -> Result<Option<Arc<PackedFilters>>> {
-    let zeros = loader.pack(program, &step.inputs[3], "", |Elements { bytes, offset, layout, .. }| {
-        let words = &bytes.as_chunks().0[offset..][..layout.shape.iter().product()];
-        Ok((Vec::from_iter(words.iter().map(|&word| i32::from_le_bytes(word))), size_of_val(words)))
-    })?;
+    let zeros = zero_points(program, step, loader)?;
     let (Some(zeros), Machine { isa, pool, .. }) = (zeros, loader.machine) else { return Ok(None) };
     loader.pack(program, &step.inputs[1], &format!("less {zeros:?}"), |Elements { dtype, bytes, offset, layout }| {
         let codes = &bytes[offset..][..layout.shape.iter().product()];
@@ -163,12 +207,12 @@ impl Prepared for Int8Conv<Arc<PackedFilters>> {
     }
 }
 
-impl Prepared for Int8Conv<Option<Arc<PackedInt8>>> {
+impl Prepared for Int8Conv<Matrices> {
     fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         let (isa, output, groups) = (bound.machine.isa, &bound.outputs[0], self.groups);
         let (pixels, c) = (&output.shape[..output.rank() - 1], by_group(output, groups));
         let im2col = Im2col::new(Sliding { input: &bound.inputs[0], output, slides: &self.slides(bound)? }, groups)?;
-        let b = match self.filters.clone() {
+        let b = match self.filters.packed.clone() {
             Some(packed) => {
                 Rhs::PackedInt8(packed, Vec::from_iter((0..pixels.len()).map(|axis| isize::from(axis == 0))))
             }
@@ -187,6 +231,7 @@ impl Prepared for Int8Conv<Option<Arc<PackedInt8>>> {
             b_zero: &parameters[1],
             scale: parameters.get(2),
             im2col: Some(im2col),
+            is_symmetric: self.filters.is_symmetric,
         };
         let epilogue = match &bound.step.epilogue {
             Some(epilogue) => Epilogue::new(isa, &epilogue.expr, &c.shape, &grouped(bound.operands))?,
@@ -196,7 +241,7 @@ impl Prepared for Int8Conv<Option<Arc<PackedInt8>>> {
     }
 
     fn holds(&self, position: usize) -> bool {
-        position == 1 && self.filters.is_some()
+        position == 1 && self.filters.packed.is_some()
     }
 }
 

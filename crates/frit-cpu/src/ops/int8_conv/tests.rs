@@ -1,10 +1,13 @@
 //! Scales are powers of two, so that every order of the arithmetic gives the same codes, ties included.
 
 use frit_ir::{Binary, DType, Dim, Graph, Limits, Op, Reduction, Scalar, Tensor, TensorType, Unary, Value, Window};
+use frit_simd::Isa;
+use frit_simd::microkernel::{MicroKernel, Operands};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::testing::assert_matches_reference;
+use crate::Cpu;
+use crate::testing::{assert_matches_reference, run};
 
 /// Codes, with their zero point and their scale.
 type Quantized = (Value, f64, f64);
@@ -13,11 +16,13 @@ struct Model {
     graph: Graph,
     inputs: Vec<Tensor>,
     rng: SmallRng,
+    /// The type and the zero point of filters.
+    weights: (DType, f64),
 }
 
 impl Model {
     fn new(seed: u64) -> Self {
-        Self { graph: Graph::new(), inputs: Vec::new(), rng: SmallRng::seed_from_u64(seed) }
+        Self { graph: Graph::new(), inputs: Vec::new(), rng: SmallRng::seed_from_u64(seed), weights: (DType::I8, 0.0) }
     }
 
     fn codes(&mut self, is_weight: bool, dtype: DType, shape: &[usize]) -> Value {
@@ -50,7 +55,7 @@ impl Model {
 
     /// With a scale for each filter, and a bias.
     fn convolve(&mut self, x: Quantized, filters: &[usize], window: Window, groups: usize) -> Value {
-        let (dtype, zero) = [(DType::I8, 0.0), (DType::U8, 131.0)][self.rng.random_range(0..2)];
+        let (dtype, zero) = self.weights;
         let (x, codes, outputs) = (self.floats(x), self.codes(true, dtype, filters), filters[0]);
         let scales = Tensor::vector(Vec::from_iter((0..outputs).map(|at| 0.5f32.powi(7 + at as i32 % 2))));
         let scales = self
@@ -78,8 +83,12 @@ fn window(rank: usize, stride: usize, dilation: usize, before: i64, after: i64) 
 }
 
 /// The input, the filters, the window and the groups.
-fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 9] {
+fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 13] {
     [
+        (&[2, 15, 12, 48], &[48, 3, 3, 4], window(2, 1, 1, 1, 1), 12),
+        (&[1, 12, 16, 48], &[40, 3, 3, 24], window(2, 1, 1, 1, 1), 2),
+        (&[1, 7, 6, 30], &[48, 3, 2, 5], window(2, 2, 1, 1, 0), 6),
+        (&[2, 15, 12, 36], &[83, 3, 3, 36], window(2, 1, 1, 1, 1), 1),
         (&[2, 13, 10, 3], &[18, 5, 4, 3], window(2, 2, 1, 2, 1), 1),
         (&[1, 9, 8, 20], &[35, 3, 3, 20], window(2, 1, 1, 1, 1), 1),
         (&[3, 5, 5, 7], &[16, 1, 1, 7], window(2, 2, 1, 0, 0), 1),
@@ -95,8 +104,10 @@ fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 9] {
 #[test]
 fn convolutions_go_from_bytes_to_bytes() {
     for (seed, (x, filters, window, groups)) in (0..).zip(shapes()) {
-        for dtype in [DType::U8, DType::I8] {
-            let mut model = Model::new(2 * seed + u64::from(dtype == DType::U8));
+        for (dtype, weights) in
+            [(DType::U8, (DType::I8, 0.0)), (DType::I8, (DType::U8, 131.0)), (DType::I8, (DType::U8, 128.0))]
+        {
+            let mut model = Model { weights, ..Model::new(seed) };
             let codes = model.codes(false, dtype, x);
             let sums = model.convolve((codes, 23.0, 1.0 / 32.0), filters, window.clone(), groups);
             let (result, ..) = model.quantize(sums, dtype, 0.25);
@@ -117,6 +128,44 @@ fn integer_convolutions_are_exact_with_any_operands() {
         });
         let sums = model.graph.apply(Op::Conv { window, groups }, &sides).unwrap();
         model.check(sums);
+    }
+}
+
+#[test]
+fn filters_of_three_by_three_are_exact_up_to_the_largest_sums() {
+    let isa = Isa::capped("avx2").unwrap();
+    let avx2_alone = MicroKernel::best(isa, Operands::Int8).to_string() == "avx2 madd 6x16";
+    // The extreme weights give sums just within 26 bits, and just beyond.
+    let cases =
+        [([2, 15, 18, 28], 35, (1, 1), None), ([1, 9, 22, 264], 17, (0, 2), None), ([1, 8, 8, 72], 5, (1, 1), None)];
+    let extremes = [(112, -128), (112, 127), (116, -128)]
+        .map(|(channels, weight)| ([1, 8, 12, channels], 3, (1, 1), Some(weight)));
+    for (seed, (shape, outputs, (before, after), weight)) in (0..).zip(cases.into_iter().chain(extremes)) {
+        for (dtype, zero) in [(DType::U8, 0.0), (DType::I8, 37.0)] {
+            let mut model = Model::new(seed);
+            let (x, filters) = (model.codes(false, dtype, &shape), [outputs, 3, 3, shape[3]]);
+            let mut w = model.codes(true, DType::I8, &filters);
+            if let Some(weight) = weight {
+                let full = |dtype, shape: &[usize], byte: u8| {
+                    Tensor::from_bytes(dtype, shape, &vec![byte; shape.iter().product()]).unwrap()
+                };
+                model.inputs[0] = full(dtype, &shape, if dtype == DType::U8 { 255 } else { 0x80 });
+                w = model.graph.constant(full(DType::I8, &filters, i8::cast_unsigned(weight))).unwrap();
+            }
+            let [x, w] = [x, w].map(|bytes| model.graph.cast(bytes, DType::I32).unwrap());
+            let x = model.graph.map(&[x], |e, args| e.sub(args[0], zero)).unwrap();
+            let sums =
+                model.graph.apply(Op::Conv { window: window(2, 1, 1, before, after), groups: 1 }, &[x, w]).unwrap();
+            model.graph.output("y", sums);
+            assert_matches_reference(&model.graph, &model.inputs);
+            let steps = run(&Cpu::new(isa, 1), &model.graph, &model.inputs).0.steps;
+            assert_eq!(
+                steps[0].kernel.contains("Winograd"),
+                avx2_alone && shape[3] != 116,
+                "{shape:?}: {}",
+                steps[0].kernel
+            );
+        }
     }
 }
 

@@ -3,22 +3,25 @@
 //! The micro-kernel multiplies the bytes as they are, and the zero points come in afterwards, as in gemmlowp:
 //! `Σ (a - p)(b - q) = Σ ab - p Σ b - q Σ (a - p)`. All of it wraps, as the plain sum would.
 
+#[cfg(target_arch = "x86_64")]
+mod outliers;
 mod prepack;
 #[cfg(test)]
 mod tests;
+mod work;
 
-use std::ops::Range;
-
-use super::blocking::{self, Grid, Overheads, Sizes};
-use super::work::{Sums, Work};
+use super::blocking::{self, Cell, Grid, Overheads, Sizes};
 use super::{Gemm, Panels};
 use crate::Layout;
 use crate::conv::Im2col;
-use crate::microkernel::{Finish, MacroKernel, MicroKernel, Packing, Panel, Rescale, Rows, Storage};
-use crate::plane::Plane;
-use prepack::Int8Block;
+#[cfg(target_arch = "x86_64")]
+use crate::conv::Int8Winograd;
+use crate::microkernel::{MicroKernel, Packing};
 pub use prepack::PackedInt8;
-pub(super) use prepack::{MAX_NR, panel_bytes};
+pub(super) use work::Int8Work;
+
+/// The bytes of each row of results that wait in scratch memory for the epilogue, where they do.
+const STAGED_BYTES: usize = 4 * prepack::MAX_NR;
 
 // The positions of the views in `Int8::strides`.
 const A_ZERO: usize = 0;
@@ -28,7 +31,7 @@ const SCALE: usize = 2;
 /// The rest of a GEMM of bytes. The views have C's shape and any strides.
 #[derive(Clone, Debug)]
 pub struct Int8Spec<'a> {
-    /// What multiplies a B that is an operand.
+    /// What multiplies the bytes, unless they are small enough for a [faster](MicroKernel::for_small_bytes) one.
     pub kernel: &'static MicroKernel,
     /// Whether A, and B, is `i8` or else `u8`.
     pub signed: [bool; 2],
@@ -41,6 +44,8 @@ pub struct Int8Spec<'a> {
     pub scale: Option<&'a Layout>,
     /// What makes A's rows of an image, in a convolution. A is then its [view](Im2col::view), and has one zero point.
     pub im2col: Option<Im2col>,
+    /// Whether B's zero point is sure to be the middle of its type's range.
+    pub is_symmetric: bool,
 }
 
 impl<'a> Int8Spec<'a> {
@@ -58,9 +63,17 @@ pub(super) struct Int8 {
     has_scale: bool,
     /// The bytes between the rows of A's zero point, and between the columns of B's and of the scale.
     strides: [isize; 3],
-    /// What makes A unsigned and B signed: see [`Int8Block::flip`].
+    /// What makes A unsigned and B signed: 0x80 or zero, to flip the top bit or not.
     flips: [u8; 2],
-    pub im2col: Option<Im2col>,
+    /// The micro-kernels to try first on each block of A.
+    faster: Vec<&'static MicroKernel>,
+    /// A bound on the magnitudes in B.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    magnitude: u8,
+    im2col: Option<Im2col>,
+    /// What sums a convolution instead. The grid's rows are then its tiles.
+    #[cfg(target_arch = "x86_64")]
+    winograd: Option<Int8Winograd>,
 }
 
 impl Int8 {
@@ -71,8 +84,43 @@ impl Int8 {
             has_scale: spec.scale.is_some(),
             strides: [a_zero_stride, column_stride(spec.b_zero), spec.scale.map_or(0, column_stride)],
             flips: [spec.signed[0], !spec.signed[1]].map(|flips| if flips { 0x80 } else { 0 }),
+            faster: Vec::new(),
+            magnitude: if let Panels::PackedInt8(matrix) = panels { matrix.magnitude } else { 128 },
             im2col: spec.im2col.clone(),
+            #[cfg(target_arch = "x86_64")]
+            winograd: match (panels, &spec.im2col) {
+                (Panels::PackedInt8(matrix), Some(windows))
+                    if spec.is_symmetric && spec.kernel.packing == Packing::U16x2 =>
+                {
+                    let has_avx2 = matches!(matrix.isa, crate::Isa::Avx2(_));
+                    Int8Winograd::new(windows)
+                        .filter(|_| has_avx2 && matrix.weight_sum() <= Int8Winograd::MAX_WEIGHT_SUM)
+                }
+                _ => None,
+            },
         }
+    }
+
+    /// The method, given the GEMM's own micro-kernel.
+    pub fn describe(&self, kernel: &MicroKernel) -> String {
+        #[cfg(target_arch = "x86_64")]
+        if self.winograd.is_some() {
+            return format!("{kernel} Winograd F(4x4, 3x3)");
+        }
+        format!(
+            "{} {}",
+            self.faster.first().copied().unwrap_or(kernel),
+            if self.im2col.is_some() { "im2col GEMM" } else { "GEMM" }
+        )
+    }
+
+    /// The part of C that a cell of the grid is.
+    pub fn results(&self, cell: Cell) -> Cell {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(winograd) = &self.winograd {
+            return Cell { rows: winograd.pixels(&cell.rows), ..cell };
+        }
+        cell
     }
 
     /// How many operands the zero points and the scale are.
@@ -84,158 +132,58 @@ impl Int8 {
 impl Gemm {
     /// Bytes take a quarter of the cache that floats do, so K is one block.
     pub(super) fn block_int8(&mut self, threads: usize) {
+        let Self { isa, kernel, sizes, .. } = *self;
+        if self.epilogue.codes().is_some() {
+            self.stages_sums = self.c_strides[1] != 1 || !self.epilogue.ends_with_codes();
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let Some(winograd) = self.int8.as_ref().and_then(|int8| int8.winograd.as_ref()) {
+            // A tile takes four times the taps of a pixel, two to a word. The overheads are the filters' and the inputs' transforms.
+            let (tiles, overheads) =
+                (Sizes { m: winograd.tiles(), k: 2 * sizes.k, ..sizes }, Overheads { rows: 2, columns: 4 });
+            self.grid = Grid::new(isa, winograd.band, tiles, winograd.task_tiles(), overheads, threads);
+            return;
+        }
         self.copies_a = self.int8.as_ref().is_some_and(|int8| int8.im2col.is_some());
         if self.copies_a {
             self.a_strides = [4 * self.a_copy_stride(4) as isize, 1];
         }
-        let Self { isa, kernel, sizes, a_strides, .. } = *self;
-        let is_unsigned = self.int8.as_ref().is_some_and(|int8| int8.flips[0] == 0);
-        let has_whole_words = a_strides[1] == 1 && (sizes.k % 4 == 0 || self.copies_a) && a_strides[0] % 4 == 0;
-        self.packs_a = !(kernel.packing == Packing::U8x4 && is_unsigned && has_whole_words);
+        let has_whole_words =
+            self.a_strides[1] == 1 && (sizes.k % 4 == 0 || self.copies_a) && self.a_strides[0] % 4 == 0;
+        let int8 = self.int8.as_mut().expect("a GEMM of bytes");
+        int8.faster.extend(kernel.for_small_bytes(isa).filter(|_| has_whole_words));
+        self.packs_a = !(kernel.packing == Packing::U8x4 && int8.flips[0] == 0 && has_whole_words);
         self.packs_b = matches!(self.panels, Panels::Operand(_));
         let overheads = Overheads {
             rows: if self.packs_b { 24 } else { 4 },
-            columns: isa.lanes() / 4 * (1 + usize::from(self.packs_a) + 2 * usize::from(self.copies_a)),
+            columns: isa.lanes() / 4 * (1 + 2 * usize::from(self.packs_a) + 2 * usize::from(self.copies_a)),
         };
-        let steps = sizes.k.div_ceil(kernel.k_group);
-        let mc = blocking::mc(kernel.mr, 4 * steps);
-        self.grid = Grid::new(isa, kernel.mr, Sizes { k: steps, ..sizes }, mc, overheads, threads);
-    }
-}
-
-impl Work<'_> {
-    /// Each of [`Int8::strides`]'s views at the task's batch and first row.
-    fn parameters(&self, int8: &Int8) -> [*const u8; 3] {
-        let [_, _, _, a_zero, b_zero, scale] = self.gemm.batch.offsets(self.cell.batch);
-        let offsets = [a_zero + self.cell.rows.start as isize * int8.strides[A_ZERO], b_zero, scale];
-        std::array::from_fn(|view| {
-            self.task.operands[int8.first_operand + view].wrapping_offset(offsets[view]).cast_const()
-        })
+        let words = sizes.k.div_ceil(4);
+        let mc = blocking::mc(kernel.mr, 4 * words * (1 + usize::from(self.packs_a)));
+        self.grid = Grid::new(isa, kernel.mr, Sizes { k: words, ..sizes }, mc, overheads, threads);
     }
 
-    fn bytes_of_a(&self, int8: &Int8) -> Int8Block {
-        let shape = [self.cell.rows.len(), self.gemm.sizes.k];
-        let start = if self.gemm.copies_a { self.a_copy.cast_const().cast() } else { self.a };
-        Int8Block { start, shape, strides: self.gemm.a_strides, flip: int8.flips[0] }
-    }
-
-    /// The task's rows of A, as the micro-kernel takes them.
-    ///
-    /// # Safety
-    /// See [`Work`].
-    pub(super) unsafe fn int8_words(&self, int8: &Int8) -> Rows {
-        let Gemm { isa, kernel, packs_a, a_strides, .. } = *self.gemm;
-        if let Some(im2col) = &int8.im2col {
-            let ([offset], rows) = (self.gemm.batch.offsets(self.cell.batch), &self.cell.rows);
-            let to = Plane { start: self.a_copy.cast(), row: a_strides[0], column: 1 };
-            // SAFETY: the view's offsets count rows, the zero point is an `i32`, and the scratch memory has room for the rows.
-            unsafe {
-                let padding = self.parameters(int8)[A_ZERO].cast::<i32>().read_unaligned() as u8;
-                im2col.write(isa, self.task.operands[0], offset as usize + rows.start, rows.len(), padding, to);
-            }
+    /// See [`Gemm::scratch_parts`].
+    pub(super) fn int8_scratch_parts(&self) -> [usize; 7] {
+        let (rows, kernel) = (self.grid.block_rows, self.kernel);
+        #[cfg(target_arch = "x86_64")]
+        if let Some(winograd) = self.int8.as_ref().and_then(|int8| int8.winograd.as_ref()) {
+            let pixels = Int8Winograd::most_pixels(rows);
+            let staged = usize::from(self.stages_sums) * pixels * STAGED_BYTES / 4;
+            return [0, 0, winograd.scratch_words(rows), staged, pixels * kernel.nr, 0, 0];
         }
-        if !packs_a {
-            return Rows::Strided { start: self.bytes_of_a(int8).start.cast(), stride: a_strides[0] / 4 };
-        }
-        let stride = self.gemm.a_copy_stride(kernel.k_group);
-        // SAFETY: the block lies in A, and the scratch memory has room for its words.
-        unsafe { self.bytes_of_a(int8).write_words(isa, kernel, self.a_words.cast(), stride) };
-        Rows::Strided { start: self.a_words.cast(), stride: stride as isize }
-    }
-
-    /// Computes the task's rows of panel `index`.
-    ///
-    /// # Safety
-    /// See [`Work`]. The panel must be the task's, and `sums` have room for a whole one.
-    pub(super) unsafe fn multiply_int8(&self, int8: &Int8, a: Rows, index: usize, sums: Sums, finish: Finish) {
-        let Gemm { isa, kernel, sizes, .. } = *self.gemm;
-        let (nr, columns) = (kernel.nr, index * kernel.nr..sizes.n.min((index + 1) * kernel.nr));
-        let parameters = self.parameters(int8);
-        // SAFETY: the columns lie in B, its zero point and the scale. A panel starts with its columns' sums.
-        unsafe {
-            let panel = match self.gemm.panels {
-                Panels::Operand(strides) => {
-                    let (start, copy) = (self.b.wrapping_offset(columns.start as isize * strides[1]), self.panel_copy);
-                    let block = Int8Block { start, shape: [sizes.k, columns.len()], strides, flip: int8.flips[1] };
-                    block.write_panel(isa, kernel, copy.cast());
-                    copy.cast_const().cast()
-                }
-                Panels::PackedInt8(ref matrix) => matrix.region(self.matrix, index).start,
-                _ => unreachable!("the constructors keep floats and bytes apart"),
-            };
-            let column_sums = std::slice::from_raw_parts(panel.cast::<i32>(), nr);
-            let (mut b_zeros, mut scales) = ([0i32; MAX_NR], [0.0; MAX_NR]);
-            read_columns(parameters[B_ZERO], int8.strides[B_ZERO], &columns, &mut b_zeros);
-            b_zeros[..columns.len()].iter_mut().for_each(|zero| *zero = zero.wrapping_sub(int8.flips[1].into()));
-            if int8.has_scale {
-                read_columns(parameters[SCALE], int8.strides[SCALE], &columns, &mut scales);
-            }
-
-            // Symmetric weights and one zero point for all rows are the rule, and need only an offset for each column.
-            let mut offsets = [0; MAX_NR];
-            let is_general = int8.strides[A_ZERO] != 0 || b_zeros.iter().fold(0, |any, zero| any | zero) != 0;
-            if is_general {
-                self.write_corrections(int8, parameters[A_ZERO], [column_sums, &b_zeros], sums);
-            } else {
-                let factor = a_zero(int8, parameters[A_ZERO], 0).wrapping_neg();
-                offsets.iter_mut().zip(column_sums).for_each(|(offset, sum)| *offset = sum.wrapping_mul(factor));
-            }
-
-            let step = (kernel.k_group * nr) as isize;
-            let panel = Panel { start: panel.add(4 * nr), step, columns: nr, storage: Storage::F32 };
-            let plain =
-                MacroKernel::new(self.cell.rows.len(), sizes.k.div_ceil(kernel.k_group), a, panel, sums.0, sums.1);
-            let scales = if int8.has_scale { scales.as_ptr() } else { std::ptr::null() };
-            let (rescale, ahead) = (Rescale { offsets: offsets.as_ptr(), scales }, self.ahead(index, &(0..sizes.k)));
-            kernel.run(isa, &MacroKernel { accumulate: is_general, rescale, finish, ahead, ..plain });
-        }
-    }
-
-    /// Writes what the zero points add to each result of one panel.
-    ///
-    /// # Safety
-    /// See [`Work`]. `zeros` must be A's zero point, and `sums` have room for a whole panel.
-    unsafe fn write_corrections(&self, int8: &Int8, zeros: *const u8, [column_sums, b_zeros]: [&[i32]; 2], sums: Sums) {
-        // SAFETY: the scratch memory has a sum for each of the task's rows, and A and its zero point have those rows.
-        unsafe {
-            let row_sums = std::slice::from_raw_parts_mut(self.row_sums, self.cell.rows.len());
-            if !self.has_row_sums.replace(true) {
-                self.bytes_of_a(int8).row_sums(row_sums);
-            }
-            crate::dispatch!(self.gemm.isa, |_s| for (row, row_sum) in row_sums.iter().enumerate() {
-                let zero = a_zero(int8, zeros, row);
-                let centered = row_sum.wrapping_sub(zero.wrapping_mul(self.gemm.sizes.k as i32));
-                let out = sums.0.cast::<i32>().offset(row as isize * sums.1);
-                let out = std::slice::from_raw_parts_mut(out, column_sums.len());
-                for ((out, sum), b_zero) in out.iter_mut().zip(column_sums).zip(b_zeros) {
-                    *out = zero.wrapping_mul(*sum).wrapping_add(b_zero.wrapping_mul(centered)).wrapping_neg();
-                }
-            });
-        }
-    }
-}
-
-/// The zero point of a row of A, once that is unsigned.
-///
-/// # Safety
-/// `zeros` must have that row.
-#[inline(always)]
-unsafe fn a_zero(int8: &Int8, zeros: *const u8, row: usize) -> i32 {
-    // SAFETY: the row exists, and holds an `i32`.
-    let zero = unsafe { zeros.offset(row as isize * int8.strides[A_ZERO]).cast::<i32>().read_unaligned() };
-    zero.wrapping_add(int8.flips[0].into())
-}
-
-/// # Safety
-/// Those columns must be readable as `T`, `stride` bytes apart.
-unsafe fn read_columns<T>(start: *const u8, stride: isize, columns: &Range<usize>, to: &mut [T; MAX_NR]) {
-    let at = |column: usize| start.wrapping_offset(column as isize * stride);
-    // SAFETY: only those columns are read, and indexing `to` has proved that they fit.
-    unsafe {
-        if stride == size_of::<T>() as isize {
-            let bytes = size_of_val(&to[..columns.len()]);
-            return to.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(at(columns.start), bytes);
-        }
-        to.iter_mut().zip(columns.clone()).for_each(|(to, column)| *to = at(column).cast::<T>().read_unaligned());
+        #[cfg(target_arch = "x86_64")]
+        let outliers = outliers::Split::list_words(rows * self.sizes.k.div_ceil(4));
+        #[cfg(not(target_arch = "x86_64"))]
+        let outliers = 0;
+        [
+            usize::from(self.packs_b) * prepack::panel_bytes(self.isa, self.sizes.k) / 4,
+            usize::from(self.copies_a) * rows * self.a_copy_stride(4),
+            usize::from(self.packs_a) * rows * self.a_copy_stride(kernel.packing.numbers()),
+            usize::from(self.stages_sums) * rows * STAGED_BYTES / 4,
+            rows * kernel.nr,
+            rows,
+            usize::from(self.packs_a) * outliers,
+        ]
     }
 }

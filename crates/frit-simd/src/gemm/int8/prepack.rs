@@ -1,13 +1,19 @@
 //! Matrices of bytes, rearranged for the int8 micro-kernels.
 
+use std::sync::OnceLock;
+
 use crate::axes::{Axes, pieces};
-use crate::microkernel::{MicroKernel, Operands, Region};
+use crate::microkernel::{Packing, Region};
 use crate::prepack::{LARGE, lies_within};
 use crate::simd::MAX_LANES;
 use crate::{Buffer, Isa, Layout, OutOfMemory, ThreadPool, dispatch};
 
 /// The columns of the widest panel.
-pub(in crate::gemm) const MAX_NR: usize = 4 * MAX_LANES;
+pub(super) const MAX_NR: usize = 4 * MAX_LANES;
+/// The bound of weights that have 7 bits, as ONNX Runtime's `reduce_range` makes them.
+const SEVEN_BITS: u8 = 64;
+/// A panel's depth is padded with zeros to a multiple of this, which is the longest step of a micro-kernel.
+const DEPTH_MULTIPLE: usize = 8;
 
 /// A block of a matrix of bytes.
 #[derive(Clone, Copy, Debug)]
@@ -20,25 +26,24 @@ pub(super) struct Int8Block {
 }
 
 impl Int8Block {
-    /// Writes the block as a panel of signed bytes: the sum of each column as `i32`, then a row for each step.
+    /// Writes the block as a panel of signed bytes: the sum of each column as `i32`, and then rows with a word for each column.
     ///
     /// # Safety
     /// The block must be readable and no wider than a panel. `to` must be aligned, with room for [`panel_bytes`].
-    pub unsafe fn write_panel(self, isa: Isa, kernel: &MicroKernel, to: *mut u8) {
-        let width = kernel.nr;
+    pub unsafe fn write_panel(self, isa: Isa, to: *mut u8) {
+        let width = isa.nr();
         // SAFETY: the block is readable and no wider than a panel, and `to` is aligned and has room for one.
-        dispatch!(isa, |_s| unsafe {
-            if kernel.k_group == 4 { self.interleave::<4>(width, to) } else { self.interleave::<2>(width, to) }
-        });
+        dispatch!(isa, |_s| unsafe { self.interleave(width, to) });
     }
 
     /// # Safety
     /// As for [`Int8Block::write_panel`].
     #[inline(always)]
-    unsafe fn interleave<const GROUP: usize>(self, width: usize, to: *mut u8) {
+    unsafe fn interleave(self, width: usize, to: *mut u8) {
+        const GROUP: usize = 4;
         let [depth, columns] = self.shape;
         let mut sums = [0i32; MAX_NR];
-        for step in 0..depth.div_ceil(GROUP) {
+        for step in 0..depth.next_multiple_of(DEPTH_MULTIPLE) / GROUP {
             let mut rows = [[self.flip; MAX_NR]; GROUP];
             for (row, bytes) in (step * GROUP..depth).zip(&mut rows) {
                 // SAFETY: the block has this row and these columns.
@@ -77,34 +82,37 @@ impl Int8Block {
         }
     }
 
-    /// Writes the block as rows of words that are `stride` words apart. A word has `group` unsigned numbers.
+    /// Writes the block as rows of words that are `stride` words apart.
     ///
     /// # Safety
-    /// The block must be readable, and the rows aligned and writable. The end of a last word is left as it is: it
-    /// meets zeros in the panel.
-    pub unsafe fn write_words(self, isa: Isa, kernel: &MicroKernel, to: *mut u32, stride: usize) {
+    /// The block must be readable, and the rows aligned and writable for whole steps. What follows the last byte meets zeros
+    /// in the panel.
+    pub unsafe fn write_words(self, isa: Isa, packing: Packing, to: *mut u32, stride: usize) {
         #[inline(always)]
-        unsafe fn rows<T: From<u8>>(block: Int8Block, to: *mut u32, stride: usize) {
-            for row in 0..block.shape[0] {
+        unsafe fn rows<T>(block: Int8Block, to: *mut u32, stride: usize, pack: impl Fn(u32) -> T) {
+            let ([rows, depth], flip) = (block.shape, u32::from_ne_bytes([block.flip; 4]));
+            let whole = if block.strides[1] == 1 { depth / 4 } else { 0 };
+            for row in 0..rows {
                 // SAFETY: the block has this row, and `to` has room for its words.
                 unsafe {
                     let (from, to) =
                         (block.start.offset(row as isize * block.strides[0]), to.add(row * stride).cast::<T>());
-                    if block.strides[1] == 1 {
-                        for k in 0..block.shape[1] {
-                            *to.add(k) = (*from.add(k) ^ block.flip).into();
-                        }
-                    } else {
-                        for k in 0..block.shape[1] {
-                            *to.add(k) = (*from.offset(k as isize * block.strides[1]) ^ block.flip).into();
-                        }
+                    for word in 0..whole {
+                        to.add(word).write(pack(from.cast::<u32>().add(word).read_unaligned() ^ flip));
+                    }
+                    for word in whole..depth.div_ceil(4) {
+                        let byte = |at: usize| *from.offset((4 * word + at).min(depth - 1) as isize * block.strides[1]);
+                        to.add(word).write(pack(u32::from_ne_bytes([byte(0), byte(1), byte(2), byte(3)]) ^ flip));
                     }
                 }
             }
         }
         // SAFETY: the block is readable, and the rows of words are aligned and writable.
         dispatch!(isa, |_s| unsafe {
-            if kernel.k_group == 4 { rows::<u8>(self, to, stride) } else { rows::<u16>(self, to, stride) }
+            match packing {
+                Packing::U16x2 => rows(self, to, stride, |word| [word & 0x00ff_00ff, word >> 8 & 0x00ff_00ff]),
+                _ => rows(self, to, stride, |word| word),
+            }
         });
     }
 
@@ -146,22 +154,25 @@ impl Int8Block {
 }
 
 /// The bytes of one panel, which are whole cache lines.
-pub(in crate::gemm) fn panel_bytes(kernel: &MicroKernel, depth: usize) -> usize {
-    (depth.div_ceil(8).saturating_add(1)).saturating_mul(8 * kernel.nr)
+pub(super) fn panel_bytes(isa: Isa, depth: usize) -> usize {
+    (depth.div_ceil(DEPTH_MULTIPLE).saturating_add(1)).saturating_mul(DEPTH_MULTIPLE * isa.nr())
 }
 
 /// A batch of Bs of bytes, in panels that are padded with zeros to their whole width.
 #[derive(Debug)]
 pub struct PackedInt8 {
-    pub(in crate::gemm) kernel: &'static MicroKernel,
+    pub(in crate::gemm) isa: Isa,
+    /// A bound on their magnitudes.
+    pub(super) magnitude: u8,
     /// K and N.
     pub(in crate::gemm) shape: [usize; 2],
     buffer: Buffer,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    weight_sum: OnceLock<u64>,
 }
 
 impl PackedInt8 {
-    /// Packs the view `[batch.., depth, columns]` of `bytes`, whose element zero is at `offset`. They are packed
-    /// for `kernel`, or for a faster one with the same vectors if their range allows one.
+    /// Packs the view `[batch.., depth, columns]` of `bytes`, whose element zero is at `offset`.
     ///
     /// # Errors
     /// When the memory can't be allocated.
@@ -169,7 +180,7 @@ impl PackedInt8 {
     /// # Panics
     /// If the view has fewer than two axes, or reaches outside its bytes.
     pub fn new(
-        (isa, kernel): (Isa, &'static MicroKernel),
+        isa: Isa,
         bytes: &[u8],
         offset: usize,
         layout: &Layout,
@@ -178,7 +189,7 @@ impl PackedInt8 {
     ) -> Result<Self, OutOfMemory> {
         assert!(lies_within(layout, offset, bytes.len()), "a view of weights reaches outside their bytes");
         let last = layout.rank() - 1;
-        let (depth, columns, width) = (layout.shape[last - 1], layout.shape[last], kernel.nr);
+        let (depth, columns, width) = (layout.shape[last - 1], layout.shape[last], isa.nr());
         let (batch, panels) = (Axes::new(&layout.shape[..last - 1], &[(layout, 1)], |_| true), columns.div_ceil(width));
         let count = batch.count().saturating_mul(panels);
         let (strides, flip) = ([layout.strides[last - 1], layout.strides[last]], if signed { 0 } else { 0x80 });
@@ -187,16 +198,16 @@ impl PackedInt8 {
             Int8Block { start: bytes.as_ptr().wrapping_offset(position), shape: [depth, columns], strides, flip }
         };
         // SAFETY: the view's extent was checked above.
-        let is_bounded = |matrix| unsafe { block(matrix, 0, columns).is_within(Operands::INT7_BOUND) };
-        let kernel = kernel.for_int7(isa).filter(|_| count > 0 && (0..batch.count()).all(is_bounded)).unwrap_or(kernel);
-        let buffer = Buffer::zeroed(count.saturating_mul(panel_bytes(kernel, depth)))?;
-        let packed = Self { kernel, shape: [depth, columns], buffer };
+        let is_bounded = |matrix| unsafe { block(matrix, 0, columns).is_within(SEVEN_BITS) };
+        let magnitude = if count > 0 && (0..batch.count()).all(is_bounded) { SEVEN_BITS } else { 128 };
+        let buffer = Buffer::zeroed(count.saturating_mul(panel_bytes(isa, depth)))?;
+        let packed = Self { isa, magnitude, shape: [depth, columns], buffer, weight_sum: OnceLock::new() };
 
         let task = |index: usize| {
             let column = index % panels * width;
             let block = block(index / panels, column, width.min(columns - column));
             // SAFETY: the view's extent was checked above, and only this task writes this panel.
-            unsafe { block.write_panel(isa, kernel, packed.region(0, index).start.cast_mut()) };
+            unsafe { block.write_panel(isa, packed.region(0, index).start.cast_mut()) };
         };
         if packed.bytes() < LARGE {
             (0..count).for_each(task)
@@ -211,9 +222,33 @@ impl PackedInt8 {
         self.buffer.len()
     }
 
+    /// The most that the weights of one sign add up to in a column.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn weight_sum(&self) -> u64 {
+        *self.weight_sum.get_or_init(|| {
+            let (width, bytes) = (4 * self.isa.nr(), panel_bytes(self.isa, self.shape[0]));
+            let mut most = 0;
+            for index in 0..self.buffer.len() / bytes {
+                // SAFETY: the buffer has this panel, which is never written again.
+                let panel = unsafe { std::slice::from_raw_parts(self.region(0, index).start.cast::<i8>(), bytes) };
+                let mut sums = [[0u32; 4 * MAX_NR]; 2];
+                dispatch!(self.isa, |_s| for row in panel[width..].chunks_exact(width) {
+                    let [positive, negative] = &mut sums;
+                    for ((positive, negative), &weight) in positive.iter_mut().zip(negative).zip(row) {
+                        *positive = positive.saturating_add(weight.max(0).unsigned_abs().into());
+                        *negative = negative.saturating_add(weight.min(0).unsigned_abs().into());
+                    }
+                });
+                let columns = sums.as_flattened().chunks_exact(4).map(|word| word.iter().copied().map(u64::from).sum());
+                most = columns.fold(most, u64::max);
+            }
+            most
+        })
+    }
+
     /// A panel, as [`Int8Block::write_panel`] wrote it.
     pub(in crate::gemm) fn region(&self, batch: usize, index: usize) -> Region {
-        let (panels, bytes) = (self.shape[1].div_ceil(self.kernel.nr), panel_bytes(self.kernel, self.shape[0]));
+        let (panels, bytes) = (self.shape[1].div_ceil(self.isa.nr()), panel_bytes(self.isa, self.shape[0]));
         Region { start: self.buffer.as_ptr().wrapping_add((batch * panels + index) * bytes), bytes }
     }
 }

@@ -8,7 +8,7 @@ use crate::microkernel::Operands;
 use crate::views::View;
 use crate::{Epilogue, Isa, Launch, ThreadPool};
 
-/// Every row of the table that takes any bytes. Those for 7-bit weights are reached through them.
+/// Every row of the table that takes any bytes. Those for small ones are reached through them.
 fn kernels() -> impl Iterator<Item = (Isa, &'static MicroKernel)> {
     let rows = Isa::for_tests().into_iter().flat_map(|isa| MicroKernel::all(isa).map(move |kernel| (isa, kernel)));
     rows.filter(|(_, kernel)| kernel.operands == Operands::Int8)
@@ -39,6 +39,8 @@ struct Case {
     scaled: bool,
     /// The lowest and the highest weight, from the middle of their type's range.
     weights: [i8; 2],
+    /// A zero point of A once it is unsigned, and how far nearly all its bytes are above and below that. Without, they are anywhere.
+    bulk: Option<(u8, [u8; 2])>,
 }
 
 const PLAIN: Case = Case {
@@ -49,6 +51,7 @@ const PLAIN: Case = Case {
     right_zero: None,
     scaled: false,
     weights: [i8::MIN, i8::MAX],
+    bulk: None,
 };
 
 impl Case {
@@ -64,9 +67,16 @@ impl Case {
         let (scale, bias) = (View::random(6, &shape, &[2], 0), View::random(7, &shape, &[2], 0));
         let ([low, high], flip) = (self.weights, if self.signed[1] { 0 } else { 0x80 });
         let bounded = |byte: u8| (byte ^ flip).cast_signed().clamp(low, high).cast_unsigned() ^ flip;
-        let (left_bytes, right_bytes) = (bytes(&left), Vec::from_iter(bytes(&right).into_iter().map(bounded)));
+        let (mut left_bytes, right_bytes) = (bytes(&left), Vec::from_iter(bytes(&right).into_iter().map(bounded)));
         let number = |byte: u8, signed: bool| if signed { i32::from(byte.cast_signed()) } else { i32::from(byte) };
-        let left_zeros: Vec<i32> = bytes(&left_zero).into_iter().map(|byte| number(byte, self.signed[0])).collect();
+        let mut left_zeros: Vec<i32> = bytes(&left_zero).into_iter().map(|byte| number(byte, self.signed[0])).collect();
+        if let Some((zero, [below, above])) = self.bulk {
+            let flip = if self.signed[0] { 0x80 } else { 0 };
+            left_zeros[0] = number(zero ^ flip, self.signed[0]);
+            for (_, byte) in left_bytes.iter_mut().enumerate().filter(|(at, _)| at % 601 > 2) {
+                *byte = (*byte).clamp(zero - below, zero + above) ^ flip;
+            }
+        }
         let middle = if self.signed[1] { 0 } else { 128 };
         let right_zeros: Vec<i32> = bytes(&right_zero)
             .into_iter()
@@ -99,7 +109,7 @@ impl Case {
             let mut operands = vec![left_bytes.as_ptr()];
             let b = if packs {
                 let pool = ThreadPool::shared(2);
-                let matrix = PackedInt8::new((isa, kernel), &right_bytes, 0, &right.layout, self.signed[1], pool);
+                let matrix = PackedInt8::new(isa, &right_bytes, 0, &right.layout, self.signed[1], pool);
                 Rhs::PackedInt8(Arc::new(matrix.unwrap()), vec![right.layout.strides[0].signum()])
             } else {
                 operands.push(right_bytes.as_ptr());
@@ -110,7 +120,8 @@ impl Case {
                 operands.extend([scale.values.as_ptr().cast::<u8>(), bias.values.as_ptr().cast()]);
             }
             let (a_zero, b_zero, scale) = (&left_zero.layout, &right_zero.layout, self.scaled.then_some(&scale.layout));
-            let spec = Int8Spec { im2col: None, kernel, signed: self.signed, a_zero, b_zero, scale };
+            let spec =
+                Int8Spec { im2col: None, is_symmetric: false, kernel, signed: self.signed, a_zero, b_zero, scale };
             let epilogue = Epilogue::new(isa, &expr, &shape, &extra).unwrap();
             let gemm = Gemm::int8(isa, &left.layout, b, &out.layout, &spec, epilogue, threads);
             let mut found: Vec<u32> = bytemuck::cast_slice(&out.values).to_vec();
@@ -125,9 +136,17 @@ impl Case {
 
 #[test]
 fn awkward_sizes_are_exact() {
-    for sizes in
-        [[1, 1, 1], [0, 3, 4], [3, 0, 70], [3, 4, 0], [1, 300, 200], [11, 64, 128], [170, 12, 150], [2, 1031, 17]]
-    {
+    for sizes in [
+        [1, 1, 1],
+        [0, 3, 4],
+        [3, 0, 70],
+        [3, 4, 0],
+        [1, 300, 200],
+        [11, 64, 128],
+        [170, 12, 150],
+        [2, 1031, 17],
+        [81, 650, 100],
+    ] {
         for scaled in [false, true] {
             Case { sizes, scaled, ..PLAIN }.check();
         }
@@ -155,14 +174,47 @@ fn weights_at_the_edge_of_saturation_are_exact() {
 }
 
 #[test]
-fn only_bounded_weights_get_the_faster_way() {
-    for (isa, kernel) in kernels() {
-        for (last, is_bounded) in [(64, true), (-64, true), (65, false), (-65i8, false)] {
-            let mut weights = [3; 2 * 5 * 700];
-            weights[weights.len() - 1] = last.cast_unsigned();
-            let packed =
-                PackedInt8::new((isa, kernel), &weights, 0, &Layout::dense(&[2, 5, 700]), true, ThreadPool::shared(1));
-            assert_eq!(packed.unwrap().kernel, kernel.for_int7(isa).filter(|_| is_bounded).unwrap_or(kernel));
+fn small_bytes_with_outliers_are_exact() {
+    // Each pair is at the limit of one micro-kernel and just beyond it, for 8-bit weights and then for 7-bit ones.
+    let bulks = [
+        (0, [0, 64]),
+        (0, [0, 65]),
+        (0, [0, 127]),
+        (0, [0, 128]),
+        (0, [0, 129]),
+        (140, [48, 16]),
+        (140, [72, 56]),
+        (140, [73, 57]),
+    ];
+    for (bulk, weights) in bulks
+        .into_iter()
+        .flat_map(|bulk| [[-128, -128], [127, 127], [64, 64], [-128, 127]].map(|weights| (Some(bulk), weights)))
+    {
+        Case { sizes: [11, 600, 24], bulk, weights, ..PLAIN }.check();
+    }
+    for (bulk, sizes) in [(0, [0, 60]), (140, [70, 50])]
+        .into_iter()
+        .flat_map(|bulk| [[150, 24, 41], [70, 36, 7]].map(|sizes| (Some(bulk), sizes)))
+    {
+        Case { sizes, bulk, signed: [true, true], scaled: true, ..PLAIN }.check();
+        Case { sizes, bulk, left_zero: &[1], right_zero: Some(&[2]), ..PLAIN }.check();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn only_rare_outliers_are_listed() {
+    let avx2 = Isa::available().into_iter().filter(|isa| matches!(isa, Isa::Avx2(_)));
+    for kernel in avx2.flat_map(MicroKernel::all).filter(|kernel| kernel.operands == Operands::SmallInt8) {
+        for (period, count) in [(usize::MAX, Some(1)), (400, Some(10)), (16, None)] {
+            let bytes = Vec::from_iter((0..4000).map(|at| if at % period < 2 { 255u8 } else { 3 }));
+            let block = prepack::Int8Block { start: bytes.as_ptr(), shape: [10, 400], strides: [400, 1], flip: 0 };
+            let (mut words, mut list) = (vec![0; 10 * 104], vec![0u32; outliers::Split::list_words(1000)]);
+            // SAFETY: the machine has AVX2, and all three have these sizes.
+            let found = unsafe {
+                outliers::Split::new(kernel, 0, 128).write(block, (words.as_mut_ptr(), 104), list.as_mut_ptr().cast())
+            };
+            assert_eq!(found, count.map(|count| (104, count)), "{kernel}");
         }
     }
 }
