@@ -107,9 +107,7 @@ impl Step {
                 call(usize::from(!taken), captures, outer)
             })?,
             Op::Loop { carried, results, .. } => {
-                eval::run_loop(*carried, results, &inputs, sizes, limits, |args, outer, outputs| {
-                    call(0, args, outer).map(|results| *outputs = results)
-                })?
+                eval::run_loop(*carried, results, &inputs, sizes, limits, |args, outer| call(0, args, outer))?
             }
             op => eval::evaluate_op(op, &inputs, sizes, limits)?,
         };

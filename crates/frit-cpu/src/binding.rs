@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::loaded::{Loaded, Method};
 use crate::ops::Bound;
-use crate::row_tiling::{Finder, RowTiling};
+use crate::row_tiling::{Finder, Tiling};
 
 /// A kernel with nothing left to decide.
 pub struct Thunk {
@@ -28,8 +28,7 @@ pub enum Body {
     Step(Box<dyn Kernel>),
     /// A kernel that holds no weights, and so serves all of a step's duplicates.
     Shared(Arc<dyn Kernel>),
-    /// Several steps with no barrier between them.
-    RowTiling(Box<RowTiling>),
+    Tiling(Box<dyn Tiling>),
 }
 
 impl Body {
@@ -37,7 +36,7 @@ impl Body {
         match self {
             Self::Step(kernel) => &**kernel,
             Self::Shared(kernel) => &**kernel,
-            Self::RowTiling(bands) => &**bands,
+            Self::Tiling(tiling) => &**tiling,
         }
     }
 
@@ -45,7 +44,9 @@ impl Body {
     pub fn describe(&self) -> Vec<String> {
         match self {
             Self::Step(_) | Self::Shared(_) => vec![self.kernel().describe()],
-            Self::RowTiling(bands) => (0..bands.steps()).map(|member| bands.describe_step(member)).collect(),
+            Self::Tiling(tiling) => {
+                (0..tiling.members().steps()).map(|member| tiling.members().describe_step(member)).collect()
+            }
         }
     }
 }
@@ -109,14 +110,14 @@ impl Binding {
             });
         }
         let mut shared = FxHashMap::<usize, Arc<dyn Kernel>>::default();
-        let finder = Finder::new(loaded, segment, &sizes, &self.plan, &resolved);
+        let mut finder = Finder::new(loaded, segment, &sizes, &self.plan, &resolved)?;
 
         let mut position = steps.start;
         while position < steps.end {
             let (step, method) = (&loaded.program.steps[position], &loaded.methods[position]);
-            if let Some((bands, operands)) = finder.longest(position).context(|| label(position))? {
-                let count = bands.steps();
-                self.add_thunk(position, Body::RowTiling(Box::new(bands)), operands);
+            if let Some((tiling, operands)) = finder.longest(position).context(|| label(position))? {
+                let count = tiling.members().steps();
+                self.add_thunk(position, Body::Tiling(tiling), operands);
                 position += count;
                 continue;
             }
@@ -141,7 +142,7 @@ impl Binding {
         }
         let kernels = self.thunks.iter_mut().filter_map(|thunk| match &mut thunk.body {
             Body::Step(kernel) => Some(&mut **kernel),
-            Body::Shared(_) | Body::RowTiling(_) => None,
+            Body::Shared(_) | Body::Tiling(_) => None,
         });
         frit_simd::chain_prefetches(kernels, loaded.machine.threads());
         Ok(())

@@ -32,22 +32,18 @@ impl Runner {
                 call(&mut children[child], inputs, outer)
             });
         };
-        // The shapes of the arguments that the body was last bound for.
-        let mut bound: Vec<Vec<usize>> = Vec::new();
-        eval::run_loop(*carried, results, &inputs, &mut self.sizes, left, |arguments, outer, outputs| {
-            let shapes = || arguments.iter().map(Tensor::shape);
-            if let Ok(body) = &mut children[0]
-                && shapes().eq(bound.iter().map(Vec::as_slice))
-                // SAFETY: the body's last run was the last iteration. A loop's arguments keep their types, and these have
-                // the same shapes.
-                && unsafe { body.run_again(arguments, outputs, limits) }?
-            {
-                return Ok(());
+        let mut looping = eval::Looping::start(*carried, results, &inputs, left)?;
+        while looping.goes_on() {
+            let mut spent = looping.iterate(|arguments| call(&mut children[0], arguments, &self.sizes))?;
+            let is_steady = (1..=*carried).all(|at| {
+                (spent[at].dtype(), spent[at].shape()) == (looping.arguments[at].dtype(), looping.arguments[at].shape())
+            });
+            if let (Ok(body), true) = (&mut children[0], is_steady && looping.goes_on()) {
+                // SAFETY: the body's last run was that iteration, and its carried values have kept their types and shapes.
+                unsafe { body.finish_loop(&mut looping, &mut spent, *carried, limits) }?;
             }
-            *outputs = call(&mut children[0], arguments, outer)?;
-            bound = shapes().map(<[_]>::to_vec).collect();
-            Ok(())
-        })
+        }
+        looping.finish(&mut self.sizes)
     }
 
     /// Stores the results of the step at `position` in its outputs.

@@ -8,6 +8,7 @@ use frit_ir::{Context, ErrorKind, Op, Result, Tensor};
 
 use crate::Machine;
 use crate::ops::{self, Prepared};
+use crate::row_tiling::{self, Block};
 use crate::runner::Runner;
 use crate::weights::Loader;
 
@@ -26,6 +27,8 @@ pub struct Loaded {
     pub planner: MemoryPlanner,
     /// One for each step.
     pub methods: Vec<Method>,
+    /// The steps that may run a line of an image at a time.
+    pub blocks: Vec<Block>,
     /// See [`Program::first_duplicates`].
     pub duplicates: Vec<usize>,
     /// For each buffer, its elements if it is a weight that some step reads as it is.
@@ -75,13 +78,16 @@ impl Loaded {
             _ => Ok(None),
         });
         let weights = weights.collect::<Result<_>>()?;
-        let (planner, weight_bytes) = (MemoryPlanner::new(&program), loader.bytes - bytes_before);
+        let (blocks, weight_bytes) = (row_tiling::blocks(&program, &methods), loader.bytes - bytes_before);
+        let planner =
+            MemoryPlanner::with_runs(&program, &Vec::from_iter(blocks.iter().map(|block| block.steps.clone())));
         let duplicates = program.first_duplicates();
         Ok(Arc::new(Self {
             machine: loader.machine,
             program,
             planner,
             methods,
+            blocks,
             duplicates,
             weights,
             weight_bytes,

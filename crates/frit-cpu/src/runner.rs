@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use frit_compiler::{Home, Inputs, Lru, Operand, Operands, Report, Stored, TensorRef};
+use frit_ir::eval::Looping;
 use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, bail, ensure, error};
 use frit_simd::{Buffer, Fault, Halt, ParallelFors, Task};
 
@@ -167,36 +168,42 @@ impl Runner {
         self.pointers.extend(operands.map(|&(buffer, offset)| self.bases[buffer.0].wrapping_add(offset)));
     }
 
-    /// Repeats the last run on other tensors without looking at sizes, which is most of the time of a small recurrent layer's
-    /// step. Says whether it could: the program must be nothing but kernels, and the inputs aligned.
+    /// Runs the rest of a loop whose body this is, unless that has steps without kernels. It looks at no sizes and no tensors, which
+    /// would be half of the time of a small recurrent layer.
     ///
     /// # Safety
-    /// The last run must have succeeded, on inputs of the same types and shapes.
-    pub(crate) unsafe fn run_again(
+    /// The last run must have been the loop's last iteration. It must have given `outputs`, but for their `carried` values, which
+    /// have the types and the shapes of the arguments'.
+    pub(crate) unsafe fn finish_loop(
         &mut self,
-        inputs: &[Tensor],
+        looping: &mut Looping<'_>,
         outputs: &mut [Tensor],
+        carried: usize,
         limits: &Limits,
-    ) -> Result<bool> {
-        let ([bindings], program) = (&self.bindings[..], &self.loaded.program) else { return Ok(false) };
-        let [Stage::Kernels(rounds)] = &bindings[0].stages[..] else { return Ok(false) };
-        for (input, tensor) in program.inputs.iter().zip(inputs) {
-            if tensor.dtype() != input.ty.dtype || !tensor.bytes().as_ptr().addr().is_multiple_of(tensor.dtype().size())
-            {
-                return Ok(false);
-            }
-            self.bases[input.buffer.0] = tensor.bytes().as_ptr().cast_mut();
+    ) -> Result<()> {
+        let ([bindings], loaded) = (&self.bindings[..], Arc::clone(&self.loaded)) else { return Ok(()) };
+        let ([Stage::Kernels(rounds)], program) = (&bindings[0].stages[..], &loaded.program) else { return Ok(()) };
+        let (rounds, first) = (rounds.clone(), looping.iteration);
+        let ins = Vec::from_iter(program.inputs.iter().take(1 + carried).map(|input| input.buffer.0));
+        let outs = Vec::from_iter(program.outputs.iter().map(|output| output.buffer.0));
+        let sizes = Vec::from_iter(outputs.iter().map(|output| output.bytes().len()));
+        for (&buffer, tensor) in ins.iter().zip(&mut looping.arguments).chain(outs.iter().zip(&mut *outputs)) {
+            self.bases[buffer] = tensor.bytes_mut()?.as_mut_ptr();
         }
-        for (position, shape) in &bindings[0].outputs {
-            let (output, tensor) = (&program.outputs[*position], &mut outputs[*position]);
-            if (tensor.dtype(), tensor.shape()) != (output.ty.dtype, shape) {
-                tensor.reset(output.ty.dtype, shape, limits)?;
-            }
-            self.bases[output.buffer.0] = tensor.bytes_mut()?.as_mut_ptr();
+        while looping.goes_on() {
+            // SAFETY: the first argument is one `i64`, and nothing else holds it.
+            unsafe { self.bases[ins[0]].cast::<i64>().write_unaligned(looping.iteration) };
+            self.point_at_operands(0);
+            self.enter_pool(0, rounds.clone(), limits).context(|| format!("iteration {}", looping.iteration))?;
+            // SAFETY: the run has just written the output, which has that size.
+            let output = |at: usize| unsafe { std::slice::from_raw_parts(self.bases[outs[at]], sizes[at]) };
+            looping.record(output(0) != [0], (1 + carried..outs.len()).map(output))?;
+            (1..=carried).for_each(|at| self.bases.swap(ins[at], outs[at]));
         }
-        let rounds = rounds.clone();
-        self.point_at_operands(0);
-        self.run_rounds(0, rounds, limits).map(|()| true)
+        if (looping.iteration - first) % 2 == 1 {
+            looping.arguments[1..=carried].swap_with_slice(&mut outputs[1..=carried]);
+        }
+        Ok(())
     }
 
     fn run_rounds(&mut self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
@@ -206,7 +213,7 @@ impl Runner {
         rounds.into_iter().try_for_each(|round| {
             let binding = &self.bindings[segment][0];
             let thunk = &binding.thunks[binding.rounds[round].thunk];
-            let bands = if let Body::RowTiling(bands) = &thunk.body { Some(bands) } else { None };
+            let bands = if let Body::Tiling(tiling) = &thunk.body { Some(tiling.members()) } else { None };
             bands.inspect(|bands| bands.start_timing());
             let start = Instant::now();
             let outcome = self.enter_pool(segment, round..round + 1, limits);

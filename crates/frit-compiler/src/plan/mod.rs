@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use frit_ir::{Result, Sizes, error};
 
-use crate::{Buffer, BufferId, Home, Program};
+use crate::{Buffer, BufferId, Home, Program, Step};
 
 /// Every buffer starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 64;
@@ -81,7 +81,18 @@ pub struct Plan {
 impl MemoryPlanner {
     /// Finds which of `program`'s buffers must be kept apart.
     pub fn new(program: &Program) -> Self {
-        let lifetimes = lifetimes(program);
+        Self::with_runs(program, &[])
+    }
+
+    /// The same, where the steps of each of `runs` may go on at the same time. What they read from before lives to the last.
+    pub fn with_runs(program: &Program, runs: &[Range<usize>]) -> Self {
+        let mut lifetimes = lifetimes(program);
+        for run in runs {
+            for view in program.steps[run.clone()].iter().flat_map(Step::reads) {
+                let lifetime = &mut lifetimes[view.buffer.0];
+                lifetime.end = lifetime.end.max(if lifetime.start < run.start { run.end } else { 0 });
+            }
+        }
         let mut chunks: Vec<Vec<Slot>> = program.segments.iter().map(|_| Vec::new()).collect();
         let mut slot_of = vec![None; program.buffers.len()];
         for step in &program.steps {

@@ -52,6 +52,7 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
 pub(super) fn slides(bound: &Bound<'_>, window: &Window, taps: &[usize]) -> Result<Vec<Slide>> {
     let slide = |(axis, &taps): (usize, &usize)| {
         let before = bound.sizes.value(&window.pads[axis].0)? as isize;
+        let before = bound.top.filter(|_| axis == 0).unwrap_or(before);
         Ok(Slide { taps, stride: window.strides[axis], dilation: window.dilations[axis], before })
     };
     taps.iter().enumerate().map(slide).collect()

@@ -52,6 +52,8 @@ pub struct Bound<'a> {
     /// Those of the epilogue's operands.
     pub operands: &'a [Layout],
     pub outputs: &'a [Layout],
+    /// The padding above the input, where that is only some lines of an image.
+    pub top: Option<isize>,
 }
 
 impl<'a> Bound<'a> {
@@ -59,7 +61,7 @@ impl<'a> Bound<'a> {
     pub fn new(machine: Machine, step: &'a Step, sizes: &'a Sizes, layouts: &'a [Layout]) -> Self {
         let (reads, outputs) = layouts.split_at(layouts.len() - step.outputs.len());
         let (inputs, operands) = reads.split_at(step.inputs.len());
-        Self { machine, step, sizes, inputs, operands, outputs }
+        Self { machine, step, sizes, inputs, operands, outputs, top: None }
     }
 
     /// The step's epilogue, which may do nothing.

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use frit_compiler::plan::Plan;
 use frit_compiler::{BufferId, Home, Program};
+use frit_ir::Sizes;
 use frit_simd::Buffer;
 
 /// How a step touches a buffer: `width` bytes at `offset`, and again every `stride` bytes for each further row.
@@ -89,6 +90,19 @@ impl<'a> Memory<'a> {
         (!pairs.any(|(a, b)| self.collide(outside[a], outside[b], rows))).then_some(slots)
     }
 
+    /// Whether two buffers have no byte in common.
+    pub fn are_apart(&self, a: BufferId, b: BufferId, sizes: &Sizes) -> bool {
+        let [first, second] = [a, b].map(|id| &self.program.buffers[id.0]);
+        if !matches!((&first.home, &second.home), (Home::Arena, Home::Arena)) || first.segment != second.segment {
+            return a != b;
+        }
+        let extent = |id: BufferId| {
+            let start = self.offsets[id.0]?;
+            Some(start..start + self.program.buffers[id.0].padded_bytes(sizes).ok()?)
+        };
+        extent(a).zip(extent(b)).is_some_and(|(a, b)| a.end <= b.start || b.end <= a.start)
+    }
+
     /// Whether one row of an access may write what a different row of the other touches.
     fn collide(&self, mut a: Access, mut b: Access, rows: usize) -> bool {
         let [first, second] = [a, b].map(|access| &self.program.buffers[access.buffer.0]);
@@ -125,19 +139,19 @@ impl Slots {
 
     /// For row tiles of `height` rows: the place of every access, the buffers and offsets of those that are outside, and the
     /// bytes of scratch memory that the others take.
-    pub fn places(&self, steps: &[&[Access]], height: usize) -> (Vec<Place>, Operands, usize) {
+    pub fn places(&self, steps: &[&[Access]], height: usize) -> (Vec<Vec<Place>>, Operands, usize) {
         let start = |slot: usize| {
             self.slots[..slot].iter().map(|(bytes, _)| (bytes * height).next_multiple_of(Buffer::ALIGN)).sum::<usize>()
         };
         let mut outside = Vec::new();
-        let place = |access: &Access| match self.buffers.iter().find(|(all, _)| all.buffer == access.buffer) {
+        let mut place = |access: &Access| match self.buffers.iter().find(|(all, _)| all.buffer == access.buffer) {
             Some(&(all, slot)) => Place::Scratch(start(slot) + access.offset - all.offset),
             None => {
                 outside.push((access.buffer, access.offset));
                 Place::Outside { stride: access.stride }
             }
         };
-        let places = steps.iter().copied().flatten().map(place).collect();
+        let places = steps.iter().map(|step| step.iter().map(&mut place).collect()).collect();
         (places, outside, start(self.slots.len()))
     }
 }

@@ -2,56 +2,45 @@
 //!
 //! One task takes a *row tile* of rows through all the steps, with kernels that are bound for one thread. What passes
 //! between those steps stays in the thread's scratch memory, and so in its cache. Rows are computed as they would be
-//! without row tiles, so the results have the same bits.
+//! without row tiles, so the results have the same bits. [`lines`] does the same around a depthwise convolution.
 
+mod lines;
+mod members;
 mod memory;
 mod purpose;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
 
 use frit_compiler::Step;
 use frit_compiler::plan::Plan;
-use frit_ir::{Op, Result, Sizes};
-use frit_simd::{Buffer, Epilogue, Fault, Kernel, Layout, Task, ThreadPool};
+use frit_ir::{Context, Op, Result, Sizes};
+use frit_simd::{Epilogue, Fault, Kernel, Layout, Task, ThreadPool};
 
 use crate::Machine;
 use crate::binding::Resolved;
 use crate::loaded::{Loaded, Method};
 use crate::ops::Bound;
+use lines::LineTiling;
+pub use lines::{Block, blocks};
+use members::Members;
+pub use members::Tiling;
 use memory::{Access, Memory, Operands, Place};
 use purpose::{Load, Purpose};
 
 /// The most steps in a run, which bounds the search for one.
 const MAX_STEPS: usize = 64;
 
-/// One step of a run.
-struct Member {
-    /// For a whole row tile, and for the last one if that is lower.
-    kernels: Vec<Box<dyn Kernel>>,
-    /// Its part of [`RowTiling::places`].
-    places: Range<usize>,
-    /// The nanoseconds spent in it while the run is timed.
-    spent: AtomicU64,
-}
-
 /// A run of steps, as a kernel with a task for each row tile.
-pub struct RowTiling {
-    members: Vec<Member>,
+struct RowTiling {
+    /// Each has a kernel for a whole row tile, and one for the last if that is lower.
+    members: Members,
     /// Where each member's operands are. Those outside the scratch memory are the kernel's own, in order.
-    places: Vec<Place>,
+    places: Vec<Vec<Place>>,
     rows: usize,
     height: usize,
-    /// The scratch holds the members' own scratch and shared memory, their operands' addresses, and then the row tiles.
-    shared_start: usize,
-    table_start: usize,
-    bands_start: usize,
-    scratch_bytes: usize,
-    timed: AtomicBool,
+    band_bytes: usize,
 }
 
 /// A step whose rows are independent.
@@ -72,6 +61,8 @@ pub struct Finder<'a> {
     resolved: &'a [Option<Rc<Resolved>>],
     steps: Vec<Option<RowStep>>,
     memory: Memory<'a>,
+    /// The blocks that run in lines, each with its first step, from the last to the next.
+    blocks: Vec<(usize, LineTiling, Operands)>,
 }
 
 impl<'a> Finder<'a> {
@@ -82,24 +73,34 @@ impl<'a> Finder<'a> {
         sizes: &'a Sizes,
         plan: &Plan,
         resolved: &'a [Option<Rc<Resolved>>],
-    ) -> Self {
+    ) -> Result<Self> {
         let (program, first) = (&loaded.program, loaded.program.segments[segment].start);
         let row_step = |(at, resolved): (usize, &Option<Rc<Resolved>>)| {
             RowStep::of(&program.steps[first + at], &loaded.methods[first + at], resolved.as_ref()?)
         };
         let steps = resolved.iter().enumerate().map(row_step).collect();
-        Self { loaded, sizes, first, resolved, steps, memory: Memory::new(program, plan, loaded.planner.lifetimes()) }
+        let memory = Memory::new(program, plan, loaded.planner.lifetimes());
+        let mut finder = Self { loaded, sizes, first, resolved, steps, memory, blocks: Vec::new() };
+        for block in loaded.blocks.iter().rev().filter(|block| program.segments[segment].contains(&block.steps.start)) {
+            let found = finder.in_lines(block).context(|| program.steps[block.steps.start].label())?;
+            finder.blocks.extend(found.map(|(tiling, operands)| (block.steps.start, tiling, operands)));
+        }
+        Ok(finder)
     }
 
     /// The longest run that starts at step `start` and is both safe and worthwhile, with its operands.
-    pub fn longest(&self, start: usize) -> Result<Option<(RowTiling, Operands)>> {
+    pub fn longest(&mut self, start: usize) -> Result<Option<(Box<dyn Tiling>, Operands)>> {
+        if let Some((_, tiling, operands)) = self.blocks.pop_if(|(first, ..)| *first == start) {
+            return Ok(Some((Box::new(tiling), operands)));
+        }
+        let most = self.blocks.last().map_or(MAX_STEPS, |(first, ..)| MAX_STEPS.min(first - start));
         let threads = self.loaded.machine.threads();
         let Some(rows) = self.steps[start - self.first].as_ref().map(|step| step.rows) else { return Ok(None) };
         let purpose = Purpose::of(rows, threads);
         if !purpose.is_possible() {
             return Ok(None);
         }
-        let candidates = self.steps[start - self.first..].iter().take(MAX_STEPS).map_while(Option::as_ref);
+        let candidates = self.steps[start - self.first..].iter().take(most).map_while(Option::as_ref);
         let mut steps: Vec<_> = candidates.take_while(|step| step.rows == rows).collect();
         steps.truncate(purpose.steps(steps.iter().map(|step| step.load)));
         while steps.len() > 1 {
@@ -107,7 +108,7 @@ impl<'a> Finder<'a> {
             if let Some(slots) = self.memory.arrange(start, rows, &accesses) {
                 let Some(height) = purpose.height(steps.iter().map(|step| step.load), slots.row_bytes()) else { break };
                 let (places, operands, band_bytes) = slots.places(&accesses, height);
-                return Ok(Some((self.build(start, &steps, places, height, band_bytes)?, operands)));
+                return Ok(Some((Box::new(self.build(start, &steps, places, height, band_bytes)?), operands)));
             }
             steps.pop();
         }
@@ -118,26 +119,18 @@ impl<'a> Finder<'a> {
         &self,
         start: usize,
         steps: &[&RowStep],
-        places: Vec<Place>,
+        places: Vec<Vec<Place>>,
         height: usize,
         band_bytes: usize,
     ) -> Result<RowTiling> {
-        let (rows, mut members, mut taken) = (steps[0].rows, Vec::with_capacity(steps.len()), 0);
-        for (position, step) in (start..).zip(steps) {
+        let rows = steps[0].rows;
+        let kernels = (start..).zip(steps).map(|(position, step)| {
             let heights = [height, rows % height].into_iter().filter(|&height| height > 0);
-            let kernels = heights.filter_map(|height| self.bind(position, step, height)).collect::<Result<_>>()?;
-            members.push(Member { kernels, places: taken..taken + step.accesses.len(), spent: AtomicU64::new(0) });
-            taken += step.accesses.len();
-        }
-        let most = |bytes: fn(&dyn Kernel) -> usize| {
-            let kernels = members.iter().flat_map(|member: &Member| &member.kernels);
-            kernels.map(|kernel| bytes(&**kernel)).max().unwrap_or(0).next_multiple_of(Buffer::ALIGN)
-        };
-        let shared_start = most(|kernel| kernel.scratch_bytes());
-        let table_start = shared_start + most(|kernel| kernel.shared_bytes());
-        let bands_start = table_start + (places.len() * size_of::<*mut u8>()).next_multiple_of(Buffer::ALIGN);
-        let (scratch_bytes, timed) = (bands_start + band_bytes, AtomicBool::new(false));
-        Ok(RowTiling { members, places, rows, height, shared_start, table_start, bands_start, scratch_bytes, timed })
+            heights.filter_map(|height| self.bind(position, step, height)).collect()
+        });
+        let operands = places.iter().map(Vec::len).max().unwrap_or(0);
+        let members = Members::new(kernels.collect::<Result<_>>()?, operands, format!("bands of {height} rows"));
+        Ok(RowTiling { members, places, rows, height, band_bytes })
     }
 
     /// The step's kernel for `height` rows on one thread.
@@ -208,29 +201,9 @@ fn row_stride(layout: &Layout) -> Option<isize> {
     axes.try_fold(stride * len as isize, continued).map(|_| stride)
 }
 
-impl RowTiling {
-    /// The number of steps.
-    pub fn steps(&self) -> usize {
-        self.members.len()
-    }
-
-    /// What [`Kernel::describe`] would say of one step.
-    pub fn describe_step(&self, member: usize) -> String {
-        let kernel = self.members[member].kernels[0].describe();
-        format!("{kernel}; step {} of {} on bands of {} rows", member + 1, self.steps(), self.height)
-    }
-
-    /// Starts to time each step.
-    pub fn start_timing(&self) {
-        self.timed.store(true, Relaxed);
-    }
-
-    /// Ends the timing, and gives each step's share of the time.
-    pub fn end_timing(&self) -> Vec<f64> {
-        self.timed.store(false, Relaxed);
-        let spent: Vec<_> = self.members.iter().map(|member| member.spent.swap(0, Relaxed) as f64).collect();
-        let total = spent.iter().sum::<f64>().max(1.0);
-        spent.into_iter().map(|spent| spent / total).collect()
+impl Tiling for RowTiling {
+    fn members(&self) -> &Members {
+        &self.members
     }
 }
 
@@ -241,40 +214,27 @@ unsafe impl Kernel for RowTiling {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.scratch_bytes
+        self.members.tiles_start + self.band_bytes
     }
 
     fn describe(&self) -> String {
-        format!("{} steps on bands of {} rows", self.steps(), self.height)
+        self.members.describe()
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
         let row = task.index * self.height;
         let is_lower = row + self.height > self.rows;
         let mut outside = task.operands.iter();
-        // SAFETY: the scratch has the parts that `build` laid out. `Memory::arrange` proved that no row tile touches what
-        // another writes, and within a row tile the steps and their phases run in order.
-        unsafe {
-            let table = task.scratch.add(self.table_start).cast::<*mut u8>();
-            for (at, place) in self.places.iter().enumerate() {
-                table.add(at).write(match *place {
-                    Place::Scratch(offset) => task.scratch.add(self.bands_start + offset),
-                    Place::Outside { stride } => outside.next().map_or(task.scratch, |start| start.add(row * stride)),
-                });
-            }
-            let (operands, shared) =
-                (std::slice::from_raw_parts(table, self.places.len()), task.scratch.add(self.shared_start));
-            for member in &self.members {
-                let (kernel, operands) = (&member.kernels[usize::from(is_lower)], &operands[member.places.clone()]);
-                let start = self.timed.load(Relaxed).then(Instant::now);
-                for phase in 0..kernel.phases() {
-                    (0..kernel.tasks(phase))
-                        .try_for_each(|index| kernel.run(Task { phase, index, operands, shared, ..task }))?;
+        for (member, places) in self.places.iter().enumerate() {
+            let operands = places.iter().map(|&place| match place {
+                Place::Scratch(offset) => task.scratch.wrapping_add(self.members.tiles_start + offset),
+                Place::Outside { stride } => {
+                    outside.next().map_or(task.scratch, |start| start.wrapping_add(row * stride))
                 }
-                if let Some(start) = start {
-                    member.spent.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
-                }
-            }
+            });
+            // SAFETY: the scratch has the bands. `Memory::arrange` proved that no row tile touches what another writes, and
+            // within a row tile the steps run in order.
+            unsafe { self.members.run((member, usize::from(is_lower)), operands, task.scratch) }?;
         }
         Ok(())
     }

@@ -1,9 +1,10 @@
 use frit_compiler::Report;
-use frit_ir::{Binary, DType, Graph, Op, Result, Tensor, TensorType, Unary, Value};
+use frit_ir::{Binary, DType, Graph, Op, Result, Tensor, TensorType, Unary, Value, Window};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::testing::{assert_matches_reference, random};
+use crate::testing::{assert_matches_reference, random, run};
+use crate::{Cpu, Isa};
 
 struct Model {
     graph: Graph,
@@ -98,5 +99,67 @@ fn bands_never_overwrite_what_another_still_reads() -> Result<()> {
         steps_in_bands += banded(&model.check(&[values[12], values[5]])).into_iter().filter(|&banded| banded).count();
     }
     assert!(steps_in_bands > 100, "only {steps_in_bands} steps ran in bands");
+    Ok(())
+}
+
+/// `[expansion,] depthwise[, projection]` on two images, with a residual where the shapes allow one. With `in_bytes`, each layer is
+/// quantized, with scales that are powers of two.
+fn inverted_residual(window: Window, taps: usize, [expands, projects]: [bool; 2], in_bytes: bool) -> Result<Model> {
+    // Lines are so wide that the images fill any second-level cache, for each of three threads.
+    let wide = if in_bytes { 256 } else { 64 };
+    let width = frit_simd::cache::l2_bytes() / 4096 * window.strides[1].pow(if expands { 0 } else { 2 });
+    let (mut model, x) = Model::new(4, &[2, 53, width, if expands { 4 } else { wide }]);
+    let Model { graph, rng, .. } = &mut model;
+    let quantized = |graph: &mut Graph, x: Value, scale: f64| {
+        let rounded = |e: &mut frit_ir::ExprBuilder, args: &[_]| {
+            let whole = e.div(args[0], scale).and_then(|steps| e.unary(Unary::Round, steps))?;
+            let code = e.add(whole, 100.0).map(|level| e.cast(level, DType::U8))?;
+            let level = e.cast(code, DType::F32);
+            e.sub(level, 100.0).and_then(|steps| e.mul(steps, scale))
+        };
+        if in_bytes { graph.map(&[x], rounded) } else { Ok(x) }
+    };
+    let mut layer = |graph: &mut Graph, x: Value, filters: &[usize], window: Window, groups: usize| {
+        let codes = graph.constant(random(rng, DType::I8, filters)).and_then(|codes| graph.cast(codes, DType::F32))?;
+        let weights = graph.map(&[codes], |e, args| e.mul(args[0], 1.0 / 256.0))?;
+        let sums = graph.apply(Op::Conv { window, groups }, &[x, weights])?;
+        quantized(graph, sums, 1.0 / 32.0)
+    };
+    let x = quantized(graph, x, 1.0 / 64.0)?;
+    let mut y = if expands { layer(graph, x, &[wide, 1, 1, 4], Window::plain(2), 1)? } else { x };
+    y = layer(graph, y, &[wide, taps, taps, 1], window, wide)?;
+    if projects {
+        y = layer(graph, y, &[4, 1, 1, wide], Window::plain(2), 1)?;
+    }
+    let y = if graph.shape(y) == graph.shape(x) { graph.binary(Binary::Add, y, x)? } else { y };
+    // One more step puts the block's result in the arena, beside its input.
+    let y = graph.reduce(frit_ir::Reduction::Sum, y, &[3])?;
+    graph.output("y", y);
+    Ok(model)
+}
+
+#[test]
+fn a_depthwise_block_in_lines_has_the_bits_of_its_steps_one_by_one() -> Result<()> {
+    let cases = [
+        (3, 1, (1, 1), [true, true]),
+        (5, 2, (1, 2), [true, false]),
+        (3, 2, (0, 1), [true, true]),
+        (3, 1, (2, 0), [false, true]),
+    ];
+    for ((taps, stride, (above, below), parts), in_bytes) in
+        cases.into_iter().flat_map(|case| [(case, false), (case, true)])
+    {
+        let window =
+            Window { strides: vec![stride; 2], dilations: vec![1; 2], pads: vec![(above.into(), below.into()); 2] };
+        let Model { graph, input, .. } = inverted_residual(window, taps, parts, in_bytes)?;
+        // So many threads would have too few lines each.
+        let [alone, shared, apart] =
+            [1, 3, 64].map(|threads| run(&Cpu::new(Isa::best(), threads), &graph, std::slice::from_ref(&input)));
+        let in_lines = [&alone, &shared, &apart]
+            .map(|(report, _)| report.steps.iter().filter(|step| step.kernel.contains("on lines")).count());
+        let count = 1 + parts.into_iter().filter(|&part| part).count();
+        assert_eq!(in_lines, [count, count, 0], "{taps} taps at a stride of {stride}, in bytes: {in_bytes}");
+        assert!(alone.1 == apart.1 && shared.1 == apart.1, "{taps} taps at a stride of {stride}, in bytes: {in_bytes}");
+    }
     Ok(())
 }

@@ -21,54 +21,102 @@ pub fn run_if(
 
 /// Runs a `Loop` node on its `inputs`, and defines its symbols.
 ///
-/// `body` gets `(iteration, carried..., captures...)` and the sizes outside, and writes `(condition, carried..., rows...)`
-/// to a list. From the second iteration on that holds spent tensors, whose memory it may use again.
+/// `body` gets `(iteration, carried..., captures...)` and the sizes outside, and gives `(condition, carried..., rows...)`.
 pub fn run_loop(
     carried: usize,
     results: &Results,
     inputs: &[Tensor],
     sizes: &mut Sizes,
     limits: &Limits,
-    mut body: impl FnMut(&[Tensor], &Sizes, &mut Vec<Tensor>) -> Result<()>,
+    mut body: impl FnMut(&[Tensor], &Sizes) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
-    let [trips, condition, rest @ ..] = inputs else { bail!(Invalid, "the trip count or the condition is missing") };
-    ensure!(carried <= rest.len().min(results.types.len()), Invalid, "carried values are missing");
-    ensure!(trips.dtype() == DType::I64 && trips.count() == 1, Invalid, "the trip count must be one i64");
-    let trips = trips.get(0).to_i128() as i64;
-
-    let mut arguments: Vec<_> = [Tensor::scalar(0i64)].into_iter().chain(rest.iter().cloned()).collect();
-    let mut stacks: Vec<_> = results.types[carried..].iter().map(|_| Stack::default()).collect();
-    let (mut iteration, mut proceed, mut stacked_bytes) = (0i64, is_true(condition)?, 0);
-    let mut outputs = Vec::new();
-    while proceed && iteration < trips {
-        limits.check_time()?;
-        arguments[0].bytes_mut()?.copy_from_slice(&iteration.to_le_bytes());
-        body(&arguments, sizes, &mut outputs).context(|| format!("iteration {iteration}"))?;
-        ensure!(outputs.len() == 1 + results.types.len(), Invalid, "the body gives {} values", outputs.len());
-        proceed = is_true(&outputs[0])?;
-        for (stack, row) in stacks.iter_mut().zip(&outputs[1 + carried..]) {
-            stacked_bytes += row.bytes().len();
-            limits.check_memory(stacked_bytes, STACKING)?;
-            stack.push(row, limits).context(|| format!("iteration {iteration}"))?;
-        }
-        arguments[1..=carried].swap_with_slice(&mut outputs[1..=carried]);
-        iteration += 1;
+    let mut looping = Looping::start(carried, results, inputs, limits)?;
+    while looping.goes_on() {
+        looping.iterate(|arguments| body(arguments, sizes))?;
     }
+    looping.finish(sizes)
+}
 
-    let mut outputs: Vec<_> = arguments.drain(1..=carried).collect();
-    if iteration == 0 {
-        define_symbols(results, &outputs, sizes)?;
-    }
-    for (stack, ty) in stacks.into_iter().zip(&results.types[carried..]) {
-        let row = match stack.row_shape {
-            Some(shape) => shape,
-            None => sizes.shape(ty.shape.get(1..).unwrap_or_default())?,
+/// A `Loop` node while it runs.
+pub struct Looping<'a> {
+    /// `(iteration, carried..., captures...)`.
+    pub arguments: Vec<Tensor>,
+    /// The number of iterations that are done.
+    pub iteration: i64,
+    carried: usize,
+    results: &'a Results,
+    limits: &'a Limits,
+    trips: i64,
+    condition: bool,
+    stacks: Vec<Stack>,
+    stacked_bytes: usize,
+}
+
+impl<'a> Looping<'a> {
+    /// Starts on the node's `inputs`.
+    pub fn start(carried: usize, results: &'a Results, inputs: &[Tensor], limits: &'a Limits) -> Result<Self> {
+        let [trips, condition, rest @ ..] = inputs else {
+            bail!(Invalid, "the trip count or the condition is missing")
         };
-        limits.holding(stacked_bytes).check_memory(stack.bytes.len(), STACKING)?;
-        outputs.push(Tensor::from_bytes(ty.dtype, &[&[iteration as usize], &row[..]].concat(), &stack.bytes)?);
+        ensure!(carried <= rest.len().min(results.types.len()), Invalid, "carried values are missing");
+        ensure!(trips.dtype() == DType::I64 && trips.count() == 1, Invalid, "the trip count must be one i64");
+        let (trips, condition) = (trips.get(0).to_i128() as i64, is_true(condition)?);
+        let arguments = [Tensor::scalar(0i64)].into_iter().chain(rest.iter().cloned()).collect();
+        let stacks = results.types[carried..].iter().map(|_| Stack::default()).collect();
+        Ok(Self { arguments, iteration: 0, carried, results, limits, trips, condition, stacks, stacked_bytes: 0 })
     }
-    define_results(results, &outputs, sizes)?;
-    Ok(outputs)
+
+    /// Whether there is another iteration.
+    pub fn goes_on(&self) -> bool {
+        self.condition && self.iteration < self.trips
+    }
+
+    /// Runs the next iteration. Gives `body`'s outputs, whose carried values have changed places with those of the arguments.
+    pub fn iterate(&mut self, body: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
+        let (carried, iteration) = (self.carried, self.iteration);
+        let place = || format!("iteration {iteration}");
+        self.limits.check_time()?;
+        self.arguments[0].bytes_mut()?.copy_from_slice(&iteration.to_le_bytes());
+        let mut outputs = body(&self.arguments).context(place)?;
+        ensure!(outputs.len() == 1 + self.results.types.len(), Invalid, "the body gives {} values", outputs.len());
+        let rows = &outputs[1 + carried..];
+        self.stacks.iter_mut().zip(rows).try_for_each(|(stack, row)| stack.check(row.shape())).context(place)?;
+        self.record(is_true(&outputs[0])?, rows.iter().map(Tensor::bytes))?;
+        self.arguments[1..=carried].swap_with_slice(&mut outputs[1..=carried]);
+        Ok(outputs)
+    }
+
+    /// Counts an iteration that gave this condition, and these rows in the shapes of the earlier ones.
+    #[inline]
+    pub fn record<'r>(&mut self, condition: bool, rows: impl Iterator<Item = &'r [u8]>) -> Result<()> {
+        for (stack, row) in self.stacks.iter_mut().zip(rows) {
+            self.stacked_bytes += row.len();
+            self.limits.check_memory(self.stacked_bytes, STACKING)?;
+            self.limits.reserve(&mut stack.bytes, row.len(), STACKING)?;
+            stack.bytes.extend_from_slice(row);
+        }
+        (self.condition, self.iteration) = (condition, self.iteration + 1);
+        Ok(())
+    }
+
+    /// Gives the node's outputs, and defines its symbols.
+    pub fn finish(mut self, sizes: &mut Sizes) -> Result<Vec<Tensor>> {
+        let Self { carried, results, iteration, .. } = self;
+        let mut outputs: Vec<_> = self.arguments.drain(1..=carried).collect();
+        if iteration == 0 {
+            define_symbols(results, &outputs, sizes)?;
+        }
+        for (stack, ty) in self.stacks.into_iter().zip(&results.types[carried..]) {
+            let row = match stack.row_shape {
+                Some(shape) => shape,
+                None => sizes.shape(ty.shape.get(1..).unwrap_or_default())?,
+            };
+            self.limits.holding(self.stacked_bytes).check_memory(stack.bytes.len(), STACKING)?;
+            outputs.push(Tensor::from_bytes(ty.dtype, &[&[iteration as usize], &row[..]].concat(), &stack.bytes)?);
+        }
+        define_results(results, &outputs, sizes)?;
+        Ok(outputs)
+    }
 }
 
 /// Gives the symbols that a node defines their values from its `outputs`, and checks those against their types.
@@ -104,11 +152,9 @@ struct Stack {
 }
 
 impl Stack {
-    fn push(&mut self, row: &Tensor, limits: &Limits) -> Result<()> {
-        let shape = self.row_shape.get_or_insert_with(|| row.shape().to_vec());
-        ensure!(shape == row.shape(), Shape, "a row of {} can't be stacked on {}", List(row.shape()), List(shape));
-        limits.reserve(&mut self.bytes, row.bytes().len(), STACKING)?;
-        self.bytes.extend_from_slice(row.bytes());
+    fn check(&mut self, row: &[usize]) -> Result<()> {
+        let shape = self.row_shape.get_or_insert_with(|| row.to_vec());
+        ensure!(shape == row, Shape, "a row of {} can't be stacked on {}", List(row), List(shape));
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ mod walk;
 mod wide;
 mod windows;
 
-pub use control::{define_results, run_if, run_loop};
+pub use control::{Looping, define_results, run_if, run_loop};
 pub use functions::{binary, unary};
 
 use self::walk::Clock;
@@ -174,11 +174,9 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
         Op::If { then, otherwise, results } => run_if(results, inputs, sizes, |taken, captures, sizes| {
             evaluate_nested(if taken { then } else { otherwise }, captures, sizes, limits)
         }),
-        Op::Loop { body, carried, results } => {
-            run_loop(*carried, results, inputs, sizes, limits, |inputs, sizes, outputs| {
-                evaluate_nested(body, inputs, sizes, limits).map(|results| *outputs = results)
-            })
-        }
+        Op::Loop { body, carried, results } => run_loop(*carried, results, inputs, sizes, limits, |inputs, sizes| {
+            evaluate_nested(body, inputs, sizes, limits)
+        }),
         Op::Custom { operator, results } => {
             let outputs = crate::strings::run_with_text(&**operator, inputs, results, limits)?;
             define_results(results, &outputs, sizes)?;

@@ -104,8 +104,8 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     /// The activation at `position`, of a clipped sum.
-    fn gate(&self, e: &mut ExprBuilder, position: usize, a: Reg, b: Reg) -> Result<Reg> {
-        let sum = e.add(a, b)?;
+    fn gate(&self, e: &mut ExprBuilder, position: usize, terms: &[Reg]) -> Result<Reg> {
+        let sum = terms[1..].iter().try_fold(terms[0], |sum, &term| e.add(sum, term))?;
         let sum = self.clip.map_or(Ok(sum), |clip| clamp(e, sum, -clip, clip))?;
         self.activations[position].apply(e, sum)
     }
@@ -126,15 +126,13 @@ impl Pass<'_> {
         match self.cell {
             Cell::Rnn => {
                 let product = recur(g, state[0], 0, 1)?;
-                Ok(vec![g.map(&[inputs, product], |e, args| self.gate(e, 0, args[0], args[1]))?])
+                Ok(vec![g.map(&[inputs, product], |e, args| self.gate(e, 0, args))?])
             }
             Cell::Gru { resets_product } => {
                 let product = recur(g, state[0], 0, if resets_product { 3 } else { 2 })?;
-                let open = |g: &mut Graph, gate: usize| {
-                    let terms = [self.columns(g, inputs, gate)?, self.columns(g, product, gate)?];
-                    g.map(&terms, |e, args| self.gate(e, 0, args[0], args[1]))
-                };
-                let (update, reset) = (open(g, 0)?, open(g, 1)?);
+                let terms = [g.slice(inputs, 1, 0, self.hidden * 2)?, g.slice(product, 1, 0, self.hidden * 2)?];
+                let gates = g.map(&terms, |e, args| self.gate(e, 0, args))?;
+                let (update, reset) = (self.columns(g, gates, 0)?, self.columns(g, gates, 1)?);
                 let remembered = if resets_product {
                     let whole = self.columns(g, product, 2).and_then(|whole| g.plus(whole, extra))?;
                     g.binary(Binary::Mul, reset, whole)?
@@ -143,28 +141,26 @@ impl Pass<'_> {
                 };
                 let fresh = self.columns(g, inputs, 2)?;
                 let next = g.map(&[fresh, remembered, update, state[0]], |e, args| {
-                    let (candidate, share) = (self.gate(e, 1, args[0], args[1])?, e.sub(1.0, args[2])?);
+                    let (candidate, share) = (self.gate(e, 1, &args[..2])?, e.sub(1.0, args[2])?);
                     let (new, old) = (e.mul(share, candidate)?, e.mul(args[2], args[3])?);
                     e.add(new, old)
                 })?;
                 Ok(vec![next])
             }
             Cell::Lstm { coupled } => {
-                let product = recur(g, state[0], 0, 4)?;
+                let sums = recur(g, state[0], 0, 4).and_then(|product| g.binary(Binary::Add, product, inputs))?;
                 // The gates are input, output, forget and cell. The first three may peep at a memory.
                 let open = |g: &mut Graph, gate: usize, memory: Value| {
-                    let mut terms = vec![self.columns(g, inputs, gate)?, self.columns(g, product, gate)?];
+                    let mut terms = vec![self.columns(g, sums, gate)?];
                     if let Some(peepholes) = extra.filter(|_| gate < 3) {
                         terms.extend([self.columns(g, peepholes, gate)?, memory]);
                     }
                     g.map(&terms, |e, args| {
-                        let recurrent = match *args {
-                            [_, product, weight, memory] => {
-                                e.mul(weight, memory).and_then(|seen| e.add(product, seen))?
-                            }
-                            _ => args[1],
+                        let terms = match *args {
+                            [sum, weight, memory] => &[sum, e.mul(weight, memory)?],
+                            _ => args,
                         };
-                        self.gate(e, usize::from(gate == 3), args[0], recurrent)
+                        self.gate(e, usize::from(gate == 3), terms)
                     })
                 };
                 let (input, candidate) = (open(g, 0, state[1])?, open(g, 3, state[1])?);
