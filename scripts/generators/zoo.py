@@ -97,6 +97,8 @@ def seeded_network(path: Path, name: str) -> list[Tensors]:
     model = timm.create_model(name)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
+            # A residual branch starts with a scale of zero, which would leave it no weights.
+            torch.nn.init.ones_(layer.weight)
             layer.momentum = 1.0
     model.train()(torch.from_numpy(normal(8, 3, 224, 224)))
     export(model, path, {"image": normal(2, 3, 224, 224)}, ["logits"], ({0: "batch"},))
