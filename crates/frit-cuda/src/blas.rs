@@ -91,7 +91,7 @@ functions! {
 
 fn check(status: Status, action: &str) -> Result<()> {
     ensure!(status != code::NOT_SUPPORTED, Unsupported, "cuBLASLt has no way to {action}");
-    ensure!(status == 0, Device, "cuBLASLt could not {action} (status {status}): FRIT_CUBLASLT=off does without it");
+    ensure!(status == 0, Unsupported, "cuBLASLt could not {action} (status {status})");
     Ok(())
 }
 

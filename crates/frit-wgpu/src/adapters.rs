@@ -63,6 +63,7 @@ pub fn describe(adapter: &Adapter) -> DeviceInfo {
     };
     let kind = if info.device_type == DeviceType::Cpu { ", in software on the CPU" } else { "" };
     let api = format!("{:?} ({}){kind}", info.backend, format!("{} {}", info.driver, info.driver_info).trim());
-    // The platforms keep their own caches of compiled pipelines.
-    DeviceInfo { name: info.name, api, memory_bytes: dedicated_bytes(adapter), identity: None, capabilities }
+    // This keeps autotuning's choices on disk. The platforms have their own caches of compiled pipelines.
+    let identity = Some(format!("{} ({:x}:{:x}), {api}", info.name, info.vendor, info.device));
+    DeviceInfo { name: info.name, api, memory_bytes: dedicated_bytes(adapter), identity, capabilities }
 }

@@ -99,7 +99,7 @@ pub fn decide(
 
 /// The position of the fastest of `count` candidates. `commands` gives those of a candidate, for one of its repeats.
 ///
-/// Each is timed as a run would launch it: in a recording, behind other launches.
+/// Each is timed as a run would launch it: in a recording, behind other launches. One that fails is left out.
 ///
 /// # Safety
 /// As for [`Driver::launch`].
@@ -123,32 +123,40 @@ pub unsafe fn fastest(
         let once = commands(candidate, 0)?;
         match launch(&once) {
             Err(error) if error.kind() == ErrorKind::Unsupported => continue,
+            // After a fault in a kernel, nothing else runs either.
+            Err(error) if driver.synchronize().is_ok() => {
+                tracing::warn!("{error}; another candidate runs instead");
+                continue;
+            }
             outcome => briefest = briefest.min(outcome?),
         }
         briefest = briefest.min(launch(&once)?);
         entrants.push(candidate);
     }
     let repeats = (SAMPLE.div_duration_f64(briefest) as u32).clamp(1, MOST_REPEATS) as usize;
-    let record = |candidate: usize| {
+    let (first, mut recorded) = (entrants.first().copied(), Vec::new());
+    for candidate in entrants {
         let repeated = (0..repeats).map(|repeat| commands(candidate, repeat)).collect::<Result<Vec<_>>>()?;
-        Ok((candidate, driver.record(&repeated.concat())?, Duration::MAX))
-    };
-    let mut entrants = entrants.into_iter().map(record).collect::<Result<Vec<_>>>()?;
+        match driver.record(&repeated.concat()) {
+            Ok(recording) => recorded.push((candidate, recording, Duration::MAX)),
+            Err(error) => tracing::warn!("{error}; that candidate is not timed"),
+        }
+    }
 
     // They take turns, since the GPU's clock may still be rising. A recording's first replay also uploads it.
     let mut best = Duration::MAX;
     for round in 0..=ROUNDS {
-        for (_, recording, least) in &mut entrants {
+        for (_, recording, least) in &mut recorded {
             if round < 2 || least.div_duration_f64(best) < HOPELESS {
                 *least = replay(recording)?.min(*least);
                 best = best.min(*least);
             }
         }
     }
-    let times: Vec<_> = entrants.iter().map(|(candidate, _, least)| (*candidate, *least / repeats as u32)).collect();
+    let times: Vec<_> = recorded.iter().map(|(candidate, _, least)| (*candidate, *least / repeats as u32)).collect();
     tracing::debug!("a step's candidates take {times:?}");
     let winner = times.into_iter().reduce(|held, next| if next.1 < held.1.mul_f64(MARGIN) { next } else { held });
-    winner.map(|(candidate, _)| candidate).ok_or_else(|| error!(Internal, "none of a step's candidates runs"))
+    winner.map(|(candidate, _)| candidate).or(first).ok_or_else(|| error!(Internal, "none of a step's candidates runs"))
 }
 
 #[cfg(test)]

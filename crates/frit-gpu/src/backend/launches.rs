@@ -1,15 +1,17 @@
 //! Bound launches: joins a binding's dispatches to memory, and launches, records or replays them. On CUDA a recording is a
 //! CUDA graph.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use frit_compiler::{BufferId, Home, Lru};
-use frit_ir::{Context, DType, Op, Result, Signature, Sizes, error};
+use frit_ir::{Context, DType, ErrorKind, Op, Result, Signature, Sizes, error};
 
 use super::binding::Dispatch;
 use super::{Runner, autotune, inspect};
 use crate::Buffer;
 use crate::driver::{Command, Handle};
+use crate::kernels::Code;
 
 /// How many sets of bound launches a session keeps in each segment. Each has at most one recording of each stage.
 pub const BOUND_LAUNCHES: usize = 32;
@@ -26,8 +28,8 @@ pub struct BoundLaunches {
     /// The inputs, the outputs, the arena and the scratch, which this keeps alive.
     memory: Vec<Buffer>,
     commands: Vec<Command>,
-    /// For each stage, its recording once it has one.
-    recordings: Vec<Option<Handle>>,
+    /// For each stage, its recording once the driver has been asked for one, unless it refused.
+    recordings: Vec<OnceCell<Option<Handle>>>,
     /// How often it has come again. Twice in a row counts double.
     returns: usize,
 }
@@ -70,7 +72,7 @@ impl Runner {
         let commands = binding.dispatches.iter().map(|dispatch| self.command(dispatch, dispatch.step));
         let mut commands = commands.collect::<Result<Vec<_>>>()?;
         self.fetch_ahead(&binding.dispatches, &mut commands);
-        let (memory, recordings) = (memory().cloned().collect(), vec![None; binding.stages.len()]);
+        let (memory, recordings) = (memory().cloned().collect(), vec![OnceCell::new(); binding.stages.len()]);
         let launches = &mut self.launches[segment];
         let mut alike = 1..;
         launches.retain(|bound| !is_alike(bound) || alike.next() < Some(ALIKE));
@@ -118,30 +120,74 @@ impl Runner {
         unique.functions[dispatch.launch].command(dispatch.groups, &buffers, &dispatch.arguments, tag)
     }
 
-    pub(super) fn run_dispatches(&mut self, segment: usize, stage: usize, dispatches: Range<usize>) -> Result<()> {
-        if dispatches.is_empty() {
-            return Ok(());
+    /// Runs a stage's dispatches, from those of step `first` on. Gives the step that it stopped at, if the library failed one.
+    pub(super) fn run_dispatches(
+        &mut self,
+        (segment, stage): (usize, usize),
+        mut range: Range<usize>,
+        first: usize,
+    ) -> Result<Option<usize>> {
+        let (driver, bound, all) =
+            (self.loaded.gpu.driver(), &self.launches[segment][0], &self.bindings[segment][0].dispatches);
+        let skipped = all[range.clone()].partition_point(|dispatch| dispatch.step < first);
+        range.start += skipped;
+        let (commands, dispatches) = (&bound.commands[range.clone()], &all[range]);
+        if commands.is_empty() {
+            return Ok(None);
         }
-        let (driver, bound) = (self.loaded.gpu.driver(), &mut self.launches[segment][0]);
-        if bound.is_worth_recording() && bound.recordings[stage].is_none() {
-            bound.recordings[stage] = Some(driver.record(&bound.commands[dispatches.clone()])?);
-            tracing::debug!("recorded {} launches", dispatches.len());
-        }
-        let (commands, dispatches) =
-            (&bound.commands[dispatches.clone()], &self.bindings[segment][0].dispatches[dispatches]);
+        let record = || {
+            tracing::debug!("recording {} launches", commands.len());
+            driver
+                .record(commands)
+                .inspect_err(|error| tracing::warn!("{error}; kernels are launched one by one instead"))
+                .ok()
+        };
+        let recording =
+            (skipped == 0 && bound.is_worth_recording()).then(|| bound.recordings[stage].get_or_init(record).as_ref());
         // SAFETY: each kernel stays inside the views of its step, and checks the indices that come from data. The binding
         // proved that the views lie inside their buffers, and the bound launches keep those alive.
         unsafe {
-            match (&mut self.times, &bound.recordings[stage]) {
-                (Some(times), _) => inspect::time(&self.loaded, dispatches, commands, times),
-                (None, Some(recording)) => driver.replay(recording),
-                (None, None) => driver.launch(commands),
+            match (&mut self.times, recording.flatten()) {
+                (Some(times), _) => inspect::time(&self.loaded, dispatches, commands, times).map(|()| None),
+                (None, Some(recording)) => driver.replay(recording).map(|()| None),
+                (None, None) => self.launch(dispatches, commands),
             }
         }
     }
 
-    /// Runs the fastest of a step's candidates, and first times them unless that is known by now.
-    pub(super) fn autotune(&self, segment: usize, candidates: &[Range<usize>], key: Signature) -> Result<()> {
+    /// Launches the commands of these dispatches. Gives the step that it stopped at, if the library failed one.
+    ///
+    /// # Safety
+    /// As for [`Driver::launch`](crate::Driver::launch).
+    unsafe fn launch(&self, dispatches: &[Dispatch], mut commands: &[Command]) -> Result<Option<usize>> {
+        let is_library = |dispatch: &Dispatch| {
+            matches!(self.loaded.unique_steps[dispatch.unique].kernels.launches[dispatch.launch].code, Code::Library(_))
+        };
+        for together in dispatches.chunk_by(|a, b| !is_library(a) && !is_library(b)) {
+            let (own, step) = (commands.split_off(..together.len()).unwrap_or_default(), together[0].step);
+            // SAFETY: each kernel stays inside its ranges.
+            match unsafe { self.loaded.gpu.driver().launch(own) } {
+                Err(error) if error.kind() == ErrorKind::Unsupported && is_library(&together[0]) => {
+                    tracing::warn!(
+                        "{}: {error}; Frit's own kernels run instead",
+                        self.loaded.program.steps[step].label()
+                    );
+                    return Ok(Some(step));
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Runs the fastest of a step's candidates, and first times them unless that is known by now. Gives the step if the
+    /// library failed it.
+    pub(super) fn autotune(
+        &self,
+        segment: usize,
+        candidates: &[Range<usize>],
+        key: Signature,
+    ) -> Result<Option<usize>> {
         let (gpu, dispatches) = (&self.loaded.gpu, &self.bindings[segment][0].dispatches);
         let commands = |candidate: usize, weights_of: usize| -> Result<Vec<_>> {
             dispatches[candidates[candidate].clone()]
@@ -149,7 +195,7 @@ impl Runner {
                 .map(|dispatch| self.command(dispatch, weights_of))
                 .collect()
         };
-        let Some(&Dispatch { step, unique, .. }) = dispatches.get(candidates[0].start) else { return Ok(()) };
+        let Some(&Dispatch { step, unique, .. }) = dispatches.get(candidates[0].start) else { return Ok(None) };
         let fastest = match gpu.cache().choice(key).filter(|&known| known < candidates.len()) {
             Some(known) => known,
             None => {
@@ -168,6 +214,6 @@ impl Runner {
             }
         };
         // SAFETY: the kernels stay inside views that the binding has proved, and the runner keeps those buffers alive.
-        unsafe { gpu.driver().launch(&commands(fastest, step)?) }
+        unsafe { self.launch(&dispatches[candidates[fastest].clone()], &commands(fastest, step)?) }
     }
 }

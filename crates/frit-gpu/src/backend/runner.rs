@@ -138,11 +138,16 @@ impl Runner {
             if let Some((step, results)) = waiting.take() {
                 self.write_results(step, &results, limits)?;
             }
-            for stage in 0..self.bindings[segment][0].stages.len() {
+            // The next stage, and the first step that has not run.
+            let (mut stage, mut first) = (0, 0);
+            while stage < self.bindings[segment][0].stages.len() {
                 limits.check_time()?;
-                match self.bindings[segment][0].stages[stage] {
-                    Stage::Device(ref dispatches) => self.run_dispatches(segment, stage, dispatches.clone())?,
+                let failed = match self.bindings[segment][0].stages[stage] {
+                    Stage::Device(ref dispatches) => {
+                        self.run_dispatches((segment, stage), dispatches.clone(), first)?
+                    }
                     Stage::Autotune(ref candidates, key) => self.autotune(segment, candidates, key)?,
+                    Stage::Host(position, _) if position < first => None,
                     Stage::Host(position, _) => {
                         self.wait()?;
                         let step = &loaded.program.steps[position];
@@ -152,7 +157,14 @@ impl Runner {
                         } else {
                             waiting = Some((position, results));
                         }
+                        None
                     }
+                };
+                (stage, first) = failed.map_or((stage + 1, first), |step| (0, step));
+                if failed.is_some() {
+                    // No step's first candidate is the library's. The plan stays the same, and so does what is alive.
+                    self.bindings[segment][0] = Binding::new(loaded, segment, &self.sizes, Selection::First)?;
+                    self.grow(segment).and_then(|()| self.bind_launches(segment))?;
                 }
             }
             let binding = &mut self.bindings[segment][0];

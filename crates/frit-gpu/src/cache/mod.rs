@@ -154,7 +154,8 @@ impl<T: Clone> KernelCache<T> {
             None => {
                 let binary = recipe.compile(&source)?;
                 let (kernel, time) = (recipe.load(&binary)?, start.elapsed());
-                disk.inspect(|(disk, key)| disk.write(*key, &binary, time));
+                // A driver that compiles as it loads has nothing to keep.
+                disk.filter(|_| binary != source.as_bytes()).inspect(|(disk, key)| disk.write(*key, &binary, time));
                 (kernel, time)
             }
         };

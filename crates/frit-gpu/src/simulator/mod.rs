@@ -10,7 +10,7 @@ mod memory;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use frit_ir::{Result, error};
+use frit_ir::{Result, ensure, error};
 
 use crate::driver::{Command, Handle, downcast};
 use crate::lang::Kernel;
@@ -21,6 +21,8 @@ use crate::{Capabilities, DeviceInfo, Driver, Language};
 pub struct Simulator {
     info: DeviceInfo,
     is_fast_math: bool,
+    /// Whether it refuses recordings and its library's matmuls, as an old driver may.
+    refuses: bool,
 }
 
 struct Allocation(Mutex<Vec<u8>>);
@@ -36,7 +38,7 @@ impl Default for Simulator {
         let (name, api) = ("simulated GPU".to_owned(), "simulator".to_owned());
         let capabilities = Capabilities { library_gemms: Some(1 << 30), ..Capabilities::typical(Language::Cuda) };
         let info = DeviceInfo { identity: Some(name.clone()), name, api, memory_bytes: None, capabilities };
-        Self { info, is_fast_math: false }
+        Self { info, is_fast_math: false, refuses: false }
     }
 }
 
@@ -45,7 +47,12 @@ impl Simulator {
     /// which a compiler with fast math may assume that none does.
     pub fn fast_math() -> Self {
         let info = DeviceInfo { capabilities: Capabilities::typical(Language::Wgsl), ..Self::default().info };
-        Self { info, is_fast_math: true }
+        Self { info, is_fast_math: true, refuses: false }
+    }
+
+    /// One that can make no recording, and whose library fails every matmul.
+    pub fn refusing() -> Self {
+        Self { refuses: true, ..Self::default() }
     }
 }
 
@@ -96,10 +103,13 @@ unsafe impl Driver for Simulator {
     }
 
     unsafe fn launch(&self, commands: &[Command]) -> Result<()> {
+        let uses_library = commands.iter().any(|command| command.function.is::<LibraryGemm>());
+        ensure!(!self.refuses || !uses_library, Unsupported, "the library could not multiply");
         run(commands, self.is_fast_math)
     }
 
     fn record(&self, commands: &[Command]) -> Result<Handle> {
+        ensure!(!self.refuses, Device, "the driver could not make a recording");
         Ok(Arc::new(commands.to_vec()))
     }
 

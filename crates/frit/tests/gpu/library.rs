@@ -122,3 +122,25 @@ fn a_choice_is_made_once_and_kept_between_processes() {
     assert_eq!(session(&disk, Selection::Fastest, &[0], &[5, 8, 7, 9, 16, 6]).1, [1, 1, 1, 2, 2, 2]);
     assert_eq!(session(&disk, Selection::Fastest, &[0], &[6, 11]).1, [0, 0]);
 }
+
+#[test]
+fn a_run_goes_on_without_what_the_driver_refuses() {
+    let mut case = Case::new();
+    let [x, first, second] = [[16, 24], [24, 40], [40, 16]].map(|shape| case.input(&shape));
+    // Steps that write over their inputs would give other results if they ran twice.
+    let g = &mut case.graph;
+    let x = g.unary(Unary::Sin, x).and_then(|x| g.softmax(x, 1)).unwrap();
+    let hidden = g.matmul(x, first).and_then(|product| g.softmax(product, 1)).unwrap();
+    case.add(Op::MatMul, &[hidden, second]);
+    let outputs = |simulator: Simulator, selection: Selection| {
+        let gpu = Gpu::new(Box::new(simulator), CacheOptions { disk: None, ..Default::default() });
+        let capabilities = Capabilities { library_gemms: Some(0), ..gpu.capabilities().clone() };
+        let mut runner = load(&backend(&gpu, Precision::F32).posing_as(capabilities).selecting(selection), &case.graph);
+        [(); 4].map(|()| case.run(&mut *runner).unwrap())
+    };
+    let expected = outputs(Simulator::default(), Selection::First);
+    // The last candidate is the library's.
+    for selection in [Selection::Nth(usize::MAX), Selection::Fastest] {
+        assert!(outputs(Simulator::refusing(), selection) == expected, "{selection:?}");
+    }
+}
