@@ -120,7 +120,8 @@ fn inverted_residual(window: Window, taps: usize, [expands, projects]: [bool; 2]
         if in_bytes { graph.map(&[x], rounded) } else { Ok(x) }
     };
     let mut layer = |graph: &mut Graph, x: Value, filters: &[usize], window: Window, groups: usize| {
-        let codes = graph.constant(random(rng, DType::I8, filters)).and_then(|codes| graph.cast(codes, DType::F32))?;
+        let stored = random(rng, if in_bytes { DType::I8 } else { DType::F32 }, filters);
+        let codes = graph.constant(stored).and_then(|codes| graph.cast(codes, DType::F32))?;
         let weights = graph.map(&[codes], |e, args| e.mul(args[0], 1.0 / 256.0))?;
         let sums = graph.apply(Op::Conv { window, groups }, &[x, weights])?;
         quantized(graph, sums, 1.0 / 32.0)

@@ -92,7 +92,7 @@ pub fn log(x: f64) -> f64 {
     if x > 0.0 { positive } else { otherwise }
 }
 
-/// `base` to the power of `exponent`, as C's `powf`. The error of the way through `f64` is far below an `f32`'s last place.
+/// `base` to the power of `exponent`, with the special cases of C's `powf`. It is the nearest `f32`, but for ties.
 #[inline(always)]
 pub fn pow(base: f32, exponent: f32) -> f32 {
     let size = exp(f64::from(exponent) * log(base.abs().into())) as f32;

@@ -5,7 +5,8 @@
 //! which makes it a batch-reduce GEMM (Georganas et al., 2019), so that a convolution's taps are one call.
 //!
 //! A is read where it lies, one word at a time, so it may have any strides. Each result is one chain of multiply-adds in the
-//! order of K, so its bits depend neither on the blocking nor on how the panel is stored.
+//! order of K, so its bits depend neither on the blocking nor on how the panel is stored. AMX has an order of its own, which
+//! depends on K alone.
 
 #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
 mod amx;

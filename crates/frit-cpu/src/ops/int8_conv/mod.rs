@@ -89,14 +89,18 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
     {
         return Ok(Some(Box::new(Int8Conv { window, groups, filters })));
     }
-    let (zeros, middle) =
-        (zero_points(program, step, loader)?, if step.inputs[1].dtype == DType::I8 { 0 } else { 128 });
-    let is_symmetric = zeros.is_some_and(|zeros| zeros.iter().all(|&zero| zero == i32::from(middle)));
-    let count = numbers(&step.inputs[1].shape).filter(|_| is_symmetric).map_or(1, |shape| merged(groups, &shape));
+    let is_signed = step.inputs[1].dtype == DType::I8;
+    let code =
+        |&zero: &i32| if is_signed { i8::try_from(zero).ok().map(i8::cast_unsigned) } else { u8::try_from(zero).ok() };
+    let zeros: Option<Vec<u8>> = zero_points(program, step, loader)?.and_then(|zeros| zeros.iter().map(code).collect());
+    let is_symmetric =
+        zeros.as_ref().is_some_and(|zeros| zeros.iter().all(|&zero| zero == if is_signed { 0 } else { 128 }));
+    let count = numbers(&step.inputs[1].shape).filter(|_| zeros.is_some()).map_or(1, |shape| merged(groups, &shape));
+    let zeros = zeros.filter(|_| count > 1).unwrap_or_default();
     let pack = |Elements { dtype, mut bytes, mut offset, mut layout }: Elements<'_>| {
         let spread;
         if count > 1 {
-            (spread, layout) = block_diagonal(&bytes[offset..], &layout, [groups, count], middle);
+            (spread, layout) = block_diagonal(&bytes[offset..], &layout, [groups, count], &zeros);
             (bytes, offset) = (&spread, 0);
         }
         let layout = matrices(&layout, groups / count, 0);
@@ -104,17 +108,19 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         let size = packed.bytes();
         Ok((packed, size))
     };
-    let packed = loader.pack(program, &step.inputs[1], &format!("{groups} groups, {count} to a matrix"), pack)?;
+    let packed =
+        loader.pack(program, &step.inputs[1], &format!("{groups} groups, {count} to a matrix with {zeros:?}"), pack)?;
     let groups = if packed.is_some() { groups / count } else { groups };
     Ok(Some(Box::new(Int8Conv { window, groups, filters: Matrices { packed, is_symmetric } })))
 }
 
-/// Dense filters in `groups`, spread over the channels of `count` groups each. The new weights are `zero`.
-fn block_diagonal(bytes: &[u8], filters: &Layout, [groups, count]: [usize; 2], zero: u8) -> (Vec<u8>, Layout) {
+/// Dense filters in `groups`, spread over the channels of `count` groups each. The new weights are their zero points.
+fn block_diagonal(bytes: &[u8], filters: &Layout, [groups, count]: [usize; 2], zeros: &[u8]) -> (Vec<u8>, Layout) {
     let (mut shape, last) = (filters.shape.clone(), filters.rank() - 1);
     let (inputs, group_taps) = (shape[last], shape[..last].iter().product::<usize>() / groups);
     shape[last] *= count;
-    let mut spread = vec![zero; filters.count() * count];
+    let mut spread =
+        Vec::from_iter(zeros.iter().flat_map(|&zero| std::iter::repeat_n(zero, filters.count() * count / zeros.len())));
     for (tap, (wide, weights)) in spread.chunks_exact_mut(count * inputs).zip(bytes.chunks_exact(inputs)).enumerate() {
         wide[tap / group_taps % count * inputs..][..inputs].copy_from_slice(weights);
     }

@@ -171,3 +171,17 @@ fn overlapping_blocks_add_up_in_three_dimensions() {
     let text = "x:f32[1,2,3] -> y { y = Col2Im x [3,1,1] [2,1,1] pads=[1,0,0,0,0,0] ; }";
     assert_eq!(run_unpinned(text, &[ramp(&[1, 2, 3])]), "f32[1, 1, 3, 1, 1] {4.0, 6.0, 5.0}");
 }
+
+#[test]
+fn nothing_is_sampled_from_an_empty_axis() {
+    for node in [
+        "Resize x _ _ [1,1,2,3] mode=linear",
+        "Resize x _ _ [1,1,2,3] mode=nearest",
+        "GridSample x g padding_mode=border",
+    ] {
+        let text = format!("x:f32[1,1,h,3] g:f32[1,1,1,2] -> y {{ y = {node} ; }}");
+        let inputs = [Tensor::new::<f32>(&[1, 1, 0, 3], vec![]), Tensor::new(&[1, 1, 1, 2], vec![0f32; 2])];
+        let error = run_values(&model(&text), &inputs.map(|input| input.unwrap().into())).unwrap_err().to_string();
+        assert!(error.contains("out of range for an axis of length 0"), "{node}: {error}");
+    }
+}

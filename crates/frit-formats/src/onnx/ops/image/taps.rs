@@ -3,7 +3,7 @@
 use frit_ir::{Binary, DType, Dim, ExprBuilder, Graph, Op, Reg, Result, Scalar, Unary, Value};
 
 use super::window::flat_index;
-use frit_nn::compose::{Compose, clamp, within};
+use frit_nn::compose::{Compose, within};
 
 /// How a cell's weight falls with its distance.
 #[derive(Clone, Copy, PartialEq)]
@@ -82,7 +82,8 @@ pub(super) fn nearest_indices(graph: &mut Graph, cells: Value, length: &Dim) -> 
     let last = graph.size(&(length - 1))?;
     graph.map(&[cells, last], |e, args| {
         let index = e.cast(args[0], DType::I64);
-        clamp(e, index, 0.0, args[1])
+        // An empty axis gets -1, which fails, and not 0, which is the zero after its end.
+        e.max(index, 0.0).and_then(|index| e.min(index, args[1]))
     })
 }
 
