@@ -60,13 +60,14 @@ def embeddings(server: Server, peer: str, threads: int) -> None:
     session = onnxruntime.InferenceSession(hf_hub_download(peer, "onnx/model.onnx"), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(peer, "tokenizer.json"))
     tokenizer.enable_padding()
-    tokenizer.no_truncation()
+    tokenizer.enable_truncation(256)
     # The peer's time leaves out tokenizing and pooling.
     batches = [tokenizer.encode_batch(texts[start : start + 32]) for start in range(0, len(texts), 32)]
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     names = [port.name for port in session.get_inputs()]
     feeds = [{name: np.array([getattr(one, fields[name]) for one in batch]) for name in names} for batch in batches]
-    messages = [request("/v1/embeddings", {"input": text, "encoding_format": "base64"}) for text in texts]
+    bodies = [{"input": text, "encoding_format": "base64", "truncate": True} for text in texts]
+    messages = [request("/v1/embeddings", body) for body in bodies]
     for _ in range(ROUNDS):
         start = time.perf_counter()
         for feed in feeds:

@@ -22,8 +22,12 @@ use crate::ops::Bound;
 /// With fewer channels, or fewer pixels in a line, a line is too little work for a call of each kernel.
 const LEAST_CHANNELS: usize = 16;
 const LEAST_WIDTH: usize = 24;
-/// The lines of a task for each that it shares with the one before: the fewest that pay, and enough that sharing costs little.
-const LINES_PER_SHARED: [usize; 2] = [4, 16];
+/// Up to so many bytes for each thread, the tensors would stay in the last-level cache, and whole steps are as fast.
+const CACHED_BYTES: usize = 4 << 20;
+/// Spare tasks let the other threads help one that is late.
+const TASKS_PER_THREAD: usize = 4;
+/// The fewest lines of a task for each that it shares with the one before.
+const LINES_PER_SHARED: usize = 6;
 
 /// A depthwise step, with one neighbor or both.
 #[derive(Clone, Debug)]
@@ -149,6 +153,7 @@ impl Finder<'_> {
         ];
 
         let (threads, lines) = (self.loaded.machine.threads(), output.shape[0] * output.shape[1]);
+        let tasks = if threads > 1 { TASKS_PER_THREAD * threads } else { 1 };
         let saved = output.shape[0] * (line_bytes[0] * descent.heights[0] + line_bytes[1] * descent.heights[1]);
         let weights: usize = steps
             .iter()
@@ -156,11 +161,11 @@ impl Finder<'_> {
             .map(|(step, views)| views.layouts[1].count() * step.inputs[1].dtype.size())
             .sum();
         let shared = descent.span.saturating_sub(descent.stride).div_ceil(descent.stride).max(1);
-        let pays = saved / threads > l2_bytes() && weights <= l2_bytes() / 2 && output.shape[2] >= LEAST_WIDTH;
+        let pays = saved / threads > CACHED_BYTES && weights <= l2_bytes() / 2 && output.shape[2] >= LEAST_WIDTH;
         let is_plain = descent.span <= descent.heights[0]
             && descent.stride <= descent.span
             && descent.top.unsigned_abs() < descent.span;
-        if !pays || !is_plain || lines / threads / shared < LINES_PER_SHARED[0] || descent.shape(lines - 1).0 == 0 {
+        if !pays || !is_plain || lines / tasks / shared < LINES_PER_SHARED || descent.shape(lines - 1).0 == 0 {
             return Ok(None);
         }
 
@@ -179,7 +184,6 @@ impl Finder<'_> {
         }
         let members =
             Members::new(kernels, places.iter().map(Vec::len).max().unwrap_or(0), "lines of the image".into());
-        let tasks = (lines / threads / shared / LINES_PER_SHARED[1]).clamp(1, 4) * threads;
         let kept = (l2_bytes() / 2 / line_bytes[0].max(1)).min(descent.heights[0]).max(2 * descent.span);
         Ok(Some((LineTiling { members, places, window, shapes, descent, lines, tasks, line_bytes, kept }, operands)))
     }

@@ -105,10 +105,9 @@ fn bands_never_overwrite_what_another_still_reads() -> Result<()> {
 /// `[expansion,] depthwise[, projection]` on two images, with a residual where the shapes allow one. With `in_bytes`, each layer is
 /// quantized, with scales that are powers of two.
 fn inverted_residual(window: Window, taps: usize, [expands, projects]: [bool; 2], in_bytes: bool) -> Result<Model> {
-    // Lines are so wide that the images fill any second-level cache, for each of three threads.
+    // The wide tensor is beyond the last-level cache's share for each of three threads.
     let wide = if in_bytes { 256 } else { 64 };
-    let width = frit_simd::cache::l2_bytes() / 4096 * window.strides[1].pow(if expands { 0 } else { 2 });
-    let (mut model, x) = Model::new(4, &[2, 53, width, if expands { 4 } else { wide }]);
+    let (mut model, x) = Model::new(4, &[2, 149, 192, 4]);
     let Model { graph, rng, .. } = &mut model;
     let quantized = |graph: &mut Graph, x: Value, scale: f64| {
         let rounded = |e: &mut frit_ir::ExprBuilder, args: &[_]| {
@@ -127,7 +126,11 @@ fn inverted_residual(window: Window, taps: usize, [expands, projects]: [bool; 2]
         quantized(graph, sums, 1.0 / 32.0)
     };
     let x = quantized(graph, x, 1.0 / 64.0)?;
-    let mut y = if expands { layer(graph, x, &[wide, 1, 1, 4], Window::plain(2), 1)? } else { x };
+    let mut y = layer(graph, x, &[wide, 1, 1, 4], Window::plain(2), 1)?;
+    if !expands {
+        let normalized = graph.apply(Op::Normalize { axes: vec![3], epsilon: 0.1f32.into(), center: true }, &[y])?;
+        y = quantized(graph, normalized, 1.0 / 32.0)?;
+    }
     y = layer(graph, y, &[wide, taps, taps, 1], window, wide)?;
     if projects {
         y = layer(graph, y, &[4, 1, 1, wide], Window::plain(2), 1)?;

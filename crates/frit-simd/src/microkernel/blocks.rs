@@ -14,7 +14,7 @@ use super::int8::Sdot;
 use super::int8::Shifted;
 #[cfg(target_arch = "x86_64")]
 use super::int8::{MaddUbs, Vnni};
-#[cfg(any(test, target_arch = "x86_64"))]
+#[cfg(target_arch = "x86_64")]
 use super::step::Step;
 use super::step::Vector;
 use super::table::{Row, token};
