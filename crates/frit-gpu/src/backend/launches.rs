@@ -136,11 +136,9 @@ impl Runner {
             return Ok(None);
         }
         let record = || {
-            tracing::debug!("recording {} launches", commands.len());
-            driver
-                .record(commands)
-                .inspect_err(|error| tracing::warn!("{error}; kernels are launched one by one instead"))
-                .ok()
+            let recording =
+                driver.record(commands).inspect(|_| tracing::debug!("recorded {} launches", commands.len()));
+            recording.inspect_err(|error| tracing::warn!("{error}; kernels are launched one by one instead")).ok()
         };
         let recording =
             (skipped == 0 && bound.is_worth_recording()).then(|| bound.recordings[stage].get_or_init(record).as_ref());

@@ -5,7 +5,7 @@ use frit_ir::ensure;
 
 use super::*;
 
-/// A kernel whose binary is its source in capitals, and which only loads if that is so.
+/// A kernel whose binary is its source and a zero, and which only loads if that is so.
 struct Text(String);
 
 impl Recipe<String> for Text {
@@ -14,11 +14,11 @@ impl Recipe<String> for Text {
     }
 
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        Ok(source.to_uppercase().into())
+        Ok(format!("{source}\0").into())
     }
 
     fn load(&self, binary: &[u8]) -> Result<String> {
-        ensure!(binary == self.0.to_uppercase().as_bytes(), Device, "a binary is wrong");
+        ensure!(binary.strip_suffix(b"\0") == Some(self.0.as_bytes()), Device, "a binary is wrong");
         Ok(self.0.clone())
     }
 }
