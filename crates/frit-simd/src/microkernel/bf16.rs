@@ -126,21 +126,7 @@ impl super::step::Step for Avx512Bf16 {
     type Token = Avx512;
     const RESUMES: bool = true;
 
-    #[inline(always)]
-    fn token(self) -> Avx512 {
-        self.0
-    }
-
-    #[inline(always)]
-    fn enter(self, body: impl FnOnce()) {
-        #[inline(never)]
-        #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2")]
-        fn call(body: impl FnOnce()) {
-            body();
-        }
-        // SAFETY: the step is only made where the machine has these features.
-        unsafe { call(body) }
-    }
+    with_features!(Avx512, "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2");
 
     #[inline(always)]
     fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {

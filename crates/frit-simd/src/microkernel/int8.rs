@@ -88,21 +88,7 @@ macro_rules! x86_steps {
             type Token = $token;
             const INTEGER: bool = true;
 
-            #[inline(always)]
-            fn token(self) -> $token {
-                self.0
-            }
-
-            #[inline(always)]
-            fn enter(self, body: impl FnOnce()) {
-                #[inline(never)]
-                #[target_feature(enable = $features)]
-                fn call(body: impl FnOnce()) {
-                    body();
-                }
-                // SAFETY: the step is only made where the machine has these features.
-                unsafe { call(body) }
-            }
+            with_features!($token, $features);
 
             #[inline(always)]
             fn mul_add(self, a: $vector, b: $vector, sum: $vector) -> $vector {
@@ -321,21 +307,7 @@ impl Step for Sdot {
     type Token = Neon;
     const INTEGER: bool = true;
 
-    #[inline(always)]
-    fn token(self) -> Neon {
-        self.0
-    }
-
-    #[inline(always)]
-    fn enter(self, body: impl FnOnce()) {
-        #[inline(never)]
-        #[target_feature(enable = "dotprod")]
-        fn call(body: impl FnOnce()) {
-            body();
-        }
-        // SAFETY: the step is only made where the machine has this feature.
-        unsafe { call(body) }
-    }
+    with_features!(Neon, "dotprod");
 
     // An unsigned byte is its signed self, once the top bit is flipped, plus 128.
     #[inline(always)]

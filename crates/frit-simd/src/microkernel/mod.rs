@@ -8,6 +8,28 @@
 //! order of K, so its bits depend neither on the blocking nor on how the panel is stored. AMX has an order of its own, which
 //! depends on K alone.
 
+/// `Step::token` and `Step::enter` for a step that wraps its token, and needs further features of the processor.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! with_features {
+    ($token:ty, $features:literal) => {
+        #[inline(always)]
+        fn token(self) -> $token {
+            self.0
+        }
+
+        #[inline(always)]
+        fn enter(self, body: impl FnOnce()) {
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            fn call(body: impl FnOnce()) {
+                body();
+            }
+            // SAFETY: the step is only made where the machine has these features.
+            unsafe { call(body) }
+        }
+    };
+}
+
 #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
 mod amx;
 mod bf16;

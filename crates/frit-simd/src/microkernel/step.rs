@@ -170,21 +170,7 @@ macro_rules! neon_dot {
     ($feature:literal, $instruction:literal) => {
         type Token = Neon;
 
-        #[inline(always)]
-        fn token(self) -> Neon {
-            self.0
-        }
-
-        #[inline(always)]
-        fn enter(self, body: impl FnOnce()) {
-            #[inline(never)]
-            #[target_feature(enable = $feature)]
-            fn call(body: impl FnOnce()) {
-                body();
-            }
-            // SAFETY: the step is only made where the machine has this feature.
-            unsafe { call(body) }
-        }
+        with_features!(Neon, $feature);
 
         #[inline(always)]
         fn mul_add(self, a: float32x4_t, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
