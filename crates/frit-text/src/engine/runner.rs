@@ -123,6 +123,9 @@ impl Runner {
                 unfiltered += usize::from(request.need() == Need::All);
             }
         }
+        // Spare rows go first, since those that need more than their best token are counted from the end.
+        let spare = if wanted.is_empty() { 0 } else { self.padded(wanted.len()) - wanted.len() };
+        wanted.splice(..0, vec![0; spare]);
         let tokens = self.padded(inputs.by_token[0].len());
         (inputs.by_token[0].len()..tokens).for_each(|at| inputs.push([0, 0, 0, at % PAGE, 0, 0, 0]));
         inputs.history.resize(tokens * taps, 0);
@@ -146,7 +149,7 @@ impl Runner {
         let floats = |name| -> Result<Cow<'_, [f32]>> { self.outputs.get(name)?.values() };
         let (best, candidates, logits, count) =
             (floats("best")?, floats("candidates")?, floats("logits")?, layout.candidates);
-        let best = best.chunks_exact(2).map(|row| Row::Best((row[0] as u32, row[1])));
+        let best = best.chunks_exact(2).skip(spare).map(|row| Row::Best((row[0] as u32, row[1])));
         let candidates = candidates.chunks_exact(2 * count + 1).map(|row| {
             Row::Candidates((0..count).map(|at| (row[at] as u32, row[count + at])).collect(), row[2 * count].into())
         });
