@@ -12,6 +12,8 @@ import asyncio
 import json
 import os
 import random
+import re
+import socket
 import statistics
 import time
 from pathlib import Path
@@ -48,6 +50,20 @@ async def send_all(server: Server, messages: list[bytes], clients: int) -> tuple
     return time.perf_counter() - start, responses
 
 
+def send_in_turn(server: Server, messages: list[bytes]) -> float:
+    """The seconds that it takes. An event loop would add a time of its own that is like the server's."""
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        start = time.perf_counter()
+        for message in messages:
+            connection.sendall(message)
+            head, _, body = connection.recv(1 << 16).partition(b"\r\n\r\n")
+            length = re.search(rb"content-length: (\d+)", head)
+            assert head.startswith(b"HTTP/1.1 200") and length, head
+            if missing := int(length[1]) - len(body):
+                connection.recv(missing, socket.MSG_WAITALL)
+        return time.perf_counter() - start
+
+
 def embeddings(server: Server, peer: str, threads: int) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import numpy as np
@@ -78,7 +94,7 @@ def embeddings(server: Server, peer: str, threads: int) -> None:
         print(f"texts a second: Frit {own:.0f}, ONNX Runtime {theirs:.0f}, ratio {own / theirs:.2f}", flush=True)
 
     before = server.metric("frit_run_seconds_sum")
-    whole = asyncio.run(send_all(server, messages[:500], 1))[0] / 500 * 1e3
+    whole = send_in_turn(server, messages[:500]) / 500 * 1e3
     model = (server.metric("frit_run_seconds_sum") - before) / 500 * 1e3
     print(f"a lone request: {whole:.2f} ms at the client, of which {model:.2f} in the model; {whole - model:.2f} added")
 
