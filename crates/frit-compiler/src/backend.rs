@@ -44,6 +44,11 @@ pub trait Target {
         false
     }
 
+    /// Whether those kernels take zero points and scales. If not, they get constant weights alone, and maps do the rest.
+    fn applies_zero_points(&self) -> bool {
+        true
+    }
+
     /// Whether a convolution by constant filters of this shape, or a maximum pool of so many channels, is faster on bytes
     /// than in `f32`.
     fn slides_over_bytes(&self, _op: &Op, _shape: &[Dim]) -> bool {

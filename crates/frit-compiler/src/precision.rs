@@ -8,7 +8,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use frit_ir::{DType, Dim, Error, Expr, Graph, Instr, Layer, Op, Result, error};
+use frit_ir::{Binary, DType, Dim, Error, Expr, Graph, Instr, Layer, Op, Result, error};
 
 use crate::{Buffer, Compilation, Home, Program, Step, View};
 
@@ -72,6 +72,14 @@ fn factors(step: &Step) -> Vec<&View> {
     }
 }
 
+/// Whether a step's result is a product that may be down-cast. Sums of integers are too large for that until they are scaled.
+fn gives_product(step: &Step) -> bool {
+    let multiplies_bytes = matches!((&step.op, &step.inputs[..]), (Op::Int8MatMul | Op::Int8Conv { .. }, [_, _]));
+    let mut instrs = step.epilogue.iter().flat_map(|epilogue| epilogue.expr.instrs());
+    let is_scaled = instrs.any(|instr| matches!(instr, (Instr::Binary(Binary::Mul, ..), DType::F32)));
+    (multiplies_bytes || !factors(step).is_empty()) && (step.inputs[0].dtype.is_float() || is_scaled)
+}
+
 /// Whether a step's epilogue has a finite constant that is infinite in `dtype`, as a mask's -1e9 is in `f16`.
 fn exceeds_range(step: &Step, dtype: DType) -> bool {
     step.epilogue.iter().flat_map(|epilogue| epilogue.expr.instrs()).any(|&(instr, _)| match instr {
@@ -123,7 +131,7 @@ pub fn mix(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
             op => matches!(op, Op::Pool { .. } | Op::Pad { .. } | Op::Resample(_) | Op::Normalize { .. }),
         };
         let is_downcast = |buffer: usize| wanted[buffer] && allowed[buffer];
-        if !factors(step).is_empty() || carries && is_downcast(step.inputs[0].buffer.0) {
+        if gives_product(step) || carries && is_downcast(step.inputs[0].buffer.0) {
             let result = step.outputs[0].buffer.0;
             wanted[result] = true;
             allowed[result] &= is_only_normalized[result] || !exceeds_range(step, dtype);

@@ -12,9 +12,11 @@ pub const NARROW_GROUP: usize = 8;
 
 /// The order that a step wants the axes of its weights in, unless they have it.
 fn wanted_order(program: &Program, step: &Step, target: &dyn Target) -> Option<Vec<usize>> {
-    let weights = step.inputs.get(1).filter(|view| view.dtype == DType::F32 && view.is_dense() && view.rank() > 1)?;
+    let weights = step.inputs.get(1).filter(|view| view.rank() > 1)?;
     let (mut order, last) = (Vec::from_iter(0..weights.rank()), weights.rank() - 1);
     match step.op {
+        Op::Int8MatMul if !target.applies_zero_points() => order.swap(last - 1, last),
+        _ if weights.dtype != DType::F32 => return None,
         Op::MatMul if target.wants_contiguous_k(program.precision) => order.swap(last - 1, last),
         Op::Conv { groups: 2.., .. }
             if target.favors_channels_last() && weights.shape[last].is_at_most(&NARROW_GROUP.into()) =>
@@ -23,7 +25,20 @@ fn wanted_order(program: &Program, step: &Step, target: &dyn Target) -> Option<V
         }
         _ => return None,
     }
-    (!weights.is_dense_along(order[last]) && weights.ty().count() == program.buffer(weights).count).then_some(order)
+    (!weights.is_dense_along(order[last])).then_some(order)
+}
+
+/// What cuts `view` out of its buffer, if it is all of that, or some of its columns.
+fn cutting(view: &View, buffer: &Buffer) -> Option<Vec<Op>> {
+    // A weight is computed when the model is loaded, before any size is known.
+    view.shape.iter().chain([&view.offset]).all(|dim| dim.as_const().is_some()).then_some(())?;
+    if view.is_dense() && view.ty().count() == buffer.count {
+        return Some(vec![Op::Reshape(view.shape.clone())]);
+    }
+    let ([rows, columns], [pitch, _]) = (&view.shape[..], &view.strides[..]) else { return None };
+    let fits = view.has_dense_rows() && rows * pitch == buffer.count && (&view.offset + columns).is_at_most(pitch);
+    let slice = Op::Slice { axis: 1, start: view.offset.clone(), len: columns.clone(), step: 1 };
+    fits.then(|| vec![Op::Reshape(vec![rows.clone(), pitch.clone()]), slice])
 }
 
 pub fn transpose_weights(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
@@ -38,9 +53,10 @@ pub fn transpose_weights(program: &mut Program, c: &Compilation<'_>) -> Result<(
     let mut users: Vec<_> = users.into_iter().collect();
     users.sort_unstable_by_key(|(_, steps)| steps[0]);
     for ((view, axes), steps) in users {
-        let Some(weight) = program.weight(&view) else { continue };
-        let home = Home::Weight(weight.then([Op::Reshape(view.shape.clone()), Op::Transpose(axes.clone())])?);
-        let (transposed, mut buffer) = (Buffer { home, ..program.buffer(&view).clone() }, view.buffer);
+        let Some((weight, cut)) = program.weight(&view).zip(cutting(&view, program.buffer(&view))) else { continue };
+        let (home, count) =
+            (Home::Weight(weight.then(cut.into_iter().chain([Op::Transpose(axes.clone())]))?), view.ty().count());
+        let (transposed, mut buffer) = (Buffer { home, count, ..program.buffer(&view).clone() }, view.buffer);
         readers[buffer.0] -= steps.len();
         if readers[buffer.0] == 0 {
             program.buffers[buffer.0] = transposed;

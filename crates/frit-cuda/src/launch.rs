@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys;
 use frit_gpu::driver::{Command, downcast};
-use frit_gpu::lang::{BufferSlot, Interface};
+use frit_gpu::lang::{BufferSlot, Interface, TensorMap};
 use frit_gpu::print::ENTRY;
 use frit_ir::Result;
 
 use crate::blas::Gemm;
 use crate::context::{Context, check};
 use crate::memory::address;
-use crate::overlap::Multiprocessors;
+use crate::overlap::{Multiprocessors, STREAMING_PERCENT};
+use crate::tensor_map;
 
 /// What a command's function is.
 pub struct Function {
@@ -33,6 +34,8 @@ pub struct Module {
     function: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
+    streams: bool,
+    tensors: Vec<TensorMap>,
     /// Nothing unless it waits for earlier launches by itself, so that it may start before they end.
     overlap: Option<Multiprocessors>,
     /// What the driver was last told. It is a hint, so threads that disagree lose only time.
@@ -69,22 +72,31 @@ impl Module {
         unsafe {
             check(sys::cuModuleLoadData(&mut module, image.as_ptr().cast()), "load a kernel")?;
             let (function, gives_up_cache) = (ptr::null_mut(), AtomicBool::new(false));
-            let mut loaded = Self { context, module, function, threads, shared_bytes, overlap, gives_up_cache };
+            let (streams, tensors) = (interface.streams && overlap.is_some(), interface.tensors.clone());
+            let mut loaded =
+                Self { context, module, function, threads, shared_bytes, streams, tensors, overlap, gives_up_cache };
             check(sys::cuModuleGetFunction(&mut loaded.function, module, entry.as_ptr()), "load a kernel")?;
             check(sys::cuFuncSetAttribute(loaded.function, most_shared, most as i32), "reserve shared memory")?;
+            if streams {
+                loaded.prefer_shared(STREAMING_PERCENT)?;
+            }
             Ok(loaded)
         }
     }
 
+    /// Asks for this percentage of the most shared memory, or with -1 leaves that to the driver. The context must be current.
+    fn prefer_shared(&self, percent: i32) -> Result<()> {
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the function lives as long as `self`.
+        check(unsafe { sys::cuFuncSetAttribute(self.function, attribute, percent) }, "reserve shared memory")
+    }
+
     /// Readies it for a launch of this many workgroups, and gives the shared memory of each. The context must be current.
     fn prepare(&self, groups: u32) -> Result<u32> {
-        let Some(multiprocessors) = self.overlap else { return Ok(self.shared_bytes) };
+        let Some(multiprocessors) = self.overlap.filter(|_| !self.streams) else { return Ok(self.shared_bytes) };
         let gives_up_cache = multiprocessors.gives_up_cache(groups);
         if self.gives_up_cache.swap(gives_up_cache, Ordering::Relaxed) != gives_up_cache {
-            let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-            let percent = if gives_up_cache { 100 } else { -1 };
-            // SAFETY: the function lives as long as `self`.
-            check(unsafe { sys::cuFuncSetAttribute(self.function, attribute, percent) }, "reserve shared memory")?;
+            self.prefer_shared(if gives_up_cache { 100 } else { -1 })?;
         }
         Ok(multiprocessors.shared_bytes(groups, self.shared_bytes))
     }
@@ -122,8 +134,11 @@ impl Launcher {
             Some(range) => [address(range)?, u64::from(u32::try_from(range.bytes).unwrap_or(0))],
             None => [0, 0],
         });
+        let encode = |map: &TensorMap| tensor_map::encode(map, self.values[map.buffer], &command.parameters);
+        let mut descriptors = module.tensors.iter().map(encode).collect::<Result<Vec<_>>>()?;
         self.pointers.clear();
         self.pointers.extend(self.values.iter_mut().map(|value| ptr::from_mut(value).cast()));
+        self.pointers.extend(descriptors.iter_mut().map(|descriptor| ptr::from_mut(descriptor).cast()));
 
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

@@ -16,6 +16,7 @@ mod nvrtc;
 mod order;
 mod overlap;
 mod probe;
+mod tensor_map;
 
 pub use context::devices;
 pub use driver::Cuda;

@@ -14,6 +14,9 @@ const FEW_GROUPS: u32 = 6;
 /// A launch with no more workgroups than this for each SM is over too soon to miss the first-level cache.
 const BRIEF_GROUPS: u32 = 4;
 
+/// The share of the most shared memory that kernels which stream all ask for. The rest stays first-level cache.
+pub const STREAMING_PERCENT: i32 = 72;
+
 /// A GPU's SMs.
 #[derive(Clone, Copy)]
 pub struct Multiprocessors {

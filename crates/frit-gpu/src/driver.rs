@@ -163,6 +163,8 @@ pub struct Capabilities {
     pub int64: bool,
     /// Whether it has `f64`.
     pub float64: bool,
+    /// Whether its WGSL multiplies `f16` matrices of 16 by 16 into `f32` sums, in subgroups of exactly 32 threads.
+    pub cooperative_matrices: bool,
     /// If a vendor's library of matmuls is installed, the multiplications above which a matmul tries it.
     pub library_gemms: Option<usize>,
 }
@@ -183,6 +185,7 @@ impl Capabilities {
             allocation_bytes: usize::MAX,
             int64: true,
             float64: is_cuda,
+            cooperative_matrices: false,
             library_gemms: None,
         }
     }
@@ -206,12 +209,16 @@ impl Capabilities {
             (needs.shuffles && self.subgroup == 1, "subgroup shuffles"),
             (needs.matrix_units && !self.has_matrix_units(), "tensor cores"),
             (needs.warpgroups && !self.has_warpgroups(), "warpgroups"),
+            (needs.cooperative_matrices && !self.cooperative_matrices, "cooperative matrices"),
         ];
         if let Some((_, feature)) = lacks.iter().find(|(lacks, _)| *lacks) {
             return Err(error!(Unsupported, "the kernel uses {feature}, which the device does not have"));
         }
         let (threads, buffers) = (interface.threads, interface.buffers.len());
-        let (shared, most) = (Bytes(interface.shared_words.saturating_mul(4)), Bytes(self.shared_bytes));
+        let (shared, most) = (
+            Bytes(interface.shared_words.saturating_add(interface.board_floats).saturating_mul(4)),
+            Bytes(self.shared_bytes),
+        );
         ensure!(threads <= self.threads, Unsupported, "a group has {threads} threads, of {} at most", self.threads);
         ensure!(buffers <= self.buffers, Unsupported, "the kernel has {buffers} buffers, of {} at most", self.buffers);
         ensure!(shared.0 <= most.0, Unsupported, "a group shares {shared}, of {most} at most");

@@ -177,6 +177,10 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             shape.extend([a.shape[row].clone(), b.shape[row + 1].clone()]);
             a.with_shape(shape)
         }
+        (Op::Int8MatMul, [_, _]) => sums_of_bytes(&Op::MatMul, inputs, assume)?,
+        (Op::Int8Conv { window, groups }, [_, _]) => {
+            sums_of_bytes(&Op::Conv { window: window.clone(), groups: *groups }, inputs, assume)?
+        }
         (Op::Int8MatMul, [a, _, _, _, scale @ ..]) if scale.len() <= 1 => {
             let product = sums_of_bytes(&Op::MatMul, inputs, assume)?;
             for (parameter, even_axis) in inputs[2..].iter().zip([a.rank() - 1, a.rank() - 2, a.rank() - 2]) {

@@ -141,8 +141,8 @@ pub enum Op {
     /// `(a [.., m, k], b [.., k, n], a_zero [.., m, 1], b_zero [.., 1, n])`: `(a - a_zero) × (b - b_zero)` in `i32`.
     ///
     /// `a` and `b` are `u8` or `i8`, and the zero points `i32`. With a fifth input, an `f32` `scale [.., 1, n]`, it gives
-    /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. The
-    /// compiler makes it, for a device that asks.
+    /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. With
+    /// only `a` and `b`, the zero points are zero. The compiler makes it, for a device that asks.
     Int8MatMul,
     /// `(x [rows, k], weights...)` and the other [operands](crate::LinearOperands) that its settings announce: `x` times the
     /// transposes of constant matrices, which stay in the format that they are stored in.

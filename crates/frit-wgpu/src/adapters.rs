@@ -2,7 +2,7 @@
 
 use frit_gpu::{Capabilities, DeviceInfo, Language};
 use frit_ir::{Result, ensure};
-use wgpu::{Adapter, Backends, DeviceType, Features};
+use wgpu::{Adapter, Backend, Backends, CooperativeMatrixProperties, CooperativeScalarType, DeviceType, Features};
 
 use crate::memory::dedicated_bytes;
 
@@ -11,6 +11,22 @@ pub const FEATURES: Features = Features::SHADER_INT64
     .union(Features::SUBGROUP)
     .union(Features::PASSTHROUGH_SHADERS)
     .union(Features::TIMESTAMP_QUERY);
+
+/// What kernels on cooperative matrices use.
+pub const COOPERATIVE: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+/// wgpu calls the feature experimental, so it is used only with the vendor whose driver the kernels have run on.
+fn has_cooperative_matrices(adapter: &Adapter) -> bool {
+    const NVIDIA: u32 = 0x10de;
+    let (info, types) = (adapter.get_info(), (CooperativeScalarType::F16, CooperativeScalarType::F32));
+    let suits = |own: &CooperativeMatrixProperties| {
+        [own.m_size, own.n_size, own.k_size] == [16; 3] && (own.ab_type, own.cr_type) == types
+    };
+    (info.vendor, info.backend, info.subgroup_min_size, info.subgroup_max_size) == (NVIDIA, Backend::Vulkan, 32, 32)
+        && adapter.features().contains(COOPERATIVE)
+        && adapter.cooperative_matrix_properties().iter().any(suits)
+}
 
 /// The adapters that can run Frit's kernels: discrete GPUs first, and software last.
 pub fn adapters() -> Result<Vec<Adapter>> {
@@ -59,6 +75,7 @@ pub fn describe(adapter: &Adapter) -> DeviceInfo {
         range_bytes: size(limits.max_storage_buffer_binding_size),
         allocation_bytes: size(limits.max_buffer_size),
         int64: features.contains(Features::SHADER_INT64),
+        cooperative_matrices: has_cooperative_matrices(adapter),
         ..Capabilities::typical(Language::Wgsl)
     };
     let kind = if info.device_type == DeviceType::Cpu { ", in software on the CPU" } else { "" };

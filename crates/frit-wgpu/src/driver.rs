@@ -12,7 +12,7 @@ use frit_gpu::{DeviceInfo, Driver};
 use frit_ir::{Bytes, Error, Result, error};
 use wgpu::{BufferUsages, ComputePassTimestampWrites as Timestamps, ErrorFilter};
 
-use crate::adapters::{FEATURES, adapters, describe};
+use crate::adapters::{COOPERATIVE, FEATURES, adapters, describe};
 
 /// The most dispatches in one submission. The GPU runs one while the next is encoded.
 const BATCH: usize = 256;
@@ -72,7 +72,13 @@ impl Wgpu {
         }
         let grid_width = limits.max_compute_workgroups_per_dimension;
         let required_features = adapter.features() & FEATURES;
-        let descriptor = wgpu::DeviceDescriptor { required_features, required_limits: limits, ..Default::default() };
+        let mut descriptor =
+            wgpu::DeviceDescriptor { required_features, required_limits: limits, ..Default::default() };
+        if info.capabilities.cooperative_matrices {
+            descriptor.required_features |= COOPERATIVE;
+            // SAFETY: the only experimental feature is cooperative matrices, whose accesses stay inside a workgroup's arrays.
+            descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|error| error!(Device, "wgpu could not open {}: {error}", info.name))?;
 

@@ -149,7 +149,10 @@ fn sides<'a>(graph: &'a Graph, node: &Node, dtype: DType) -> Option<[Side<'a>; 2
 /// Whether `target` does better on bytes than in `f32`.
 fn suits(target: &dyn Target, graph: &Graph, node: &Node) -> bool {
     let weights = node.inputs[1];
-    node.op == Op::MatMul || graph.is_constant(weights) && target.slides_over_bytes(&node.op, graph.shape(weights))
+    match node.op {
+        Op::MatMul => target.applies_zero_points() || graph.is_constant(weights) && !graph.is_constant(node.inputs[0]),
+        _ => graph.is_constant(weights) && target.slides_over_bytes(&node.op, graph.shape(weights)),
+    }
 }
 
 /// Whether `node` is an `f32` matmul whose activations are quantized as well as its weights.
@@ -232,7 +235,9 @@ fn multiply_integers(pass: &mut Pass<'_>, product: &Node, sides: &[Side<'_>; 2])
 
 pub fn multiply_bytes(graph: &Graph, c: &Compilation<'_>) -> Result<Graph> {
     rebuild(graph, &[], c.options, |pass, node| {
-        if let Some(sides) = sides(graph, node, DType::I32) {
+        if let Some(sides) = sides(graph, node, DType::I32)
+            && (c.target.applies_zero_points() || suits(c.target, graph, node))
+        {
             return multiply_integers(pass, node, &sides).map(Some);
         }
         if let Some(sides) = sides(graph, node, DType::F32)

@@ -28,7 +28,9 @@ pub fn flatten_matmuls(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Resul
     let (shape, filters) = (r.shape(x), r.shape(w));
     let ones = |dims: &[Dim]| dims.iter().all(|dim| *dim == 1);
     let matrix = match op {
-        Op::MatMul if shape.len() > 2 && ones(&filters[..filters.len() - 2]) => {
+        Op::MatMul | Op::Int8MatMul
+            if parameters.is_empty() && shape.len() > 2 && ones(&filters[..filters.len() - 2]) =>
+        {
             r.reshape(w, &filters[filters.len() - 2..])?
         }
         Op::Conv { window, groups: 1 } | Op::Int8Conv { window, groups: 1 }
@@ -46,7 +48,8 @@ pub fn flatten_matmuls(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Resul
         let row = [Dim::ONE, r.graph.ty(parameter).count()];
         operands.push(r.reshape(parameter, &row)?);
     }
-    let product = r.emit(if parameters.is_empty() { Op::MatMul } else { Op::Int8MatMul }, &operands)?;
+    let product =
+        r.emit(if matches!(op, Op::MatMul | Op::Conv { .. }) { Op::MatMul } else { Op::Int8MatMul }, &operands)?;
     let columns = r.shape(matrix).split_off(1);
     r.reshape(product, &[leading, &columns].concat()).map(Some)
 }

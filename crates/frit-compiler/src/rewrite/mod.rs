@@ -10,6 +10,7 @@ mod chains;
 mod concat;
 mod elementwise;
 mod fuse;
+mod gates;
 mod idioms;
 mod int8_matmul;
 mod key_ranges;
@@ -24,6 +25,7 @@ mod qdq_weights;
 mod quantization;
 mod range;
 mod rewriter;
+mod rotary;
 mod sizes;
 mod slice_pushdown;
 mod sparse;
@@ -32,6 +34,7 @@ mod subpixel;
 mod tests;
 mod upcast;
 mod views;
+mod zero_points;
 
 use frit_ir::{Graph, Op, Result};
 
@@ -78,6 +81,14 @@ pub(crate) fn attention(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
     attention::fuse_attention(&graph, c.options, &c.planner)
 }
 
+pub(crate) fn rotary(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    rotary::fuse_rotations(graph, c.options)
+}
+
+pub(crate) fn gates(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    gates::split_gates(graph, c.options)
+}
+
 pub(crate) fn pool_first(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
     if pools::has_pooled_matmul(&graph) { pools::pool_first(&graph, c) } else { Ok(graph) }
 }
@@ -94,7 +105,8 @@ pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<
     }
     graph = quantization::move_codes(&graph, c)?;
     graph = int8_matmul::multiply_bytes(&graph, c)?;
-    quantization::fold_output_scales(&graph, c.options)
+    graph = quantization::fold_output_scales(&graph, c.options)?;
+    if c.target.applies_zero_points() { Ok(graph) } else { zero_points::expand(&graph, c.options) }
 }
 
 pub(crate) fn subpixel(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

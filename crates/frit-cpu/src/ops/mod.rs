@@ -101,6 +101,8 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         Op::Linear(settings) => linear::prepare(program, step, settings, loader)?,
         Op::WritePages(_) | Op::PagedAttention { .. } => Some(Box::new(paged::bind)),
         Op::Dequantize(_) => Some(Box::new(quantized::bind_dequantize)),
+        // Only a GPU's program leaves out the zero points.
+        Op::Int8MatMul | Op::Int8Conv { .. } if step.inputs.len() == 2 => None,
         Op::Int8MatMul => Some(matmul::prepare_bytes(program, step, loader)?),
         &Op::Attention(settings) => attention::prepare(step, settings),
 

@@ -1,7 +1,7 @@
 //! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
 
 use frit_compiler::{NARROW_GROUP, Precision, Step, Target, View};
-use frit_ir::{DType, Encoding, Expr, Linear, Op, TensorType};
+use frit_ir::{DType, Dim, Encoding, Expr, Linear, Op, TensorType};
 
 use super::{GpuBackend, Listing};
 use crate::kernels::suits_layers;
@@ -33,10 +33,25 @@ macro_rules! target {
             // That is how tensor cores are fed fastest.
             fn wants_contiguous_k(&self, precision: Precision) -> bool {
                 precision != Precision::F32 && self.capabilities.has_matrix_units()
+ || precision == Precision::F16 && self.capabilities.cooperative_matrices
             }
 
             fn favors_channels_last(&self) -> bool {
                 true
+            }
+
+            fn multiplies_bytes(&self) -> bool {
+                self.capabilities.has_matrix_units()
+            }
+
+            fn applies_zero_points(&self) -> bool {
+                false
+            }
+
+            // Copies to shared memory take 16 bytes of a pixel at a time.
+            fn slides_over_bytes(&self, op: &Op, shape: &[Dim]) -> bool {
+                let has_whole_runs = shape.last().and_then(Dim::as_usize).is_some_and(|channels| channels % 16 == 0);
+                has_whole_runs && matches!(op, Op::Conv { groups: 1, .. } | Op::Pool { .. })
             }
 
             fn has_kernel(&self, op: &Op, dtype: DType) -> bool {
@@ -55,7 +70,7 @@ macro_rules! target {
 
             fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
                 let is_gemm = matches!(op, Op::MatMul | Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
-                is_gemm || dtype == DType::F32 && takes_epilogue(op)
+                is_gemm || matches!(op, Op::Int8MatMul | Op::Int8Conv { .. }) || dtype == DType::F32 && takes_epilogue(op)
             }
 
             fn runs_as_epilogue(&self, expr: &Expr) -> bool {
@@ -103,7 +118,7 @@ fn takes_epilogue(op: &Op) -> bool {
 /// Every kernel takes any strides. A copy pays where the same elements would be read many times, far apart.
 fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
     match op {
-        Op::MatMul | Op::Attention { .. } => {
+        Op::MatMul | Op::Int8MatMul | Op::Attention { .. } => {
             position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
         }
         Op::Linear(_) if position == 0 => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),
@@ -113,14 +128,14 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
             view.is_dense() && view.offset == 0
         }
         Op::Layers(_) => !is_weight || view.is_dense() && view.offset == 0,
-        Op::Conv { .. } | Op::ConvTranspose { .. } if position == 1 => {
+        Op::Conv { .. } | Op::Int8Conv { .. } | Op::ConvTranspose { .. } if position == 1 => {
             // The weight layout pass makes the outputs of narrow groups contiguous.
             !is_weight
                 || view.is_dense()
                 || view.strides[0] == 1 && view.shape[view.rank() - 1].is_at_most(&NARROW_GROUP.into())
         }
         // An image of a few planes, as a network's first layer gets it, has no runs of channels to gain.
-        Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => {
+        Op::Conv { .. } | Op::Int8Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => {
             view.has_dense_rows() || view.shape[view.rank() - 1].is_at_most(&3.into())
         }
         // A subprogram reads its inputs where they are.

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::operand::{Operand, Output};
 use super::team::Teams;
 use super::tile::{Factor, Share, Stage, multiply, pitch};
-use super::{Lowering, THREADS, dividing, pipeline, stretched, wide};
+use super::{Lowering, THREADS, dividing, fragments, pipeline, stretched, wide};
 use crate::lang::Value;
 
 /// With this many rows or fewer, reading the right side is all the work, and tiles would only add to it.
@@ -68,19 +68,25 @@ pub fn matmul(l: &mut Lowering<'_>) -> Result<()> {
 impl Gemm {
     pub fn lower(&self, l: &mut Lowering<'_>) -> Result<()> {
         let (rows, columns) = (self.left.lines(), self.right.lines());
-        if self.dtype().size() != 4 || columns.is_at_most(&FEW_ROWS.into()) {
+        let has_tensor_cores = self.matrix_types(l).is_some();
+        // A convolution reads each pixel many times, which tensor cores do faster even if most of their columns are idle.
+        let is_narrow = columns.is_at_most(&FEW_ROWS.into()) && !(has_tensor_cores && self.left.window.is_some());
+        if self.dtype().size() != 4 || is_narrow {
             return self.direct(l);
         }
-        let has_pipeline = self.dtype() == DType::F32 && l.capabilities.has_matrix_units();
         // In full f32, the pipeline only gains where it copies both sides as they are.
-        let suits_pipeline = l.matrix_type().is_some() || self.left.runs_along_depth() && self.right.runs_along_depth();
-        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, has_pipeline && suits_pipeline) {
+        let is_single = self.dtype() == DType::F32 && l.capabilities.has_matrix_units();
+        let suits_pipeline = is_single && self.left.runs_along_depth() && self.right.runs_along_depth();
+        l.choose(&rows, FEW_ROWS, |l, are_few| match (are_few, has_tensor_cores) {
             (true, _) => self.direct(l),
-            (false, true) if l.matrix_type().is_some() => pipeline::lower(l, self),
-            (false, true) => {
-                l.candidates(2, |l, index| if index == 0 { pipeline::lower(l, self) } else { self.choose_tiles(l) })
-            }
-            (false, false) => self.choose_tiles(l),
+            (false, true) => pipeline::lower(l, self),
+            (false, false) => l.candidates(3, |l, index| match index {
+                0 if suits_pipeline => pipeline::lower(l, self),
+                0 if l.uses_fragments() && self.dtype() == DType::F32 => fragments::lower(l, self),
+                1 => self.choose_tiles(l),
+                2 if is_single => pipeline::lower_in_terms(l, self),
+                _ => Ok(()),
+            }),
         })
     }
 
@@ -111,8 +117,18 @@ impl Gemm {
     }
 
     /// The type of the sums.
-    fn dtype(&self) -> DType {
-        wide(self.left.view.dtype)
+    pub fn dtype(&self) -> DType {
+        if self.left.view.dtype.size() == 1 { DType::I32 } else { wide(self.left.view.dtype) }
+    }
+
+    /// The types that tensor cores multiply its factors in, if they can.
+    pub fn matrix_types(&self, l: &Lowering<'_>) -> Option<[DType; 2]> {
+        match [self.left.view.dtype, self.right.view.dtype] {
+            bytes @ [DType::U8 | DType::I8, DType::U8 | DType::I8] => {
+                l.capabilities.has_matrix_units().then_some(bytes)
+            }
+            _ => l.matrix_type().filter(|_| self.dtype() == DType::F32).map(|dtype| [dtype; 2]),
+        }
     }
 
     fn tiles(&self, tile: Tile) -> Dim {
@@ -248,7 +264,7 @@ impl Gemm {
     }
 }
 
-/// Sums, in the type of the step's factors.
-fn narrowed<'k>(cx: &Context<'k>, sums: &[Value<'k>]) -> Vec<Value<'k>> {
-    sums.iter().map(|sum| sum.cast(cx.lowering.step.inputs[0].dtype)).collect()
+/// Sums, in the type that the step gives them.
+pub fn narrowed<'k>(cx: &Context<'k>, sums: &[Value<'k>]) -> Vec<Value<'k>> {
+    sums.iter().map(|sum| sum.cast(cx.lowering.product_type())).collect()
 }

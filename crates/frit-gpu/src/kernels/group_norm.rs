@@ -7,7 +7,7 @@ use frit_compiler::View;
 use frit_ir::{DType, Dim, Result, Scalar, Unary};
 
 use super::team::Teams;
-use super::{Lowering, THREADS};
+use super::{Lowering, THREADS, dividing};
 
 /// The pixels that are loaded at once.
 const BURST: usize = 8;
@@ -78,13 +78,16 @@ pub fn lower(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar) -> Result<()
         // The first pass finds the mean, and the second the deviations from it.
         let [_, variance] = [false, true].map(|is_squared| {
             let sum = k.variable(k.constant(0f32));
-            k.repeat(team.member, cx.size(&entries), teams.size, |entry| {
-                let [run, member] = cx.split(entry, [runs, members]);
-                let weight = (cx.size(pixels) - run * cx.size(length)).min(cx.size(length)).cast(DType::F32);
-                let gap = read(run, member, 0) - center;
-                sum.set(
-                    sum.get() + if is_squared { (gap * gap).fma(weight, read(run, member, 1)) } else { gap * weight },
-                );
+            let burst = entries.div_ceil(teams.size).as_usize().map_or(BURST, |count| count.clamp(1, BURST));
+            k.repeat(team.member, cx.size(&entries), teams.size * burst, |first| {
+                for entry in (0..burst).map(|at| first + at * teams.size) {
+                    let is_inside = entry.lt(cx.size(&entries));
+                    let [run, member] = cx.split(is_inside.select(entry, first), [runs, members]);
+                    let weight = (cx.size(pixels) - run * cx.size(length)).min(cx.size(length)).cast(DType::F32);
+                    let gap = read(run, member, 0) - center;
+                    let term = if is_squared { (gap * gap).fma(weight, read(run, member, 1)) } else { gap * weight };
+                    sum.set(sum.get() + is_inside.select(term, 0.0));
+                }
             });
             let mean = team.exchange.reduce(vec![sum.get()], |a, b| a + b)[0] / count;
             center = if is_squared { center } else { center + mean };
@@ -104,15 +107,31 @@ pub fn lower(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar) -> Result<()
     })?;
 
     // An operand with a number for each group can't be read across groups.
-    let merges = l.step.views().all(|view| with_channels(view, axes).is_some());
+    let (merges, rank) = (l.step.views().all(|view| with_channels(view, axes).is_some()), l.step.outputs[0].rank());
     let lanes = if merges { lanes } else { l.row_lanes(&l.step.inputs[0]).min(lanes) };
-    l.for_each("normalization of pixels", (&Dim::product(&x.shape), lanes), |cx, at| {
-        let [image, _, channel] = cx.split(at, [batch, pixels, channels]);
+    // A thread with several pixels reads its channels' statistics and the epilogue's constants once for them all.
+    let is_large = Dim::from(to_fill / 4).is_at_most(&Dim::product(&x.shape));
+    let burst = if is_large { dividing(pixels, BURST / 2) } else { 1 };
+    let spacing = &pixels.div_floor(burst);
+    l.for_each("normalization of pixels", (&(batch * spacing * channels), lanes), |cx, at| {
+        let [image, first, channel] = cx.split(at, [batch, spacing, channels]);
         let [means, scales] =
             totals.each_ref().map(|view| cx.operand(view, lanes).read(&[(0..1, image), (1..2, channel)]));
-        let values = cx.operand(x, lanes).read_flat(at);
-        let results = Vec::from_iter((0..lanes).map(|lane| (values[lane] - means[lane]) * scales[lane]));
+        let source = cx.operand(x, lanes);
         let output = if merges { cx.rearranged_output(lanes, merged) } else { cx.output(lanes) };
-        output.write_flat(at, &results);
+        let position = |at: usize| {
+            [
+                (0..1, image),
+                (1..last, cx.size(spacing) * at + first),
+                (last..if merges { last + 1 } else { rank }, channel),
+            ]
+        };
+        let read = |at| source.read(&[(0..1, image), (1..last, position(at)[1].1), (last..last + 1, channel)]);
+        for (at, values) in Vec::from_iter((0..burst).map(read)).into_iter().enumerate() {
+            output.write(
+                &position(at),
+                &Vec::from_iter((0..lanes).map(|lane| (values[lane] - means[lane]) * scales[lane])),
+            );
+        }
     })
 }

@@ -21,17 +21,13 @@ pub struct Im2col<'a> {
 impl<'a> Im2col<'a> {
     /// That of the step's convolution, if it could gain by one.
     pub fn of(l: &Lowering<'_>, window: &'a Window) -> Option<Self> {
-        let (filters, dtype) = (&l.step.inputs[1], l.matrix_type().unwrap_or(DType::F32));
+        let dtype = l.matrix_type().unwrap_or(if l.uses_fragments() { DType::F16 } else { DType::F32 });
+        let (filters, copies_chunks) = (&l.step.inputs[1], l.capabilities.has_matrix_units() || l.uses_fragments());
         let [.., taps, channels] = &filters.shape[1..] else { return None };
         let (taps, channels) = (taps.as_usize()?, channels.as_usize()?);
         let gains =
             (1..=MOST_CHANNELS).contains(&taps.saturating_mul(channels)) && !channels.is_multiple_of(16 / dtype.size());
-        (gains && filters.dtype == DType::F32 && l.capabilities.has_matrix_units()).then_some(Self {
-            window,
-            dtype,
-            taps,
-            channels,
-        })
+        (gains && filters.dtype == DType::F32 && copies_chunks).then_some(Self { window, dtype, taps, channels })
     }
 
     /// The new image and filters, and the window to convolve them with.

@@ -12,6 +12,7 @@ mod cache_update;
 mod columns;
 mod context;
 mod depthwise;
+mod fragments;
 mod gemm;
 mod group_norm;
 mod im2col;
@@ -24,6 +25,7 @@ mod operand;
 mod packed;
 mod paged;
 mod pipeline;
+mod producer;
 mod quantized;
 mod ranking;
 mod reducer;
@@ -48,6 +50,9 @@ pub use linear::{COLUMNS, Source};
 
 /// The threads in a workgroup, unless a template has its reasons.
 const THREADS: usize = 256;
+
+/// A kernel that shares more than this works from its shared memory.
+const STREAMING_SHARED_BYTES: usize = 40 << 10;
 
 /// What a launch runs.
 #[derive(Hash)]
@@ -144,6 +149,8 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
         Op::MatMul => library::or_generated(l, gemm::matmul),
+        Op::Int8MatMul if step.inputs.len() == 2 => gemm::matmul(l),
+        Op::Int8Conv { window, groups: 1 } if step.inputs.len() == 2 => windows::convolution(l, window, 1, false),
         Op::Linear(settings) => linear::linear(l, settings),
         Op::WritePages(transform) => paged::write_pages(l, *transform),
         Op::PagedAttention { scale, transform } => paged::attention(l, scale.to_f64() as f32, *transform),
@@ -167,7 +174,13 @@ impl Lowering<'_> {
         let builder = Builder::unchecked(threads);
         let context = Context::new(&builder, self);
         let groups = write(&context);
-        let (kernel, arguments) = (builder.finish()?, context.arguments());
+        let (mut kernel, arguments) = (builder.finish()?, context.arguments());
+        // The steps of decoding must all agree, or they could not overlap.
+        kernel.interface.streams |=
+            matches!(self.step.op, Op::Linear(_) | Op::WritePages(_) | Op::PagedAttention { .. })
+                && 4 * kernel.interface.shared_words <= STREAMING_SHARED_BYTES;
+        // The devices that have cooperative matrices are known to round so.
+        kernel.needs.nearest_packing = self.capabilities.cooperative_matrices;
         self.capabilities.check(&kernel)?;
         self.add_launch(Code::Kernel(kernel), description, groups, arguments);
         Ok(())
@@ -291,6 +304,26 @@ impl Lowering<'_> {
             _ => return None,
         };
         self.capabilities.has_matrix_units().then_some(dtype)
+    }
+
+    /// Whether cooperative matrices may multiply `f32`s.
+    fn uses_fragments(&self) -> bool {
+        self.capabilities.cooperative_matrices && self.precision == Precision::F16
+    }
+
+    /// Whether the step's filters are known to hold no infinity and no NaN.
+    fn has_finite_filters(&self) -> bool {
+        let filters = &self.step.inputs[1];
+        !filters.dtype.is_float() || self.options.has_finite_filters && self.program.weight(filters).is_some()
+    }
+
+    /// The type of a matmul's or a convolution's sums, as its epilogue gets them.
+    fn product_type(&self) -> DType {
+        if matches!(self.step.op, Op::Int8MatMul | Op::Int8Conv { .. }) {
+            DType::I32
+        } else {
+            self.step.inputs[0].dtype
+        }
     }
 
     /// How many elements of `view` a thread should take at once, out of runs of `length`.

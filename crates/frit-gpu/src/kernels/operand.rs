@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use frit_compiler::View;
-use frit_ir::{DType, Dim, Expr, error};
+use frit_ir::{DType, Dim, Expr, Scalar, error};
 
 use super::context::Context;
 use super::dividing;
@@ -70,7 +70,13 @@ impl<'k> Context<'k> {
         if let Some((_, dtype)) = expr.instrs().iter().find(|(_, dtype)| is_opaque(*dtype)) {
             self.k.fail(error!(Unsupported, "kernels do not compute with {dtype}"));
         }
-        (0..lanes).map(|lane| self.k.expression(expr, |position| args[position][lane])).collect()
+        // Each layer of a quantized model has its own scales. As parameters, they let the layers share their kernels.
+        let is_quantized = expr.instrs().iter().any(|(_, dtype)| matches!(dtype, DType::U8 | DType::I8));
+        let number = |number: Scalar| match is_quantized && number.dtype() == DType::F32 && number.to_f64() != 0.0 {
+            true => self.parameter(&(number.bits() as i64).into()).bitcast(DType::F32),
+            false => self.k.constant(number),
+        };
+        (0..lanes).map(|lane| self.k.expression_with(expr, |position| args[position][lane], number)).collect()
     }
 }
 
@@ -117,6 +123,17 @@ impl<'k> Operand<'_, 'k> {
         let accesses = if self.step == 0 { 1 } else { self.lanes / width };
         let values = (0..accesses).flat_map(|at| self.memory.load(is_inside.select(offset / width + step * at, 0)));
         values.map(|value| value.cast(self.dtype)).collect::<Vec<_>>().repeat(self.lanes / (accesses * width))
+    }
+
+    /// The registers that [`Operand::fetch`] fills, if one access holds all lanes.
+    fn words(&self) -> Option<usize> {
+        (self.step == 1 && self.memory.lanes() == self.lanes)
+            .then(|| (self.lanes * self.memory.dtype().size()).div_ceil(4))
+    }
+
+    /// The lanes that start at `position`, as they are stored.
+    fn fetch(&self, position: Position<'_, 'k>) -> Vec<Value<'k>> {
+        self.memory.load_words(self.locate(position) / self.lanes)
     }
 
     /// Writes the lanes that start at this place in the buffer, cast to the view's type.
@@ -171,6 +188,27 @@ impl<'k> Output<'_, 'k> {
     /// For each of the epilogue's operands that `is_wanted`, the lanes that start at `position`.
     pub fn read_ahead(&self, position: Position<'_, 'k>, is_wanted: impl Fn(&View) -> bool) -> Ahead<'k> {
         self.operands.iter().map(|operand| is_wanted(&operand.view).then(|| operand.read(position))).collect()
+    }
+
+    /// The position of an operand that is no smaller than the result, and the registers that its lanes take as they are stored.
+    pub fn residual(&self) -> Option<(usize, usize)> {
+        let is_whole =
+            |view: &View| view.shape.iter().zip(&view.strides).all(|(length, stride)| *length == 1 || *stride != 0);
+        self.operands
+            .iter()
+            .enumerate()
+            .find_map(|(at, operand)| Some((at, operand.words().filter(|_| is_whole(&operand.view))?)))
+    }
+
+    /// Starts reading the lanes of a [`Output::residual`]. They are only widened by the function that this gives.
+    pub fn fetch(&self, residual: usize, position: Position<'_, 'k>) -> impl FnOnce() -> Ahead<'k> + use<'k> {
+        let (memory, dtype, words) =
+            (self.operands[residual].memory, self.operands[residual].dtype, self.operands[residual].fetch(position));
+        move || {
+            let mut ahead = vec![None; residual];
+            ahead.push(Some(memory.unpack(&words).into_iter().map(|value| value.cast(dtype)).collect()));
+            ahead
+        }
     }
 
     /// [`Output::write`], where some operands have been read already.

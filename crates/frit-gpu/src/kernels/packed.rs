@@ -27,6 +27,18 @@ pub fn pairs<'k>(values: &[Value<'k>], dtype: DType) -> Vec<Value<'k>> {
     values.chunks(2).map(|two| two[0].pack(two[1], dtype)).collect()
 }
 
+/// Numbers whose sum is `x`. All but the last are exactly `bf16`.
+pub fn bf16_terms(x: Value<'_>, terms: usize) -> Vec<Value<'_>> {
+    let mut parts = vec![x];
+    for at in 0..terms - 1 {
+        let (whole, leading) = (parts[at], (parts[at].bitcast(DType::U32) & 0xffff_0000u32).bitcast(DType::F32));
+        parts[at] = leading;
+        // An infinity less itself would be NaN.
+        parts.push(whole.eq(leading).select(whole.like(0.0), whole - leading));
+    }
+    parts
+}
+
 impl<'a, 'k> Packed<'a, 'k> {
     /// For runs of up to eight, which start at multiples of their length.
     pub fn new(cx: &'a Context<'k>, view: &View, lanes: usize) -> Self {

@@ -12,7 +12,7 @@ use super::reducer::Reducer;
 use super::team::Exchange;
 use super::tile::Factor;
 use super::{Lowering, THREADS, depthwise, wide};
-use crate::lang::Value;
+use crate::lang::{Sweep, Value};
 
 /// A window of up to this many taps is unrolled.
 const UNROLLED_TAPS: usize = 9;
@@ -83,6 +83,30 @@ impl Sliding {
             position.push((axis + 1..axis + 2, place));
         }
         (position, is_inside)
+    }
+
+    /// The window's way over each spatial axis from the last to the first, if bulk copies can follow it.
+    pub fn sweeps(&self) -> Option<Vec<Sweep>> {
+        // The corners and the taps' distances each share 16 bits among the axes.
+        let bits = 16 / Some(self.taps.len()).filter(|axes| (1..=3).contains(axes) && !self.is_transposed)?;
+        let corner = |place: i64| (-(1 << (bits - 1))..1 << (bits - 1)).contains(&place).then_some(place as i32);
+        let sweep = |axis: usize| {
+            let ((before, after), stride) = (&self.window.pads[axis], self.window.strides[axis]);
+            let reach = ((&self.taps[axis] - 1) * self.window.dilations[axis]).as_const()?;
+            let (lower, upper) = (corner(-before.as_const()?)?, corner(after.as_const()? - reach)?);
+            (reach < 1 << bits && stride <= 8).then_some(Sweep { lower, upper, stride: stride as u32 })
+        };
+        (0..self.taps.len()).rev().map(sweep).collect()
+    }
+
+    /// The coordinates of what a pixel's first tap meets, from the last spatial axis to the image.
+    pub fn first_tap<'k>(&self, cx: &Context<'k>, pixel: Value<'k>) -> Vec<Value<'k>> {
+        self.source(cx, pixel, cx.k.index(0)).0.into_iter().rev().map(|(_, place)| place).collect()
+    }
+
+    /// How far a tap is from the first, from the last spatial axis to the first.
+    pub fn reach<'k>(&self, cx: &Context<'k>, tap: Value<'k>) -> Vec<Value<'k>> {
+        cx.unravel(tap, &self.taps).into_iter().zip(&self.window.dilations).rev().map(|(at, &step)| at * step).collect()
     }
 
     /// Whether some taps may miss the input.
@@ -180,7 +204,8 @@ impl Sliding {
                 sum.set(value.cast(dtype).fma(weight.cast(dtype), sum.get()));
             });
         });
-        cx.output(1).write(&[(0..last, pixel), (last..last + 1, channel)], &[sum.get().cast(x.dtype)]);
+        cx.output(1)
+            .write(&[(0..last, pixel), (last..last + 1, channel)], &[sum.get().cast(cx.lowering.product_type())]);
     }
 
     /// A GEMM reads zeros for the taps that miss the input, which gives NaN with a weight that is not finite. Each group
@@ -208,7 +233,7 @@ pub fn pool(l: &mut Lowering<'_>, kind: Reduction, taps: &[usize], window: &Wind
 pub fn convolution(l: &mut Lowering<'_>, window: &Window, groups: usize, is_transposed: bool) -> Result<()> {
     let (w, output, last) = (&l.step.inputs[1], &l.step.outputs[0], l.step.inputs[0].rank() - 1);
     let sliding = Sliding::new(l, window, w.shape[1..last].to_vec(), is_transposed)?;
-    let is_known_finite = !w.dtype.is_float() || l.options.has_finite_filters && l.program.weight(w).is_some();
+    let is_known_finite = l.has_finite_filters();
     let is_narrow = groups > 1 && w.shape[last].is_at_most(&NARROW_GROUP.into()) && !is_transposed;
     let spans = if is_known_finite && is_narrow { depthwise::spans(l, window) } else { Vec::new() };
     let is_depthwise = w.shape[last] == 1 && w.shape[0] == groups as i64 && groups > 1;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::numbers::register_type;
 use super::uniform::check_barriers;
-use super::{Function, Interface, Kernel, Number, Parameter, Statement, Term, Value};
+use super::{Cooperation, Function, Interface, Kernel, Number, Parameter, Statement, Term, Value};
 
 /// Writes a [`Kernel`]. A mistake does not stop it: the first one is kept, and [`Builder::finish`] gives it.
 pub struct Builder(RefCell<State>);
@@ -351,7 +351,9 @@ fn prune(statements: &mut Vec<Statement>, read: &mut [bool]) {
                 prune(body, read);
                 vec![*start, *end, *step]
             }
-            Statement::Barrier | Statement::Break | Statement::Return => Vec::new(),
+            Statement::Cooperate(_, Cooperation::Load { start, .. } | Cooperation::Post { start, .. })
+            | Statement::ReadBoard { index: start, .. } => vec![*start],
+            Statement::Cooperate(..) | Statement::Barrier | Statement::Break | Statement::Return => Vec::new(),
         };
         for term in terms {
             if let Term::Local(local) = term {

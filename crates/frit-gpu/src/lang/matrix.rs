@@ -9,7 +9,8 @@
 //! | Right, 8 columns by 32 bytes of depth | Column `g` of the first 16 bytes, then of the second |
 //! | Sums, 16 by 8 | Columns `2 * q` and `2 * q + 1` of row `g`, then of row `g + 8` |
 //!
-//! The factors are `f16`, `bf16` or `f32`, which stands for TF32. The sums are `f32`.
+//! The factors are `f16`, `bf16` or `f32`, which stands for TF32, and the sums are `f32`. Or else each factor is `u8` or
+//! `i8`, and the sums are `i32`s that wrap.
 //!
 //! [`Capabilities::has_matrix_units`]: crate::Capabilities::has_matrix_units
 
@@ -29,27 +30,46 @@ pub const STEP_BYTES: usize = 32;
 /// An operation of NVIDIA's GPUs. The [`Builder`] method that adds it says what it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Instruction {
-    Multiply(DType),
+    Multiply([DType; 2]),
     LoadBlocks { is_transposed: bool },
     RoundToTf32,
     Any,
     Copy,
     CommitCopies,
     AwaitCopies(usize),
-    Prefetch,
     PublishShared,
     BeginMma,
-    WideMultiply { dtype: DType, is_transposed: bool },
+    WideMultiply(WideProduct),
     CommitMma,
     AwaitMma(usize),
     AwaitLaunches,
+    Broadcast,
+    SyncWarp,
+    SetRegisters { count: usize, is_more: bool },
+    InitBarrier,
+    Arrive,
+    ExpectBytes,
+    AwaitPhase,
+    CopyTensor { axes: usize },
+}
+
+/// What [`Builder::wide_multiply`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WideProduct {
+    /// The types of the left and the right side.
+    pub factors: [DType; 2],
+    /// Whether the right side has a line for each depth, and not for each column. That needs 16-bit elements.
+    pub is_transposed: bool,
+    /// Whether it adds to the sums, and does not replace them.
+    pub adds: bool,
 }
 
 impl Instruction {
     /// Whether only a device with warpgroups has it.
     pub fn needs_warpgroups(self) -> bool {
-        use Instruction::{AwaitMma, BeginMma, CommitMma, PublishShared, WideMultiply};
-        matches!(self, PublishShared | BeginMma | WideMultiply { .. } | CommitMma | AwaitMma(_))
+        use Instruction::{AwaitMma, BeginMma, CommitMma, InitBarrier, PublishShared, SetRegisters, WideMultiply};
+        matches!(self, PublishShared | InitBarrier | SetRegisters { .. })
+            || matches!(self, BeginMma | WideMultiply(_) | CommitMma | AwaitMma(_))
     }
 }
 
@@ -61,6 +81,8 @@ pub struct Swizzled<'k> {
     pub memory: Memory<'k>,
     /// The chunks of a line.
     pub width: usize,
+    /// The lines.
+    pub count: usize,
 }
 
 /// The left side of [`Builder::wide_multiply`].
@@ -98,7 +120,7 @@ impl Builder {
         let start = self.state().kernel.interface.shared_words.next_multiple_of(256);
         self.state().kernel.interface.shared_words = start;
         let memory = self.shared(dtype, lines * bytes / dtype.size()).with_lanes(16 / dtype.size());
-        Swizzled { memory, width: (bytes / 16).clamp(2, 8) }
+        Swizzled { memory, width: (bytes / 16).clamp(2, 8), count: lines }
     }
 
     /// Asks the compiler to use so few registers that this many workgroups fit on an SM at once.
@@ -106,7 +128,12 @@ impl Builder {
         self.state().kernel.interface.resident = groups;
     }
 
-    fn native<const N: usize>(
+    /// Says that the kernel [streams](super::Interface::streams), however much shared memory it has.
+    pub(crate) fn keep_cache(&self) {
+        self.state().kernel.interface.streams = true;
+    }
+
+    pub(super) fn native<const N: usize>(
         &self,
         instruction: Instruction,
         result: DType,
@@ -125,21 +152,22 @@ impl Builder {
         results.map(|local| Value { k: self, term: Term::Local(local), dtype: result })
     }
 
-    fn effect(&self, instruction: Instruction, updated: &[Variable<'_>], args: &[Value<'_>]) {
+    pub(super) fn effect(&self, instruction: Instruction, updated: &[Variable<'_>], args: &[Value<'_>]) {
         let [] = self.native(instruction, DType::U32, updated, args);
     }
 
-    /// `sums + left * right`, by a whole warp. The factors are words that hold elements of `dtype`.
+    /// `sums + left * right`, by a whole warp. The factors are words that hold elements of their types.
     pub fn multiply(
         &self,
-        dtype: DType,
+        factors: [DType; 2],
         left: [Value<'_>; 4],
         right: [Value<'_>; 2],
         sums: [Value<'_>; 4],
     ) -> [Value<'_>; 4] {
         left.iter().chain(&right).for_each(|&word| self.expect(word, DType::U32, "a word of a factor"));
-        sums.iter().for_each(|&sum| self.expect(sum, DType::F32, "a sum"));
-        self.native(Instruction::Multiply(dtype), DType::F32, &[], &[&left[..], &right, &sums].concat())
+        let dtype = if factors[0].is_float() { DType::F32 } else { DType::I32 };
+        sums.iter().for_each(|&sum| self.expect(sum, dtype, "a sum"));
+        self.native(Instruction::Multiply(factors), dtype, &[], &[&left[..], &right, &sums].concat())
     }
 
     /// Reads one, two or four blocks, by a whole warp. Thread `8 * block + line` gives the 16-byte access of that line.
@@ -185,11 +213,6 @@ impl Builder {
         self.effect(Instruction::AwaitCopies(pending), &[], &[]);
     }
 
-    /// Starts bringing an access of a buffer into the cache that all SMs share.
-    pub fn prefetch<'k>(&'k self, buffer: Memory<'k>, index: Value<'k>) {
-        self.effect(Instruction::Prefetch, &[], &[buffer.address(index)]);
-    }
-
     /// Waits for the launches that this one may overlap. It needs compute capability 9.0.
     pub fn await_earlier_launches(&self) {
         self.effect(Instruction::AwaitLaunches, &[], &[]);
@@ -208,19 +231,13 @@ impl Builder {
     /// Starts adding `left * right` to `sums`, by a whole warpgroup. Only other matmuls may touch them until it is awaited.
     ///
     /// Each warp has 16 of the 64 rows, as four sums for each 8 of up to 256 columns. `right` is from
-    /// [`Swizzled::describe`]. It has a line for each column, unless it is transposed, which needs 16-bit elements.
-    pub fn wide_multiply(
-        &self,
-        dtype: DType,
-        left: WideLeft<'_>,
-        (right, is_transposed): (Value<'_>, bool),
-        sums: &[Variable<'_>],
-    ) {
+    /// [`Swizzled::describe`].
+    pub fn wide_multiply(&self, product: WideProduct, left: WideLeft<'_>, right: Value<'_>, sums: &[Variable<'_>]) {
         let args = match left {
             WideLeft::Shared(left) => vec![left, right],
             WideLeft::Registers(words) => [&words[..], &[right]].concat(),
         };
-        self.effect(Instruction::WideMultiply { dtype, is_transposed }, sums, &args);
+        self.effect(Instruction::WideMultiply(product), sums, &args);
     }
 
     /// Ends a batch of a warpgroup's matmuls.

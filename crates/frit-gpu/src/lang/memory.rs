@@ -77,6 +77,11 @@ impl<'k> Memory<'k> {
         self.lanes
     }
 
+    /// Its position among the buffers, unless it is shared.
+    pub(super) fn position(self) -> Option<usize> {
+        if let Space::Buffer(position) = self.space { Some(position) } else { None }
+    }
+
     /// The same shared array, with accesses of another width.
     #[must_use]
     pub fn with_lanes(self, lanes: usize) -> Self {
@@ -101,7 +106,7 @@ impl<'k> Memory<'k> {
     }
 
     /// The place of an access, and whether it may go ahead.
-    fn locate(self, index: impl Number<'k>) -> (Place, Value<'k>) {
+    pub(super) fn locate(self, index: impl Number<'k>) -> (Place, Value<'k>) {
         let (k, index) = (self.k, self.k.as_index(index));
         let mut allowed = k.constant(true);
         if k.is_checked() {
@@ -126,15 +131,25 @@ impl<'k> Memory<'k> {
         }
     }
 
-    /// The lanes of the access at `index`, which counts accesses.
-    pub fn load(self, index: impl Number<'k>) -> Vec<Value<'k>> {
-        let (k, size, count) = (self.k, self.dtype.size(), self.bytes().div_ceil(4));
+    /// The access at `index` as `u32`s.
+    pub(crate) fn load_words(self, index: impl Number<'k>) -> Vec<Value<'k>> {
+        let (k, count) = (self.k, self.bytes().div_ceil(4));
         let (place, allowed) = self.locate(index);
-        let words = k.guarded(allowed, &vec![k.index(0); count], || {
+        k.guarded(allowed, &vec![k.index(0); count], || {
             let results: Vec<_> = (0..count).map(|_| k.local(DType::U32)).collect();
             k.push(Statement::Load { results: results.clone(), place });
             results.into_iter().map(|local| Value { k, term: Term::Local(local), dtype: DType::U32 }).collect()
-        });
+        })
+    }
+
+    /// The lanes of the access at `index`, which counts accesses.
+    pub fn load(self, index: impl Number<'k>) -> Vec<Value<'k>> {
+        self.unpack(&self.load_words(index))
+    }
+
+    /// The lanes in the words of an access.
+    pub(crate) fn unpack(self, words: &[Value<'k>]) -> Vec<Value<'k>> {
+        let size = self.dtype.size();
         let lane = |lane: usize| match size {
             8 => Value::from_words(&words[2 * lane..][..2], self.dtype),
             _ => (words[lane * size / 4] >> (lane * size % 4 * 8)).decode(self.dtype),

@@ -18,17 +18,23 @@
 //! only `bool` and 32- and 64-bit numbers, and its memory holds plain words, which keeps the printers thin.
 
 mod builder;
+mod bulk;
+mod cooperative;
 mod matrix;
 mod memory;
 mod numbers;
+mod quantization;
 mod uniform;
 mod value;
 
 use frit_ir::{Binary, DType, Error, Scalar, Signature, Unary, error};
 
 pub use builder::{Builder, Variable};
+pub use bulk::{Barriers, LINE_BYTES, Layout, MOST_AXES, Sweep, Tensor, TensorMap, Tiling};
+pub(crate) use cooperative::Cooperation;
+pub use cooperative::{FRAGMENT, Fragment, Lines};
 pub(crate) use matrix::Instruction;
-pub use matrix::{STEP_BYTES, Swizzled, WARP, WARPGROUP, WideLeft};
+pub use matrix::{STEP_BYTES, Swizzled, WARP, WARPGROUP, WideLeft, WideProduct};
 pub use memory::Memory;
 pub use value::{Number, Value};
 
@@ -49,12 +55,18 @@ pub struct Interface {
     pub threads: usize,
     /// How many workgroups should fit on an SM at once, or zero to leave that to the compiler.
     pub resident: usize,
+    /// Whether it needs the first-level cache, where loads wait while they are under way.
+    pub streams: bool,
     /// The 32-bit words of memory that a workgroup shares.
     pub shared_words: usize,
+    /// The floats that it shares besides, for the sums of cooperative matrices.
+    pub board_floats: usize,
     /// The buffers, in order.
     pub buffers: Vec<BufferSlot>,
     /// The 32-bit parameters, in order.
     pub parameters: Vec<Parameter>,
+    /// The tensors that it copies from in bulk.
+    pub tensors: Vec<TensorMap>,
     /// Whether it checks every access itself, so that no arguments can make it unsafe.
     pub checked: bool,
 }
@@ -91,6 +103,9 @@ pub(crate) struct Needs {
     pub shuffles: bool,
     pub matrix_units: bool,
     pub warpgroups: bool,
+    pub cooperative_matrices: bool,
+    /// That WGSL's own packing of `f16`s rounds to nearest, which its specification leaves open.
+    pub nearest_packing: bool,
 }
 
 impl Kernel {
@@ -139,6 +154,11 @@ pub(crate) enum Function {
     Fma,
     /// To the result's type, which must be able to hold the value unless both are integers.
     Convert,
+    /// Of an integer of at most 17 bits, to `f32`.
+    ConvertShort,
+    /// `(x, low, high)`: the `i32` nearest to an `f32`, kept between two whole numbers of at most 17 bits. NaN gives `low`.
+    /// A positive divisor for `x`, of ordinary size, and its reciprocal may follow.
+    Quantize,
     Bitcast,
     /// The value that a variable has now.
     Read,
@@ -158,6 +178,8 @@ pub(crate) enum Function {
     ShuffleXor,
     /// The address of an index into a buffer, or else into shared memory, for an [`Instruction`].
     Address(Option<usize>),
+    /// That of the [`TensorMap`] at a constant position.
+    TensorAddress,
 }
 
 /// An atomic update of a `u32`. Each gives the same final value in any order.
@@ -221,6 +243,11 @@ pub(crate) enum Statement {
     },
     Break,
     Return,
+    Cooperate(Fragment, Cooperation),
+    ReadBoard {
+        result: usize,
+        index: Term,
+    },
     /// One of NVIDIA's own instructions. It may also update variables.
     Native {
         instruction: Instruction,

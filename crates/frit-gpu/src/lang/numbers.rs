@@ -4,6 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use frit_ir::{Binary, DType, Expr, Instr, Result, Scalar, Unary, error};
 
+use super::quantization::Quantization;
 use super::{Builder, Fault, Function, Number, Value};
 
 /// The type that holds a `dtype` in a register. It holds only values of `dtype`.
@@ -19,11 +20,25 @@ pub(super) fn register_type(dtype: DType) -> Option<DType> {
 impl Builder {
     /// The result of `expr`, with `arg` giving each argument that it reads.
     pub fn expression<'k>(&'k self, expr: &Expr, arg: impl Fn(usize) -> Value<'k>) -> Value<'k> {
+        self.expression_with(expr, arg, |number| self.constant(number))
+    }
+
+    /// [`Builder::expression`], with `number` giving the value of each constant.
+    pub(crate) fn expression_with<'k>(
+        &'k self,
+        expr: &Expr,
+        arg: impl Fn(usize) -> Value<'k>,
+        number: impl Fn(Scalar) -> Value<'k>,
+    ) -> Value<'k> {
         let mut values: Vec<Value<'k>> = Vec::with_capacity(expr.instrs().len());
         for &(instr, dtype) in expr.instrs() {
+            if let Some(value) = Quantization::shortcut(expr, (instr, dtype), &values) {
+                values.push(value);
+                continue;
+            }
             values.push(match instr {
                 Instr::Arg(position) => arg(position),
-                Instr::Const(value) => self.constant(value),
+                Instr::Const(value) => number(value),
                 Instr::Unary(function, a) => values[a.index()].unary(function),
                 Instr::Binary(function, a, b) => values[a.index()].checked_binary(function, values[b.index()], true),
                 Instr::Select(test, yes, no) => values[test.index()].select(values[yes.index()], values[no.index()]),
@@ -37,7 +52,7 @@ impl Builder {
 
 impl<'k> Value<'k> {
     /// The same register, standing for another type.
-    fn retyped(self, dtype: DType) -> Self {
+    pub(super) fn retyped(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
 
@@ -54,7 +69,7 @@ impl<'k> Value<'k> {
         }
     }
 
-    fn call(self, function: Function, dtype: DType) -> Self {
+    pub(super) fn call(self, function: Function, dtype: DType) -> Self {
         if self.dtype == dtype && matches!(function, Function::Convert | Function::Bitcast) {
             return self;
         }
@@ -204,6 +219,7 @@ impl<'k> Value<'k> {
                 let inside = (below | above | x.is_nan()).select(x.like(0), x).call(Function::Convert, register);
                 below.select(self.k.constant(lowest), above.select(self.k.constant(highest), inside.retyped(to)))
             }
+            (from, DType::F32) if from.is_integer() && from.bits() <= 16 => x.call(Function::ConvertShort, to),
             _ => x.call(Function::Convert, register).narrowed(to),
         }
     }

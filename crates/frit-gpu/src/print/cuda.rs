@@ -16,7 +16,11 @@ pub fn print(kernel: &Kernel) -> String {
     });
     let arguments: Vec<_> =
         buffers.chain((0..interface.parameters.len()).map(|at| format!("unsigned p{at}"))).collect();
-    let arguments = [arguments, vec!["const char* upcoming, unsigned upcoming_bytes".to_owned()]].concat();
+    let tensors =
+        (0..interface.tensors.len()).map(|at| format!("const __grid_constant__ TensorMap tensor{at}u")).collect();
+    let arguments = [arguments, vec!["const char* upcoming, unsigned upcoming_bytes".to_owned()], tensors].concat();
+    let types =
+        if interface.tensors.is_empty() { "" } else { "struct __align__(64) TensorMap { unsigned words[32]; };\n\n" };
     let mut body = body(kernel, &Cuda);
     if !body.contains(OVERLAPS) {
         body = format!("    {}\n{body}", await_earlier_launches());
@@ -24,7 +28,7 @@ pub fn print(kernel: &Kernel) -> String {
     body.insert_str(0, "    frit_fetch_ahead(upcoming, upcoming_bytes);\n");
     let resident = if interface.resident == 0 { String::new() } else { format!(", {}", interface.resident) };
     format!(
-        "{}extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {ENTRY}({}) {{
+        "{types}{}extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {ENTRY}({}) {{
     extern __shared__ __align__(1024) unsigned shared[];
     const unsigned thread_index = threadIdx.x, group_index = blockIdx.x;
     __builtin_assume(thread_index < {threads}u);
@@ -126,6 +130,10 @@ impl Dialect for Cuda {
             Function::Bitcast if to == DType::F32 => format!("__uint_as_float({a})"),
             Function::Bitcast if to == DType::F64 => format!("__longlong_as_double({a})"),
             Function::Bitcast | Function::Convert => format!("({}){a}", name(to)),
+            // Conversions run at an eighth of the rate of additions, and a sum with 1.5 * 2^23 holds the integer in its bits.
+            Function::ConvertShort if from == DType::U32 => format!("__uint_as_float({a} | 0x4b400000u) - 12582912.0f"),
+            Function::ConvertShort => format!("__int_as_float({a} + 0x4b400000) - 12582912.0f"),
+            Function::Quantize => format!("frit_quantize({list})"),
             Function::Read => a.clone(),
             Function::FastExp2 => format!("frit_exp2({a})"),
             Function::OverOnePlusExp if to == DType::F32 => format!("__fdividef({a}, expf({}) + 1.0f)", args[1]),
@@ -136,6 +144,7 @@ impl Dialect for Cuda {
             Function::UnpackHalf => format!("frit_unpack_half({a})"),
             Function::ShuffleXor => format!("__shfl_xor_sync(0xffffffffu, {list})"),
             Function::Address(Some(buffer)) => format!("__cvta_generic_to_global(b{buffer} + {a})"),
+            Function::TensorAddress => format!("(unsigned long long)&tensor{a}"),
             Function::Address(None) => format!("(unsigned)__cvta_generic_to_shared(shared) + 4u * {a}"),
         }
     }

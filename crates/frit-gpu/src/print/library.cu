@@ -26,6 +26,16 @@ __device__ __forceinline__ float frit_exp2(float x) {
     return power;
 }
 
+__device__ __forceinline__ int frit_quantize(float x, float low, float high) {
+    return __float_as_int(fminf(fmaxf(x, low), high) + 12582912.0f) - 0x4b400000;
+}
+
+__device__ __forceinline__ int frit_quantize(float x, float low, float high, float divisor, float reciprocal) {
+    // One correction by the exact remainder rounds the quotient as a division would (Markstein).
+    const float inside = fminf(fmaxf(x, low * divisor), high * divisor), estimate = inside * reciprocal;
+    return __float_as_int(fmaf(fmaf(-estimate, divisor, inside), reciprocal, estimate) + 12582912.0f) - 0x4b400000;
+}
+
 __device__ __forceinline__ unsigned frit_pack_halves(float low, float high) {
     unsigned word;
 #if __CUDA_ARCH__ >= 800

@@ -250,3 +250,7 @@ fn frit_brain_float(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
     return select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, frit_is_nan(x)) >> 16u;
 }
+
+fn frit_quantize(steps: f32, low: f32, high: f32) -> i32 {
+    return i32(round(select(low, select(high, steps, frit_lt(steps, high)), frit_lt(low, steps))));
+}

@@ -6,7 +6,7 @@ mod wgsl;
 
 use frit_ir::{Binary, DType, Scalar};
 
-use crate::lang::{Atomic, Function, Instruction, Kernel, Place, Statement, Term};
+use crate::lang::{Atomic, Function, Instruction, Kernel, Place, Statement, Term, WideProduct};
 
 /// The name of every kernel's entry point.
 pub const ENTRY: &str = "frit_kernel";
@@ -17,8 +17,8 @@ pub const OVERLAPS: &str = "frit_await_earlier_launches";
 /// A language that kernels are printed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Language {
-    /// CUDA C. The entry point takes a pointer for each buffer, then an `unsigned` for each parameter, and then, if it
-    /// wants them, a pointer to upcoming weights and their bytes. Its shared memory is dynamic.
+    /// CUDA C. The entry point takes a pointer for each buffer, then an `unsigned` for each parameter, a pointer to
+    /// upcoming weights and their bytes, and a descriptor for each tensor map. Its shared memory is dynamic.
     Cuda,
     /// WGSL. Binding 0 is a uniform array of the number of workgroups and then the parameters, and the buffers follow.
     /// Groups are numbered row by row over the first two dimensions of the dispatch.
@@ -141,6 +141,10 @@ impl Printer<'_> {
             }
             Statement::Break => self.line("break;"),
             Statement::Return => self.line("return;"),
+            &Statement::Cooperate(fragment, operation) => {
+                self.line(&wgsl::cooperation(fragment, operation, |term| self.term(term)))
+            }
+            Statement::ReadBoard { result, index } => self.define(*result, &format!("board[{}]", self.term(*index))),
             Statement::Native { instruction: Instruction::AwaitLaunches, .. } => {
                 self.line(&cuda::await_earlier_launches())
             }
@@ -151,8 +155,10 @@ impl Printer<'_> {
                 let operand = |mode, term| {
                     format!("\"{mode}{}\"({})", cuda::constraint(self.kernel.dtype(term)), self.term(term))
                 };
+                let replaces = matches!(instruction, Instruction::WideMultiply(WideProduct { adds: false, .. }));
+                let mode = if replaces { "=" } else { "+" };
                 let written =
-                    results.iter().map(|&local| ("=", local)).chain(updated.iter().map(|&local| ("+", local)));
+                    results.iter().map(|&local| ("=", local)).chain(updated.iter().map(|&local| (mode, local)));
                 let written: Vec<_> = written.map(|(mode, local)| operand(mode, Term::Local(local))).collect();
                 let read: Vec<_> = args.iter().map(|&arg| operand("", arg)).collect();
                 let (text, written, read) =

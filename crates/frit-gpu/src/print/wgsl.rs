@@ -5,19 +5,29 @@ use std::fmt::Write;
 use frit_ir::{Binary, DType, Scalar, Unary};
 
 use super::{Dialect, ENTRY, body, helpers, operator};
-use crate::lang::{Atomic, BufferSlot, Function, Kernel};
+use crate::lang::{Atomic, BufferSlot, Cooperation, Fragment, Function, Kernel, Lines, Term};
 
-struct Wgsl<'a>(&'a [BufferSlot]);
+struct Wgsl<'a>(&'a Kernel);
 
 /// WGSL's smallest unit is the word, so threads that write parts of one must do so atomically.
 fn is_atomic(slot: BufferSlot) -> bool {
     slot.atomic || slot.written && slot.bytes < 4
 }
 
+/// naga gives a cooperative matrix the type of the elements that it is loaded from.
+fn shared_word(kernel: &Kernel) -> &'static str {
+    if kernel.needs.cooperative_matrices { "vec2<f16>" } else { "u32" }
+}
+
 pub fn print(kernel: &Kernel) -> String {
     let interface = kernel.interface();
     let vectors = (interface.parameters.len() + 1).div_ceil(4);
     let mut text = format!("@group(0) @binding(0) var<uniform> launch: array<vec4<u32>, {vectors}>;\n");
+    if kernel.needs.cooperative_matrices {
+        // naga can't see that the threads of a workgroup go through a loop together.
+        text.insert_str(0, "enable f16;\nenable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n");
+        _ = writeln!(text, "var<workgroup> board: array<f32, {}>;", interface.board_floats);
+    }
     // One allocation holds a step's inputs and its outputs, and wgpu refuses to bind it as both read-only and writable.
     for (position, &slot) in interface.buffers.iter().enumerate() {
         let unit = match slot.bytes {
@@ -29,10 +39,10 @@ pub fn print(kernel: &Kernel) -> String {
         _ = writeln!(text, "@group(0) @binding({}) var<storage, read_write> b{position}: array<{unit}>;", position + 1);
     }
     if interface.shared_words > 0 {
-        _ = writeln!(text, "var<workgroup> words: array<u32, {}>;", interface.shared_words);
+        _ = writeln!(text, "var<workgroup> words: array<{}, {}>;", shared_word(kernel), interface.shared_words);
     }
     // The first row of workgroups is always full, and most launches have no other, so it starts with nothing to look up.
-    let body = body(kernel, &Wgsl(&interface.buffers));
+    let body = body(kernel, &Wgsl(kernel));
     _ = write!(
         text,
         "
@@ -55,6 +65,25 @@ fn {ENTRY}(
         _ = writeln!(text, "    let p{position} = launch[{}][{}];", (position + 1) / 4, (position + 1) % 4);
     }
     text + &body + "}\n"
+}
+
+pub fn cooperation(Fragment(own): Fragment, operation: Cooperation, spell: impl Fn(Term) -> String) -> String {
+    // The names that end in T go row by row.
+    match operation {
+        Cooperation::Zero => format!("var m{own} = coop_mat16x16<f32, C>();"),
+        Cooperation::Load { lines, pitch, start } => {
+            let (function, role) = match lines {
+                Lines::LeftRows => ("coopLoadT", 'A'),
+                Lines::RightRows => ("coopLoadT", 'B'),
+                Lines::RightColumns => ("coopLoad", 'B'),
+            };
+            format!("let m{own} = {function}<coop_mat16x16<f16, {role}>>(&words[{}], {pitch}u);", spell(start))
+        }
+        Cooperation::MultiplyAdd([Fragment(a), Fragment(b)]) => {
+            format!("m{own} = coopMultiplyAdd(m{a}, m{b}, m{own});")
+        }
+        Cooperation::Post { pitch, start } => format!("coopStoreT(m{own}, &board[{}], {pitch}u);", spell(start)),
+    }
 }
 
 /// The word that holds an access of one or two bytes, and the position of its lowest bit.
@@ -105,13 +134,16 @@ impl Dialect for Wgsl<'_> {
             Function::Convert if (from, to) == (DType::U32, DType::I64) => format!("bitcast<i64>(u64({a}))"),
             Function::Convert if (from, to) == (DType::I32, DType::U64) => format!("bitcast<u64>(i64({a}))"),
             Function::Convert if (from, to) == (DType::Bool, DType::F32) => format!("select(frit_float(0u), 1f, {a})"),
-            Function::Convert => format!("{to}({a})"),
+            Function::Quantize if args.len() == 3 => format!("frit_quantize({list})"),
+            Function::Quantize => format!("frit_quantize(frit_div({a}, {}), {}, {})", args[3], args[1], args[2]),
+            Function::Convert | Function::ConvertShort => format!("{to}({a})"),
             Function::Bitcast => format!("bitcast<{to}>({a})"),
             // A kernel that takes an address needs tensor cores, and is never given to a device that reads WGSL.
-            Function::Read | Function::Address(_) => a.clone(),
+            Function::Read | Function::Address(_) | Function::TensorAddress => a.clone(),
             Function::FastExp2 => format!("frit_exp2({a})"),
             Function::OverOnePlusExp => format!("frit_over_one_plus_exp({list})"),
             Function::Log1p => format!("frit_log1p({a})"),
+            Function::PackHalves if self.0.needs.nearest_packing => format!("pack2x16float(vec2({list}))"),
             Function::PackHalves => format!("frit_half({a}) | (frit_half({}) << 16u)", args[1]),
             Function::PackBrainFloats => format!("frit_brain_float({a}) | (frit_brain_float({}) << 16u)", args[1]),
             Function::UnpackHalf => format!("unpack2x16float({a}).x"),
@@ -125,7 +157,7 @@ impl Dialect for Wgsl<'_> {
             let rest: String = (1..words).map(|word| format!(", words[{index} + {word}u]")).collect();
             return if words == 1 { format!("words[{index}]") } else { format!("vec{words}(words[{index}]{rest})") };
         };
-        let slot = self.0[buffer];
+        let slot = self.0.interface.buffers[buffer];
         let read = |word: String| if is_atomic(slot) { format!("atomicLoad(&{word})") } else { word };
         if slot.bytes >= 4 {
             return read(format!("b{buffer}[{index}]"));
@@ -136,10 +168,13 @@ impl Dialect for Wgsl<'_> {
 
     fn store(&self, buffer: Option<usize>, index: &str, words: &[String]) -> String {
         let Some(buffer) = buffer else {
-            let stores = words.iter().enumerate().map(|(at, word)| format!("words[{index} + {at}u] = {word};"));
-            return stores.collect::<Vec<_>>().join(" ");
+            let store = |(at, word)| match shared_word(self.0) {
+                "u32" => format!("words[{index} + {at}u] = {word};"),
+                unit => format!("words[{index} + {at}u] = bitcast<{unit}>({word});"),
+            };
+            return words.iter().enumerate().map(store).collect::<Vec<_>>().join(" ");
         };
-        let (slot, list) = (self.0[buffer], words.join(", "));
+        let (slot, list) = (self.0.interface.buffers[buffer], words.join(", "));
         match slot.bytes {
             1 | 2 => {
                 let ((word, shift), mask) = (part(buffer, index, slot.bytes), (1u32 << (8 * slot.bytes)) - 1);

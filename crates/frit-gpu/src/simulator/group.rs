@@ -1,23 +1,29 @@
-//! Runs one workgroup, with all of its threads in step.
+//! The state of one workgroup, and what its threads each do by themselves.
 
 use frit_ir::{Binary, DType, Result, Scalar, ensure, eval};
+use rustc_hash::FxHashMap;
 
+use super::bulk::Barrier;
 use super::matrix::Pending;
 use super::memory::{OFFSET_BITS, Shared, in_buffer};
 use crate::driver::Command;
-use crate::lang::{Atomic, Function, Kernel, Place, Statement, Term, WARP};
+use crate::lang::{Atomic, Fragment, Function, Kernel, Place, Statement, Term, WARP};
 
 pub struct Group<'a> {
-    kernel: &'a Kernel,
+    pub kernel: &'a Kernel,
     pub command: &'a Command,
     position: u32,
     /// Whether a float that is infinite or NaN is an error.
     is_fast_math: bool,
     /// For each local, its bits in each thread.
     registers: Vec<u64>,
-    has_returned: Vec<bool>,
+    pub has_returned: Vec<bool>,
     pub shared: Shared,
     pub pending: Pending,
+    /// Each warp's cooperative matrices.
+    pub fragments: FxHashMap<(usize, Fragment), Vec<f32>>,
+    /// The mbarriers, by their addresses.
+    pub barriers: FxHashMap<u64, Barrier>,
 }
 
 pub fn run(kernel: &Kernel, command: &Command, position: u32, is_fast_math: bool) -> Result<()> {
@@ -29,10 +35,12 @@ pub fn run(kernel: &Kernel, command: &Command, position: u32, is_fast_math: bool
         is_fast_math,
         registers: vec![0; kernel.locals.len() * threads],
         has_returned: vec![false; threads],
-        shared: Shared::new(kernel.interface.shared_words),
+        shared: Shared::new(kernel.interface.shared_words + kernel.interface.board_floats),
         pending: Pending::new(threads),
+        fragments: FxHashMap::default(),
+        barriers: FxHashMap::default(),
     };
-    group.block(&kernel.body, (0..threads).collect()).map(drop)
+    super::strand::run(&mut group)
 }
 
 impl Group<'_> {
@@ -50,48 +58,8 @@ impl Group<'_> {
         self.registers[local * self.has_returned.len() + thread] = bits;
     }
 
-    /// Runs the statements in these threads, and gives those that reach their end.
-    fn block(&mut self, statements: &[Statement], mut active: Vec<usize>) -> Result<Vec<usize>> {
-        for statement in statements {
-            if active.is_empty() {
-                break;
-            }
-            match statement {
-                Statement::If { condition, then } => {
-                    let (taken, skipped) = active.iter().partition(|&&thread| self.get(*condition, thread) != 0);
-                    active = [self.block(then, taken)?, skipped].concat();
-                    active.sort_unstable();
-                }
-                Statement::For { counter, start, end, step, body } => {
-                    let mut looping = active.clone();
-                    looping.iter().for_each(|&thread| self.set(*counter, thread, self.get(*start, thread)));
-                    while !looping.is_empty() {
-                        looping.retain(|&thread| self.get(Term::Local(*counter), thread) < self.get(*end, thread));
-                        looping = self.block(body, looping)?;
-                        for &thread in &looping {
-                            let next = self.get(Term::Local(*counter), thread) + self.get(*step, thread);
-                            self.set(*counter, thread, next & u64::from(u32::MAX));
-                        }
-                    }
-                    active.retain(|&thread| !self.has_returned[thread]);
-                }
-                Statement::Break => active.clear(),
-                Statement::Return => active.drain(..).for_each(|thread| self.has_returned[thread] = true),
-                Statement::Barrier => {
-                    ensure!(active.len() == self.kernel.threads(), Device, "some threads miss a barrier");
-                    self.shared.barriers += 1;
-                }
-                Statement::Native { instruction, results, updated, args } => {
-                    self.native(*instruction, &[&results[..], updated].concat(), args, &active)?;
-                }
-                _ => active.iter().try_for_each(|&thread| self.alone(statement, thread))?,
-            }
-        }
-        Ok(active)
-    }
-
     /// Runs a statement that does not change which threads are active.
-    fn alone(&mut self, statement: &Statement, thread: usize) -> Result<()> {
+    pub fn alone(&mut self, statement: &Statement, thread: usize) -> Result<()> {
         match statement {
             Statement::Let { result, function, args } => {
                 let bits = self.call(*function, self.kernel.locals[*result], args, thread)?;
@@ -105,6 +73,11 @@ impl Group<'_> {
                     let value = self.exchange(*place, word, thread, None)?;
                     self.set(result, thread, value.into());
                 }
+            }
+            Statement::ReadBoard { result, index } => {
+                let word = self.kernel.interface.shared_words + self.get(*index, thread) as usize;
+                let bits = self.shared.read(thread / WARP, word)?;
+                self.set(*result, thread, bits.into());
             }
             Statement::Store { place, words } => {
                 for (word, &value) in words.iter().enumerate() {
@@ -166,8 +139,12 @@ impl Group<'_> {
             Function::Binary(function) => eval::binary(function, arg(0), arg(1))?.bits(),
             Function::Select => bits(if bits(0) != 0 { 1 } else { 2 }),
             Function::Fma => rounded(float(0).mul_add(float(1), float(2))),
-            Function::Convert => arg(0).cast(to).bits(),
-            Function::Bitcast | Function::Read => bits(0),
+            Function::Quantize => {
+                let steps = if args.len() > 3 { f64::from((float(0) / float(3)) as f32) } else { float(0) };
+                rounded(steps.max(float(1)).min(float(2)).round_ties_even())
+            }
+            Function::Convert | Function::ConvertShort => arg(0).cast(to).bits(),
+            Function::Bitcast | Function::Read | Function::TensorAddress => bits(0),
             Function::FastExp2 => rounded(float(0).exp2()),
             Function::OverOnePlusExp => rounded(float(0) / (1.0 + float(1).exp())),
             Function::Log1p => rounded(float(0).ln_1p()),

@@ -6,7 +6,7 @@ use frit_ir::{DType, Result, Scalar, ensure};
 
 use super::group::Group;
 use super::memory::in_buffer;
-use crate::lang::{Instruction, Term, WARP, WARPGROUP};
+use crate::lang::{Instruction, Term, WARP, WARPGROUP, WideProduct};
 
 /// The words of a line that one multiplication takes.
 type Line = [u32; 8];
@@ -20,8 +20,7 @@ pub struct Pending {
 }
 
 struct Gemm {
-    dtype: DType,
-    is_transposed: bool,
+    kind: WideProduct,
     sums: Vec<usize>,
     left: Left,
     /// A descriptor.
@@ -60,7 +59,8 @@ impl Group<'_> {
     pub fn native(&mut self, instruction: Instruction, out: &[usize], args: &[Term], active: &[usize]) -> Result<()> {
         let together = match instruction {
             Instruction::Multiply(_) | Instruction::LoadBlocks { .. } | Instruction::Any => WARP,
-            Instruction::PublishShared => 1,
+            Instruction::Broadcast | Instruction::SyncWarp => WARP,
+            Instruction::PublishShared | Instruction::InitBarrier => 1,
             _ if instruction.needs_warpgroups() => WARPGROUP,
             _ => 1,
         };
@@ -92,7 +92,12 @@ impl Group<'_> {
                     self.shared.write(thread / WARP, index, word)?;
                 }
             }
-            Instruction::Prefetch => in_buffer(&self.command.buffers, self.get(args[0], thread), 1, |_| ())?,
+            Instruction::InitBarrier
+            | Instruction::Arrive
+            | Instruction::ExpectBytes
+            | Instruction::CopyTensor { .. } => {
+                self.bulk(instruction, args, thread)?;
+            }
             _ => {}
         }
         Ok(())
@@ -101,11 +106,17 @@ impl Group<'_> {
     fn in_warp(&mut self, instruction: Instruction, out: &[usize], args: &[Term], warp: usize) -> Result<()> {
         let first = warp * WARP;
         match instruction {
-            Instruction::Multiply(dtype) => {
+            Instruction::Multiply(factors) => {
                 for (&sum, &initial) in out.iter().zip(&args[6..]) {
                     (first..first + WARP).for_each(|thread| self.set(sum, thread, self.get(initial, thread)));
                 }
-                self.add_product(warp, dtype, [&self.held(warp, &args[..4]), &self.held(warp, &args[4..6])], out);
+                self.add_product(warp, factors, [&self.held(warp, &args[..4]), &self.held(warp, &args[4..6])], out);
+            }
+            Instruction::Broadcast => {
+                let is_uniform =
+                    (first..first + WARP).all(|thread| self.get(args[0], thread) == self.get(args[0], first));
+                ensure!(is_uniform, Device, "a warp's threads disagree on a uniform value");
+                (first..first + WARP).for_each(|thread| self.set(out[0], thread, self.get(args[0], thread)));
             }
             Instruction::Any => {
                 let any = (first..first + WARP).any(|thread| self.get(args[0], thread) != 0);
@@ -122,13 +133,13 @@ impl Group<'_> {
                     self.set(out[block], first + lane, word.into());
                 }
             }
-            Instruction::WideMultiply { dtype, is_transposed } => {
+            Instruction::WideMultiply(kind) => {
                 let left = match args {
                     [left, _] => Left::Described(self.get(*left, first)),
                     _ => Left::Held(self.held(warp, &args[..4])),
                 };
                 let right = self.get(args[args.len() - 1], first);
-                let product = Gemm { dtype, is_transposed, sums: out.to_vec(), left, right };
+                let product = Gemm { kind, sums: out.to_vec(), left, right };
                 // The hardware may read at any time from now on.
                 self.factors(warp, &product)?;
                 self.pending.products[warp].1.push(product);
@@ -137,7 +148,10 @@ impl Group<'_> {
             Instruction::AwaitMma(pending) => {
                 for product in self.pending.products[warp].all_but(pending) {
                     let [left, right] = self.factors(warp, &product)?;
-                    self.add_product(warp, product.dtype, [&left, &right], &product.sums);
+                    for &sum in product.sums.iter().filter(|_| !product.kind.adds) {
+                        (first..first + WARP).for_each(|thread| self.set(sum, thread, 0));
+                    }
+                    self.add_product(warp, product.kind.factors, [&left, &right], &product.sums);
                 }
             }
             _ => {}
@@ -146,7 +160,7 @@ impl Group<'_> {
     }
 
     /// The 16 bits at an address in shared memory.
-    fn half(&mut self, warp: usize, address: usize) -> Result<u32> {
+    pub fn half(&mut self, warp: usize, address: usize) -> Result<u32> {
         Ok(self.shared.read(warp, address / 4)? >> (address % 4 * 8) & 0xffff)
     }
 
@@ -167,7 +181,7 @@ impl Group<'_> {
             }
             Left::Held(lines) => lines.clone(),
         };
-        let column = |column| self.described(warp, product.right, column, product.is_transposed);
+        let column = |column| self.described(warp, product.right, column, product.kind.is_transposed);
         Ok([left, (0..2 * product.sums.len()).map(column).collect::<Result<_>>()?])
     }
 
@@ -188,25 +202,26 @@ impl Group<'_> {
         Ok(words)
     }
 
-    fn add_product(&mut self, warp: usize, dtype: DType, factors: [&[Line]; 2], sums: &[usize]) {
-        let elements = |line: &Line| -> Vec<f64> {
-            let bits = line.iter().flat_map(|&word| match dtype {
-                DType::F32 => [word & 0xffff_e000, 0],
-                _ => [word & 0xffff, word >> 16],
-            });
+    fn add_product(&mut self, warp: usize, dtypes: [DType; 2], factors: [&[Line]; 2], sums: &[usize]) {
+        let elements = |line: &Line, dtype: DType| -> Vec<f64> {
+            let mask = if dtype == DType::F32 { 0xffff_e000 } else { (1 << dtype.bits()) - 1 };
+            let bits = line.iter().flat_map(|word| (0..32).step_by(8 * dtype.size()).map(move |at| word >> at & mask));
             bits.map(|bits| Scalar::from_bits(dtype, bits.into()).to_f64()).collect()
         };
-        let [left, right] = factors.map(|lines| lines.iter().map(elements).collect::<Vec<_>>());
+        let [left, right] =
+            [0, 1].map(|side| Vec::from_iter(factors[side].iter().map(|line| elements(line, dtypes[side]))));
+        let (length, is_float) = (left[0].len(), dtypes[0].is_float());
         for (at, &sum) in sums.iter().enumerate() {
             for lane in 0..WARP {
                 let (row, column) = (&left[at % 4 / 2 * 8 + lane / 4], &right[at / 4 * 8 + lane % 4 * 2 + at % 2]);
                 let (thread, mut depth) = (warp * WARP + lane, 0);
-                let mut total = f64::from(f32::from_bits(self.get(Term::Local(sum), thread) as u32));
+                let old = self.get(Term::Local(sum), thread) as u32;
+                let mut total = if is_float { f64::from(f32::from_bits(old)) } else { f64::from(old) };
                 // An iterator takes many times as long in an unoptimized build.
-                while depth < 16 {
+                while depth < length {
                     (total, depth) = (total + row[depth] * column[depth], depth + 1);
                 }
-                self.set(sum, thread, (total as f32).to_bits().into());
+                self.set(sum, thread, if is_float { (total as f32).to_bits() } else { total as i64 as u32 }.into());
             }
         }
     }

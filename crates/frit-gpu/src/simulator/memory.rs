@@ -52,6 +52,11 @@ impl Shared {
         Ok(word.value)
     }
 
+    /// A write by a bulk copy. Its order is an mbarrier's business, so the word's earlier uses are forgotten.
+    pub fn land(&mut self, index: usize, value: u32) -> Result<()> {
+        self.word(index).map(|word| *word = Word { value, readers: 0, writers: 0, ..*word })
+    }
+
     pub fn write(&mut self, warp: usize, index: usize, value: u32) -> Result<()> {
         let word = self.word(index)?;
         let others = word.readers | if word.value == value { 0 } else { word.writers };

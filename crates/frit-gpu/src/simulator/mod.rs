@@ -3,10 +3,13 @@
 //! It is slow and strict. An access outside a buffer is an error, and so is one that races with another warp's in shared
 //! memory. Undefined memory holds NaNs, and asynchronous work happens as late as the kernel allows.
 
+mod bulk;
+mod cooperative;
 mod group;
 mod library;
 mod matrix;
 mod memory;
+mod strand;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -48,6 +51,17 @@ impl Simulator {
     pub fn fast_math() -> Self {
         let info = DeviceInfo { capabilities: Capabilities::typical(Language::Wgsl), ..Self::default().info };
         Self { info, is_fast_math: true, refuses: false }
+    }
+
+    /// One with the capabilities of an NVIDIA GPU under wgpu.
+    pub fn cooperative() -> Self {
+        let capabilities = Capabilities {
+            subgroup: 32,
+            shared_bytes: 48 << 10,
+            cooperative_matrices: true,
+            ..Capabilities::typical(Language::Wgsl)
+        };
+        Self { info: DeviceInfo { capabilities, ..Self::default().info }, ..Self::default() }
     }
 
     /// One that can make no recording, and whose library fails every matmul.

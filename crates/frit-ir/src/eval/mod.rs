@@ -249,6 +249,10 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         }
         (&Op::Resample(axis), [x, at, weights]) => indexing::resample(x, at, weights, axis, out, clock),
         (Op::MatMul, [a, b]) => widened!(a, matmul::matmul(a, b, out, clock)),
+        (Op::Int8MatMul | Op::Int8Conv { .. }, [a, b]) => {
+            let zero = Tensor::scalar(0i32).reshaped(&vec![1; a.rank()])?;
+            fill(op, &[a.clone(), b.clone(), zero.clone(), zero], out, sizes, clock)
+        }
         (Op::Int8MatMul, [a, b, a_zero, b_zero, scale @ ..]) => {
             matmul::int8_matmul([a, b, a_zero, b_zero], scale.first(), out, clock)
         }

@@ -170,3 +170,17 @@ fn a_scale_before_the_product_keeps_it_from_overflowing() {
     case.check();
     case.check_on_tensor_cores(|_| ());
 }
+
+#[test]
+fn attention_on_cooperative_matrices() {
+    let shapes = [
+        shape(67, 200, [32, 32]),
+        Shape { mask: Some(f32::MIN), is_open: true, ..shape(5, 71, [40, 64]) },
+        Shape { has_turned_keys: true, is_inner: false, mask: Some(f32::NEG_INFINITY), ..shape(3, 68, [21, 7]) },
+        Shape { is_open: true, ..shape(2, 0, [8, 8]) },
+        shape(1, 577, [16, 6]),
+    ];
+    for case in [case(Precision::F16, &shapes), hostile_case(Precision::F16, 70, 70)] {
+        assert_ran(&case.check_on_cooperative_matrices(), "cooperative matrices");
+    }
+}

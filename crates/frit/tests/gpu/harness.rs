@@ -12,6 +12,7 @@ use frit_gpu::simulator::Simulator;
 use frit_gpu::{Capabilities, Driver, Gpu, Language};
 use frit_ir::{DType, Dim, Graph, Limits, Op, Result, Scalar, Tensor, TensorType, Value, eval};
 use frit_wgpu::Wgpu;
+use naga::valid::{ValidationFlags, Validator};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -181,6 +182,21 @@ impl Case {
     #[track_caller]
     pub fn check_on_tensor_cores(&self, adjust: impl Fn(&mut Capabilities)) -> Vec<Report> {
         self.check_on(std::slice::from_ref(&HOPPER), &[Language::Cuda], adjust)
+    }
+
+    /// Checks it on a GPU with cooperative matrices, which is simulated if there is none.
+    #[track_caller]
+    pub fn check_on_cooperative_matrices(&self) -> Vec<Report> {
+        let simulated =
+            || Gpu::new(Box::new(Simulator::cooperative()), CacheOptions { disk: None, ..CacheOptions::default() });
+        let gpu = OPEN.iter().find(|gpu| gpu.capabilities().cooperative_matrices).cloned().unwrap_or_else(simulated);
+        let listing = Listing { capabilities: gpu.capabilities().clone(), precision: self.precision };
+        for step in self.inspect(&mut *load(&listing, &self.graph)).steps {
+            let module = naga::front::wgsl::parse_str(&step.kernel)
+                .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&step.kernel)));
+            Validator::new(ValidationFlags::all(), naga::valid::Capabilities::all()).validate(&module).unwrap();
+        }
+        self.check_on(&[gpu], &[], |_| ())
     }
 
     /// Checks it on a simulated GPU whose kernels fail if they compute with an infinity or NaN.

@@ -8,6 +8,8 @@
 extern crate frit_test_attribute;
 
 mod attention;
+mod bulk_copies;
+mod bytes;
 mod control;
 #[path = "../support/decoders.rs"]
 mod decoders;

@@ -109,6 +109,8 @@ fn fused_layers_take_any_number_of_rows() {
 #[test]
 fn a_few_rows_take_tensor_cores_where_no_precision_is_lost() {
     assert_ran(&decoder_layers(5, 544, ["bf16"; 3], false).check_on_tensor_cores(|_| ()), "32 sums, on tensor cores");
+    let reports = decoder_layers(5, 1600, ["bf16"; 3], false).check_on_tensor_cores(|_| ());
+    assert_ran(&reports, "by bulk copies");
     let mut case = decoder_layers(11, 96, ["q4_0", "f16", "q8_0"], true);
     case.tolerance = 2e-2;
     assert_ran(&case.check_on_tensor_cores(|_| ()), "32 sums, on tensor cores");

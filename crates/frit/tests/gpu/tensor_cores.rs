@@ -52,6 +52,10 @@ fn products_by_warps() {
 
 #[test]
 fn factors_in_any_layout() {
+    assert_ran(&any_layout().check_on_tensor_cores(|_| ()), "tensor cores");
+}
+
+fn any_layout() -> Case {
     let mut case = case_in(Precision::F16);
     let (left, right) = (case.open(DType::F32, &[2, 70, 19], &[1]), case.open(DType::F32, &[2, 70, 13], &[1, 2]));
     let left = case.graph.transpose(left, &[0, 2, 1]).unwrap();
@@ -63,21 +67,24 @@ fn factors_in_any_layout() {
     let product = case.graph.matmul(x, tied).unwrap();
     let sum = case.graph.map(&[product, tied], |e, args| e.add(args[0], args[1])).unwrap();
     case.output(sum);
-    assert_ran(&case.check_on_tensor_cores(|_| ()), "tensor cores");
+    case
 }
 
 #[test]
 fn convolutions() {
-    [Precision::F16, Precision::F32].into_iter().for_each(convolve);
+    for precision in [Precision::F16, Precision::F32] {
+        assert_ran(&convolutions_in(precision).check_on_tensor_cores(|_| ()), "im2col");
+    }
 }
 
-fn convolve(precision: Precision) {
+fn convolutions_in(precision: Precision) -> Case {
     let mut case = case_in(precision);
     let (planes, w) = (case.open(DType::F32, &[2, 3, 11, 12], &[0]), case.weight(&[16, 5, 5, 3]));
     let image = case.graph.transpose(planes, &[0, 2, 3, 1]).unwrap();
     let x = case.graph.apply(Op::Conv { window: window(&[(2, 1, 2, 2); 2]), groups: 1 }, &[image, w]).unwrap();
     for (w, op) in [
         ([24, 3, 3, 16], Op::Conv { window: window(&[(1, 1, 1, 1), (2, 2, 0, 2)]), groups: 1 }),
+        ([3, 3, 3, 16], Op::Conv { window: window(&[(1, 1, 1, 1); 2]), groups: 1 }),
         ([12, 1, 1, 8], Op::Conv { window: Window::plain(2), groups: 2 }),
         ([16, 2, 3, 6], Op::ConvTranspose { window: window(&[(2, 1, 1, -1), (1, 2, 0, 1)]), groups: 1 }),
     ] {
@@ -85,7 +92,7 @@ fn convolve(precision: Precision) {
         let product = case.graph.apply(op, &[x, w]).unwrap();
         finish(&mut case, product);
     }
-    assert_ran(&case.check_on_tensor_cores(|_| ()), "im2col");
+    case
 }
 
 #[test]
@@ -98,4 +105,22 @@ fn a_model_in_half_precision_needs_no_asking() {
     let reports = case.check_on_tensor_cores(|_| ());
     assert_ran(&reports, "tensor cores");
     assert_eq!(reports[0].weight_bytes, 2 * 40 * 24);
+}
+
+#[test]
+fn products_on_cooperative_matrices() {
+    let cases = [layers(Precision::F16, [67, 136, 136], &[]), layers(Precision::F16, [9, 70, 21], &[0])];
+    for case in cases.into_iter().chain([convolutions_in(Precision::F16), any_layout()]) {
+        assert_ran(&case.check_on_cooperative_matrices(), "cooperative matrices");
+    }
+}
+
+#[test]
+fn columns_of_a_weight_that_an_open_size_picks() {
+    let mut case = case_in(Precision::F16);
+    let (x, whole) = (case.open(DType::F32, &[9, 16], &[0]), case.weight(&[16, 24]));
+    let len = case.graph.shape(x)[0].minimum(24);
+    let w = case.graph.apply(Op::Slice { axis: 1, start: 0.into(), len, step: 1 }, &[whole]).unwrap();
+    case.add(Op::MatMul, &[x, w]);
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "tensor cores");
 }

@@ -289,3 +289,38 @@ fn identities() {
     };
     Family::new("0.25", build).check();
 }
+
+fn slice(c: &mut Case, x: Value, [start, len, step]: [usize; 3]) -> Result<Value> {
+    c.g.apply(Op::Slice { axis: c.g.rank(x) - 1, start: start.into(), len: len.into(), step: step as i64 }, &[x])
+}
+
+#[test]
+fn rotary_embeddings() {
+    let build = |c: &mut Case| {
+        let (half, is_interleaved) = (c.pick(&[3, 16]), c.rng.random());
+        let x = c.input(&[5, 2, 2 * half]).and_then(|x| c.g.transpose(x, &[1, 0, 2]))?;
+        let places = if is_interleaved { [[0, half, 2], [1, half, 2]] } else { [[0, half, 1], [half, half, 1]] };
+        let (first, second) = (slice(c, x, places[0])?, slice(c, x, places[1])?);
+        let mut parts = [c.g.unary(Unary::Neg, second)?, first];
+        for part in parts.iter_mut().filter(|_| is_interleaved) {
+            *part = c.g.reshape(*part, &dims(&[2, 5, half, 1]))?;
+        }
+        let turned = c.g.apply(Op::Concat(c.g.rank(parts[0]) - 1), &parts)?;
+        let turned = c.g.reshape(turned, &dims(&[2, 5, 2 * half]))?;
+        let (cos, sin) = (c.factors(&[1, 5, 2 * half])?, c.factors(&[1, 5, 2 * half])?);
+        let (kept, turned) = (c.g.binary(Binary::Mul, x, cos)?, c.g.binary(Binary::Mul, sin, turned)?);
+        c.g.binary(Binary::Add, kept, turned)
+    };
+    Family::new("add(mul($0, $1), mul($2, $3))", build).check();
+}
+
+#[test]
+fn gates_from_one_matmul() {
+    let build = |c: &mut Case| {
+        let half = c.pick(&[111, 160]);
+        let both = c.input(&[2, 4, 300]).and_then(|x| c.linear(x, 2 * half)).and_then(|y| c.biased(y, 300))?;
+        let (values, gates) = (slice(c, both, [0, half, 1])?, slice(c, both, [half, half, 1])?);
+        c.g.unary(Unary::Silu, gates).and_then(|gates| c.g.binary(Binary::Mul, values, gates))
+    };
+    Family::new("mul($2, silu(add($0, $1)))", build).check();
+}

@@ -1,27 +1,17 @@
 //! Flash attention on tensor cores. It is for CUDA alone, whose arithmetic on infinities can be trusted.
-//!
-//! A workgroup goes through its keys in *rounds*. Each round multiplies the queries by one tile of keys, and the weights of
-//! the round before by their values. Warpgroups do the second matmul while they take the exponentials of the first.
 
 use std::f64::consts::LOG2_E;
 
 use frit_ir::{DType, Dim, Result};
 
-use super::matrices::{Matrices, Method};
-use super::panels::{Panels, padded, read_padded};
-use super::ranges::{Keys, Ranges};
-use super::{Attention, Run, Split, Weight};
-use crate::kernels::context::Context;
-use crate::kernels::operand::Operand;
-use crate::kernels::{Lowering, dividing};
-use crate::lang::{STEP_BYTES, Value, Variable, WARP, WARPGROUP};
-
-/// The rounds whose keys and values are in shared memory, or on their way there.
-const STAGES: usize = 3;
-
-/// A row's sums are rescaled only when a score is this much above the one that they were taken against. That is rare after
-/// the first rounds, and the weights still fit in 16 bits.
-const SLACK: f64 = 4.0;
+use super::matrices::Method;
+use super::panels::{Copier, Panels, STAGES, padded};
+use super::ranges::Ranges;
+use super::rounds::Thread;
+use super::specialized::Specialized;
+use super::{Attention, Split};
+use crate::kernels::Lowering;
+use crate::lang::{WARP, WARPGROUP};
 
 /// The most bytes of a head. Its queries and its sums stay in registers.
 const MOST_HEAD_BYTES: usize = 512;
@@ -29,61 +19,18 @@ const MOST_HEAD_BYTES: usize = 512;
 /// The shape of a kernel.
 #[derive(Clone, Copy)]
 pub struct Plan {
-    method: Method,
-    dtype: DType,
+    pub method: Method,
+    pub dtype: DType,
     /// The sizes of a key and of a value.
-    heads: [usize; 2],
+    pub heads: [usize; 2],
     /// The blocks of 16 queries that each warp has.
-    blocks: usize,
+    pub blocks: usize,
+    /// The queries of a workgroup.
+    pub rows: usize,
     /// The keys of a round.
-    tile: usize,
+    pub tile: usize,
     /// Whether a score's scale can wait until its exponential is taken, which saves two operations of three.
-    defers_scale: bool,
-}
-
-/// One thread's share of a workgroup's work.
-struct Thread<'a, 'k> {
-    cx: &'a Context<'k>,
-    plan: Plan,
-    attention: &'a Attention,
-    matrices: Matrices<'a, 'k>,
-    bias: Option<Operand<'a, 'k>>,
-    batch: Value<'k>,
-    /// Two for each block.
-    rows: Vec<Row<'k>>,
-    ranges: Ranges<'a, 'k>,
-    /// The keys that the workgroup goes through.
-    keys: Keys<'k>,
-    /// Those of them that all its queries see.
-    common: Keys<'k>,
-}
-
-/// A query, which four threads share.
-struct Row<'k> {
-    number: Value<'k>,
-    is_inside: Value<'k>,
-    /// Those of the workgroup's keys that it sees.
-    keys: Keys<'k>,
-    /// The score whose weight is 1. No score so far is more than [`SLACK`] above it.
-    largest: Variable<'k>,
-    /// Of this thread's weights alone.
-    total: Variable<'k>,
-}
-
-/// The positions, among a block's registers, of those that belong to its upper (0) or its lower (1) row.
-fn of_row(half: usize, count: usize) -> impl Iterator<Item = usize> {
-    (0..count).filter(move |at| at / 2 % 2 == half)
-}
-
-/// Combines as a balanced tree, so that the operations need not wait for each other.
-fn tree<'k>(values: &[Value<'k>], combine: fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
-    let (low, high) = values.split_at(values.len() / 2);
-    if low.is_empty() { high[0] } else { combine(tree(low, combine), tree(high, combine)) }
-}
-
-/// Combines the values of the four threads that share a row.
-fn across_row<'k>(own: Value<'k>, combine: fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
-    [1, 2].into_iter().fold(own, |value, mask| combine(value, value.shuffle_xor(mask)))
+    pub defers_scale: bool,
 }
 
 impl Plan {
@@ -101,15 +48,11 @@ impl Plan {
         let tile = if dtype == DType::F32 || bytes[0] + bytes[1] > MOST_HEAD_BYTES || is_short { 32 } else { 64 };
         let defers_scale = method != Method::Exact && attention.bias.is_none() && attention.scale > 0.0;
         let fits = STAGES * tile * (bytes[0] + bytes[1]) <= l.capabilities.shared_bytes;
-        fits.then_some(Self { method, dtype, heads, blocks: 1, tile, defers_scale })
-    }
-
-    fn rows(self) -> usize {
-        16 * self.blocks * WARPGROUP / WARP
+        fits.then_some(Self { method, dtype, heads, blocks: 1, rows: 64, tile, defers_scale })
     }
 
     fn groups(self, attention: &Attention) -> Dim {
-        &attention.batch * attention.rows.div_ceil(self.rows())
+        &attention.batch * attention.rows.div_ceil(self.rows)
     }
 
     pub fn lower(self, l: &mut Lowering<'_>, attention: &Attention) -> Result<()> {
@@ -120,7 +63,11 @@ impl Plan {
         };
         // A warp reads all of a tile for itself, and does that half as often with two blocks. Warpgroups share the reads.
         let (doubled, is_small) =
-            (Self { blocks: 2, ..self }, self.heads.iter().all(|head| head * self.dtype.size() <= 128));
+            (Self { blocks: 2, rows: 128, ..self }, self.heads.iter().all(|head| head * self.dtype.size() <= 128));
+        if let Some(specialized) = Specialized::new(l, attention, self) {
+            return l
+                .candidates(3, |l, index| if index == 0 { run(l, self, 2) } else { specialized.lower(l, 1 + index) });
+        }
         if self.method == Method::Warpgroups || !is_small {
             return run(l, self, 2);
         }
@@ -128,7 +75,7 @@ impl Plan {
             0 => run(l, self, 2),
             _ => l.choose(
                 &attention.rows,
-                doubled.rows() - 1,
+                doubled.rows - 1,
                 |l, are_few| if are_few { Ok(()) } else { run(l, doubled, 5) },
             ),
         })
@@ -140,259 +87,22 @@ impl Plan {
             Method::Warps => "tensor cores",
             Method::Exact => "tensor cores, in two terms",
         };
-        let name = format!("{} x {} tiles of scores on {units}{}", self.rows(), self.tile, split.suffix());
-        let grid = [&split.parts, &attention.batch, &attention.rows.div_ceil(self.rows())];
+        let name = format!("{} x {} tiles of scores on {units}{}", self.rows, self.tile, split.suffix());
+        let grid = [&split.parts, &attention.batch, &attention.rows.div_ceil(self.rows)];
         l.launch(&name, WARPGROUP, |cx| {
             let [part, batch, tile_row] = cx.split(cx.k.group(), grid);
             // Under a causal mask the last queries take longest, so they start first.
             let tile_row = if attention.has_ranges() { cx.size(grid[2]) - 1 - tile_row } else { tile_row };
-            let mut thread = Thread::new(cx, self, (attention, split), [part, batch, tile_row]);
-            thread.attend();
+            let span = Ranges::new(cx, attention).of_tile(batch, tile_row * self.rows, self.rows, WARP);
+            let operands = [(&attention.keys, self.heads[0]), (&attention.values, self.heads[1])]
+                .map(|operand| Panels::new(cx, attention, operand, self.dtype, self.tile));
+            let (place, panels) =
+                ([part, batch, tile_row * self.rows], operands.each_ref().map(|own| own.panels.clone()));
+            let mut thread = Thread::new(cx, self, (attention, split), place, span, panels);
+            let copier = Copier::start(operands, batch, thread.keys, self.method);
+            thread.attend(thread.read_queries(), &copier);
             thread.write(split, part);
             Dim::product(grid)
         })
-    }
-}
-
-impl<'a, 'k> Thread<'a, 'k> {
-    fn new(
-        cx: &'a Context<'k>,
-        plan: Plan,
-        (attention, split): (&'a Attention, &Split),
-        [part, batch, tile_row]: [Value<'k>; 3],
-    ) -> Self {
-        let (k, Plan { method, dtype, tile, heads, blocks, .. }) = (cx.k, plan);
-        let first_row = tile_row * plan.rows() + k.thread() / WARP * (16 * blocks) + k.thread() % WARP / 4;
-        let ranges = Ranges::new(cx, attention);
-        let span = ranges.of_tile(batch, tile_row * plan.rows(), plan.rows());
-        let keys = split.share(cx, attention, part, span.any);
-        let clipped = |seen: Keys<'k>| Keys { end: seen.end.min(keys.end), ..seen };
-        let row = |at: usize| Row {
-            number: first_row + 8 * at,
-            is_inside: cx.is_inside(first_row + 8 * at, &attention.rows, plan.rows()),
-            keys: clipped(ranges.of_query(batch, first_row + 8 * at)),
-            // Negative infinity would give NaN when it is subtracted from a masked score.
-            largest: k.variable(k.constant(f32::MIN)),
-            total: k.variable(k.constant(0f32)),
-        };
-        let variables = |count: usize, dtype: DType| -> Vec<Vec<_>> {
-            (0..blocks).map(|_| (0..count).map(|_| k.variable(k.index(0).cast(dtype))).collect()).collect()
-        };
-        let matrices = Matrices {
-            k,
-            method,
-            dtype,
-            tile,
-            keys: Panels::new(cx, attention, (&attention.keys, heads[0]), dtype, [STAGES, tile]),
-            values: Panels::new(cx, attention, (&attention.values, heads[1]), dtype, [STAGES, tile]),
-            queries: Vec::new(),
-            scores: variables(tile / 2, DType::F32),
-            weights: variables(tile * dtype.size() / 8, DType::U32),
-            sums: variables(padded(heads[1], dtype) / 2, DType::F32),
-        };
-        let bias = attention.bias.as_ref().map(|bias| cx.operand(bias, dividing(&attention.key_count, 2)));
-        let (rows, common) = ((0..2 * blocks).map(row).collect(), clipped(span.all));
-        Self { cx, plan, attention, matrices, bias, batch, rows, ranges, keys, common }
-    }
-
-    /// Which of the four threads of its rows this is.
-    fn quarter(&self) -> Value<'k> {
-        self.cx.k.thread() % 4
-    }
-
-    fn attend(&mut self) {
-        let (k, tile, start) = (self.cx.k, self.plan.tile, self.keys.start);
-        (0..STAGES - 1).for_each(|round| self.fetch(start + round * tile, k.index(round), round > 0));
-        self.matrices.queries = self.read_queries();
-        let stage = k.variable(k.index(0));
-        let next_slot = |first_key: Value<'k>, fetches: bool| {
-            let own = stage.get();
-            k.await_copies(STAGES - 2);
-            if self.plan.method == Method::Warpgroups {
-                k.publish_shared();
-            }
-            k.barrier();
-            // Every warp has left the round before, so its stage is free.
-            let free = own.eq(0).select(k.index(STAGES - 1), own - 1);
-            fetches.then(|| self.fetch(first_key + (STAGES - 1) * tile, free, true));
-            stage.set(own.eq(STAGES - 1).select(k.index(0), own + 1));
-            own
-        };
-        self.round(next_slot(start, true), start, false);
-        if !self.attention.key_count.is_at_most(&tile.into()) {
-            k.repeat(start + tile, self.keys.end, tile, |first_key| {
-                self.round(next_slot(first_key, true), first_key, true)
-            });
-        }
-        self.matrices.start(next_slot(start, false), false, true);
-        self.matrices.await_sums();
-    }
-
-    /// Starts the copies for the round whose keys start at `first_key`.
-    fn fetch(&self, first_key: Value<'k>, stage: Value<'k>, has_values: bool) {
-        let (k, matrices, end) = (self.cx.k, &self.matrices, self.keys.end);
-        // The first round runs even for an empty range, and must then find zeros.
-        let bound = if self.attention.has_ranges() { end.max(1) } else { end };
-        k.when(first_key.lt(bound), || matrices.keys.fetch(self.batch, [first_key, end], stage));
-        if has_values {
-            let earlier = first_key - self.plan.tile;
-            k.when(earlier.lt(bound), || matrices.values.fetch(self.batch, [earlier, end], stage));
-        }
-        k.commit_copies();
-    }
-
-    fn read_queries(&self) -> Vec<Vec<Value<'k>>> {
-        let (cx, Plan { dtype, heads: [head, _], .. }) = (self.cx, self.plan);
-        let (lanes, step) = (4 / dtype.size(), STEP_BYTES / dtype.size());
-        let source = cx.operand(&self.attention.queries, dividing(&head.into(), lanes));
-        let word = |row: &Row<'k>, start: usize| {
-            let locate = |column| source.locate(&self.attention.position([self.batch, row.number, column]));
-            let is_inside = |column: Value<'k>| match start + step / 2 <= head {
-                true => row.is_inside,
-                false => row.is_inside & column.lt(head),
-            };
-            match read_padded(&source, locate, (self.quarter() * lanes + start, lanes), is_inside)[..] {
-                [low, high] => low.pack(high, dtype),
-                ref single => single[0].bitcast(DType::U32),
-            }
-        };
-        let starts = || (0..padded(head, dtype)).step_by(step / 2);
-        let block =
-            |rows: &[Row<'k>]| starts().flat_map(|start| [word(&rows[0], start), word(&rows[1], start)]).collect();
-        self.rows.chunks(2).map(block).collect()
-    }
-
-    /// The key that the score at this position in a block belongs to.
-    fn key(&self, first_key: Value<'k>, at: usize) -> Value<'k> {
-        first_key + self.quarter() * 2 + (at / 4 * 8 + at % 2)
-    }
-
-    /// The bias of each score of each block.
-    fn read_bias(&self, bias: &Operand<'_, 'k>, first_key: Value<'k>) -> Vec<Vec<Value<'k>>> {
-        let (attention, tile) = (self.attention, self.plan.tile);
-        // The first round runs even without keys, and zero counts as a whole number of tiles.
-        let has_keys = self.cx.size(&attention.key_count).gt(0);
-        let read = |rows: &[Row<'k>], at: usize| {
-            let (row, key) = (&rows[at / 2 % 2], self.key(first_key, at));
-            // Rows that share their bias then share the load.
-            let is_row = if bias.view.strides[attention.outer] == 0 { self.cx.k.constant(true) } else { row.is_inside };
-            let is_inside = is_row & has_keys & self.cx.is_inside(key, &attention.key_count, tile);
-            bias.load_or_first(bias.locate(&attention.position([self.batch, row.number, key])), is_inside)
-        };
-        let block = |rows| (0..tile / 2).step_by(bias.lanes).flat_map(|at| read(rows, at)).collect();
-        self.rows.chunks(2).map(block).collect()
-    }
-
-    /// Makes a block's scores negative infinity for keys that their queries do not see. Few rounds have any.
-    fn mask(&self, block: usize, scores: Vec<Value<'k>>, first_key: Value<'k>) -> Vec<Value<'k>> {
-        let (cx, tile, count) = (self.cx, self.plan.tile, &self.attention.key_count);
-        if self.attention.has_ranges() {
-            return cx.k.guarded(
-                first_key.lt(self.common.start) | (first_key + tile).gt(self.common.end),
-                &scores,
-                || {
-                    let is_seen = |at: usize| self.rows[2 * block + at / 2 % 2].keys.contains(self.key(first_key, at));
-                    scores.iter().enumerate().map(|(at, &score)| is_seen(at).select(score, f32::NEG_INFINITY)).collect()
-                },
-            );
-        }
-        if count.as_usize().is_some_and(|count| count > 0 && count.is_multiple_of(tile)) {
-            return scores;
-        }
-        cx.k.guarded((first_key + tile).gt(cx.size(count)), &scores, || {
-            let masked = |(at, &score)| self.key(first_key, at).lt(cx.size(count)).select(score, f32::NEG_INFINITY);
-            scores.iter().enumerate().map(masked).collect()
-        })
-    }
-
-    fn round(&self, stage: Value<'k>, first_key: Value<'k>, has_sums: bool) {
-        let (k, matrices, &Attention { scale, mask_level, .. }) = (self.cx.k, &self.matrices, self.attention);
-        let bias = self.bias.as_ref().map(|bias| self.read_bias(bias, first_key));
-        matrices.start(stage, true, has_sums);
-        let mut blocks = matrices.await_scores(has_sums);
-        for (block, scores) in blocks.iter_mut().enumerate() {
-            let scaled = scores.iter().enumerate().map(|(at, &score)| match &bias {
-                Some(bias) if mask_level.is_finite() => {
-                    bias[block][at].le(mask_level).select(bias[block][at], score.fma(scale, bias[block][at]))
-                }
-                // A NaN under a mask of negative infinity is left to the exact path, which keeps this one short.
-                Some(bias) => score.fma(scale, bias[block][at]),
-                None if self.plan.defers_scale => score,
-                None => score * scale,
-            });
-            *scores = self.mask(block, scaled.collect(), first_key);
-        }
-
-        let own = |blocks: &[Vec<Value<'k>>], row: usize| -> Vec<_> {
-            of_row(row % 2, self.plan.tile / 2).map(|at| blocks[row / 2][at]).collect()
-        };
-        let factor = if self.plan.defers_scale { scale * LOG2_E } else { 1.0 };
-        let best: Vec<_> = (0..self.rows.len()).map(|row| tree(&own(&blocks, row), Value::fast_max) * factor).collect();
-        let outgrown = self.rows.iter().zip(&best).map(|(row, best)| best.gt(row.largest.get() + SLACK));
-        let shifts =
-            if has_sums { k.any(outgrown.fold(k.constant(false), |any, own| any | own)) } else { k.constant(true) };
-        let decays = k.guarded(shifts, &vec![k.constant(1f32); best.len()], || {
-            self.rows.iter().zip(best).map(|(row, best)| self.shift(row, best)).collect()
-        });
-        for (at, row) in self.rows.iter().enumerate() {
-            let (scores, largest) = (&mut blocks[at / 2], row.largest.get());
-            of_row(at % 2, scores.len()).for_each(|at| scores[at] = self.weight(scores[at], factor, largest));
-            row.total.set(row.total.get() + tree(&own(&blocks, at), |a, b| a + b));
-        }
-        if has_sums {
-            matrices.await_sums();
-            k.when(shifts, || {
-                for (sums, decays) in matrices.sums.iter().zip(decays.chunks(2)) {
-                    sums.iter().enumerate().for_each(|(at, sum)| sum.set(sum.get() * decays[at / 2 % 2]));
-                }
-            });
-        }
-        blocks.iter().enumerate().for_each(|(block, weights)| matrices.keep_weights(block, weights));
-    }
-
-    /// The weight of a score that has yet to be multiplied by `factor`.
-    fn weight(&self, score: Value<'k>, factor: f64, largest: Value<'k>) -> Value<'k> {
-        match self.plan.defers_scale {
-            true => score.fma(factor, -largest).fast_exp2(),
-            // A mask may be the lowest float, which overflows unless the subtraction comes first.
-            false => ((score - largest) * LOG2_E).fast_exp2(),
-        }
-    }
-
-    /// Takes a row's weights against its best score so far, and gives the factor by which that shrinks the earlier ones.
-    fn shift(&self, row: &Row<'k>, best: Value<'k>) -> Value<'k> {
-        let old = row.largest.get();
-        let new = old.fast_max(across_row(best, Value::fast_max));
-        let decay = self.weight(old, 1.0, new);
-        row.largest.set(new);
-        row.total.set(row.total.get() * decay);
-        decay
-    }
-
-    fn write(&self, split: &Split, part: Value<'k>) {
-        let (cx, attention, quarter) = (self.cx, self.attention, self.quarter());
-        // Neighboring threads trade pairs of 16-bit results, so that a row's four threads fill a sector of 32 bytes.
-        let lanes = dividing(&attention.columns, 8 / self.plan.dtype.size());
-        let (sink, is_odd) = (split.sink(cx, attention, part, lanes), (quarter % 2).eq(1));
-        for (at, row) in self.rows.iter().enumerate() {
-            let weight = Weight { largest: row.largest.get(), total: across_row(row.total.get(), |a, b| a + b) };
-            let block = &self.matrices.sums[at / 2];
-            let sums: Vec<_> = of_row(at % 2, block.len()).map(|at| block[at].get()).collect();
-            let trade = |(run, own): (usize, &[Value<'k>])| {
-                if lanes < 4 {
-                    return (quarter * 2 + (run * lanes / 2 * 8 + run * lanes % 2), own.to_vec());
-                }
-                let got = [0, 1].map(|lane| is_odd.select(own[lane], own[lane + 2]).shuffle_xor(1));
-                let choices = [(got[0], own[0]), (got[1], own[1]), (own[2], got[0]), (own[3], got[1])];
-                let column = quarter % 2 * 8 + quarter / 2 * 4 + 16 * run;
-                (column, choices.map(|(odd, even)| is_odd.select(odd, even)).to_vec())
-            };
-            let step = STEP_BYTES / self.plan.dtype.size();
-            let run = |(column, sums)| Run { column, is_inside: cx.is_inside(column, &attention.columns, step), sums };
-            let runs: Vec<_> = sums.chunks(lanes).enumerate().map(trade).map(run).collect();
-            cx.k.when(row.is_inside, || {
-                attention.write_row((&sink, &self.ranges), [self.batch, row.number], &runs, weight)
-            });
-        }
     }
 }

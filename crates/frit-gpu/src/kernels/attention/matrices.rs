@@ -5,8 +5,8 @@
 
 use frit_ir::DType;
 
-use super::panels::{Panel, Panels};
-use crate::lang::{Builder, STEP_BYTES, Value, Variable, WARP, WideLeft};
+use super::panels::Panel;
+use crate::lang::{Builder, STEP_BYTES, Value, Variable, WARP, WideLeft, WideProduct};
 
 /// What multiplies.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,16 +20,16 @@ pub enum Method {
 }
 
 /// One warp's matrices. Each list has an entry for each block.
-pub struct Matrices<'a, 'k> {
+pub struct Matrices<'k> {
     pub k: &'k Builder,
     pub method: Method,
     pub dtype: DType,
     /// The keys of a tile.
     pub tile: usize,
-    pub keys: Panels<'a, 'k>,
-    pub values: Panels<'a, 'k>,
-    /// Four words for each step of depth.
-    pub queries: Vec<Vec<Value<'k>>>,
+    pub keys: Vec<Panel<'k>>,
+    pub values: Vec<Panel<'k>>,
+    /// One for each step of depth. Only warpgroups can leave them in shared memory.
+    pub queries: Vec<Vec<WideLeft<'k>>>,
     pub scores: Vec<Vec<Variable<'k>>>,
     /// Four words for each step of keys.
     pub weights: Vec<Vec<Variable<'k>>>,
@@ -40,44 +40,47 @@ fn quad<T: Copy>(items: &[T], position: usize) -> [T; 4] {
     std::array::from_fn(|word| items[4 * position + word])
 }
 
-impl<'k> Matrices<'_, 'k> {
+impl<'k> Matrices<'k> {
     /// The elements of depth that one multiplication takes.
     fn step(&self) -> usize {
         STEP_BYTES / self.dtype.size()
     }
 
-    /// Starts the matmuls that are asked for: new scores from the keys in `stage`, and the weights times its values.
-    pub fn start(&self, stage: Value<'k>, scores: bool, sums: bool) {
-        let (k, first_line) = (self.k, stage * self.tile);
+    /// Starts the matmuls that are asked for: new scores from one stage's keys, and the weights times another's values.
+    pub fn start(&self, stages: [Value<'k>; 2], scores: bool, sums: bool) {
+        let (k, [first_key, first_value]) = (self.k, stages.map(|stage| stage * self.tile));
         if self.method != Method::Warpgroups {
             // In this order the weights' registers are free for the scores.
-            sums.then(|| self.add_values(first_line));
-            scores.then(|| self.score(first_line));
+            sums.then(|| self.add_values(first_value));
+            scores.then(|| self.score(first_key));
             return;
-        }
-        if scores {
-            self.scores.iter().flatten().for_each(|score| score.set(0.0));
         }
         let weights: Vec<Vec<_>> =
             self.weights.iter().map(|words| words.iter().map(|word| word.get()).collect()).collect();
-        let updated = [(scores, &self.scores), (sums, &self.sums)].into_iter().filter(|(is_asked, _)| *is_asked);
-        k.begin_mma(&updated.flat_map(|(_, blocks)| blocks.concat()).collect::<Vec<_>>());
+        k.begin_mma(&if sums { self.sums.concat() } else { Vec::new() });
         if scores {
             for (panel, step, chunk) in self.key_steps() {
-                let right = (panel.lines.describe(first_line, chunk, 0), false);
+                let product = WideProduct { factors: [self.dtype; 2], is_transposed: false, adds: step > 0 };
                 for (queries, scores) in self.queries.iter().zip(&self.scores) {
-                    k.wide_multiply(self.dtype, WideLeft::Registers(quad(queries, step)), right, scores);
+                    k.wide_multiply(product, queries[step], panel.lines.describe(first_key, chunk, 0), scores);
                 }
             }
             k.commit_mma();
         }
         if sums {
+            let product = WideProduct { factors: [self.dtype; 2], is_transposed: true, adds: true };
             for step in 0..self.tile / self.step() {
-                for Panel { lines, columns } in &self.values.panels {
-                    let right = (lines.describe(first_line + step * self.step(), 0, 0), true);
+                // Panels of one width follow each other in memory, and so make one matrix.
+                for alike in self.values.chunk_by(|a, b| a.lines.width == b.lines.width) {
+                    let (lines, columns) = (alike[0].lines, alike[0].columns.start..alike[alike.len() - 1].columns.end);
+                    let right = lines.describe(
+                        first_value + step * self.step(),
+                        0,
+                        if alike.len() > 1 { lines.count } else { 0 },
+                    );
                     for (weights, sums) in weights.iter().zip(&self.sums) {
                         let sums = &sums[columns.start / 2..columns.end / 2];
-                        k.wide_multiply(self.dtype, WideLeft::Registers(quad(weights, step)), right, sums);
+                        k.wide_multiply(product, WideLeft::Registers(quad(weights, step)), right, sums);
                     }
                 }
             }
@@ -114,8 +117,9 @@ impl<'k> Matrices<'_, 'k> {
 
     /// Each step of depth, with its panel and its first chunk there.
     fn key_steps(&self) -> impl Iterator<Item = (&Panel<'k>, usize, usize)> {
-        self.keys.panels.iter().flat_map(move |panel| {
-            (0..panel.lines.width / 2).map(move |own| (panel, panel.columns.start / self.step() + own, 2 * own))
+        self.keys.iter().flat_map(move |panel| {
+            (0..panel.columns.len() / self.step())
+                .map(move |own| (panel, panel.columns.start / self.step() + own, 2 * own))
         })
     }
 
@@ -127,8 +131,9 @@ impl<'k> Matrices<'_, 'k> {
             for pair in 0..self.tile / 16 {
                 let [a, b, c, d] = k.load_blocks(lines.memory, own + 16 * pair * lines.width, false);
                 for (queries, scores) in self.queries.iter().zip(&mut scores) {
+                    let WideLeft::Registers(left) = queries[step] else { unreachable!("warps hold their queries") };
                     for (scores, right) in scores[2 * pair..].iter_mut().zip([[a, b], [c, d]]) {
-                        *scores = self.multiply(quad(queries, step), right, *scores);
+                        *scores = self.multiply(left, right, *scores);
                     }
                 }
             }
@@ -141,7 +146,7 @@ impl<'k> Matrices<'_, 'k> {
         let (k, is_exact) = (self.k, self.method == Method::Exact);
         let weights: Vec<Vec<_>> =
             self.weights.iter().map(|words| words.iter().map(|word| word.get()).collect()).collect();
-        for panel in &self.values.panels {
+        for panel in &self.values {
             for column in (0..panel.columns.len()).step_by(self.step()) {
                 let steps = (0..self.tile).step_by(self.step());
                 let rights: Vec<_> = steps.map(|key| self.read_values(panel, (first_line, key), column)).collect();
@@ -181,16 +186,16 @@ impl<'k> Matrices<'_, 'k> {
     fn multiply(&self, left: [Value<'k>; 4], right: [Value<'k>; 2], sums: [Value<'k>; 4]) -> [Value<'k>; 4] {
         let (k, dtype) = (self.k, self.dtype);
         if dtype != DType::F32 {
-            return k.multiply(dtype, left, right, sums);
+            return k.multiply([dtype; 2], left, right, sums);
         }
         if self.method != Method::Exact {
             let round = |word| k.round_to_tf32(word);
-            return k.multiply(dtype, left.map(round), right.map(round), sums);
+            return k.multiply([dtype; 2], left.map(round), right.map(round), sums);
         }
         let high = |word: Value<'k>| (word + 0x1000) & 0xffff_e000u32;
         let low = |word: Value<'k>| (word.bitcast(dtype) - high(word).bitcast(dtype)).bitcast(DType::U32);
         let terms =
             [(left.map(low), right.map(high)), (left.map(high), right.map(low)), (left.map(high), right.map(high))];
-        terms.into_iter().fold(sums, |sums, (left, right)| k.multiply(dtype, left, right, sums))
+        terms.into_iter().fold(sums, |sums, (left, right)| k.multiply([dtype; 2], left, right, sums))
     }
 }

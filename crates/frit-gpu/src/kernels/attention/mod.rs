@@ -6,12 +6,15 @@
 
 mod exact;
 mod flash;
+mod fragments;
 mod matrices;
 mod panels;
 mod ranges;
 mod registers;
+mod rounds;
 mod scalar;
 mod softmax;
+mod specialized;
 
 use frit_compiler::View;
 use frit_ir::{AttentionOperands, DType, Dim, Result, ensure};
@@ -106,6 +109,9 @@ pub fn attention(l: &mut Lowering<'_>, settings: frit_ir::Attention) -> Result<(
     };
     if let Some(plan) = flash::Plan::new(l, &attention) {
         return plan.lower(l, &attention);
+    }
+    if let Some(heads) = fragments::heads(l, &attention) {
+        return fragments::lower(l, &attention, heads);
     }
     let Some(plan) = registers::Plan::new(l, &attention) else { return scalar::lower(l, &attention) };
     // Which of the two is faster depends on how many registers the device gives a thread.

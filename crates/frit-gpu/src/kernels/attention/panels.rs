@@ -6,12 +6,19 @@ use frit_compiler::View;
 use frit_ir::DType;
 
 use super::Attention;
+use super::matrices::Method;
+use super::ranges::Keys;
+use super::rounds::Supply;
 use crate::kernels::context::Context;
 use crate::kernels::dividing;
 use crate::kernels::operand::Operand;
-use crate::lang::{STEP_BYTES, Swizzled, Value};
+use crate::lang::{STEP_BYTES, Swizzled, Value, Variable};
+
+/// The rounds whose keys and values are in shared memory, or on their way there.
+pub const STAGES: usize = 3;
 
 /// Some columns of all the stages, with a line for each key.
+#[derive(Clone)]
 pub struct Panel<'k> {
     pub lines: Swizzled<'k>,
     pub columns: Range<usize>,
@@ -49,27 +56,27 @@ pub fn read_padded<'k>(
 }
 
 impl<'a, 'k> Panels<'a, 'k> {
-    /// `stages` tiles of `view`, as elements of `dtype`.
+    /// [`STAGES`] tiles of `view`, as elements of `dtype`.
     pub fn new(
         cx: &'a Context<'k>,
         attention: &'a Attention,
         (view, head): (&View, usize),
         dtype: DType,
-        [stages, tile]: [usize; 2],
+        tile: usize,
     ) -> Self {
         let (mut panels, mut start) = (Vec::new(), 0);
         while start < padded(head, dtype) {
             let bytes = 1 << ((padded(head, dtype) - start) * dtype.size()).min(128).ilog2();
             let columns = start..start + bytes / dtype.size();
             start = columns.end;
-            panels.push(Panel { lines: cx.k.swizzled(dtype, stages * tile, bytes), columns });
+            panels.push(Panel { lines: cx.k.swizzled(dtype, STAGES * tile, bytes), columns });
         }
         let source = cx.operand(view, dividing(&head.into(), 16 / dtype.size()));
         Self { cx, attention, source, head, tile, panels }
     }
 
     /// Starts to fill a stage with the tile from `first_key` on. Keys from `end` on are zero, and are not read.
-    pub fn fetch(&self, batch: Value<'k>, [first_key, end]: [Value<'k>; 2], stage: Value<'k>) {
+    fn fetch(&self, batch: Value<'k>, [first_key, end]: [Value<'k>; 2], stage: Value<'k>) {
         let (cx, k, source) = (self.cx, self.cx.k, &self.source);
         for Panel { lines, columns } in &self.panels {
             let (lanes, chunks) = (lines.memory.lanes(), self.tile * lines.width);
@@ -101,5 +108,53 @@ impl<'a, 'k> Panels<'a, 'k> {
                 });
             }
         }
+    }
+}
+
+/// Has the threads that multiply also copy the keys and the values, some rounds ahead.
+pub struct Copier<'a, 'k> {
+    operands: [Panels<'a, 'k>; 2],
+    batch: Value<'k>,
+    end: Value<'k>,
+    method: Method,
+    /// That of the next round.
+    stage: Variable<'k>,
+}
+
+impl<'a, 'k> Copier<'a, 'k> {
+    pub fn start(operands: [Panels<'a, 'k>; 2], batch: Value<'k>, keys: Keys<'k>, method: Method) -> Self {
+        let (k, tile) = (batch.builder(), operands[0].tile);
+        let copier = Self { operands, batch, end: keys.end, method, stage: k.variable(k.index(0)) };
+        (0..STAGES - 1).for_each(|round| copier.fetch(keys.start + round * tile, k.index(round), round > 0));
+        copier
+    }
+
+    /// Starts the copies for the round whose keys start at `first_key`.
+    fn fetch(&self, first_key: Value<'k>, stage: Value<'k>, has_values: bool) {
+        let (k, [keys, values], end) = (stage.builder(), &self.operands, self.end);
+        // The first round runs even for an empty range, and must then find zeros.
+        let bound = if keys.attention.has_ranges() { end.max(1) } else { end };
+        k.when(first_key.lt(bound), || keys.fetch(self.batch, [first_key, end], stage));
+        if has_values {
+            let earlier = first_key - keys.tile;
+            k.when(earlier.lt(bound), || values.fetch(self.batch, [earlier, end], stage));
+        }
+        k.commit_copies();
+    }
+}
+
+impl<'k> Supply<'k> for Copier<'_, 'k> {
+    fn start_round(&self, first_key: Value<'k>, [has_keys, _]: [bool; 2], multiply: &dyn Fn([Value<'k>; 2])) {
+        let (k, own) = (first_key.builder(), self.stage.get());
+        k.await_copies(STAGES - 2);
+        if self.method == Method::Warpgroups {
+            k.publish_shared();
+        }
+        k.barrier();
+        // Every warp has left the round before, so its stage is free.
+        let free = own.eq(0).select(k.index(STAGES - 1), own - 1);
+        has_keys.then(|| self.fetch(first_key + (STAGES - 1) * self.operands[0].tile, free, true));
+        self.stage.set(own.eq(STAGES - 1).select(k.index(0), own + 1));
+        multiply([own; 2]);
     }
 }

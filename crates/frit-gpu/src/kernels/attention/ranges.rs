@@ -5,6 +5,7 @@ use frit_ir::DType;
 use super::Attention;
 use crate::kernels::context::Context;
 use crate::kernels::operand::Operand;
+use crate::kernels::team::Exchange;
 use crate::lang::Value;
 
 /// Some neighboring keys.
@@ -54,21 +55,24 @@ impl<'a, 'k> Ranges<'a, 'k> {
         Keys { start: self.bounds[0].as_ref().map_or(cx.k.index(0), |starts| read(starts, end)), end }
     }
 
-    /// What `count` queries see. Every thread reads all their bounds, so the workgroup agrees without a barrier.
-    pub fn of_tile(&self, batch: Value<'k>, first_row: Value<'k>, count: usize) -> Span<'k> {
+    /// What `count` queries see. Each `sharing` threads, which can shuffle, read all their bounds, so the workgroup
+    /// agrees without a barrier.
+    pub fn of_tile(&self, batch: Value<'k>, first_row: Value<'k>, count: usize, sharing: usize) -> Span<'k> {
         let (k, first) = (self.cx.k, self.of_query(batch, first_row));
         if self.bounds.iter().flatten().all(|bounds| bounds.view.strides[self.attention.outer] == 0) {
             return Span { any: first, all: first };
         }
         let [any, all] = [(); 2].map(|()| [first.start, first.end].map(|bound| k.variable(bound)));
-        k.repeat(first_row + 1, (first_row + count).min(self.cx.size(&self.attention.rows)), 1, |row| {
-            let Keys { start, end } = self.of_query(batch, row);
+        k.repeat(0, count, sharing, |row| {
+            let Keys { start, end } = self.of_query(batch, first_row + row + k.thread() % sharing);
             any[0].set(any[0].get().min(start));
             any[1].set(any[1].get().max(end));
             all[0].set(all[0].get().max(start));
             all[1].set(all[1].get().min(end));
         });
-        let [any, all] = [any, all].map(|[start, end]| Keys { start: start.get(), end: end.get() });
-        Span { any, all }
+        let exchange = Exchange::new(self.cx, sharing, 1);
+        let lowest = exchange.reduce(vec![any[0].get(), all[1].get()], Value::min);
+        let highest = exchange.reduce(vec![any[1].get(), all[0].get()], Value::max);
+        Span { any: Keys { start: lowest[0], end: highest[0] }, all: Keys { start: highest[1], end: lowest[1] } }
     }
 }

@@ -106,7 +106,7 @@ impl Plan {
         [part, batch, tile_row]: [Value<'k>; 3],
     ) {
         let (k, ranges) = (cx.k, Ranges::new(cx, attention));
-        let seen = ranges.of_tile(batch, tile_row * self.rows(), self.rows()).any;
+        let seen = ranges.of_tile(batch, tile_row * self.rows(), self.rows(), 1).any;
         let Keys { start, end } = split.share(cx, attention, part, seen);
         let tiles = [(&attention.keys, self.heads[0]), (&attention.values, self.heads[1])].map(|(view, head)| {
             let runs = head.div_ceil(RUN).next_multiple_of(self.team);

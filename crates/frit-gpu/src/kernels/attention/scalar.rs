@@ -73,7 +73,7 @@ fn launch(l: &mut Lowering<'_>, attention: &Attention, split: &Split) -> Result<
             stage_queries(zero);
         }
         let ranges = Ranges::new(cx, attention);
-        let keys = split.share(cx, attention, part, ranges.of_tile(batch, first_row, TILE).any);
+        let keys = split.share(cx, attention, part, ranges.of_tile(batch, first_row, TILE, 1).any);
         let seen: Vec<_> = (0..OWN).map(|row| ranges.of_query(batch, first_row + scoring[0].line(row))).collect();
         k.repeat(keys.start, keys.end, TILE, |first_key| {
             let scores = variables(OWN * OWN, 0.0);

@@ -51,17 +51,23 @@ fn launch(l: &mut Lowering<'_>, layer: &Layer<'_>, rows: usize, size: usize) -> 
         let columns = layer.with_own_panel((group, threads / size), team, |sources, panel| {
             let most_ahead = if rows == 1 { 4 } else { 1 };
             let walk = Walk { panel, row: first_row, member, members: size, most_ahead };
-            layer.stream(cx, sources, walk, |at, fetched| {
-                let weights = Vec::from_iter(fetched.iter().map(|(reader, words)| reader.decode(at, words)));
-                for (row, sums) in sums.chunks(COLUMNS).enumerate() {
-                    let x = activations([first_row + row, at], squares.get(row));
-                    for (column, sums) in sums.iter().enumerate() {
-                        for (sum, weights) in sums.iter().zip(&weights) {
-                            sum.set(x.iter().zip(&weights[column]).fold(sum.get(), |sum, (x, &w)| x.fma(w, sum)));
+            layer.stream(
+                cx,
+                sources,
+                walk,
+                |_, _| (),
+                |at, fetched, ()| {
+                    let weights = Vec::from_iter(fetched.iter().map(|(reader, words)| reader.decode(at, words)));
+                    for (row, sums) in sums.chunks(COLUMNS).enumerate() {
+                        let x = activations([first_row + row, at], squares.get(row));
+                        for (column, sums) in sums.iter().enumerate() {
+                            for (sum, weights) in sums.iter().zip(&weights) {
+                                sum.set(x.iter().zip(&weights[column]).fold(sum.get(), |sum, (x, &w)| x.fma(w, sum)));
+                            }
                         }
                     }
-                }
-            });
+                },
+            );
         });
 
         let item = |at: usize| sums[at].iter().chain(squares.get(at / COLUMNS)).map(|sum| sum.get()).collect();

@@ -1,5 +1,6 @@
 //! Linear layers whose weights stay in their format in the device's memory.
 
+mod bulk;
 mod few_rows;
 mod many_rows;
 mod stream;

@@ -63,12 +63,16 @@ impl Layer<'_> {
     }
 
     /// Calls `add` with each depth of the walk, and with what each matrix's reader has fetched there.
-    pub(super) fn stream<'k>(
+    ///
+    /// It also gets what `prepare` has given for that depth, and for whether the depth exists. Loads return in their order, so
+    /// those of `prepare` all start before a round's weights do. Otherwise each would wait for the furthest fetch ahead.
+    pub(super) fn stream<'k, T>(
         &self,
         cx: &Context<'k>,
         sources: &[Source<'_>],
         walk: Walk<'k>,
-        add: impl Fn(Value<'k>, &[(&Reader<'_, 'k>, Vec<Value<'k>>)]),
+        prepare: impl Fn(Value<'k>, Value<'k>) -> T,
+        add: impl Fn(Value<'k>, &[(&Reader<'_, 'k>, Vec<Value<'k>>)], T),
     ) {
         let (k, &Source { depth, lanes, .. }) = (cx.k, &sources[0]);
         let readers: Vec<Reader<'_, '_>> = sources.iter().map(|source| source.reader(cx)).collect();
@@ -98,8 +102,9 @@ impl Layer<'_> {
         }
         let length = ahead.len() * stride;
         let round = |start: Value<'k>| {
-            for (step, kept) in ahead.iter().enumerate() {
-                let at = start + step * stride;
+            let depths = (0..ahead.len()).map(|step| start + step * stride);
+            let prepared = depths.map(|at| (at, prepare(is_inside(at, length).select(at, 0), is_inside(at, length))));
+            for ((at, prepared), kept) in Vec::from_iter(prepared).into_iter().zip(&ahead) {
                 let words = kept.iter().map(|words| words.iter().map(|word| word.get()).collect());
                 let fetched = Vec::from_iter(readers.iter().zip(words));
                 if length < depth {
@@ -107,7 +112,7 @@ impl Layer<'_> {
                         kept.iter().flatten().zip(fetch(at + length).concat()).for_each(|(kept, word)| kept.set(word));
                     });
                 }
-                k.when(is_inside(at, length), || add(at, &fetched));
+                k.when(is_inside(at, length), || add(at, &fetched, prepared));
             }
         };
         if length < depth { k.repeat(first, depth, length, round) } else { round(first) }

@@ -7,13 +7,13 @@
 use frit_compiler::Precision;
 use frit_ir::{DType, Dim, Result};
 
-use super::Layer;
 use super::stream::Walk;
-use super::weights::COLUMNS;
+use super::weights::{COLUMNS, Reader};
+use super::{Layer, bulk};
 use crate::kernels::Lowering;
-use crate::kernels::packed::pairs;
+use crate::kernels::packed::{bf16_terms, pairs};
 use crate::kernels::team::Exchange;
-use crate::lang::{Value, WARP};
+use crate::lang::{Value, Variable, WARP};
 
 /// The rows and the panels of a workgroup.
 const ROWS: usize = 8;
@@ -29,19 +29,11 @@ pub fn terms(l: &Lowering<'_>, layer: &Layer<'_>) -> Option<usize> {
     if l.precision == Precision::Bf16 || layer.settings.allows_int8 { Some(1) } else { is_exact.then_some(3) }
 }
 
-/// Numbers whose sum is `x`. All but the last are exactly `bf16`.
-fn split(x: Value<'_>, terms: usize) -> Vec<Value<'_>> {
-    let mut parts = vec![x];
-    for at in 0..terms - 1 {
-        let (whole, leading) = (parts[at], (parts[at].bitcast(DType::U32) & 0xffff_0000u32).bitcast(DType::F32));
-        parts[at] = leading;
-        // An infinity less itself would be NaN.
-        parts.push(whole.eq(leading).select(whole.like(0.0), whole - leading));
-    }
-    parts
-}
-
 pub fn lower(l: &mut Lowering<'_>, layer: &Layer<'_>, terms: usize) -> Result<()> {
+    // Autotuning times a step alone, and would miss what bulk copies gain by starting during the launch before.
+    if bulk::suits(l, layer) {
+        return launch(l, layer, terms, 8);
+    }
     let is_small = layer.groups(PANELS) <= l.capabilities.multiprocessors;
     let warps = if is_small { [16, 8] } else { [8, 16] };
     l.candidates(warps.len(), |l, index| launch(l, layer, terms, warps[index]))
@@ -49,9 +41,11 @@ pub fn lower(l: &mut Lowering<'_>, layer: &Layer<'_>, terms: usize) -> Result<()
 
 fn launch(l: &mut Lowering<'_>, layer: &Layer<'_>, terms: usize, warps: usize) -> Result<()> {
     const WIDTH: usize = PANELS * COLUMNS;
+    let is_bulk = bulk::suits(l, layer);
+    let way = if is_bulk { " by bulk copies" } else { "" };
     let grid = [&Dim::from(layer.groups(PANELS)), &layer.rows().div_ceil(ROWS)];
     let description =
-        format!("{} matrix-vector, {warps} warps for {ROWS} by {WIDTH} sums, on tensor cores", layer.name());
+        format!("{} matrix-vector{way}, {warps} warps for {ROWS} by {WIDTH} sums, on tensor cores", layer.name());
     l.launch(&description, warps * WARP, |cx| {
         let (k, [group, block], activations) = (cx.k, cx.split(cx.k.group(), grid), layer.activations(cx));
         let (warp, line, place) = (k.thread() / WARP, k.thread() % WARP / QUAD, k.thread() % QUAD);
@@ -60,24 +54,27 @@ fn launch(l: &mut Lowering<'_>, layer: &Layer<'_>, terms: usize, warps: usize) -
         let sums = Vec::from_iter((0..layer.matrices() * COLUMNS * 2).map(|_| zero()));
         let squares = layer.gain.map(|_| zero());
 
+        k.keep_cache();
+        let stages = is_bulk.then(|| bulk::Stages::new(cx, layer));
         let columns = layer.with_own_panel((group, PANELS), line, |sources, panel| {
             let walk = Walk { panel, row: block, member: warp * QUAD + place, members: warps * QUAD, most_ahead: 4 };
-            layer.stream(cx, sources, walk, |at, fetched| {
-                let x = activations([block * ROWS + line, at], squares.as_ref());
-                let x = Vec::from_iter(x.into_iter().map(|x| split(x, terms)));
-                let weights = Vec::from_iter(fetched.iter().flat_map(|(reader, words)| reader.decode_pairs(at, words)));
-                for term in (0..terms).rev() {
-                    let x = pairs(&Vec::from_iter(x.iter().map(|parts| parts[term])), DType::BF16);
-                    for (sums, two) in sums.chunks(4).zip(weights.chunks(2)) {
-                        let add = |sums, at: usize| {
-                            let left = [two[0][at], two[1][at], two[0][at + 1], two[1][at + 1]];
-                            k.multiply(DType::BF16, left, [x[at], x[at + 1]], sums)
-                        };
-                        let new = [0, 2].into_iter().fold(std::array::from_fn(|at| sums[at].get()), add);
-                        sums.iter().zip(new).for_each(|(sum, new)| sum.set(new));
-                    }
+            let prepare = |at, is_inside| {
+                let own = squares.map(|_| zero());
+                let x = activations([block * ROWS + line, at], own.as_ref());
+                if let Some((squares, own)) = squares.zip(own) {
+                    squares.set(squares.get() + Value::select(is_inside, own.get(), 0.0));
                 }
-            });
+                let x = Vec::from_iter(x.into_iter().map(|x| bf16_terms(x, terms)));
+                Vec::from_iter(
+                    (0..terms).map(|term| pairs(&Vec::from_iter(x.iter().map(|parts| parts[term])), DType::BF16)),
+                )
+            };
+            match &stages {
+                Some(stages) => stages.stream(cx, (sources, panel / PANELS * WIDTH), prepare, |at, fetched, x| {
+                    multiply(&sums, at, fetched, &x)
+                }),
+                None => layer.stream(cx, sources, walk, prepare, |at, fetched, x| multiply(&sums, at, fetched, &x)),
+            }
         });
 
         // A board has each warp's sums, row by row. Its rows are padded, so that a warp writes to all banks.
@@ -107,4 +104,24 @@ fn launch(l: &mut Lowering<'_>, layer: &Layer<'_>, terms: usize, warps: usize) -
         });
         Dim::product(grid)
     })
+}
+
+/// Adds the products of the weights at a depth with each term of the activations, the smallest first.
+fn multiply<'k>(
+    sums: &[Variable<'k>],
+    at: Value<'k>,
+    fetched: &[(&Reader<'_, 'k>, Vec<Value<'k>>)],
+    terms: &[Vec<Value<'k>>],
+) {
+    let weights = Vec::from_iter(fetched.iter().flat_map(|(reader, words)| reader.decode_pairs(at, words)));
+    for x in terms.iter().rev() {
+        for (sums, two) in sums.chunks(4).zip(weights.chunks(2)) {
+            let add = |sums, word: usize| {
+                let left = [two[0][word], two[1][word], two[0][word + 1], two[1][word + 1]];
+                at.builder().multiply([DType::BF16; 2], left, [x[word], x[word + 1]], sums)
+            };
+            let new = [0, 2].into_iter().fold(std::array::from_fn(|at| sums[at].get()), add);
+            sums.iter().zip(new).for_each(|(sum, new)| sum.set(new));
+        }
+    }
 }

@@ -2,14 +2,14 @@
 
 use frit_ir::{DType, Dim};
 
+use super::sums::Stages;
 use crate::kernels::context::Context;
 use crate::kernels::is_multiple;
 use crate::kernels::operand::Operand;
 use crate::kernels::tile::Factor;
-use crate::lang::{Swizzled, Value};
+use crate::lang::{LINE_BYTES, Value};
 
-/// The bytes of depth in a tile, and its 16-byte chunks.
-pub const LINE_BYTES: usize = 128;
+/// The 16-byte chunks of a tile's depth.
 const CHUNKS: usize = LINE_BYTES / 16;
 
 /// One side of a matmul, with a multistage pipeline for its tiles.
@@ -17,9 +17,7 @@ pub struct Feed<'a, 'k> {
     cx: &'a Context<'k>,
     factor: &'a Factor,
     operand: Operand<'a, 'k>,
-    pub buffer: Swizzled<'k>,
-    /// The lines of a tile.
-    pub lines: usize,
+    pub stages: Stages<'k>,
 }
 
 impl<'a, 'k> Feed<'a, 'k> {
@@ -27,7 +25,7 @@ impl<'a, 'k> Feed<'a, 'k> {
         let (axis, lanes) = factor.run(true, if factor.runs_along_depth() { 16 / dtype.size() } else { 1 });
         let (operand, buffer) =
             (cx.operand_along(&factor.view, axis, lanes), cx.k.swizzled(dtype, stages * lines, LINE_BYTES));
-        Self { cx, factor, operand, buffer, lines }
+        Self { cx, factor, operand, stages: Stages { buffer, lines } }
     }
 
     /// Starts filling a stage with the tile at `start`, of a factor of this `depth`. What lies beyond that is zero.
@@ -40,23 +38,24 @@ impl<'a, 'k> Feed<'a, 'k> {
         depth: &Dim,
         source: impl Fn(Value<'k>) -> Value<'k>,
     ) {
-        let (cx, k, target, memory) = (self.cx, self.cx.k, self.buffer.memory, self.operand.memory);
+        let Stages { buffer, lines } = self.stages;
+        let (cx, k, target, memory) = (self.cx, self.cx.k, buffer.memory, self.operand.memory);
         let locate = |line, at: Value<'k>| {
             let (offset, is_real) = self.factor.locate(cx, &self.operand, [batch, source(line), at]);
             (offset, is_real & cx.is_inside(at, depth, CHUNKS * target.lanes()))
         };
         let is_copied = (memory.dtype(), memory.lanes()) == (target.dtype(), target.lanes());
         let mut fetched = Vec::new();
-        for first in (0..self.lines * CHUNKS).step_by(k.threads()) {
+        for first in (0..lines * CHUNKS).step_by(k.threads()) {
             // Neighboring threads read neighbors in memory.
             let (line, chunk, index) = if self.factor.runs_along_depth() {
                 let (line, chunk) = (k.thread() / CHUNKS, k.thread() % CHUNKS);
-                (line + first / CHUNKS, chunk, self.buffer.index(line, chunk) + first)
+                (line + first / CHUNKS, chunk, buffer.index(line, chunk) + first)
             } else {
-                let (line, chunk) = ((k.thread() + first) % self.lines, (k.thread() + first) / self.lines);
-                (line, chunk, self.buffer.index(line, chunk))
+                let (line, chunk) = ((k.thread() + first) % lines, (k.thread() + first) / lines);
+                (line, chunk, buffer.index(line, chunk))
             };
-            let (index, at) = (index + stage * (self.lines * CHUNKS), start + chunk * target.lanes());
+            let (index, at) = (index + stage * (lines * CHUNKS), start + chunk * target.lanes());
             if is_copied {
                 let (offset, is_real) = locate(line, at);
                 k.copy((memory, is_real.select(offset / memory.lanes(), 0)), (target, index), is_real);

@@ -4,10 +4,12 @@
 
 use frit_ir::{DType, Dim, Result};
 
-use super::{Tile, Tiled, Unit};
+use super::persistent::{Persistent, Schedule};
+use super::{Tile, Tiled, Unit, terms};
 use crate::Capabilities;
 use crate::kernels::Lowering;
 use crate::kernels::gemm::Gemm;
+use crate::lang::LINE_BYTES;
 
 /// Every candidate is compiled when a model is first loaded.
 const MOST_CANDIDATES: usize = 4;
@@ -97,7 +99,7 @@ impl Tiled<'_> {
 
         // A SM is busy with copying lines, multiplying, and storing sums. A workgroup by itself also waits.
         let (lines, sums) = ((rows + columns) as f64, (rows * columns) as f64);
-        let step = 1.5 * lines + self.unit.time_per_sum(self.dtype) * sums;
+        let step = 1.5 * lines + self.unit.time_per_sum(self.factors[0]) * sums;
         let wait = if pipeline.overlap == 0 { 200.0 } else { 60.0 };
         let tiles = (groups * step).max(waves * (step + wait)) * steps + groups * 0.04 * sums + waves * 1200.0;
         let results = lengths.batch as f64 * lengths.rows as f64 * lengths.columns as f64;
@@ -128,27 +130,103 @@ impl Tiled<'_> {
     }
 }
 
-pub fn lower(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
-    let (dtype, unit) = match l.matrix_type() {
-        None => (DType::F32, Unit::Thread),
-        // Warpgroups would cut a TF32 factor short instead of rounding it.
-        Some(dtype) if dtype != DType::F32 && l.capabilities.has_warpgroups() => (dtype, Unit::Warpgroup),
-        Some(dtype) => (dtype, Unit::Warp),
-    };
-    let (tiles, multiprocessors) = (MEASURE.count(gemm), l.capabilities.multiprocessors);
-    let offer = |l: &mut Lowering<'_>, typical: usize, most: usize| {
-        let tiled = Tiled { gemm, dtype, unit, tile: MEASURE, split_k: 1 };
-        let ranked = tiled.ranked(Lengths::of(gemm, typical), l.capabilities);
-        l.candidates(ranked.len().min(most), |l, index| ranked[index].lower(l))
-    };
-    if tiles.as_const().is_some() {
-        return offer(l, 0, MOST_CANDIDATES);
+/// Rows, columns, warpgroups and consumers. A thread has at most 160 sums, or 96 if there are three warpgroups.
+const SCHEDULES: &[[usize; 4]] = &[
+    [128, 256, 2, 1],
+    [128, 192, 2, 1],
+    [192, 192, 3, 1],
+    [128, 160, 1, 2],
+    [128, 128, 1, 2],
+    [128, 96, 1, 2],
+    [64, 256, 1, 2],
+    [64, 192, 1, 2],
+    [64, 128, 1, 3],
+    [128, 64, 1, 3],
+    [64, 64, 1, 3],
+    [128, 32, 1, 3],
+];
+
+/// A matmul of terms keeps two sets of sums.
+const SCHEDULES_OF_TERMS: &[[usize; 4]] =
+    &[[128, 192, 2, 1], [128, 128, 2, 1], [256, 64, 2, 1], [128, 64, 2, 1], [128, 32, 2, 1]];
+
+impl Persistent<'_> {
+    fn estimate(&self, Schedule { rows, columns, consumers, .. }: Schedule, lengths: Lengths, l: &Lowering<'_>) -> f64 {
+        let waves = (lengths.tiles(Tile::new(rows, columns, 0)) / l.capabilities.multiprocessors as f64).ceil();
+        let (lines, sums) = ((rows + columns) as f64, (rows * columns) as f64);
+        let step = (0.0177 * sums * self.used_bytes() as f64 / LINE_BYTES as f64).max(0.8 * lines + 37.0);
+        // Consumers that take turns hide some of the time for storing.
+        waves * (step * self.steps() as f64 + if consumers == 1 { 0.125 } else { 0.115 } * sums)
     }
-    // Open sizes get the best two for a small, a middling and a large matmul.
+
+    /// Those of the schedules that fit and may be the fastest, the likeliest first.
+    fn ranked(&self, schedules: &[[usize; 4]], lengths: Lengths, l: &Lowering<'_>) -> Vec<Schedule> {
+        let schedules = schedules.iter().map(|&[rows, columns, warpgroups, consumers]| Schedule {
+            rows,
+            columns,
+            warpgroups,
+            consumers,
+        });
+        let fitting = schedules.filter(|own| own.rows <= lengths.rows && own.columns <= lengths.columns);
+        let mut estimated: Vec<_> = fitting.map(|own| (self.estimate(own, lengths, l), own)).collect();
+        estimated.sort_by(|a, b| a.0.total_cmp(&b.0));
+        estimated.iter().take_while(|(time, _)| *time <= HOPELESS * estimated[0].0).map(|&(_, own)| own).collect()
+    }
+}
+
+/// Whether a matmul is worth a persistent kernel. A small one gains more by starting while the launch before it ends,
+/// which leaves no room for so many stages.
+fn is_large(l: &Lowering<'_>, lengths: Lengths) -> bool {
+    lengths.tiles(MEASURE) > l.capabilities.multiprocessors as f64
+}
+
+pub fn lower(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
+    let (factors, unit) = match gemm.matrix_types(l) {
+        None => ([DType::F32; 2], Unit::Thread),
+        // Warpgroups would cut a TF32 factor short instead of rounding it.
+        Some(factors) if factors[0] != DType::F32 && l.capabilities.has_warpgroups() => (factors, Unit::Warpgroup),
+        Some(factors) => (factors, Unit::Warp),
+    };
+    let persistent = Persistent::new(l, gemm, factors).filter(|_| unit == Unit::Warpgroup);
+    for_each_size(l, gemm, |l, lengths, most| {
+        let persistent = persistent.as_ref().filter(|_| is_large(l, lengths));
+        let mut schedules = persistent.map_or(Vec::new(), |persistent| persistent.ranked(SCHEDULES, lengths, l));
+        let mut ranked = Tiled { gemm, factors, unit, tile: MEASURE, split_k: 1 }.ranked(lengths, l.capabilities);
+        schedules.truncate((most - 1).max(2));
+        ranked.truncate(most.saturating_sub(schedules.len()).max(1));
+        l.candidates(ranked.len() + schedules.len(), |l, index| match persistent.zip(index.checked_sub(ranked.len())) {
+            Some((persistent, index)) => persistent.lower(l, schedules[index]),
+            None => ranked[index].lower(l),
+        })
+    })
+}
+
+/// Adds launches that multiply in full `f32` on tensor cores, for the sizes where those may gain.
+pub fn lower_in_terms(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
+    let Some(terms) = terms::of(l, gemm) else { return Ok(()) };
+    let Some(persistent) = Persistent::of_terms(l, &terms, gemm) else { return Ok(()) };
+    for_each_size(l, gemm, |l, lengths, most| {
+        let schedules =
+            if is_large(l, lengths) { persistent.ranked(SCHEDULES_OF_TERMS, lengths, l) } else { Vec::new() };
+        l.candidates(schedules.len().min(most / 2), |l, index| persistent.lower(l, schedules[index]))
+    })
+}
+
+/// Calls `offer` with the lengths to rank by, and the most candidates to make. Open sizes get two each for a small, a
+/// middling and a large matmul.
+fn for_each_size(
+    l: &mut Lowering<'_>,
+    gemm: &Gemm,
+    offer: impl Fn(&mut Lowering<'_>, Lengths, usize) -> Result<()>,
+) -> Result<()> {
+    let (tiles, multiprocessors) = (MEASURE.count(gemm), l.capabilities.multiprocessors);
+    if tiles.as_const().is_some() {
+        return offer(l, Lengths::of(gemm, 0), MOST_CANDIDATES);
+    }
     l.choose(&tiles, multiprocessors / 2, |l, is_small| match is_small {
-        true => offer(l, multiprocessors / 4, 2),
+        true => offer(l, Lengths::of(gemm, multiprocessors / 4), 2),
         false => l.choose(&tiles, Dim::from(4 * multiprocessors), |l, is_middling| {
-            offer(l, if is_middling { 3 * multiprocessors / 2 } else { 24 * multiprocessors }, 2)
+            offer(l, Lengths::of(gemm, if is_middling { 3 * multiprocessors / 2 } else { 24 * multiprocessors }), 2)
         }),
     })
 }

@@ -5,7 +5,9 @@
 
 mod feed;
 mod heuristics;
+mod persistent;
 mod sums;
+mod terms;
 
 use frit_compiler::Home;
 use frit_ir::{DType, Dim, Result};
@@ -14,9 +16,10 @@ use super::context::Context;
 use super::gemm::Gemm;
 use super::{Lowering, dividing};
 use crate::Capabilities;
-use crate::lang::{Value, WARP};
-use feed::{Feed, LINE_BYTES, held_inside};
-pub use heuristics::lower;
+use crate::lang::{LINE_BYTES, Value, WARP};
+use feed::Feed;
+pub use feed::held_inside;
+pub use heuristics::{lower, lower_in_terms};
 use sums::{Sums, Unit};
 
 /// The part of the result that one workgroup computes.
@@ -48,11 +51,11 @@ impl Tile {
     }
 }
 
-/// A matmul in `dtype`, with each workgroup taking a tile over one of `parts` of K.
+/// A matmul of factors in these types, with each workgroup taking a tile over one of `parts` of K.
 #[derive(Clone, Copy)]
 struct Tiled<'a> {
     gemm: &'a Gemm,
-    dtype: DType,
+    factors: [DType; 2],
     unit: Unit,
     tile: Tile,
     split_k: usize,
@@ -73,7 +76,7 @@ struct Pipeline {
 impl Tiled<'_> {
     /// The depth of a tile.
     fn step(&self) -> usize {
-        LINE_BYTES / self.dtype.size()
+        LINE_BYTES / self.factors[0].size()
     }
 
     /// The tiles in K of one part.
@@ -106,7 +109,7 @@ impl Tiled<'_> {
         let &Self { gemm, tile, .. } = self;
         let (split_k, rows, columns) = (&Dim::from(self.split_k), gemm.left.lines(), gemm.right.lines());
         let shape = [split_k.clone(), gemm.batch.clone(), rows.clone(), columns.clone()];
-        let partial = (*split_k != 1).then(|| l.scratch(DType::F32, &shape));
+        let partial = (*split_k != 1).then(|| l.scratch(gemm.dtype(), &shape));
         let grid = [split_k, &gemm.batch, &rows.div_ceil(tile.rows), &columns.div_ceil(tile.columns)];
         let run = (16 / l.storage(partial.as_ref().unwrap_or(&l.step.outputs[0])).size()).clamp(4, 8);
         let (lanes, split) = (dividing(&columns, run), if *split_k == 1 { "" } else { ", split in depth" });
@@ -143,8 +146,8 @@ impl Tiled<'_> {
     ) -> Sums<'k> {
         let (k, Gemm { left, right, depth, .. }) = (cx.k, self.gemm);
         let Pipeline { stages, ahead, overlap, is_refilled } = self.pipeline(cx.lowering.capabilities);
-        let feeds = [(left, self.tile.rows), (right, self.tile.columns)]
-            .map(|(factor, lines)| Feed::new(cx, factor, self.dtype, lines, stages));
+        let feeds = [(left, self.factors[0], self.tile.rows), (right, self.factors[1], self.tile.columns)]
+            .map(|(factor, dtype, lines)| Feed::new(cx, factor, dtype, lines, stages));
         let (steps, all_steps) = (cx.size(&self.steps()), cx.size(&depth.div_ceil(self.step())));
         let first = part * steps;
         let count = (first + steps).min(all_steps).max(first) - first;
@@ -166,7 +169,8 @@ impl Tiled<'_> {
         cx.await_earlier_launches();
         k.repeat(0, ahead, 1, |at| fill_and_commit(at, late));
 
-        let sums = Sums::new(k, self.dtype, self.tile, self.unit);
+        let (sums, buffers) =
+            (Sums::new(k, self.factors, self.tile, self.unit), feeds.each_ref().map(|feed| feed.stages));
         let refill = |at: Value<'k>| fill_and_commit(at + ahead, if is_refilled { &[0, 1] } else { &[] });
         k.repeat(0, count, 1, |at| {
             k.await_copies(ahead - 1);
@@ -174,13 +178,13 @@ impl Tiled<'_> {
             if self.unit == Unit::Warpgroup {
                 k.publish_shared();
                 k.barrier();
-                sums.add(&feeds, at % stages);
+                sums.add(buffers, at % stages, LINE_BYTES);
                 refill(at);
                 sums.wait(overlap);
             } else {
                 k.barrier();
                 refill(at);
-                sums.add(&feeds, at % stages);
+                sums.add(buffers, at % stages, LINE_BYTES);
             }
         });
         sums.wait(0);

@@ -3,12 +3,14 @@
 use frit_ir::DType;
 
 use super::Tile;
-use super::feed::{Feed, LINE_BYTES};
-use crate::lang::{Builder, STEP_BYTES, Value, Variable, WARP, WARPGROUP, WideLeft};
+use crate::lang::{Builder, LINE_BYTES, STEP_BYTES, Swizzled, Value, Variable, WARP, WARPGROUP, WideLeft, WideProduct};
 
-/// The chunk that each multiplication of a tile starts at.
-fn steps() -> impl Iterator<Item = usize> {
-    (0..LINE_BYTES).step_by(STEP_BYTES).map(|bytes| bytes / 16)
+/// The tiles of one factor in shared memory.
+#[derive(Clone, Copy)]
+pub struct Stages<'k> {
+    pub buffer: Swizzled<'k>,
+    /// Those of each.
+    pub lines: usize,
 }
 
 /// What multiplies.
@@ -24,7 +26,7 @@ pub enum Unit {
 
 pub struct Sums<'k> {
     k: &'k Builder,
-    dtype: DType,
+    factors: [DType; 2],
     unit: Unit,
     /// This thread's row in every 8, and its pair of columns.
     own: [Value<'k>; 2],
@@ -32,38 +34,57 @@ pub struct Sums<'k> {
     first: [Value<'k>; 2],
     /// For each 16 of the warp's rows, four for each 8 of its columns.
     bands: Vec<Vec<Variable<'k>>>,
+    /// The first row of the warpgroup, if that is what multiplies. Each band is then 64 rows after the last.
+    top: Value<'k>,
 }
 
 impl<'k> Sums<'k> {
-    pub fn new(k: &'k Builder, dtype: DType, tile: Tile, unit: Unit) -> Self {
+    pub fn new(k: &'k Builder, factors: [DType; 2], tile: Tile, unit: Unit) -> Self {
         // Each unit reads its own rows and columns from shared memory, so a square share reads least.
         let across = match unit {
             Unit::Thread => tile.columns / 32,
             Unit::Warp => (tile.columns / 32).min(2).max(tile.columns / 64),
-            Unit::Warpgroup => 1,
+            Unit::Warpgroup => return Self::of_warpgroup(k, factors, k.thread() / WARPGROUP, [64, tile.columns]),
         };
         let lane = k.thread() % WARP;
         // Shared memory serves a warp twice as fast if threads 1 apart, or else those 2 apart, read the same bytes.
         let own = if unit == Unit::Thread { [lane / 2 % 8, lane / 16 * 2 + lane % 2] } else { [lane / 4, lane % 4] };
         let (warp, columns) = (k.thread() / WARP, tile.columns / across);
-        let band = |_| (0..columns / 2).map(|_| k.variable(k.constant(0f32))).collect();
         let first = [warp / across * (16 * across), warp % across * columns];
-        Self { k, dtype, unit, own, first, bands: (0..across).map(band).collect() }
+        Self { k, factors, unit, own, first, bands: zeros(k, factors, [across, columns]), top: k.index(0) }
     }
 
-    /// Adds the product of the tiles in a stage. A warpgroup only starts to.
-    pub fn add(&self, [left, right]: &[Feed<'_, 'k>; 2], stage: Value<'k>) {
+    /// For the warpgroup of this number, among some that each have so many rows.
+    pub fn of_warpgroup(k: &'k Builder, factors: [DType; 2], number: Value<'k>, [rows, columns]: [usize; 2]) -> Self {
+        let (lane, top) = (k.thread() % WARP, number * rows);
+        let (own, first) = ([lane / 4, lane % 4], [top + k.thread() % WARPGROUP / WARP * 16, k.index(0)]);
+        Self { k, factors, unit: Unit::Warpgroup, own, first, bands: zeros(k, factors, [rows / 64, columns]), top }
+    }
+
+    /// Adds the product of the tiles in a stage, over so many bytes of their lines. A warpgroup only starts to.
+    pub fn add(&self, [left, right]: [Stages<'k>; 2], stage: Value<'k>, bytes: usize) {
+        let chunks = (0..bytes / 16).step_by(STEP_BYTES / 16);
         match self.unit {
-            Unit::Thread => {
-                self.k.repeat(0, left.buffer.width, 1, |chunk| self.add_by_threads(left, right, stage, chunk))
-            }
-            Unit::Warp => steps().for_each(|chunk| self.add_by_warps(left, right, stage, chunk)),
-            Unit::Warpgroup => self.add_by_warpgroups(left, right, stage),
+            Unit::Thread => self.k.repeat(0, bytes / 16, 1, |chunk| self.add_by_threads(left, right, stage, chunk)),
+            Unit::Warp => chunks.for_each(|chunk| self.add_by_warps(left, right, stage, chunk)),
+            Unit::Warpgroup => self.add_by_warpgroups([left, right], stage, chunks, true),
         }
     }
 
-    fn add_by_threads(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, stage: Value<'k>, chunk: Value<'k>) {
-        let load = |feed: &Feed<'_, 'k>, line: Value<'k>, further: usize| {
+    /// Has a warpgroup start to put the product of the tiles in a stage in the place of the sums.
+    pub fn replace(&self, buffers: [Stages<'k>; 2], stage: Value<'k>) {
+        self.add_by_warpgroups(buffers, stage, (0..LINE_BYTES / 16).step_by(STEP_BYTES / 16), false);
+    }
+
+    /// Adds `others` times a factor.
+    pub fn add_scaled(&self, others: &Self, factor: f64) {
+        for (sum, other) in self.bands.iter().flatten().zip(others.bands.iter().flatten()) {
+            sum.set(other.get().fma(factor, sum.get()));
+        }
+    }
+
+    fn add_by_threads(&self, left: Stages<'k>, right: Stages<'k>, stage: Value<'k>, chunk: Value<'k>) {
+        let load = |feed: Stages<'k>, line: Value<'k>, further: usize| {
             feed.buffer.memory.load(
                 feed.buffer.index(line, chunk) + stage * (feed.lines * feed.buffer.width) + further * feed.buffer.width,
             )
@@ -81,23 +102,31 @@ impl<'k> Sums<'k> {
         }
     }
 
-    fn add_by_warpgroups(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, stage: Value<'k>) {
-        let (k, sums) = (self.k, &self.bands[0]);
-        let firsts = [stage * left.lines + k.thread() / WARPGROUP * 64, stage * right.lines];
-        k.begin_mma(sums);
-        for chunk in steps() {
-            let (left, right) = (left.buffer.describe(firsts[0], chunk, 0), right.buffer.describe(firsts[1], chunk, 0));
-            k.wide_multiply(self.dtype, WideLeft::Shared(left), (right, false), sums);
+    fn add_by_warpgroups(
+        &self,
+        [left, right]: [Stages<'k>; 2],
+        stage: Value<'k>,
+        chunks: impl Iterator<Item = usize>,
+        keeps: bool,
+    ) {
+        self.k.begin_mma(&if keeps { self.bands.concat() } else { Vec::new() });
+        for chunk in chunks {
+            let product = WideProduct { factors: self.factors, is_transposed: false, adds: keeps || chunk > 0 };
+            let columns = right.buffer.describe(stage * right.lines, chunk, 0);
+            for (band, sums) in self.bands.iter().enumerate() {
+                let rows = left.buffer.describe(stage * left.lines + self.top + 64 * band, chunk, 0);
+                self.k.wide_multiply(product, WideLeft::Shared(rows), columns, sums);
+            }
         }
-        k.commit_mma();
+        self.k.commit_mma();
     }
 
-    fn add_by_warps(&self, left: &Feed<'_, 'k>, right: &Feed<'_, 'k>, stage: Value<'k>, chunk: usize) {
+    fn add_by_warps(&self, left: Stages<'k>, right: Stages<'k>, stage: Value<'k>, chunk: usize) {
         let (k, lane) = (self.k, self.k.thread() % WARP);
-        let load = |feed: &Feed<'_, 'k>, [line, half]: [Value<'k>; 2], further: usize| {
+        let load = |feed: Stages<'k>, [line, half]: [Value<'k>; 2], further: usize| {
             let index = feed.buffer.index(line, half + chunk) + (stage * feed.lines + further) * feed.buffer.width;
             let words = k.load_blocks::<4>(feed.buffer.memory, index, false);
-            if self.dtype == DType::F32 { words.map(|word| k.round_to_tf32(word)) } else { words }
+            if self.factors[0] == DType::F32 { words.map(|word| k.round_to_tf32(word)) } else { words }
         };
         let rows = |band| load(left, [self.first[0] + lane % 16, lane / 16], 16 * band);
         let rows: Vec<_> = (0..self.bands.len()).map(rows).collect();
@@ -106,7 +135,7 @@ impl<'k> Sums<'k> {
             for (band, &rows) in self.bands.iter().zip(&rows) {
                 for (sums, columns) in band[8 * pair..][..8].chunks(4).zip(columns.chunks(2)) {
                     let old = std::array::from_fn(|at| sums[at].get());
-                    let new = k.multiply(self.dtype, rows, [columns[0], columns[1]], old);
+                    let new = k.multiply(self.factors, rows, [columns[0], columns[1]], old);
                     sums.iter().zip(new).for_each(|(sum, value)| sum.set(value));
                 }
             }
@@ -116,7 +145,7 @@ impl<'k> Sums<'k> {
     /// Waits until at most `pending` calls of [`Sums::add`] are still at work.
     pub fn wait(&self, pending: usize) {
         if self.unit == Unit::Warpgroup {
-            self.k.await_mma(pending, &self.bands[0]);
+            self.k.await_mma(pending, &self.bands.concat());
         }
     }
 
@@ -127,17 +156,26 @@ impl<'k> Sums<'k> {
         line / (4 * run) * (4 * run) + line % 8 / 2 * run + line % (4 * run) / 8 * 2 + line % 2
     }
 
-    /// This thread's runs of sums, each with its row and its first column in the tile.
-    pub fn runs(&self, run: usize) -> Vec<([Value<'k>; 2], Vec<Value<'k>>)> {
-        let (row, column, mut runs) = (self.first[0] + self.own[0], self.first[1] + self.own[1] * run, Vec::new());
-        for (down, band) in self.bands.iter().enumerate() {
-            for (across, blocks) in band.chunks(2 * run).enumerate() {
-                for half in 0..2 {
-                    let values = blocks.chunks(4).flat_map(|block| &block[2 * half..][..2]).map(|sum| sum.get());
-                    runs.push(([row + (16 * down + 8 * half), column + 4 * run * across], values.collect()));
-                }
-            }
-        }
-        runs
+    /// The row and the first column in the tile of one of this thread's runs of sums.
+    pub fn place(&self, number: Value<'k>, run: usize) -> [Value<'k>; 2] {
+        let (pitch, per_band) = (if self.unit == Unit::Warpgroup { 64 } else { 16 }, self.bands[0].len() / run);
+        let [down, across] = [number / per_band * pitch + number % 2 * 8, number % per_band / 2 * (4 * run)];
+        [self.first[0] + self.own[0] + down, self.first[1] + self.own[1] * run + across]
     }
+
+    /// This thread's runs of sums, each with its [`Sums::place`].
+    pub fn runs(&self, run: usize) -> Vec<([Value<'k>; 2], Vec<Value<'k>>)> {
+        let halves =
+            self.bands.iter().flat_map(|band| band.chunks(2 * run)).flat_map(|blocks| [(blocks, 0), (blocks, 2)]);
+        let run = |(number, (blocks, start)): (usize, (&[Variable<'k>], usize))| {
+            let values = blocks.chunks(4).flat_map(|block| &block[start..][..2]).map(|sum| sum.get());
+            (self.place(self.k.index(number), run), values.collect())
+        };
+        halves.enumerate().map(run).collect()
+    }
+}
+
+fn zeros(k: &Builder, factors: [DType; 2], [bands, columns]: [usize; 2]) -> Vec<Vec<Variable<'_>>> {
+    let zero = if factors[0].is_float() { k.constant(0f32) } else { k.constant(0i32) };
+    (0..bands).map(|_| (0..columns / 2).map(|_| k.variable(zero)).collect()).collect()
 }
