@@ -154,7 +154,7 @@ class Frit:
 
 def time_frit(program: Path, names: list[str], models: Path, scratch: Path, note: Callable[[str], None]) -> Figures:
     entries = [(name, "cuda", precision) for name in names for precision in PRECISIONS]
-    entries += [(OPEN, "cuda", "f16"), *((name, "wgpu", "f32") for name in WGPU if name in names)]
+    entries += [(OPEN, "cuda", "f16"), *((name, "wgpu", precision) for name, precision in WGPU if name in names)]
     entrants = {}
     for name, device, precision in entries:
         key = f"{name} {precision} {device}"

@@ -9,7 +9,8 @@ Figures = dict[str, Any]
 
 WORKLOADS = ["chain", "bert_b1", "bert_b32", "resnet50_b1", "resnet50_b32", "gcn", "sam3_encoder"]
 PRECISIONS = ["f32", "f16"]
-WGPU = ["bert_b1", "resnet50_b1", "sam3_encoder"]
+WGPU = [(name, "f32") for name in ("bert_b1", "resnet50_b1", "sam3_encoder")]
+WGPU += [(name, "f16") for name in ("bert_b32", "resnet50_b32", "sam3_encoder")]
 OPEN, LENGTHS = "bert_open", range(8, 513)
 METHODS = {"eager_ms": "eager", "graph_ms": "graph", "compiled_ms": "compiled"}
 
@@ -88,14 +89,14 @@ def latencies(figures: Figures) -> list[str]:
 
 def portable(figures: Figures) -> list[str]:
     rows = []
-    for name in (name for name in WGPU if f"{name} f32 wgpu" in figures["frit"]):
-        cuda, wgpu = (counted(figures, f"{name} f32 {device}") for device in ("cuda", "wgpu"))
+    for name, precision in (case for case in WGPU if f"{case[0]} {case[1]} wgpu" in figures["frit"]):
+        cuda, wgpu = (counted(figures, f"{name} {precision} {device}") for device in ("cuda", "wgpu"))
         if cuda and wgpu:
             times = wgpu["median_ms"], cuda["median_ms"]
-            rows.append([name, *(f"{time:#.3g}" for time in times), f"{times[0] / times[1]:.2f}"])
+            rows.append([f"{name}, {precision}", *(f"{time:#.3g}" for time in times), f"{times[0] / times[1]:.2f}"])
         else:
-            rows.append([name, "fails", "", ""])
-    return table(["Frit in f32", "wgpu", "cuda", "Ratio"], rows)
+            rows.append([f"{name}, {precision}", "fails", "", ""])
+    return table(["Frit", "wgpu", "cuda", "Ratio"], rows)
 
 
 def tables(figures: Figures) -> str:
