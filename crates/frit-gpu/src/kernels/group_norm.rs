@@ -1,18 +1,17 @@
 //! Group and instance normalization with channels last, where a group's elements lie far apart.
 //!
-//! Every launch reads whole pixels. The first finds each channel's mean and squared deviations over short runs of pixels, the
+//! Every launch reads whole pixels. The first finds each channel's mean and squared deviations over runs of pixels, the
 //! second joins those for each group (Chan, Golub and LeVeque), and the third applies them with the epilogue.
 
 use frit_compiler::View;
 use frit_ir::{DType, Dim, Result, Scalar, Unary};
 
-use super::team::Teams;
+use super::columns::{BURST, Blocks};
+use super::pipeline::held_inside;
+use super::team::{Exchange, Teams};
 use super::{Lowering, THREADS, dividing};
 
-/// The pixels that are loaded at once.
-const BURST: usize = 8;
-
-/// A run is short enough that sums of differences from its first element lose nothing that counts.
+/// A thread's share of a run is short enough that sums of differences from its first element lose nothing that counts.
 const MOST_BURSTS: usize = 8;
 
 /// `view` as `[batch, space.., channels]`, if it can be, where the normalization spans `axes`.
@@ -36,33 +35,52 @@ pub fn lower(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar) -> Result<()
     let (batch, pixels, channels) = (&x.shape[0], &Dim::product(&x.shape[1..last]), &x.shape[last]);
     let (groups, members) = (&l.step.inputs[0].shape[last], &Dim::product(&l.step.inputs[0].shape[last + 1..]));
     let to_fill = l.capabilities.multiprocessors * 1024 * lanes * BURST;
-    let length = &(Dim::product(&x.shape).div_floor(to_fill).maximum(1).minimum(MOST_BURSTS) * BURST);
+    let blocks = Blocks::new(pixels, lanes);
+    let length = &(Dim::product(&x.shape).div_floor(to_fill).maximum(1).minimum(MOST_BURSTS) * (blocks.down * BURST));
     let runs = &pixels.div_ceil(length);
     let partial = [(); 2].map(|()| l.scratch(DType::F32, &[batch.clone(), runs.clone(), channels.clone()]));
     let totals = [(); 2].map(|()| l.scratch(DType::F32, &[batch.clone(), channels.clone()]));
 
-    l.for_each("moments of runs of pixels", (&Dim::product(&partial[0].shape), lanes), |cx, at| {
-        let (k, [image, run, channel], source) = (cx.k, cx.split(at, [batch, runs, channels]), cx.operand(x, lanes));
-        let (first, end) = (run * cx.size(length), ((run + 1) * cx.size(length)).min(cx.size(pixels)));
+    let grid = [batch, runs, &channels.div_ceil(blocks.width())];
+    l.launch("moments of runs of pixels", THREADS, |cx| {
+        let (k, [image, run, block], source) = (cx.k, cx.split(cx.k.group(), grid), cx.operand(x, lanes));
+        let (member, channel) = blocks.place(k, block);
+        let channel = held_inside(cx, channel, (channels, blocks.width()), lanes);
+        let (start, end) = (run * cx.size(length), ((run + 1) * cx.size(length)).min(cx.size(pixels)));
         let read = |pixel| source.read(&[(0..1, image), (1..last, pixel), (last..last + 1, channel)]);
+        let first = (start + member).min(end - 1);
         let (origins, sums) =
             (read(first), Vec::from_iter((0..lanes).map(|_| [0; 2].map(|_| k.variable(k.constant(0f32))))));
-        k.repeat(first, end, BURST, |start| {
+        k.repeat(start + member, end, blocks.down * BURST, |top| {
             // Beyond the end, the first pixel adds nothing.
-            let burst = Vec::from_iter((0..BURST).map(|at| read((start + at).lt(end).select(start + at, first))));
+            let pixels = (0..BURST).map(|at| top + at * blocks.down).map(|pixel| pixel.lt(end).select(pixel, first));
+            let burst = Vec::from_iter(pixels.map(read));
             for (lane, [sum, squares]) in sums.iter().enumerate() {
                 let differences = burst.iter().map(|pixel| pixel[lane] - origins[lane]);
                 sum.set(differences.clone().fold(sum.get(), |sum, difference| sum + difference));
                 squares.set(differences.fold(squares.get(), |sum, difference| difference.fma(difference, sum)));
             }
         });
-        let count = (end - first).cast(DType::F32);
-        let moments = origins.iter().zip(&sums).map(|(&origin, [sum, squares])| {
-            let shift = sum.get() / count;
+        let count = ((end - start + (blocks.down - 1) - member) / blocks.down).cast(DType::F32);
+        let own = Vec::from_iter(origins.iter().zip(&sums).map(|(&origin, [sum, squares])| {
+            let shift = sum.get() / count.max(1.0);
             (origin + shift, (squares.get() - sum.get() * shift).max(0.0))
+        }));
+
+        // Means are joined as differences from a pixel, so that equal pixels have exactly their own value as their mean.
+        let (exchange, origins) = (Exchange::new(cx, blocks.down, blocks.across), read(start));
+        let total = |terms| exchange.reduce(terms, |a, b| a + b);
+        let shifts = total(own.iter().zip(&origins).map(|(&(mean, _), &origin)| (mean - origin) * count).collect());
+        let whole = (end - start).cast(DType::F32);
+        let means = Vec::from_iter(origins.iter().zip(shifts).map(|(&origin, shift)| origin + shift / whole));
+        let deviations = own.iter().zip(&means).map(|(&(own, squares), &mean)| (own - mean, squares));
+        let deviations = total(deviations.map(|(gap, squares)| (gap * count).fma(gap, squares)).collect());
+        k.when(member.eq(0), || {
+            for (view, values) in partial.iter().zip([means, deviations]) {
+                cx.operand(view, lanes).write(&[(0..1, image), (1..2, run), (2..3, channel)], &values);
+            }
         });
-        let moments: [Vec<_>; 2] = <(Vec<_>, Vec<_>)>::from_iter(moments).into();
-        partial.iter().zip(moments).for_each(|(view, values)| cx.operand(view, lanes).write_flat(at, &values));
+        Dim::product(grid)
     })?;
 
     let (rows, entries) = (batch * groups, runs * members);

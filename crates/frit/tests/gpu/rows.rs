@@ -51,7 +51,13 @@ fn pixels_are_summed_a_few_channels_at_a_time() {
 
 #[test]
 fn groups_are_normalized_with_their_channels_last() {
-    for (shape, open, groups) in [([2, 5, 7, 12], &[][..], 4), ([1, 9, 11, 24], &[0, 1], 24), ([3, 1, 2, 10], &[], 1)] {
+    let shapes = [
+        ([2, 5, 7, 12], &[][..], 4),
+        ([1, 9, 11, 24], &[0, 1], 24),
+        ([3, 1, 2, 10], &[], 1),
+        ([1, 43, 49, 40], &[], 5),
+    ];
+    for (shape, open, groups) in shapes {
         let mut case = Case::new();
         let (x, gains) = (case.open(DType::F32, &shape, open), case.weight(&[shape[3], 1, 1]));
         let shifts = case.weight(&[groups, 1]);
