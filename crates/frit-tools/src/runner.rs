@@ -99,7 +99,15 @@ fn open_quantized(path: &Path, quantization: Option<Quantization>) -> Result<Mod
 impl Runner {
     /// Opens and compiles a model.
     pub fn open(path: &Path, settings: &Settings) -> Result<Self> {
-        Self::new(&open_quantized(path, settings.quantization)?, settings)
+        let model = std::thread::scope(|_scope| {
+            // A GPU takes as long to start as a large file to open. If it fails here, compiling says why.
+            #[cfg(feature = "gpu")]
+            if let device @ (Device::Cuda(_) | Device::Wgpu(_)) = settings.device {
+                _ = std::thread::Builder::new().spawn_scoped(_scope, move || frit::gpu::Gpu::open(device));
+            }
+            open_quantized(path, settings.quantization)
+        });
+        Self::new(&model?, settings)
     }
 
     /// Compiles a model.
