@@ -50,7 +50,6 @@ impl<'k> Matrices<'k> {
     pub fn start(&self, stages: [Value<'k>; 2], scores: bool, sums: bool) {
         let (k, [first_key, first_value]) = (self.k, stages.map(|stage| stage * self.tile));
         if self.method != Method::Warpgroups {
-            // In this order the weights' registers are free for the scores.
             sums.then(|| self.add_values(first_value));
             scores.then(|| self.score(first_key));
             return;

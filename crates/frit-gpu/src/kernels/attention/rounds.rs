@@ -8,7 +8,7 @@ use std::f64::consts::LOG2_E;
 use frit_ir::DType;
 
 use super::flash::Plan;
-use super::matrices::Matrices;
+use super::matrices::{Matrices, Method};
 use super::panels::{Panel, padded, read_padded};
 use super::ranges::{Keys, Ranges, Span};
 use super::{Attention, Run, Split, Weight};
@@ -19,7 +19,7 @@ use crate::lang::{STEP_BYTES, Value, Variable, WARP, WARPGROUP, WideLeft};
 
 /// A row's sums are rescaled only when a score is this much above the one that they were taken against. That is rare after
 /// the first rounds, and the weights still fit in 16 bits.
-const SLACK: f64 = 4.0;
+pub const SLACK: f64 = 4.0;
 
 /// What brings tiles of keys and of values to shared memory.
 pub trait Supply<'k> {
@@ -130,9 +130,15 @@ impl<'a, 'k> Thread<'a, 'k> {
     pub fn attend(&mut self, queries: Vec<Vec<WideLeft<'k>>>, supply: &dyn Supply<'k>) {
         let (tile, Keys { start, end }) = (self.plan.tile, self.keys);
         self.matrices.queries = queries;
-        self.round(supply, start, false);
-        if !self.attention.key_count.is_at_most(&tile.into()) {
-            self.cx.k.repeat(start + tile, end, tile, |first_key| self.round(supply, first_key, true));
+        let has_one_round = self.attention.key_count.is_at_most(&tile.into());
+        // Only warpgroups need a first round of its own, which takes as long to compile as the loop.
+        let is_first_apart = has_one_round || self.plan.method == Method::Warpgroups;
+        if is_first_apart {
+            self.round(supply, start, false);
+        }
+        if !has_one_round {
+            let (start, end) = if is_first_apart { (start + tile, end) } else { (start, end.max(start + 1)) };
+            self.cx.k.repeat(start, end, tile, |first_key| self.round(supply, first_key, true));
         }
         supply.start_round(end, [false, true], &|stages| self.matrices.start(stages, false, true));
         self.matrices.await_sums();
@@ -209,7 +215,14 @@ impl<'a, 'k> Thread<'a, 'k> {
     fn round(&self, supply: &dyn Supply<'k>, first_key: Value<'k>, has_sums: bool) {
         let (k, matrices, &Attention { scale, mask_level, .. }) = (self.cx.k, &self.matrices, self.attention);
         let bias = self.bias.as_ref().map(|bias| self.read_bias(bias, first_key));
-        supply.start_round(first_key, [true, has_sums], &|stages| matrices.start(stages, true, has_sums));
+        supply.start_round(first_key, [true, has_sums], &|stages| {
+            if self.plan.method == Method::Warpgroups {
+                return matrices.start(stages, true, has_sums);
+            }
+            // In this order the weights' registers are free for the scores.
+            k.when(first_key.gt(self.keys.start) & k.constant(has_sums), || matrices.start(stages, false, true));
+            matrices.start(stages, true, false);
+        });
         let mut blocks = matrices.await_scores(has_sums);
         supply.release_keys();
         for (block, scores) in blocks.iter_mut().enumerate() {
