@@ -3,8 +3,8 @@
 usage: python -m scripts.benchmarks.gpu_quantized FRIT WORK [--save FILE]
 
 ONNX Runtime's tools quantize them, per channel. `static` quantizes around every operator, `products` only around the matmuls
-by weights, and `dynamic` finds the activations' ranges in each run. An error is the distance from the f32 model's answer,
-and stands beside that of ONNX Runtime on the same file.
+by weights, and `dynamic` finds the activations' ranges in each run. `fp8` is `products` in E4M3, with one scale for each tensor.
+An error is the distance from the f32 model's answer, and stands beside that of ONNX Runtime on the same file.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from scripts.generators.quantized import Feeds
 BATCH = 128
 # The rows that calibrate, and that ONNX Runtime is run on.
 SAMPLES = 8
-FORMS = {"resnet50": ["static"], "bert": ["static", "products", "dynamic"]}
+FORMS = {"resnet50": ["static"], "bert": ["static", "products", "dynamic", "fp8"]}
 
 
 def export(name: str, work: Path) -> None:
@@ -56,6 +56,16 @@ def quantize(name: str, form: str, work: Path) -> float:
     products = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in weights]
     if form == "dynamic":
         quantization.quantize_dynamic(model, target, nodes_to_quantize=products, per_channel=True)
+    elif form == "fp8":
+        quantization.quantize_static(
+            model,
+            target,
+            Feeds([feed]),
+            activation_type=quantization.QuantType.QFLOAT8E4M3FN,
+            weight_type=quantization.QuantType.QFLOAT8E4M3FN,
+            calibrate_method=quantization.CalibrationMethod.Distribution,
+            nodes_to_quantize=products,
+        )
     else:
         quantization.quantize_static(
             model,
@@ -76,7 +86,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--save", type=Path, help="write the figures as JSON, with each step's time")
     a = parser.parse_args()
-    with ProcessPoolExecutor(4, mp_context=PROCESSES) as pool:
+    with ProcessPoolExecutor(5, mp_context=PROCESSES) as pool:
         list(pool.map(export, FORMS, [a.work] * len(FORMS)))
         jobs = {f"{name}.{form}": pool.submit(quantize, name, form, a.work) for name in FORMS for form in FORMS[name]}
         errors = {case: job.result() for case, job in jobs.items()}

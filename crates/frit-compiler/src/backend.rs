@@ -49,6 +49,11 @@ pub trait Target {
         true
     }
 
+    /// Whether it has a kernel for [`Op::Fp8MatMul`] that is accurate enough for its precision.
+    fn multiplies_fp8(&self) -> bool {
+        false
+    }
+
     /// Whether a convolution by constant filters of this shape, or a maximum pool of so many channels, is faster on bytes
     /// than in `f32`.
     fn slides_over_bytes(&self, _op: &Op, _shape: &[Dim]) -> bool {

@@ -26,7 +26,7 @@ impl Step {
         let written = self.outputs.first().map_or(0.0, count);
         match (&self.op, &self.inputs[..]) {
             (Op::Linear(Linear { gate: Some(_), .. }), [x, ..]) => 4.0 * written * from_end(x, 0),
-            (Op::MatMul | Op::Int8MatMul | Op::Linear(_), [a, ..]) => 2.0 * written * from_end(a, 0),
+            (Op::MatMul | Op::Int8MatMul | Op::Fp8MatMul | Op::Linear(_), [a, ..]) => 2.0 * written * from_end(a, 0),
             (Op::PagedAttention { .. }, [_, _, table, ..]) => 4.0 * written * count(table) * PAGE as f64,
             (Op::Layers(layers), [x, rest @ ..]) => {
                 2.0 * from_end(x, 1) * Layer::with_inputs(layers, rest).map(|(_, w, _)| count(w)).sum::<f64>()

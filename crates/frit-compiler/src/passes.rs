@@ -23,6 +23,7 @@ pub const PASSES: &[Pass] = &[
     Pass::fusing("rotary", rewrite::rotary),
     Pass::fusing("pool-first", rewrite::pool_first),
     Pass::fusing("quantized-matmul", rewrite::quantized_matmul),
+    Pass::fusing("fp8-matmul", rewrite::fp8_matmul),
     Pass::fusing("gates", rewrite::gates),
     Pass::fusing("subpixel", rewrite::subpixel),
     Pass::fusing("slice-pushdown", rewrite::slice_pushdown),

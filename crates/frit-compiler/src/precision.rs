@@ -72,12 +72,14 @@ fn factors(step: &Step) -> Vec<&View> {
     }
 }
 
-/// Whether a step's result is a product that may be down-cast. Sums of integers are too large for that until they are scaled.
+/// Whether a step's result is a product that may be down-cast. Sums of codes are too large for that until they are scaled.
 fn gives_product(step: &Step) -> bool {
-    let multiplies_bytes = matches!((&step.op, &step.inputs[..]), (Op::Int8MatMul | Op::Int8Conv { .. }, [_, _]));
+    let multiplies_bytes =
+        matches!((&step.op, &step.inputs[..]), (Op::Int8MatMul | Op::Int8Conv { .. } | Op::Fp8MatMul, [_, _]));
     let mut instrs = step.epilogue.iter().flat_map(|epilogue| epilogue.expr.instrs());
     let is_scaled = instrs.any(|instr| matches!(instr, (Instr::Binary(Binary::Mul, ..), DType::F32)));
-    (multiplies_bytes || !factors(step).is_empty()) && (step.inputs[0].dtype.is_float() || is_scaled)
+    (multiplies_bytes || !factors(step).is_empty())
+        && (step.inputs[0].dtype.is_float() && !multiplies_bytes || is_scaled)
 }
 
 /// Whether a step's epilogue has a finite constant that is infinite in `dtype`, as a mask's -1e9 is in `f16`.
@@ -88,6 +90,21 @@ fn exceeds_range(step: &Step, dtype: DType) -> bool {
         }
         _ => false,
     })
+}
+
+/// Whether a step's result is a byte's code, less a zero point and times a scale of at most 1. No mask survives that.
+fn is_dequantized(step: &Step) -> bool {
+    let Some(instrs) = step.epilogue.as_ref().map(|epilogue| epilogue.expr.instrs()) else { return false };
+    let before = |(instr, _): (Instr, DType), wanted: Binary, most: f64| match instr {
+        Instr::Binary(function, x, number) if function == wanted => {
+            matches!(instrs[number.index()].0, Instr::Const(number) if number.to_f64().abs() <= most)
+                .then_some(instrs[x.index()])
+        }
+        _ => None,
+    };
+    let level = before(instrs[instrs.len() - 1], Binary::Mul, 1.0)
+        .map(|steps| before(steps, Binary::Sub, 255.0).unwrap_or(steps));
+    matches!(level, Some((Instr::Cast(code), _)) if matches!(instrs[code.index()].1, DType::U8 | DType::I8))
 }
 
 /// The mixed precision pass: sets [`Program::precision`], and down-casts buffers.
@@ -111,7 +128,9 @@ pub fn mix(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
     inflexible.flat_map(Step::views).for_each(|view| allowed[view.buffer.0] = false);
     let mut wanted = vec![false; allowed.len()];
     let mut is_only_normalized = vec![true; allowed.len()];
+    let mut may_be_masked = vec![false; allowed.len()];
     for step in &program.steps {
+        step.outputs.iter().for_each(|view| may_be_masked[view.buffer.0] |= !is_dequantized(step));
         let factors = factors(step);
         for (position, view) in step.reads().enumerate() {
             let (is_factor, is_mask) = (
@@ -121,13 +140,15 @@ pub fn mix(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
             wanted[view.buffer.0] |= is_factor;
             allowed[view.buffer.0] &= !is_mask && (is_factor || program.weight(view).is_none());
             // Scores may have had a mask added.
-            allowed[view.buffer.0] &= !(precision == asked && position == 0 && matches!(step.op, Op::Softmax { .. }));
+            let are_scores = precision == asked && position == 0 && matches!(step.op, Op::Softmax { .. });
+            allowed[view.buffer.0] &= !(are_scores && may_be_masked[view.buffer.0]);
             is_only_normalized[view.buffer.0] &= matches!(step.op, Op::Normalize { .. });
         }
     }
     for step in program.steps.iter().filter(|_| precision == asked) {
         let carries = match &step.op {
             Op::Map(expr) => *expr == Expr::identity(DType::F32),
+            Op::Gather(_) => step.epilogue.is_none(),
             op => matches!(op, Op::Pool { .. } | Op::Pad { .. } | Op::Resample(_) | Op::Normalize { .. }),
         };
         let is_downcast = |buffer: usize| wanted[buffer] && allowed[buffer];

@@ -15,7 +15,7 @@ fn wanted_order(program: &Program, step: &Step, target: &dyn Target) -> Option<V
     let weights = step.inputs.get(1).filter(|view| view.rank() > 1)?;
     let (mut order, last) = (Vec::from_iter(0..weights.rank()), weights.rank() - 1);
     match step.op {
-        Op::Int8MatMul if !target.applies_zero_points() => order.swap(last - 1, last),
+        Op::Int8MatMul | Op::Fp8MatMul if !target.applies_zero_points() => order.swap(last - 1, last),
         _ if weights.dtype != DType::F32 => return None,
         Op::MatMul if target.wants_contiguous_k(program.precision) => order.swap(last - 1, last),
         Op::Conv { groups: 2.., .. }

@@ -119,6 +119,12 @@ impl DType {
     pub const fn has_arithmetic(self) -> bool {
         if self.is_float() { self.bits() >= 16 } else { self.is_integer() && self.bits() >= 8 }
     }
+
+    /// Whether it is one of the two 8-bit floats that tensor cores multiply.
+    #[doc(hidden)]
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3Fn | Self::F8E5M2)
+    }
 }
 
 impl fmt::Display for DType {

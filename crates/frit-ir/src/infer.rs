@@ -177,6 +177,10 @@ fn single(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Result<T
             shape.extend([a.shape[row].clone(), b.shape[row + 1].clone()]);
             a.with_shape(shape)
         }
+        (Op::Fp8MatMul, [a, b]) => {
+            ensure!(a.dtype.is_fp8() && b.dtype.is_fp8(), Invalid, "{a} and {b} are not both 8-bit floats");
+            single(&Op::MatMul, &[&a.with_dtype(DType::F32), &b.with_dtype(DType::F32)], assume)?
+        }
         (Op::Int8MatMul, [_, _]) => sums_of_bytes(&Op::MatMul, inputs, assume)?,
         (Op::Int8Conv { window, groups }, [_, _]) => {
             sums_of_bytes(&Op::Conv { window: window.clone(), groups: *groups }, inputs, assume)?

@@ -144,6 +144,8 @@ pub enum Op {
     /// each sum as an `f32` times its scale. The leading axes broadcast, and so do `m` and `n` of the last three. With
     /// only `a` and `b`, the zero points are zero. The compiler makes it, for a device that asks.
     Int8MatMul,
+    /// [`Op::MatMul`] of E4M3 or E5M2 floats, in `f32`. The compiler makes it, for a device that asks.
+    Fp8MatMul,
     /// `(x [rows, k], weights...)` and the other [operands](crate::LinearOperands) that its settings announce: `x` times the
     /// transposes of constant matrices, which stay in the format that they are stored in.
     Linear(Linear),

@@ -67,6 +67,7 @@ impl Op {
             Self::CacheUpdate { .. } => "cache_update",
             Self::Resample(_) => "resample",
             Self::MatMul => "matmul",
+            Self::Fp8MatMul => "fp8_matmul",
             Self::Int8MatMul => "int8_matmul",
             Self::Linear(_) => "linear",
             Self::WritePages(_) => "write_pages",

@@ -17,7 +17,7 @@ impl Anchors {
         for (_, node) in uses.live_nodes() {
             let anchor = match node.op {
                 Op::MatMul | Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. } => Some(node.output()),
-                Op::Int8MatMul | Op::Int8Conv { .. } => Some(node.output()),
+                Op::Int8MatMul | Op::Int8Conv { .. } | Op::Fp8MatMul => Some(node.output()),
                 Op::Map(_) => {
                     let passes_on = |input: &&Value| {
                         uses.only_reader(**input).is_some() && graph.shape(**input) == graph.shape(node.output())

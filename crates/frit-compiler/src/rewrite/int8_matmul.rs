@@ -3,15 +3,13 @@
 //! Two spellings come to the same: a matmul of centered bytes in `i32`, perhaps scaled afterwards, and a matmul in
 //! `f32` of bytes that were centered and scaled first.
 
-use std::ops::Range;
-
 use frit_ir::{Binary, DType, Dim, Graph, Instr, Node, Op, Result, Scalar, Value};
 
 use super::elementwise::{Single, Term, number};
 use super::legality::require;
 use super::rewriter::{Pass, rebuild};
+use super::sides::{BYTES, Codes, Side, is_valued_in};
 use crate::analysis::{FusionKind, FusionPlanner, Obstacle, Opportunity, Work};
-use crate::regroup::{permuted, reshape_operand};
 use crate::{Compilation, Target};
 
 /// Up to this depth, no sum of products of differences of bytes overflows an `i32`, whatever their signs.
@@ -19,15 +17,6 @@ const EXACT_DEPTH: usize = i32::MAX as usize / (383 * 383);
 
 /// Up to this depth, `f32` holds every such sum exactly.
 const EXACT_DEPTH_IN_F32: usize = (1 << 24) / (383 * 383);
-
-/// One side of a matmul: `(bytes - zero) * scale`, then some views.
-struct Side<'a> {
-    bytes: Value,
-    zero: Term,
-    scale: Term,
-    /// Reshapes and transpositions, first to last.
-    views: Vec<&'a Node>,
-}
 
 /// The operand, if `value` is a cast and nothing else.
 pub fn uncast(graph: &Graph, value: Value) -> Option<Value> {
@@ -37,85 +26,6 @@ pub fn uncast(graph: &Graph, value: Value) -> Option<Value> {
         Some(node.inputs[position])
     } else {
         None
-    }
-}
-
-const BYTES: [DType; 2] = [DType::U8, DType::I8];
-
-/// Whether `term` is known to hold only whole numbers that one of these types can.
-fn is_valued_in(graph: &Graph, term: Term, dtypes: &[DType]) -> bool {
-    let fits = |number: f64| dtypes.iter().any(|&dtype| Scalar::from_f64(dtype, number).to_f64() == number);
-    let mut value = match term {
-        Term::Number(number) => return fits(number),
-        Term::Value(value) => value,
-    };
-    while let Some(source) =
-        uncast(graph, value).or_else(|| graph.producer(value).op.is_view().then(|| graph.producer(value).inputs[0]))
-    {
-        if !matches!(graph.dtype(value), DType::I32 | DType::F32) {
-            break;
-        }
-        value = source;
-    }
-    dtypes.contains(&graph.dtype(value))
-        || graph.as_constant(value).is_some_and(|tensor| tensor.scalars().all(|number| fits(number.to_f64())))
-}
-
-impl<'a> Side<'a> {
-    /// The side that `value` is, if its zero point and its scale are the same all along the axes `depth`.
-    fn find(graph: &'a Graph, mut value: Value, depth: Range<usize>) -> Option<Self> {
-        let (is_float, mut views) = (graph.dtype(value) == DType::F32, Vec::new());
-        while let node @ Node { op: Op::Reshape(_) | Op::Transpose(_), .. } = graph.producer(value) {
-            views.insert(0, node);
-            value = node.inputs[0];
-        }
-        let (shape, mut zero, mut scale) = (graph.shape(value), Term::Number(0.0), Term::Number(1.0));
-        if let (true, Some(Single::Binary(Binary::Mul, Term::Value(x), factor))) = (is_float, Single::of(graph, value))
-        {
-            (value, scale) = (x, factor);
-        }
-        value = uncast(graph, value).filter(|&whole| graph.dtype(whole) == DType::I32).unwrap_or(value);
-        if let Some(Single::Binary(Binary::Sub, Term::Value(x), subtrahend)) = Single::of(graph, value) {
-            (value, zero) = (x, subtrahend);
-        }
-        let bytes = uncast(graph, value).filter(|&bytes| matches!(graph.dtype(bytes), DType::U8 | DType::I8))?;
-        let side = Self { bytes, zero, scale, views };
-        let is_even = |term| match term {
-            Term::Number(_) => true,
-            Term::Value(parameter) => {
-                let shapes = side.shapes(graph, parameter);
-                shapes.is_some_and(|shapes| shapes[shapes.len() - 1][depth.clone()].iter().all(|dim| *dim == 1))
-            }
-        };
-        // In `i32` any zero point will do, since everything wraps alike.
-        let fits = graph.shape(bytes) == shape && (!is_float || is_valued_in(graph, zero, &BYTES));
-        (fits && is_even(zero) && is_even(scale)).then_some(side)
-    }
-
-    /// The shape of a zero point or a scale before the views and after each, if it can follow them.
-    fn shapes(&self, graph: &Graph, parameter: Value) -> Option<Vec<Vec<Dim>>> {
-        let mut shapes = vec![graph.shape(parameter).to_vec()];
-        for view in &self.views {
-            let shape = &shapes[shapes.len() - 1];
-            shapes.push(match &view.op {
-                Op::Transpose(order) => permuted(shape, order),
-                _ => reshape_operand(shape, graph.shape(view.inputs[0]), graph.shape(view.output()))?,
-            });
-        }
-        Some(shapes)
-    }
-
-    /// `term` in the new graph, in `dtype`, as the matmul sees it.
-    fn viewed(&self, pass: &mut Pass<'_>, term: Term, dtype: DType, rank: usize) -> Result<Value> {
-        let Term::Value(old) = term else { return operand(pass, term, dtype, rank) };
-        let mut value = operand(pass, term, dtype, rank)?;
-        for (view, shape) in self.views.iter().zip(self.shapes(pass.old, old).iter().flat_map(|shapes| &shapes[1..])) {
-            value = match &view.op {
-                Op::Transpose(order) => pass.transpose(value, order)?,
-                _ => pass.reshape(value, shape)?,
-            };
-        }
-        Ok(value)
     }
 }
 
@@ -141,7 +51,10 @@ fn sides<'a>(graph: &'a Graph, node: &Node, dtype: DType) -> Option<[Side<'a>; 2
     let rank = graph.rank(left);
     let [along_left, along_right] =
         if node.op == Op::MatMul { [rank - 1..rank, rank - 2..rank - 1] } else { [0..rank, 1..rank] };
-    let sides = [Side::find(graph, left, along_left)?, Side::find(graph, right, along_right)?];
+    let sides = [
+        Side::find(graph, left, along_left, Codes::Integers)?,
+        Side::find(graph, right, along_right, Codes::Integers)?,
+    ];
     // A convolution pads its input with the zero point.
     (node.op == Op::MatMul || is_valued_in(graph, sides[0].zero, &[graph.dtype(sides[0].bytes)])).then_some(sides)
 }
@@ -211,13 +124,13 @@ fn varies_by_column(graph: &Graph, product: &Node, term: Term) -> bool {
     graph.rank(value) > 1 && graph.shape(value).iter().rev().skip(1).take(rows).all(|dim| *dim == 1)
 }
 
-/// Whether to apply the scales of `sides` after their product, and not before it as the model does.
-fn scales_move(pass: &Pass<'_>, product: &Node, sides: &[Side<'_>; 2], planner: &FusionPlanner) -> bool {
+/// Whether to apply the scales of `sides` after their product, and not before it as the model does. No sum exceeds `most`.
+pub fn scales_move(pass: &Pass<'_>, product: &Node, sides: &[Side<'_>; 2], most: f64, planner: &FusionPlanner) -> bool {
     let (action, saving) =
         ("multiply the integers, and scale their sums", Work::storing(pass.old.ty(product.inputs[0])));
     planner.decide_if_legal(Opportunity::new(FusionKind::Elementwise, action, [product], saving), || {
         let [left, right] = sides.each_ref().map(|side| pass.legality.ranges.of_term(side.scale));
-        let fits = [left, right].iter().all(|scale| !scale.summed(f64::from(i32::MAX)).infinite);
+        let fits = [left, right].iter().all(|scale| !scale.summed(most).infinite);
         require(fits && left.multiplies_safely(right), Obstacle::OutOfRange)
     })
 }
@@ -242,7 +155,7 @@ pub fn multiply_bytes(graph: &Graph, c: &Compilation<'_>) -> Result<Graph> {
         }
         if let Some(sides) = sides(graph, node, DType::F32)
             && suits(c.target, graph, node)
-            && scales_move(pass, node, &sides, &c.planner)
+            && scales_move(pass, node, &sides, i32::MAX.into(), &c.planner)
         {
             let rank = graph.rank(node.output());
             let left = sides[0].viewed(pass, sides[0].scale, DType::F32, rank)?;

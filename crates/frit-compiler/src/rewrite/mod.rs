@@ -9,6 +9,7 @@ mod attention;
 mod chains;
 mod concat;
 mod elementwise;
+mod fp8_matmul;
 mod fuse;
 mod gates;
 mod idioms;
@@ -26,6 +27,7 @@ mod quantization;
 mod range;
 mod rewriter;
 mod rotary;
+mod sides;
 mod sizes;
 mod slice_pushdown;
 mod sparse;
@@ -107,6 +109,14 @@ pub(crate) fn quantized_matmul(mut graph: Graph, c: &Compilation<'_>) -> Result<
     graph = int8_matmul::multiply_bytes(&graph, c)?;
     graph = quantization::fold_output_scales(&graph, c.options)?;
     if c.target.applies_zero_points() { Ok(graph) } else { zero_points::expand(&graph, c.options) }
+}
+
+pub(crate) fn fp8_matmul(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
+    let has_codes = |node: &frit_ir::Node| node.outputs().any(|value| graph.dtype(value).is_fp8());
+    if !c.target.multiplies_fp8() || !graph.nodes().any(has_codes) {
+        return Ok(graph);
+    }
+    fp8_matmul::multiply_codes(&apply_rules(&graph, &[layout::flatten_convolutions], c)?, c)
 }
 
 pub(crate) fn subpixel(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

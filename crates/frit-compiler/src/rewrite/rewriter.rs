@@ -284,7 +284,8 @@ pub fn fold_small_constants(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> 
         return Ok(None);
     }
     // Quantized weights are recognized by their bytes, and a matmul of wider numbers is slower.
-    let is_codes = |tensor: &Tensor| matches!(tensor.dtype(), DType::U8 | DType::I8) && tensor.count() > 1;
+    let is_code = |dtype: DType| matches!(dtype, DType::U8 | DType::I8) || dtype.is_fp8();
+    let is_codes = |tensor: &Tensor| is_code(tensor.dtype()) && tensor.count() > 1;
     let is_matrix = ty.shape.iter().filter(|dim| **dim != 1).count() > 1;
     if matches!(op, Op::Map(_)) && (ty.dtype == DType::I32 || is_matrix) && tensors.iter().any(is_codes) {
         return Ok(None);

@@ -17,7 +17,7 @@ pub fn expand(graph: &Graph, options: &Options) -> Result<Graph> {
     })
 }
 
-fn is_zero(graph: &Graph, value: Value) -> bool {
+pub fn is_zero(graph: &Graph, value: Value) -> bool {
     let node = graph.producer(value);
     match uncast(graph, value).or_else(|| node.op.is_view().then(|| node.inputs[0])) {
         Some(source) => is_zero(graph, source),

@@ -90,7 +90,7 @@ impl Runner {
             let step = &self.loaded.program.steps[dispatches[position].step];
             let is_first = position == 0 || dispatches[position - 1].step != dispatches[position].step;
             let is_product = matches!(step.op, Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. })
-                || matches!(step.op, Op::Int8MatMul | Op::Int8Conv { .. });
+                || matches!(step.op, Op::Int8MatMul | Op::Int8Conv { .. } | Op::Fp8MatMul);
             if is_first && is_product {
                 let own = self.loaded.weights[step.inputs[1].buffer.0].as_ref().map(|weight| &weight.buffer);
                 let own = own.filter(|weight| FETCHED_AHEAD.contains(&weight.bytes())).map(Buffer::range);

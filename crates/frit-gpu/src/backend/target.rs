@@ -44,6 +44,11 @@ macro_rules! target {
                 self.capabilities.has_matrix_units()
             }
 
+            // Their sums keep about 14 bits, which is more than a 16-bit result does.
+            fn multiplies_fp8(&self) -> bool {
+                self.capabilities.has_warpgroups() && matches!(self.precision, Precision::F16 | Precision::Bf16)
+            }
+
             fn applies_zero_points(&self) -> bool {
                 false
             }
@@ -70,11 +75,12 @@ macro_rules! target {
 
             fn takes_epilogue(&self, op: &Op, dtype: DType, _: DType) -> bool {
                 let is_gemm = matches!(op, Op::MatMul | Op::Linear(_) | Op::Conv { .. } | Op::ConvTranspose { .. });
-                is_gemm || matches!(op, Op::Int8MatMul | Op::Int8Conv { .. }) || dtype == DType::F32 && takes_epilogue(op)
+                let is_of_bytes = matches!(op, Op::Int8MatMul | Op::Int8Conv { .. } | Op::Fp8MatMul);
+                is_gemm || is_of_bytes || dtype == DType::F32 && takes_epilogue(op)
             }
 
             fn runs_as_epilogue(&self, expr: &Expr) -> bool {
-                let is_portable = |dtype: DType| !dtype.is_float() || (16..=32).contains(&dtype.bits());
+                let is_portable = |dtype: DType| !dtype.is_float() || dtype.is_fp8() || (16..=32).contains(&dtype.bits());
                 expr.args().count() <= MOST_OPERANDS && expr.instrs().iter().all(|&(_, dtype)| is_portable(dtype))
             }
 
@@ -118,7 +124,7 @@ fn takes_epilogue(op: &Op) -> bool {
 /// Every kernel takes any strides. A copy pays where the same elements would be read many times, far apart.
 fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
     match op {
-        Op::MatMul | Op::Int8MatMul | Op::Attention { .. } => {
+        Op::MatMul | Op::Int8MatMul | Op::Fp8MatMul | Op::Attention { .. } => {
             position >= 3 || view.has_dense_rows() || view.is_dense_along(view.rank() - 2)
         }
         Op::Linear(_) if position == 0 => view.has_dense_rows() || view.is_dense_along(view.rank() - 2),

@@ -1,6 +1,6 @@
 //! What a template writes one kernel with: sizes, indices, and the list of its arguments.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 use frit_compiler::{BufferId, View};
 use frit_ir::{DType, Dim};
@@ -15,11 +15,14 @@ pub struct Context<'k> {
     arguments: RefCell<Vec<Dim>>,
     /// The parameter for each argument.
     parameters: RefCell<Vec<Value<'k>>>,
+    /// The step's table, once the kernel has read it.
+    pub table: OnceCell<Memory<'k>>,
 }
 
 impl<'k> Context<'k> {
     pub fn new(k: &'k Builder, lowering: &'k Lowering<'k>) -> Self {
-        Self { k, lowering, buffers: RefCell::default(), arguments: RefCell::default(), parameters: RefCell::default() }
+        let (buffers, arguments, parameters, table) = Default::default();
+        Self { k, lowering, buffers, arguments, parameters, table }
     }
 
     pub fn arguments(&self) -> (Vec<BufferId>, Vec<Dim>) {

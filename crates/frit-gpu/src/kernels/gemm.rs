@@ -10,7 +10,7 @@ use super::context::Context;
 use super::operand::{Operand, Output};
 use super::team::Teams;
 use super::tile::{Factor, Share, Stage, multiply, pitch};
-use super::{Lowering, THREADS, dividing, fragments, pipeline, stretched, wide};
+use super::{Lowering, THREADS, dividing, fp8, fragments, pipeline, stretched, wide};
 use crate::lang::Value;
 
 /// With this many rows or fewer, reading the right side is all the work, and tiles would only add to it.
@@ -118,12 +118,18 @@ impl Gemm {
 
     /// The type of the sums.
     pub fn dtype(&self) -> DType {
-        if self.left.view.dtype.size() == 1 { DType::I32 } else { wide(self.left.view.dtype) }
+        if self.left.view.dtype == DType::U8 { DType::I32 } else { wide(self.left.view.dtype) }
+    }
+
+    /// Whether its factors are 8-bit floats, whose sums must leave the tensor cores often, since those keep few bits of them.
+    pub fn is_fp8(&self) -> bool {
+        self.left.view.dtype.is_fp8()
     }
 
     /// The types that tensor cores multiply its factors in, if they can.
     pub fn matrix_types(&self, l: &Lowering<'_>) -> Option<[DType; 2]> {
         match [self.left.view.dtype, self.right.view.dtype] {
+            floats if self.is_fp8() => Some(floats),
             bytes @ [DType::U8 | DType::I8, DType::U8 | DType::I8] => {
                 l.capabilities.has_matrix_units().then_some(bytes)
             }
@@ -251,7 +257,9 @@ impl Gemm {
                         right.load(self.right.locate(cx, &right, [batch, columns * broad, depth]).0),
                     );
                     for (lane, b) in b.into_iter().enumerate() {
-                        sums[lane % broad].set(a[lane % deep].cast(dtype).fma(b.cast(dtype), sums[lane % broad].get()));
+                        let [a, b] = [(a[lane % deep], &self.left), (b, &self.right)]
+                            .map(|(held, factor)| fp8::cast(cx, held, factor.view.dtype, dtype));
+                        sums[lane % broad].set(a.fma(b, sums[lane % broad].get()));
                     }
                 });
             });

@@ -12,6 +12,7 @@ mod cache_update;
 mod columns;
 mod context;
 mod depthwise;
+mod fp8;
 mod fragments;
 mod gemm;
 mod group_norm;
@@ -32,6 +33,7 @@ mod reducer;
 mod rows;
 mod scan;
 mod sparse;
+mod table;
 mod team;
 mod tile;
 mod user;
@@ -47,6 +49,7 @@ use crate::user::General;
 use context::Context;
 pub use layers::suits as suits_layers;
 pub use linear::{COLUMNS, Source};
+use table::Table;
 
 /// The threads in a workgroup, unless a template has its reasons.
 const THREADS: usize = 256;
@@ -108,6 +111,8 @@ pub struct Lowering<'a> {
     pub precision: Precision,
     pub program: &'a Program,
     pub step: &'a Step,
+    /// What its expression looks up.
+    table: Option<&'a Table<'a>>,
     conditions: Vec<(Dim, Dim)>,
     candidates: Vec<Candidate>,
     /// The calls of [`Lowering::candidates`] so far.
@@ -119,8 +124,20 @@ pub struct Lowering<'a> {
 /// The kernels of `step`. An `Unsupported` error says why the device has none.
 pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, options: Options) -> Result<Kernels> {
     let ((conditions, candidates, made), precision) = (Default::default(), program.precision);
-    let mut lowering =
-        Lowering { capabilities, precision, program, step, conditions, candidates, offers: 0, options, made };
+    let mut lowering = Lowering {
+        capabilities,
+        precision,
+        program,
+        step,
+        table: None,
+        conditions,
+        candidates,
+        offers: 0,
+        options,
+        made,
+    };
+    let table = Table::of(&mut lowering)?;
+    let mut lowering = Lowering { table: table.as_ref(), ..lowering };
     let l = &mut lowering;
     match &step.op {
         Op::Map(expr) => map::map(l, expr, &step.inputs, &step.outputs[0]),
@@ -149,6 +166,7 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::EntryRows(entries) => sparse::entry_rows(l, entries),
         Op::Aggregate { kind, message } => sparse::aggregate(l, *kind, message),
         Op::MatMul => library::or_generated(l, gemm::matmul),
+        Op::Fp8MatMul => gemm::matmul(l),
         Op::Int8MatMul if step.inputs.len() == 2 => gemm::matmul(l),
         Op::Int8Conv { window, groups: 1 } if step.inputs.len() == 2 => windows::convolution(l, window, 1, false),
         Op::Linear(settings) => linear::linear(l, settings),
@@ -319,10 +337,10 @@ impl Lowering<'_> {
 
     /// The type of a matmul's or a convolution's sums, as its epilogue gets them.
     fn product_type(&self) -> DType {
-        if matches!(self.step.op, Op::Int8MatMul | Op::Int8Conv { .. }) {
-            DType::I32
-        } else {
-            self.step.inputs[0].dtype
+        match self.step.op {
+            Op::Int8MatMul | Op::Int8Conv { .. } => DType::I32,
+            Op::Fp8MatMul => DType::F32,
+            _ => self.step.inputs[0].dtype,
         }
     }
 

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use frit_compiler::View;
-use frit_ir::{DType, Dim, Expr, Scalar, error};
+use frit_ir::{DType, Dim, Expr, Instr};
 
 use super::context::Context;
-use super::dividing;
+use super::{dividing, fp8};
 use crate::lang::{Memory, Value};
 
 /// An element of a view: for some runs of axes, the row-major position in each. Other axes are at zero.
@@ -24,16 +24,15 @@ pub struct Operand<'a, 'k> {
     step: Dim,
 }
 
-/// Floats of a byte or less can be moved, but not computed with.
-fn is_opaque(dtype: DType) -> bool {
-    dtype.is_float() && !dtype.has_arithmetic()
+/// The type that kernels hold a `dtype` in. Floats of a byte or less have no arithmetic, and are held as their bits.
+pub fn held_as(dtype: DType) -> DType {
+    if dtype.is_float() && !dtype.has_arithmetic() { DType::U8 } else { dtype }
 }
 
 impl<'k> Context<'k> {
     /// A view that is accessed `lanes` at a time along `axis`.
     pub fn operand_along(&self, view: &View, axis: usize, lanes: usize) -> Operand<'_, 'k> {
-        let storage = self.lowering.storage(view);
-        let (storage, dtype) = if is_opaque(storage) { (DType::U8, DType::U8) } else { (storage, view.dtype) };
+        let (storage, dtype) = (held_as(self.lowering.storage(view)), held_as(view.dtype));
         let step = view.strides.get(axis).cloned().unwrap_or(Dim::ZERO);
         let others = view.strides.iter().enumerate().filter(|&(other, _)| other != axis).map(|(_, stride)| stride);
         let widest = if step == 1 { lanes.min(16 / storage.size()) } else { 1 };
@@ -67,16 +66,20 @@ impl<'k> Context<'k> {
         if *expr == Expr::identity(expr.dtype()) {
             return args[0].clone();
         }
-        if let Some((_, dtype)) = expr.instrs().iter().find(|(_, dtype)| is_opaque(*dtype)) {
-            self.k.fail(error!(Unsupported, "kernels do not compute with {dtype}"));
+        if let Some(table) = self.lowering.table.filter(|table| table.whole == expr) {
+            let entries = self.table.get_or_init(|| self.memory(&table.entries, held_as(expr.dtype()), 1));
+            let keys = self.evaluate(&table.key, args, lanes).into_iter();
+            return keys.map(|key| entries.get(key.cast(DType::U8).cast(DType::U32))).collect();
         }
         // Each layer of a quantized model has its own scales. As parameters, they let the layers share their kernels.
-        let is_quantized = expr.instrs().iter().any(|(_, dtype)| matches!(dtype, DType::U8 | DType::I8));
-        let number = |number: Scalar| match is_quantized && number.dtype() == DType::F32 && number.to_f64() != 0.0 {
-            true => self.parameter(&(number.bits() as i64).into()).bitcast(DType::F32),
-            false => self.k.constant(number),
+        let is_quantized = expr.instrs().iter().any(|(_, dtype)| dtype.bits() == 8);
+        let special = |(instr, dtype), values: &[Value<'k>]| match instr {
+            Instr::Const(number) if is_quantized && dtype == DType::F32 && number.to_f64() != 0.0 => {
+                Some(self.parameter(&(number.bits() as i64).into()).bitcast(DType::F32))
+            }
+            _ => fp8::instruction(self, expr, (instr, dtype), values),
         };
-        (0..lanes).map(|lane| self.k.expression_with(expr, |position| args[position][lane], number)).collect()
+        (0..lanes).map(|lane| self.k.expression_with(expr, |position| args[position][lane], special)).collect()
     }
 }
 

@@ -10,7 +10,7 @@
 //! | Sums, 16 by 8 | Columns `2 * q` and `2 * q + 1` of row `g`, then of row `g + 8` |
 //!
 //! The factors are `f16`, `bf16` or `f32`, which stands for TF32, and the sums are `f32`. Or else each factor is `u8` or
-//! `i8`, and the sums are `i32`s that wrap.
+//! `i8`, and the sums are `i32`s that wrap. Warpgroups also take E4M3 and E5M2, whose `f32` sums keep only about 14 bits.
 //!
 //! [`Capabilities::has_matrix_units`]: crate::Capabilities::has_matrix_units
 
@@ -33,6 +33,8 @@ pub(crate) enum Instruction {
     Multiply([DType; 2]),
     LoadBlocks { is_transposed: bool },
     RoundToTf32,
+    SaturateToFp8(DType),
+    WidenFp8(DType),
     Any,
     Copy,
     CommitCopies,
@@ -186,6 +188,18 @@ impl Builder {
     pub fn round_to_tf32(&self, word: Value<'_>) -> Value<'_> {
         let [rounded] = self.native(Instruction::RoundToTf32, DType::U32, &[], &[word]);
         rounded
+    }
+
+    /// The bits of the finite E4M3 or E5M2 that is nearest to an `f32`, or of NaN. It needs compute capability 8.9.
+    pub fn saturate_to_fp8(&self, x: Value<'_>, dtype: DType) -> Value<'_> {
+        let [code] = self.native(Instruction::SaturateToFp8(dtype), DType::U32, &[], &[x]);
+        code.retyped(DType::U8)
+    }
+
+    /// The `f32` that the bits of an E4M3 or E5M2 stand for. It needs compute capability 8.9.
+    pub fn widen_fp8(&self, code: Value<'_>, dtype: DType) -> Value<'_> {
+        let [x] = self.native(Instruction::WidenFp8(dtype), DType::F32, &[], &[code]);
+        x
     }
 
     /// Whether `condition` is true in any thread of the warp, which must all come here together.

@@ -36,6 +36,7 @@ pub use cooperative::{FRAGMENT, Fragment, Lines};
 pub(crate) use matrix::Instruction;
 pub use matrix::{STEP_BYTES, Swizzled, WARP, WARPGROUP, WideLeft, WideProduct};
 pub use memory::Memory;
+pub(crate) use quantization::{is_ordinary_scale, with_number};
 pub use value::{Number, Value};
 
 /// A finished kernel. It runs as a line of workgroups, each of [`Kernel::threads`] threads.

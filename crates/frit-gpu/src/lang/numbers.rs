@@ -20,25 +20,26 @@ pub(super) fn register_type(dtype: DType) -> Option<DType> {
 impl Builder {
     /// The result of `expr`, with `arg` giving each argument that it reads.
     pub fn expression<'k>(&'k self, expr: &Expr, arg: impl Fn(usize) -> Value<'k>) -> Value<'k> {
-        self.expression_with(expr, arg, |number| self.constant(number))
+        self.expression_with(expr, arg, |_, _| None)
     }
 
-    /// [`Builder::expression`], with `number` giving the value of each constant.
+    /// [`Builder::expression`], where `special` may give an instruction's value from those of the earlier ones.
     pub(crate) fn expression_with<'k>(
         &'k self,
         expr: &Expr,
         arg: impl Fn(usize) -> Value<'k>,
-        number: impl Fn(Scalar) -> Value<'k>,
+        special: impl Fn((Instr, DType), &[Value<'k>]) -> Option<Value<'k>>,
     ) -> Value<'k> {
         let mut values: Vec<Value<'k>> = Vec::with_capacity(expr.instrs().len());
         for &(instr, dtype) in expr.instrs() {
-            if let Some(value) = Quantization::shortcut(expr, (instr, dtype), &values) {
+            let given = special((instr, dtype), &values);
+            if let Some(value) = given.or_else(|| Quantization::shortcut(expr, (instr, dtype), &values)) {
                 values.push(value);
                 continue;
             }
             values.push(match instr {
                 Instr::Arg(position) => arg(position),
-                Instr::Const(value) => number(value),
+                Instr::Const(value) => self.constant(value),
                 Instr::Unary(function, a) => values[a.index()].unary(function),
                 Instr::Binary(function, a, b) => values[a.index()].checked_binary(function, values[b.index()], true),
                 Instr::Select(test, yes, no) => values[test.index()].select(values[yes.index()], values[no.index()]),

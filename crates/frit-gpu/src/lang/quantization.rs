@@ -12,22 +12,28 @@ pub struct Quantization {
     zero: Option<Reg>,
 }
 
+/// The operands of `reg`, if it is this function of a value and a number that `suits`.
+pub fn with_number(expr: &Expr, reg: Reg, wanted: Binary, suits: impl Fn(f64) -> bool) -> Option<(Reg, Reg)> {
+    let Instr::Binary(function, x, number) = expr.instrs()[reg.index()].0 else { return None };
+    let Instr::Const(value) = expr.instrs()[number.index()].0 else { return None };
+    (function == wanted && suits(value.to_f64())).then_some((x, number))
+}
+
+/// Whether a quotient by this neither overflows nor loses bits on its way to a code.
+pub fn is_ordinary_scale(scale: f64) -> bool {
+    (1e-20..1e20).contains(&scale)
+}
+
 impl Quantization {
     fn of(expr: &Expr, (instr, dtype): (Instr, DType)) -> Option<Self> {
         let Instr::Cast(level) = instr else { return None };
         (dtype.is_integer() && dtype.bits() <= 16 && expr.instrs()[level.index()].1 == DType::F32).then_some(())?;
-        let with_number = |reg: Reg, wanted: Binary, suits: &dyn Fn(f64) -> bool| match expr.instrs()[reg.index()].0 {
-            Instr::Binary(function, x, number) if function == wanted => match expr.instrs()[number.index()].0 {
-                Instr::Const(value) if suits(value.to_f64()) => Some((x, Some(number))),
-                _ => None,
-            },
-            _ => None,
-        };
         let is_code = |zero: f64| Scalar::from_f64(dtype, zero).to_f64() == zero;
-        let (whole, zero) = with_number(level, Binary::Add, &is_code).unwrap_or((level, None));
+        let (whole, zero) =
+            with_number(expr, level, Binary::Add, is_code).map_or((level, None), |(x, zero)| (x, Some(zero)));
         let Instr::Unary(Unary::Round, steps) = expr.instrs()[whole.index()].0 else { return None };
-        let (x, divisor) =
-            with_number(steps, Binary::Div, &|divisor| (1e-20..1e20).contains(&divisor)).unwrap_or((steps, None));
+        let (x, divisor) = with_number(expr, steps, Binary::Div, is_ordinary_scale)
+            .map_or((steps, None), |(x, scale)| (x, Some(scale)));
         Some(Self { dtype, x, divisor, zero })
     }
 

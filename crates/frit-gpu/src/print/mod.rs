@@ -164,7 +164,10 @@ impl Printer<'_> {
                 let (text, written, read) =
                     (ptx::text(*instruction, written.len(), read.len()), written.join(", "), read.join(", "));
                 self.line(&match instruction {
-                    Instruction::Multiply(_) | Instruction::RoundToTf32 => {
+                    Instruction::Multiply(_)
+                    | Instruction::RoundToTf32
+                    | Instruction::SaturateToFp8(_)
+                    | Instruction::WidenFp8(_) => {
                         format!("asm({text:?} : {written} : {read});")
                     }
                     _ => format!("asm volatile({text:?} : {written} : {read} : \"memory\");"),

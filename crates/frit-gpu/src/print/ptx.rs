@@ -19,6 +19,17 @@ pub fn text(instruction: Instruction, written: usize, read: usize) -> String {
             format!("ldmatrix.sync.aligned.m8n8.x{written}{transposed}.shared.b16 {}, [%{written}];", list(0..written))
         }
         Instruction::RoundToTf32 => "{.reg .f32 x; mov.b32 x, %1; cvt.rna.tf32.f32 %0, x;}".to_owned(),
+        Instruction::SaturateToFp8(dtype) => {
+            format!(
+                "{{.reg .b16 pair; cvt.rn.satfinite.{}x2.f32 pair, 0f00000000, %1; cvt.u32.u16 %0, pair;}}",
+                name(dtype)
+            )
+        }
+        Instruction::WidenFp8(dtype) => format!(
+            "{{.reg .b16 pair, low, high; .reg .b32 halves; cvt.u16.u32 pair, %1; cvt.rn.f16x2.{}x2 halves, pair; \
+             mov.b32 {{low, high}}, halves; cvt.f32.f16 %0, low;}}",
+            name(dtype)
+        ),
         Instruction::Any => {
             "{.reg .pred any; setp.ne.u32 any, %1, 0; vote.sync.any.pred any, any, -1; selp.u32 %0, 1, 0, any;}"
                 .to_owned()
@@ -34,8 +45,8 @@ pub fn text(instruction: Instruction, written: usize, read: usize) -> String {
             let left = if is_shared { format!("%{written}") } else { list(written..right) };
             // Only floats have signs, and only 16-bit ones in shared memory say whether they are transposed.
             let flags = match (factors[0].size(), is_shared) {
-                (1, _) => String::new(),
-                (4, _) => ", 1, 1".to_owned(),
+                _ if !factors[0].is_float() => String::new(),
+                (1 | 4, _) => ", 1, 1".to_owned(),
                 (_, true) => format!(", 1, 1, 0, {}", u8::from(is_transposed)),
                 (_, false) => format!(", 1, 1, {}", u8::from(is_transposed)),
             };
@@ -84,14 +95,19 @@ pub fn text(instruction: Instruction, written: usize, read: usize) -> String {
 
 /// The depth of one multiplication, and the names of the types of its sums and its two factors.
 fn types([left, right]: [DType; 2]) -> (usize, [&'static str; 3]) {
-    let name = |dtype| match dtype {
+    (STEP_BYTES / left.size(), [if left.is_float() { "f32" } else { "s32" }, name(left), name(right)])
+}
+
+fn name(factor: DType) -> &'static str {
+    match factor {
         DType::U8 => "u8",
         DType::I8 => "s8",
+        DType::F8E4M3Fn => "e4m3",
+        DType::F8E5M2 => "e5m2",
         DType::F16 => "f16",
         DType::BF16 => "bf16",
         _ => "tf32",
-    };
-    (STEP_BYTES / left.size(), [if left.is_float() { "f32" } else { "s32" }, name(left), name(right)])
+    }
 }
 
 fn list(operands: Range<usize>) -> String {

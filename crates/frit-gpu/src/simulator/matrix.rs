@@ -75,6 +75,14 @@ impl Group<'_> {
     fn in_thread(&mut self, instruction: Instruction, out: &[usize], args: &[Term], thread: usize) -> Result<()> {
         match instruction {
             Instruction::RoundToTf32 => self.set(out[0], thread, (self.get(args[0], thread) + 0x1000) & 0xffff_e000),
+            Instruction::SaturateToFp8(dtype) => {
+                let largest = if dtype == DType::F8E5M2 { 57344.0 } else { 448.0 };
+                let x = Scalar::from_bits(DType::F32, self.get(args[0], thread)).to_f64();
+                self.set(out[0], thread, Scalar::from_f64(dtype, x.clamp(-largest, largest)).bits());
+            }
+            Instruction::WidenFp8(dtype) => {
+                self.set(out[0], thread, Scalar::from_bits(dtype, self.get(args[0], thread)).cast(DType::F32).bits());
+            }
             Instruction::Copy => {
                 let ([to, from, bytes], mut words) = ([0, 1, 2].map(|at| self.get(args[at], thread)), [0u32; 4]);
                 if bytes != 0 {

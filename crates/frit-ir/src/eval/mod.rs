@@ -249,6 +249,7 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor, sizes: &Sizes, clock: &mut
         }
         (&Op::Resample(axis), [x, at, weights]) => indexing::resample(x, at, weights, axis, out, clock),
         (Op::MatMul, [a, b]) => widened!(a, matmul::matmul(a, b, out, clock)),
+        (Op::Fp8MatMul, [a, b]) => matmul::matmul::<f64>(a, b, out, clock),
         (Op::Int8MatMul | Op::Int8Conv { .. }, [a, b]) => {
             let zero = Tensor::scalar(0i32).reshaped(&vec![1; a.rank()])?;
             fill(op, &[a.clone(), b.clone(), zero.clone(), zero], out, sizes, clock)

@@ -119,3 +119,45 @@ fn sums_keep_their_range_until_they_are_scaled() {
     }
     case.check_on_tensor_cores(|_| ());
 }
+
+fn dequantized(case: &mut Case, codes: Value, (_, scale, zero): (DType, f64, f64)) -> Value {
+    let floats = case.graph.map(&[codes], |e, args| {
+        let level = e.cast(args[0], DType::F32);
+        e.sub(level, zero).and_then(|steps| e.mul(steps, scale))
+    });
+    floats.unwrap()
+}
+
+#[test]
+fn what_follows_from_a_byte_is_looked_up() {
+    let mut case = Case::new();
+    for (first, ends_in_bytes) in [((DType::U8, 1.0 / 128.0, 131.0), true), ((DType::I8, 1.0 / 256.0, -7.0), false)] {
+        // An open size may be large enough for a table.
+        let x = case.open(DType::F32, &[37, 24], &[0]);
+        let x = if ends_in_bytes { x } else { case.graph.apply(Op::Softmax { axis: 1, log: false }, &[x]).unwrap() };
+        let x = quantized(&mut case, x, first);
+        let (x, second) = (dequantized(&mut case, x, first), (DType::U8, 1.0 / 64.0, 3.0));
+        let gate = case.graph.unary(Unary::Sigmoid, x).unwrap();
+        let gate = quantized(&mut case, gate, second);
+        let gate = dequantized(&mut case, gate, second);
+        let y = case.graph.binary(Binary::Mul, x, gate).unwrap();
+        let y = if ends_in_bytes { quantized(&mut case, y, first) } else { y };
+        case.output(y);
+    }
+    for report in case.check() {
+        assert_eq!(report.steps.iter().filter(|step| step.kernel.contains("table")).count(), 2);
+    }
+}
+
+#[test]
+fn a_table_does_not_divide_by_a_byte_that_never_occurs() {
+    let mut case = Case::new();
+    let x = case.given(Tensor::vector(vec![1u8, 7, 255]), &[0]);
+    let y = case.graph.map(&[x], |e, args| {
+        let quotient = e.div(200.0, args[0])?;
+        let float = e.cast(quotient, DType::F32);
+        e.unary(Unary::Sqrt, float).and_then(|root| e.unary(Unary::Exp, root))
+    });
+    case.output(y.unwrap());
+    case.check();
+}

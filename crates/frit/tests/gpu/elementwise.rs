@@ -148,10 +148,10 @@ fn rare_types_run_on_the_host_between_kernels() {
     case.may_fall_back = true;
     let x = case.input(&[5, 3]);
     let turned = case.graph.transpose(x, &[1, 0]).unwrap();
-    let tiny = case.graph.cast(turned, DType::F8E4M3Fn).unwrap();
-    let other = case.open(DType::F8E4M3Fn, &[3, 2], &[]);
+    let tiny = case.graph.cast(turned, DType::F8E4M3Fnuz).unwrap();
+    let other = case.open(DType::F8E4M3Fnuz, &[3, 2], &[]);
     case.add(Op::Concat(1), &[other, tiny, other]);
     let double = case.graph.cast(turned, DType::F64).unwrap();
     case.add(Op::Softmax { axis: 1, log: false }, &[double]);
-    assert_ran(&case.check(), "do not compute with f8e4m3fn");
+    assert_ran(&case.check(), "do not compute with f8e4m3fnuz");
 }

@@ -1,5 +1,5 @@
 use frit_compiler::Precision;
-use frit_ir::{Binary, DType, ErrorKind, Op, PadMode, Reduction, Tensor};
+use frit_ir::{Binary, DType, ErrorKind, Op, PadMode, Reduction, Tensor, Unary};
 
 use crate::harness::{Case, GPUS, assert_ran, backend, load};
 
@@ -137,5 +137,16 @@ fn cache_updates() {
             case.add(Op::CacheUpdate { axis, length: length.into(), truncates }, &[cache, rows, starts]);
         }
     }
+    case.check();
+}
+
+#[test]
+fn what_is_made_of_gathered_products_keeps_its_range_in_f16() {
+    let mut case = Case::new();
+    (case.precision, case.tolerance) = (Precision::F16, 2e-2);
+    let (x, w, picks) = (case.input(&[4, 8]), case.weight(&[8, 16]), case.indices(&[5], 16));
+    let picked = case.graph.matmul(x, w).and_then(|logits| case.graph.gather(logits, picks, 1)).unwrap();
+    let powers = case.graph.map(&[picked], |e, args| e.add(args[0], 20.0).and_then(|x| e.unary(Unary::Exp, x)));
+    case.add(Op::Reduce { kind: Reduction::Sum, axes: vec![1] }, &[powers.unwrap()]);
     case.check();
 }

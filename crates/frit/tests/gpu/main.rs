@@ -14,6 +14,7 @@ mod control;
 #[path = "../support/decoders.rs"]
 mod decoders;
 mod elementwise;
+mod fp8;
 mod gemm;
 mod harness;
 mod indexing;

@@ -5,7 +5,7 @@ use frit_ir::{DType, Dim};
 use super::sums::Stages;
 use crate::kernels::context::Context;
 use crate::kernels::is_multiple;
-use crate::kernels::operand::Operand;
+use crate::kernels::operand::{Operand, held_as};
 use crate::kernels::tile::Factor;
 use crate::lang::{LINE_BYTES, Value};
 
@@ -24,7 +24,7 @@ impl<'a, 'k> Feed<'a, 'k> {
     pub fn new(cx: &'a Context<'k>, factor: &'a Factor, dtype: DType, lines: usize, stages: usize) -> Self {
         let (axis, lanes) = factor.run(true, if factor.runs_along_depth() { 16 / dtype.size() } else { 1 });
         let (operand, buffer) =
-            (cx.operand_along(&factor.view, axis, lanes), cx.k.swizzled(dtype, stages * lines, LINE_BYTES));
+            (cx.operand_along(&factor.view, axis, lanes), cx.k.swizzled(held_as(dtype), stages * lines, LINE_BYTES));
         Self { cx, factor, operand, stages: Stages { buffer, lines } }
     }
 

@@ -109,7 +109,8 @@ impl Tiled<'_> {
     /// This matmul with each tile that may be the fastest, the likeliest first.
     fn ranked(self, lengths: Lengths, device: &Capabilities) -> Vec<Self> {
         let mut estimated = Vec::new();
-        for &tile in self.unit.tiles() {
+        // A thread has no room for two sets of more sums.
+        for &tile in self.unit.tiles().iter().filter(|tile| tile.columns <= 128 || !self.gemm.is_fp8()) {
             let most = lengths.depth / (LEAST_STEPS * self.step());
             let filling =
                 |groups: usize| ((groups * device.multiprocessors) as f64 / lengths.tiles(tile).max(1.0)) as usize;
@@ -146,8 +147,8 @@ const SCHEDULES: &[[usize; 4]] = &[
     [128, 32, 1, 3],
 ];
 
-/// A matmul of terms keeps two sets of sums.
-const SCHEDULES_OF_TERMS: &[[usize; 4]] =
+/// A matmul of terms or of 8-bit floats keeps two sets of sums.
+const SCHEDULES_OF_TWO_SETS: &[[usize; 4]] =
     &[[128, 192, 2, 1], [128, 128, 2, 1], [256, 64, 2, 1], [128, 64, 2, 1], [128, 32, 2, 1]];
 
 impl Persistent<'_> {
@@ -188,9 +189,10 @@ pub fn lower(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
         Some(factors) => (factors, Unit::Warp),
     };
     let persistent = Persistent::new(l, gemm, factors).filter(|_| unit == Unit::Warpgroup);
+    let fitting = if gemm.is_fp8() { SCHEDULES_OF_TWO_SETS } else { SCHEDULES };
     for_each_size(l, gemm, |l, lengths, most| {
         let persistent = persistent.as_ref().filter(|_| is_large(l, lengths));
-        let mut schedules = persistent.map_or(Vec::new(), |persistent| persistent.ranked(SCHEDULES, lengths, l));
+        let mut schedules = persistent.map_or(Vec::new(), |persistent| persistent.ranked(fitting, lengths, l));
         let mut ranked = Tiled { gemm, factors, unit, tile: MEASURE, split_k: 1 }.ranked(lengths, l.capabilities);
         schedules.truncate((most - 1).max(2));
         ranked.truncate(most.saturating_sub(schedules.len()).max(1));
@@ -207,7 +209,7 @@ pub fn lower_in_terms(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
     let Some(persistent) = Persistent::of_terms(l, &terms, gemm) else { return Ok(()) };
     for_each_size(l, gemm, |l, lengths, most| {
         let schedules =
-            if is_large(l, lengths) { persistent.ranked(SCHEDULES_OF_TERMS, lengths, l) } else { Vec::new() };
+            if is_large(l, lengths) { persistent.ranked(SCHEDULES_OF_TWO_SETS, lengths, l) } else { Vec::new() };
         l.candidates(schedules.len().min(most / 2), |l, index| persistent.lower(l, schedules[index]))
     })
 }

@@ -86,10 +86,11 @@ impl Tiled<'_> {
 
     fn pipeline(&self, capabilities: &Capabilities) -> Pipeline {
         let stages = self.tile.stages.min(capabilities.shared_bytes / self.tile.stage_bytes()).max(2);
+        let may_overlap = !self.gemm.is_fp8();
         if let Some(steps) = self.steps().maximum(1).as_usize().filter(|&steps| steps <= stages) {
-            return Pipeline { stages: steps, ahead: steps, overlap: 1, is_refilled: false };
+            return Pipeline { stages: steps, ahead: steps, overlap: may_overlap.into(), is_refilled: false };
         }
-        let overlap = usize::from(self.unit == Unit::Warpgroup && stages > 3);
+        let overlap = usize::from(may_overlap && self.unit == Unit::Warpgroup && stages > 3);
         Pipeline { stages, ahead: stages - 1 - overlap, overlap, is_refilled: true }
     }
 
@@ -97,6 +98,7 @@ impl Tiled<'_> {
     fn resident(&self, capabilities: &Capabilities) -> usize {
         let registers = self.tile.columns / 2
             + match self.unit {
+                Unit::Warpgroup if self.gemm.is_fp8() => self.tile.columns / 2 + 80,
                 Unit::Warpgroup => 48,
                 Unit::Warp => 64,
                 Unit::Thread => 96,
@@ -169,8 +171,8 @@ impl Tiled<'_> {
         cx.await_earlier_launches();
         k.repeat(0, ahead, 1, |at| fill_and_commit(at, late));
 
-        let (sums, buffers) =
-            (Sums::new(k, self.factors, self.tile, self.unit), feeds.each_ref().map(|feed| feed.stages));
+        let new = || Sums::new(k, self.factors, self.tile, self.unit);
+        let (sums, recent, buffers) = (new(), self.gemm.is_fp8().then(new), feeds.each_ref().map(|feed| feed.stages));
         let refill = |at: Value<'k>| fill_and_commit(at + ahead, if is_refilled { &[0, 1] } else { &[] });
         k.repeat(0, count, 1, |at| {
             k.await_copies(ahead - 1);
@@ -178,9 +180,13 @@ impl Tiled<'_> {
             if self.unit == Unit::Warpgroup {
                 k.publish_shared();
                 k.barrier();
-                sums.add(buffers, at % stages, LINE_BYTES);
+                match &recent {
+                    Some(recent) => recent.replace(buffers, at % stages),
+                    None => sums.add(buffers, at % stages, LINE_BYTES),
+                }
                 refill(at);
-                sums.wait(overlap);
+                recent.as_ref().unwrap_or(&sums).wait(overlap);
+                recent.iter().for_each(|recent| sums.add_scaled(recent, 1.0));
             } else {
                 k.barrier();
                 refill(at);

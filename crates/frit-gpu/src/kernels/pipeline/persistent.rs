@@ -90,6 +90,11 @@ impl<'a> Persistent<'a> {
         Some(Self { whole: Some(whole), ..Self::new(l, terms, [DType::BF16; 2])? })
     }
 
+    /// Whether the sums leave the tensor cores after each line of K, to be added up in a second set.
+    fn has_two_sets(&self) -> bool {
+        self.whole.is_some() || self.gemm.is_fp8()
+    }
+
     /// The depth of a line.
     fn step(&self) -> usize {
         LINE_BYTES / self.factors[0].size()
@@ -152,8 +157,8 @@ impl<'a> Persistent<'a> {
                 let new = || Sums::of_warpgroup(k, self.factors, warpgroup % warpgroups, [rows / warpgroups, columns]);
                 let sums = new();
                 let write = group.writer(tile, &sums);
-                if self.whole.is_some() {
-                    turns.take(consumer, tile / consumers, || group.multiply_terms(tile, &sums, &new()));
+                if self.has_two_sets() {
+                    turns.take(consumer, tile / consumers, || group.multiply_by_lines(tile, &sums, &new()));
                 } else {
                     turns.take(consumer, tile / consumers, || group.multiply(tile, &sums));
                     sums.wait(0);
@@ -217,18 +222,18 @@ impl<'k> Workgroup<'_, 'k> {
         });
     }
 
-    fn multiply_terms(&self, tile: Value<'k>, totals: &Sums<'k>, sums: &Sums<'k>) {
-        let steps = self.matmul.steps();
-        self.cx.k.repeat(tile * steps, (tile + 1) * steps, PRODUCTS.len(), |first| {
+    fn multiply_by_lines(&self, tile: Value<'k>, totals: &Sums<'k>, sums: &Sums<'k>) {
+        let (steps, products) = (self.matmul.steps(), self.matmul.products().len());
+        self.cx.k.repeat(tile * steps, (tile + 1) * steps, products, |first| {
             sums.replace(self.buffers, self.pipeline.take(first));
-            for at in 1..PRODUCTS.len() {
+            for at in 1..products {
                 sums.add(self.buffers, self.pipeline.take(first + at), LINE_BYTES);
                 sums.wait(1);
                 self.pipeline.release(first + (at - 1));
             }
             sums.wait(0);
-            self.pipeline.release(first + (PRODUCTS.len() - 1));
-            totals.add_scaled(sums, 1.0 / (SCALE * SCALE));
+            self.pipeline.release(first + (products - 1));
+            totals.add_scaled(sums, if self.matmul.whole.is_some() { 1.0 / (SCALE * SCALE) } else { 1.0 });
         });
     }
 
@@ -241,7 +246,7 @@ impl<'k> Workgroup<'_, 'k> {
         let position =
             move |[down, across]: [Value<'k>; 2]| self.matmul.gemm.position(cx, [zero, row + down, column + across]);
         let spare = producer::registers(consumers * warpgroups).saturating_sub(count + WORKING_REGISTERS);
-        let fits = |&(_, words): &(usize, usize)| self.matmul.whole.is_none() && count / self.run * words <= spare;
+        let fits = |&(_, words): &(usize, usize)| !self.matmul.has_two_sets() && count / self.run * words <= spare;
         let residual = output.residual().filter(fits);
         let fetch =
             |at| residual.map(|(residual, _)| output.fetch(residual, &position(sums.place(cx.k.index(at), self.run))));
