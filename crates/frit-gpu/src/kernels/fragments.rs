@@ -1,129 +1,110 @@
-//! GEMM and implicit GEMM in `f16` on cooperative matrices, and the tiles in shared memory that feed those.
+//! GEMM and implicit GEMM in `f16` on cooperative matrices.
 
-use frit_ir::{DType, Dim, Result};
+use frit_compiler::View;
+use frit_ir::{Dim, Result};
 
 use super::context::Context;
 use super::gemm::{Gemm, narrowed};
-use super::operand::Operand;
-use super::packed::pairs;
+use super::padded::{CHUNK, Padded};
 use super::pipeline::held_inside;
 use super::tile::Factor;
 use super::{Lowering, dividing};
-use crate::lang::{FRAGMENT, Fragment, Lines, Memory, Value, WARP};
-
-/// The elements of an access of 16 bytes.
-pub const CHUNK: usize = 8;
+use crate::lang::{FRAGMENT, Fragment, Lines, Value, WARP};
 
 /// What is multiplied between two barriers.
 const DEPTH: usize = 64;
 
-/// The rows and the columns of a tile, and the warps that share each.
-const TILES: [[[usize; 2]; 2]; 5] =
-    [[[128, 128], [2, 4]], [[128, 128], [2, 2]], [[128, 64], [2, 2]], [[64, 64], [2, 2]], [[128, 32], [4, 1]]];
-
-/// Some lines of `f16` in shared memory. Each has a spare chunk, which puts eight neighbors in different banks.
+/// The part of the result that one workgroup computes.
 #[derive(Clone, Copy)]
-pub struct Padded<'k> {
-    memory: Memory<'k>,
-    lines: usize,
-    chunks: usize,
+struct Tile {
+    /// Its rows and its columns.
+    lines: [usize; 2],
+    /// The warps that share each of those.
+    warps: [usize; 2],
 }
 
-/// A thread's chunks of a tile, on their way to shared memory: each with its place, its words, and whether it is real.
-pub type Fetched<'k> = Vec<([Value<'k>; 2], Vec<Value<'k>>, Value<'k>)>;
+const TILES: [Tile; 6] = [
+    Tile { lines: [128, 128], warps: [2, 4] },
+    Tile { lines: [128, 128], warps: [2, 2] },
+    Tile { lines: [128, 96], warps: [4, 1] },
+    Tile { lines: [128, 64], warps: [4, 2] },
+    Tile { lines: [64, 64], warps: [2, 2] },
+    Tile { lines: [128, 32], warps: [4, 1] },
+];
 
-impl<'k> Padded<'k> {
-    pub fn bytes(lines: usize, length: usize) -> usize {
-        lines * (length + CHUNK) * 2
-    }
-
-    pub fn new(cx: &Context<'k>, lines: usize, length: usize) -> Self {
-        let memory = cx.k.shared(DType::U32, Self::bytes(lines, length) / 4).with_lanes(4);
-        Self { memory, lines, chunks: length / CHUNK }
-    }
-
-    fn index(self, [line, chunk]: [Value<'k>; 2]) -> Value<'k> {
-        line * (self.chunks + 1) + chunk
-    }
-
-    pub fn store(self, place: [Value<'k>; 2], words: &[Value<'k>]) {
-        self.memory.store(self.index(place), words);
-    }
-
-    /// The fragment that starts at this element of a line.
-    pub fn fragment(self, line: Value<'k>, at: usize, lines: Lines) -> Fragment {
-        let k = line.builder();
-        k.load_fragment((self.memory, self.index([line, k.index(at / CHUNK)])), lines, self.chunks + 1)
-    }
-
-    /// Starts reading a tile. `locate` gives the offset in `source` of an element of a line, and whether it is real or zero.
-    pub fn fetch(
-        self,
-        source: &Operand<'_, 'k>,
-        locate: impl Fn([Value<'k>; 2]) -> (Value<'k>, Value<'k>),
-    ) -> Fetched<'k> {
-        let k = source.zero().builder();
-        let chunk = |first: usize| {
-            let number = k.thread() + first;
-            let (line, chunk) = (number / self.chunks, number % self.chunks);
-            if (source.memory.dtype(), source.memory.lanes()) == (DType::F16, CHUNK) {
-                let (offset, is_real) = locate([line, chunk * CHUNK]);
-                return ([line, chunk], source.memory.load_words(is_real.select(offset / CHUNK, 0)), is_real);
-            }
-            let read = |lane: usize| {
-                let (offset, is_real) = locate([line, chunk * CHUNK + lane]);
-                source
-                    .load_or_first(offset, is_real)
-                    .into_iter()
-                    .map(move |value| is_real.select(value.cast(DType::F32), 0))
-            };
-            let values: Vec<_> = (0..CHUNK).step_by(source.lanes).flat_map(read).collect();
-            ([line, chunk], pairs(&values, DType::F16), k.constant(true))
-        };
-        (0..self.lines * self.chunks).step_by(k.threads()).map(chunk).collect()
-    }
-
-    pub fn put(self, fetched: Fetched<'k>) {
-        for (place, words, is_real) in fetched {
-            self.store(place, &Vec::from_iter(words.into_iter().map(|word| is_real.select(word, 0))));
-        }
-    }
+/// One workgroup's work.
+struct Workgroup<'a, 'k> {
+    cx: &'a Context<'k>,
+    gemm: &'a Gemm,
+    tile: Tile,
+    batch: Value<'k>,
+    /// The tile's first row and column in the result.
+    corner: [Value<'k>; 2],
+    /// This warp's first row and column in the tile.
+    first: [Value<'k>; 2],
+    /// The neighboring columns that are written at once.
+    lanes: usize,
+    /// This warp's, row by row.
+    sums: Vec<Vec<Fragment>>,
 }
 
 /// Offers the tiles whose width suits the matmul.
 pub fn lower(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
-    let columns = gemm.right.lines().as_usize().unwrap_or(usize::MAX);
-    let suits = |[[_, own], _]: &[[usize; 2]; 2]| {
-        (columns.min(128).next_multiple_of(32) / 2..columns.max(32).saturating_add(64)).contains(own)
+    let columns = gemm.right.lines().as_usize();
+    let suits = |&Tile { lines: [_, own], .. }: &Tile| match columns {
+        _ if !own.is_power_of_two() => columns.is_some_and(|columns| columns.is_multiple_of(own)),
+        Some(columns) => (columns.min(128).next_multiple_of(32) / 2..columns.max(32) + 64).contains(&own),
+        None => own >= 64,
     };
     let tiles: Vec<_> = TILES.into_iter().filter(suits).collect();
     l.candidates(tiles.len(), |l, index| launch(l, gemm, tiles[index]))
 }
 
-fn launch(l: &mut Lowering<'_>, gemm: &Gemm, [tile, warps]: [[usize; 2]; 2]) -> Result<()> {
-    const PITCH: usize = FRAGMENT + 4;
-    let (factors, lengths) = ([&gemm.left, &gemm.right], [gemm.left.lines(), gemm.right.lines()]);
-    let (grid, lanes) =
-        ([&gemm.batch, &lengths[0].div_ceil(tile[0]), &lengths[1].div_ceil(tile[1])], dividing(&lengths[1], CHUNK));
+fn launch(l: &mut Lowering<'_>, gemm: &Gemm, tile @ Tile { lines, warps }: Tile) -> Result<()> {
+    let grid = [&gemm.batch, &gemm.left.lines().div_ceil(lines[0]), &gemm.right.lines().div_ceil(lines[1])];
     let name =
-        format!("{} x {} tiles on cooperative matrices, for {} subgroups", tile[0], tile[1], warps[0] * warps[1]);
+        format!("{} x {} tiles on cooperative matrices, for {} subgroups", lines[0], lines[1], warps[0] * warps[1]);
     l.launch(&name, warps[0] * warps[1] * WARP, |cx| {
-        let (k, [batch, down, across]) = (cx.k, cx.split(cx.k.group(), grid));
-        let (warp, lane) = (k.thread() / WARP, k.thread() % WARP);
-        let line = |side: usize, at| {
-            held_inside(cx, [down, across][side] * tile[side] + at, (&lengths[side], tile[side]), [1, lanes][side])
-        };
+        let (k, [batch, down, across], warp) = (cx.k, cx.split(cx.k.group(), grid), cx.k.thread() / WARP);
+        let (corner, own) = ([down * lines[0], across * lines[1]], [0, 1].map(|side| lines[side] / warps[side]));
+        let first = [warp / warps[1] * own[0], warp % warps[1] * own[1]];
+        let row = |_| Vec::from_iter((0..own[1] / FRAGMENT).map(|_| k.zero_fragment()));
+        let (sums, lanes) = ((0..own[0] / FRAGMENT).map(row).collect(), dividing(&gemm.right.lines(), CHUNK));
+        let group = Workgroup { cx, gemm, tile, batch, corner, first, lanes, sums };
+
+        let shared = lines.map(|lines| Padded::new(cx, lines, DEPTH));
+        group.multiply_all_but_last(shared);
+        // The epilogue's operands take the place of further tiles in the registers.
+        let write = group.writer();
+        group.multiply(shared);
+        write();
+        Dim::product(grid)
+    })
+}
+
+impl<'k> Workgroup<'_, 'k> {
+    /// A factor's line for one of the tile's.
+    fn line(&self, side: usize, at: Value<'k>) -> Value<'k> {
+        let length = [&self.gemm.left, &self.gemm.right][side].lines();
+        held_inside(self.cx, self.corner[side] + at, (&length, self.tile.lines[side]), [1, self.lanes][side])
+    }
+
+    /// Leaves the last tiles of the factors in `shared`. Each is on its way while the one before is multiplied.
+    fn multiply_all_but_last(&self, shared: [Padded<'k>; 2]) {
+        let (&Self { cx, gemm, batch, .. }, k) = (self, self.cx.k);
         let operand = |factor: &Factor| {
             let (axis, lanes) = factor.run(true, if factor.runs_along_depth() { CHUNK } else { 1 });
             cx.operand_along(&factor.view, axis, lanes)
         };
-        let (operands, shared) = (factors.map(operand), tile.map(|lines| Padded::new(cx, lines, DEPTH)));
+        let (factors, depth) = ([&gemm.left, &gemm.right], cx.size(&gemm.depth));
+        // The first tiles are fetched even if there is no depth.
+        let (operands, has_depth) = (factors.map(operand), depth.gt(0));
         let fetch = |start| {
             [0, 1].map(|side| {
                 shared[side].fetch(&operands[side], |[own, at]| {
                     let (offset, is_real) =
-                        factors[side].locate(cx, &operands[side], [batch, line(side, own), at + start]);
-                    (offset, is_real & (at + start).lt(cx.size(&gemm.depth)))
+                        factors[side].locate(cx, &operands[side], [batch, self.line(side, own), at + start]);
+                    (offset, is_real & has_depth & cx.is_inside(at + start, &gemm.depth, DEPTH))
                 })
             })
         };
@@ -131,52 +112,87 @@ fn launch(l: &mut Lowering<'_>, gemm: &Gemm, [tile, warps]: [[usize; 2]; 2]) -> 
             shared.iter().zip(fetched).for_each(|(shared, fetched)| shared.put(fetched));
             k.barrier();
         };
-
-        // The first line of each of the warp's fragments, on each side.
-        let firsts = [(0, warp / warps[1]), (1, warp % warps[1])].map(|(side, number)| {
-            let own = tile[side] / warps[side];
-            Vec::from_iter((0..own).step_by(FRAGMENT).map(|at| number * own + at))
-        });
-        let sums = Vec::from_iter((0..firsts[0].len() * firsts[1].len()).map(|_| k.zero_fragment()));
         put(fetch(k.index(0)));
-        k.repeat(0, cx.size(&gemm.depth), DEPTH, |start| {
-            let next = fetch(start + DEPTH);
-            for at in (0..DEPTH).step_by(FRAGMENT) {
-                let [rows, columns] = [(0, Lines::LeftRows), (1, Lines::RightColumns)].map(|(side, lines)| {
-                    Vec::from_iter(firsts[side].iter().map(|&first| shared[side].fragment(first, at, lines)))
-                });
-                for (number, &sums) in sums.iter().enumerate() {
-                    k.multiply_fragments(sums, [rows[number / columns.len()], columns[number % columns.len()]]);
-                }
-            }
-            k.barrier();
-            put(next);
-        });
+        if !gemm.depth.is_at_most(&DEPTH.into()) {
+            // The driver would unroll a loop of known length until it no longer fits the instruction cache.
+            k.repeat(DEPTH, cx.parameter(&gemm.depth), DEPTH, |start| {
+                let next = fetch(start);
+                self.multiply(shared);
+                k.barrier();
+                put(next);
+            });
+        }
+    }
 
-        k.reserve_board(warps[0] * warps[1] * FRAGMENT * PITCH);
-        let (output, board) = (cx.output(lanes), warp * (FRAGMENT * PITCH));
-        let (row, column) = (lane % FRAGMENT, lane / FRAGMENT * CHUNK);
-        let positions = |number: usize| {
-            let first = [firsts[0][number / firsts[1].len()] + row, firsts[1][number % firsts[1].len()] + column];
-            (0..CHUNK)
-                .step_by(lanes)
-                .map(move |start| gemm.position(cx, [batch, line(0, first[0]), line(1, first[1] + start)]))
-        };
-        // WGSL's buffers may alias, so no load moves above a store by itself.
-        let read_ahead =
-            |number| Vec::from_iter(positions(number).map(|position| output.read_ahead(&position, |_| true)));
-        let mut next = read_ahead(0);
-        for (number, &own) in sums.iter().enumerate() {
-            let ahead =
-                std::mem::replace(&mut next, if number + 1 < sums.len() { read_ahead(number + 1) } else { Vec::new() });
-            k.post(own, board, PITCH);
-            k.barrier();
-            let values = Vec::from_iter((0..CHUNK).map(|at| k.read_board(board + row * PITCH + column + at)));
-            k.barrier();
-            for ((position, values), ahead) in positions(number).zip(values.chunks(lanes)).zip(ahead) {
-                output.write_with(&position, &narrowed(cx, values), &ahead);
+    fn multiply(&self, shared: [Padded<'k>; 2]) {
+        let used = self.gemm.depth.as_usize().map_or(DEPTH, |depth| depth.min(DEPTH));
+        for at in (0..used).step_by(FRAGMENT) {
+            let fragments = |side: usize, count: usize, lines| {
+                Vec::from_iter(
+                    (0..count).map(|own| shared[side].fragment(self.first[side] + own * FRAGMENT, at, lines)),
+                )
+            };
+            let rows = fragments(0, self.sums.len(), Lines::LeftRows);
+            let columns = fragments(1, self.sums[0].len(), Lines::RightColumns);
+            for (sums, &row) in self.sums.iter().zip(&rows) {
+                sums.iter()
+                    .zip(&columns)
+                    .for_each(|(&sums, &column)| self.cx.k.multiply_fragments(sums, [row, column]));
             }
         }
-        Dim::product(grid)
-    })
+    }
+
+    /// Starts reading the epilogue's operands, and gives what writes the sums. Those cross the board a strip at a time.
+    ///
+    /// WGSL's buffers may alias, so no load would move above a store by itself.
+    fn writer(&self) -> impl FnOnce() {
+        let (&Self { cx, gemm, lanes, .. }, k) = (self, self.cx.k);
+        let floats = |count: usize| k.threads() / WARP * FRAGMENT * (count * FRAGMENT + 4);
+        let taken: usize = self.tile.lines.iter().map(|&lines| Padded::bytes(lines, DEPTH)).sum();
+        let count = if taken + 4 * floats(2) <= cx.lowering.capabilities.shared_bytes { 2 } else { 1 };
+        k.reserve_board(floats(count));
+        let (width, pitch, lane) = (count * FRAGMENT, count * FRAGMENT + 4, k.thread() % WARP);
+        let (board, column) = (k.thread() / WARP * (FRAGMENT * pitch), lane % (width / CHUNK) * CHUNK);
+
+        // Each of this thread's accesses in a strip, as its row and its column.
+        let rows = (0..count).map(|part| lane / (width / CHUNK) + part * FRAGMENT / count);
+        let places = Vec::from_iter(rows.flat_map(|row| (0..CHUNK).step_by(lanes).map(move |at| [row, column + at])));
+        let position = move |[band, strip]: [usize; 2], [row, column]: [Value<'k>; 2]| {
+            let [row, column] = [self.first[0] + row + band * FRAGMENT, self.first[1] + column + strip * width];
+            gemm.position(cx, [self.batch, self.line(0, row), self.line(1, column)])
+        };
+        let output = cx.output(lanes);
+        let residual = output.residual().filter(|_| lanes == CHUNK).map(|(residual, _)| residual);
+        let is_by_column = |view: &View| view.strides[..view.rank() - 1].iter().all(|stride| *stride == 0);
+        let strips = Vec::from_iter((0..self.sums[0].len() / count).map(|strip| {
+            let own = &places[..CHUNK / lanes];
+            let by_column =
+                Vec::from_iter(own.iter().map(|&place| output.read_ahead(&position([0, strip], place), is_by_column)));
+            let fetch = |band, place| residual.map(|residual| output.fetch(residual, &position([band, strip], place)));
+            let band = |band| Vec::from_iter(places.iter().map(|&place| fetch(band, place)));
+            (by_column, Vec::from_iter((0..self.sums.len()).map(band)))
+        }));
+
+        move || {
+            for (strip, (by_column, bands)) in strips.into_iter().enumerate() {
+                for (band, fetched) in bands.into_iter().enumerate() {
+                    let sums = &self.sums[band][strip * count..][..count];
+                    sums.iter().enumerate().for_each(|(at, &sums)| k.post(sums, board + at * FRAGMENT, pitch));
+                    k.barrier();
+                    let read = |&[row, column]: &[Value<'k>; 2]| {
+                        Vec::from_iter((0..lanes).map(|lane| k.read_board(board + row * pitch + column + lane)))
+                    };
+                    let values = Vec::from_iter(places.iter().map(read));
+                    k.barrier();
+                    for (at, (values, fetched)) in values.iter().zip(fetched).enumerate() {
+                        let mut ahead = by_column[at % by_column.len()].clone();
+                        for (own, widened) in ahead.iter_mut().zip(fetched.map_or(Vec::new(), |widen| widen())) {
+                            *own = widened.or(own.take());
+                        }
+                        output.write_with(&position([band, strip], places[at]), &narrowed(cx, values), &ahead);
+                    }
+                }
+            }
+        }
+    }
 }

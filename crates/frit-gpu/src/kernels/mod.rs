@@ -24,6 +24,7 @@ mod linear;
 mod map;
 mod operand;
 mod packed;
+mod padded;
 mod paged;
 mod pipeline;
 mod producer;
@@ -197,8 +198,8 @@ impl Lowering<'_> {
         kernel.interface.streams |=
             matches!(self.step.op, Op::Linear(_) | Op::WritePages(_) | Op::PagedAttention { .. })
                 && 4 * kernel.interface.shared_words <= STREAMING_SHARED_BYTES;
-        // The devices that have cooperative matrices are known to round so.
-        kernel.needs.nearest_packing = self.capabilities.cooperative_matrices;
+        // The devices that have cooperative matrices are known to have them.
+        kernel.needs.exact_builtins = self.capabilities.cooperative_matrices;
         self.capabilities.check(&kernel)?;
         self.add_launch(Code::Kernel(kernel), description, groups, arguments);
         Ok(())

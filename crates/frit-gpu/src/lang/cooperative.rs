@@ -31,6 +31,7 @@ pub enum Lines {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Cooperation {
     Zero,
+    Clear,
     Load { lines: Lines, pitch: usize, start: Term },
     MultiplyAdd([Fragment; 2]),
     Post { pitch: usize, start: Term },
@@ -47,6 +48,11 @@ impl Builder {
     /// Sums that start at zero.
     pub fn zero_fragment(&self) -> Fragment {
         self.cooperate(None, Cooperation::Zero)
+    }
+
+    /// Sets sums back to zero.
+    pub fn clear_fragment(&self, sums: Fragment) {
+        self.cooperate(Some(sums), Cooperation::Clear);
     }
 
     /// A factor whose first line starts at this access of 16 bytes, and whose lines are `pitch` accesses apart.

@@ -105,8 +105,8 @@ pub(crate) struct Needs {
     pub matrix_units: bool,
     pub warpgroups: bool,
     pub cooperative_matrices: bool,
-    /// That WGSL's own packing of `f16`s rounds to nearest, which its specification leaves open.
-    pub nearest_packing: bool,
+    /// That WGSL's own packing of `f16`s rounds to nearest, and that its `exp2` takes any float. Its specification leaves both open.
+    pub exact_builtins: bool,
 }
 
 impl Kernel {

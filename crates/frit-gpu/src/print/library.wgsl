@@ -36,6 +36,11 @@ fn frit_lt(a: f32, b: f32) -> bool {
     return (frit_rank(a) < frit_rank(b)) & !(frit_is_nan(a) | frit_is_nan(b));
 }
 
+// `bound` is the bits of a finite float with its sign set.
+fn frit_is_below(x: f32, bound: u32) -> bool {
+    return bitcast<u32>(x) - (bound + 1u) < frit_opaque(0xff800000u - bound);
+}
+
 fn frit_le(a: f32, b: f32) -> bool {
     return (frit_rank(a) <= frit_rank(b)) & !(frit_is_nan(a) | frit_is_nan(b));
 }

@@ -40,6 +40,10 @@ trait Dialect {
     fn declare(&self, name: &str, dtype: DType, mutable: bool, value: &str) -> String;
     /// `types` are those of the first argument and of the result.
     fn function(&self, function: Function, types: (DType, DType), args: &[String]) -> String;
+    /// A quicker spelling of a function that has a constant among its `terms`, if there is one.
+    fn shortcut(&self, _: Function, _terms: &[Term], _args: &[String]) -> Option<String> {
+        None
+    }
     /// An expression for one word, or for a vector of `words`.
     fn load(&self, buffer: Option<usize>, index: &str, words: usize) -> String;
     fn store(&self, buffer: Option<usize>, index: &str, words: &[String]) -> String;
@@ -101,7 +105,9 @@ impl Printer<'_> {
         match statement {
             Statement::Let { result, function, args } => {
                 let types = (self.kernel.dtype(args[0]), self.kernel.locals[*result]);
-                self.define(*result, &dialect.function(*function, types, &self.terms(args)));
+                let spelled = self.terms(args);
+                let shortcut = dialect.shortcut(*function, args, &spelled);
+                self.define(*result, &shortcut.unwrap_or_else(|| dialect.function(*function, types, &spelled)));
             }
             Statement::Declare { variable, initial } => {
                 self.line(&format!("{};", self.declaration(*variable, true, &self.term(*initial))));

@@ -71,6 +71,7 @@ pub fn cooperation(Fragment(own): Fragment, operation: Cooperation, spell: impl 
     // The names that end in T go row by row.
     match operation {
         Cooperation::Zero => format!("var m{own} = coop_mat16x16<f32, C>();"),
+        Cooperation::Clear => format!("m{own} = coop_mat16x16<f32, C>();"),
         Cooperation::Load { lines, pitch, start } => {
             let (function, role) = match lines {
                 Lines::LeftRows => ("coopLoadT", 'A'),
@@ -140,10 +141,11 @@ impl Dialect for Wgsl<'_> {
             Function::Bitcast => format!("bitcast<{to}>({a})"),
             // A kernel that takes an address needs tensor cores, and is never given to a device that reads WGSL.
             Function::Read | Function::Address(_) | Function::TensorAddress => a.clone(),
+            Function::FastExp2 if self.0.needs.exact_builtins => format!("exp2({a})"),
             Function::FastExp2 => format!("frit_exp2({a})"),
             Function::OverOnePlusExp => format!("frit_over_one_plus_exp({list})"),
             Function::Log1p => format!("frit_log1p({a})"),
-            Function::PackHalves if self.0.needs.nearest_packing => format!("pack2x16float(vec2({list}))"),
+            Function::PackHalves if self.0.needs.exact_builtins => format!("pack2x16float(vec2({list}))"),
             Function::PackHalves => format!("frit_half({a}) | (frit_half({}) << 16u)", args[1]),
             Function::PackBrainFloats => format!("frit_brain_float({a}) | (frit_brain_float({}) << 16u)", args[1]),
             Function::UnpackHalf => format!("unpack2x16float({a}).x"),
@@ -151,11 +153,22 @@ impl Dialect for Wgsl<'_> {
         }
     }
 
+    // The floats below such a bound have one range of bits, which is far quicker to test than a full comparison.
+    fn shortcut(&self, function: Function, terms: &[Term], args: &[String]) -> Option<String> {
+        let (Function::Binary(Binary::Lt), &[_, Term::Constant(bound)]) = (function, terms) else { return None };
+        let is_quick = bound.dtype() == DType::F32 && (f64::MIN..=0.0).contains(&bound.to_f64());
+        is_quick.then(|| format!("frit_is_below({}, {:#x}u)", args[0], bound.bits() | 0x8000_0000))
+    }
+
     fn load(&self, buffer: Option<usize>, index: &str, words: usize) -> String {
         let Some(buffer) = buffer else {
             // Shared memory is an array of words, since threads that write lanes of one vector would race on Metal.
-            let rest: String = (1..words).map(|word| format!(", words[{index} + {word}u]")).collect();
-            return if words == 1 { format!("words[{index}]") } else { format!("vec{words}(words[{index}]{rest})") };
+            let word = |at| match shared_word(self.0) {
+                "u32" => format!("words[{index} + {at}u]"),
+                _ => format!("bitcast<u32>(words[{index} + {at}u])"),
+            };
+            let list = Vec::from_iter((0..words).map(word)).join(", ");
+            return if words == 1 { list } else { format!("vec{words}({list})") };
         };
         let slot = self.0.interface.buffers[buffer];
         let read = |word: String| if is_atomic(slot) { format!("atomicLoad(&{word})") } else { word };

@@ -11,7 +11,7 @@ impl Group<'_> {
         let places = || (0..FRAGMENT).flat_map(|row| (0..FRAGMENT).map(move |column| (row, column)));
         for warp in 0..active.len() / WARP {
             let elements = match operation {
-                Cooperation::Zero => vec![0.0; FRAGMENT * FRAGMENT],
+                Cooperation::Zero | Cooperation::Clear => vec![0.0; FRAGMENT * FRAGMENT],
                 Cooperation::Load { lines, pitch, start } => {
                     let start = self.aligned(warp, start, pitch)?;
                     let element = |(row, column)| {

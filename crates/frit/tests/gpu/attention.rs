@@ -179,6 +179,7 @@ fn attention_on_cooperative_matrices() {
         Shape { has_turned_keys: true, is_inner: false, mask: Some(f32::NEG_INFINITY), ..shape(3, 68, [21, 7]) },
         Shape { is_open: true, ..shape(2, 0, [8, 8]) },
         shape(1, 577, [16, 6]),
+        shape(2, 40, [128, 80]),
     ];
     for case in [case(Precision::F16, &shapes), hostile_case(Precision::F16, 70, 70)] {
         assert_ran(&case.check_on_cooperative_matrices(), "cooperative matrices");

@@ -110,8 +110,9 @@ pub fn attention(l: &mut Lowering<'_>, settings: frit_ir::Attention) -> Result<(
     if let Some(plan) = flash::Plan::new(l, &attention) {
         return plan.lower(l, &attention);
     }
-    if let Some(heads) = fragments::heads(l, &attention) {
-        return fragments::lower(l, &attention, heads);
+    let plans = fragments::plans(l, &attention);
+    if !plans.is_empty() {
+        return l.candidates(plans.len(), |l, index| plans[index].lower(l, &attention));
     }
     let Some(plan) = registers::Plan::new(l, &attention) else { return scalar::lower(l, &attention) };
     // Which of the two is faster depends on how many registers the device gives a thread.
