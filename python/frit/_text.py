@@ -30,6 +30,15 @@ class GenerateOptions(TypedDict, total=False):
     logprobs: int | None
 
 
+def _token_ids(ids: Sequence[int]) -> list[int]:
+    """The ids as a list. One that no vocabulary could have is refused by name."""
+    listed = list(ids)
+    for token in listed:
+        if not hasattr(token, "__index__") or not 0 <= token < 2**32:
+            raise InvalidArgument(f"{token!r} is not a token id")
+    return listed
+
+
 class TextStream(Iterator[str]):
     """The pieces of one text, as they are generated. Leaving it unfinished, or closing it, stops the work.
 
@@ -110,7 +119,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some tokens, with control tokens spelled out and any space that a SentencePiece token starts with."""
-        return self._inner.decode(list(ids))
+        return self._inner.decode(_token_ids(ids))
 
 
 class LanguageModel:
@@ -159,7 +168,7 @@ class LanguageModel:
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> TextStream:
         """What follows some token ids, or a text with no chat template. The text may spell control tokens."""
-        ids = self._model.tokenizer().encode(prompt, True) if isinstance(prompt, str) else list(prompt)
+        ids = self._model.tokenizer().encode(prompt, True) if isinstance(prompt, str) else _token_ids(prompt)
         return TextStream(self._model, ids, options)
 
 

@@ -58,6 +58,10 @@ def test_mistakes_are_named(smollm):
         smollm.generate("a", max_length=3)
     with pytest.raises(frit.InvalidArgument, match="9000 tokens.*8192"):
         smollm.generate([5] * 9000)
+    for token in [-1, 2**32, 1.5]:
+        for use in [smollm.tokenizer.decode, smollm.generate]:
+            with pytest.raises(frit.InvalidArgument, match=f"{token} is not a token id"):
+                use([5, token])
     with pytest.raises(frit.InvalidArgument):
         smollm.generate("a", max_tokens=-1)
     with pytest.raises(frit.Unsupported, match="image_url"):
