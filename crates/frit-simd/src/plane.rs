@@ -117,7 +117,8 @@ unsafe fn copy_rows(from: Plane, to: Plane, rows: usize, bytes: usize) {
                 to.start.copy_from_nonoverlapping(from.start, rows * bytes);
             }
             4..8 => both_ends::<4>(from, to, rows, bytes),
-            8..16 => both_ends::<8>(from, to, rows, bytes),
+            8 => copy_each::<u64>(from.transposed(), to.transposed(), 1, rows),
+            9..16 => both_ends::<8>(from, to, rows, bytes),
             16..=32 => both_ends::<16>(from, to, rows, bytes),
             33..=64 => both_ends::<32>(from, to, rows, bytes),
             _ => (0..rows).for_each(|row| to.at(row, 0).copy_from_nonoverlapping(from.at(row, 0), bytes)),

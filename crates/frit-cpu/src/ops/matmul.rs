@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use frit_compiler::{Program, Step};
 use frit_ir::{DType, Result};
-use frit_simd::gemm::{Gemm, Gemv, GenericGemm, Int8Spec, PackedInt8, Rhs};
+use frit_simd::gemm::{Gemm, Gemv, GenericGemm, Int8Spec, PackedInt8, Rhs, RowProduct};
 use frit_simd::microkernel::{MicroKernel, Operands, Storage};
 use frit_simd::prepack::{MatrixSource, PackedMatrix};
 use frit_simd::{Kernel, Layout};
@@ -120,12 +120,15 @@ impl Prepared for FewColumns {
 impl Prepared for Product<PackedMatrix> {
     fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         let (machine, out) = (bound.machine, &bound.outputs[0]);
+        let (left, epilogue) = (with_batch_of(&bound.inputs[0], out), bound.epilogue()?);
         let right = match self.0.as_deref() {
+            Some(Weights { matrix, .. }) if RowProduct::suits([&left, out], matrix, &epilogue) => {
+                return Ok(Box::new(RowProduct::new([&left, out], matrix.clone(), epilogue)));
+            }
             Some(weights) => Rhs::Packed(weights.matrix.clone(), weights.batch_strides.clone()),
             None => Rhs::Operand(with_batch_of(&bound.inputs[1], out)),
         };
-        let left = with_batch_of(&bound.inputs[0], out);
-        Ok(Box::new(Gemm::new(machine.isa, &left, right, out, bound.epilogue()?, machine.threads())))
+        Ok(Box::new(Gemm::new(machine.isa, &left, right, out, epilogue, machine.threads())))
     }
 
     fn holds(&self, position: usize) -> bool {

@@ -11,6 +11,7 @@ mod gemv;
 mod generic;
 mod int8;
 mod quantized;
+mod row;
 #[cfg(test)]
 mod tests;
 mod work;
@@ -32,6 +33,7 @@ pub use generic::GenericGemm;
 use int8::{Int8, Int8Work};
 pub use int8::{Int8Spec, PackedInt8};
 pub use quantized::{InterleavedWords, QuantizedMatrix};
+pub use row::RowProduct;
 use work::Work;
 
 /// Up to this many micro-kernels' rows, a panel is used too few times to pay for packing it.
@@ -87,6 +89,8 @@ pub struct Gemm {
     stages_sums: bool,
     /// Whether to prefetch A, because it is long and B stays in the cache.
     streams_a: bool,
+    /// Whether vectors run down A's columns, because those are contiguous and B's would leave half of the lanes idle.
+    is_transposed: bool,
     /// What rounds A, for a micro-kernel that takes `bf16`.
     bf16: Option<Bf16Dot>,
     /// See [`Kernel::precede`].
@@ -199,6 +203,7 @@ impl Gemm {
             packs_b: false,
             stages_sums: c_strides[1] != 1 || !is_word,
             streams_a: false,
+            is_transposed: false,
             next_weights: Vec::new(),
         }
     }
@@ -222,6 +227,12 @@ impl Gemm {
             _ if self.packs_b && has_many_rows => blocking::kc(isa, k).min(256),
             _ => blocking::kc(isa, k / group) * group,
         };
+        self.is_transposed = self.a_strides[0] == 1
+            && self.a_strides[1] != 1
+            && 2 * n <= isa.lanes()
+            && (1..=self.kc).contains(&k)
+            && !self.packs_a
+            && !matches!(self.panels, Panels::Quantized(_));
         let overheads = Overheads {
             rows: if self.packs_b { 12 } else { 4 },
             columns: if self.copies_a { 2 * isa.lanes() } else { group * group * isa.lanes() / 4 },
@@ -248,8 +259,8 @@ impl Gemm {
         self.kc.div_ceil(group).next_multiple_of(LINE_WORDS) | LINE_WORDS
     }
 
-    /// The words of scratch memory for a block of a panel, a copy of a block of A, the same packed, and a task's results. Bytes
-    /// also have partial sums for one panel, the sums of A's rows, and its outliers.
+    /// The words of scratch memory for a block of a panel, a copy of a block of A, the same packed, a task's results, and sums on
+    /// their way there. Bytes also have the sums of A's rows, and its outliers.
     fn scratch_parts(&self) -> [usize; 7] {
         if self.int8.is_some() {
             return self.int8_scratch_parts();
@@ -260,7 +271,7 @@ impl Gemm {
             usize::from(self.copies_a) * rows * self.a_copy_stride(1),
             usize::from(self.packs_a) * rows * self.a_copy_stride(kernel.k_group),
             usize::from(self.stages_sums) * rows * self.grid.group_panels * kernel.nr,
-            0,
+            usize::from(self.is_transposed) * rows * self.sizes.n,
             0,
             0,
         ]
@@ -298,7 +309,8 @@ unsafe impl Kernel for Gemm {
         let (mc, nc) = (self.grid.block_rows, (self.grid.group_panels * self.kernel.nr).min(self.sizes.n));
         let method =
             self.int8.as_ref().map_or_else(|| format!("{} GEMM", self.kernel), |int8| int8.describe(self.kernel));
-        format!("{method}, blocks of {mc}x{}x{nc}, B {b}", self.kc.min(self.sizes.k))
+        let transposed = if self.is_transposed { " transposed" } else { "" };
+        format!("{method}{transposed}, blocks of {mc}x{}x{nc}, B {b}", self.kc.min(self.sizes.k))
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
@@ -307,6 +319,7 @@ unsafe impl Kernel for Gemm {
             let work = Work::new(self, task);
             match &self.int8 {
                 Some(int8) => Int8Work::new(&work, int8).run(),
+                None if self.is_transposed => work.run_transposed(),
                 None => work.run(),
             }
         }

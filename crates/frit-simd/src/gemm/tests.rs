@@ -121,6 +121,61 @@ fn epilogues_see_the_right_rows_and_columns() {
     }
 }
 
+/// `max(sum + bias + residual, 0) * factor`, which has a head and a tail.
+fn gated() -> Expr {
+    let expr = Expr::build(&[DType::F32; 4], |e, args| {
+        let sum = e.add(args[0], args[1]).and_then(|biased| e.add(biased, args[2]))?;
+        e.binary(Binary::Max, sum, 0.0).and_then(|rectified| e.mul(rectified, args[3]))
+    });
+    expr.unwrap()
+}
+
+#[test]
+fn few_columns_of_a_column_major_left_side_are_transposed() {
+    for [rows, depth, columns] in [[5, 3, 2], [16, 24, 4], [67, 2, 1], [301, 33, 3], [1030, 24, 2], [590, 200, 7]] {
+        for (right_order, out_order) in [(&[1, 2][..], [0, 1, 2]), (&[0, 2, 1], [0, 2, 1])] {
+            let shape = [2, rows, columns];
+            let (left, right) = (
+                View::random(1, &[2, rows, depth], &[0, 2, 1], 0),
+                View::random(2, &[2, depth, columns], right_order, 0),
+            );
+            let extra = [&View::random(4, &shape, &[2], 0), &View::dense(5, &shape), &View::dense(6, &shape)];
+            let out = View::random(3, &shape, &out_order, 1);
+            check(&left, &right, &out);
+            check_fused(&left, &right, &out, &gated(), &extra, |sum, x| (sum + x[0] + x[1]).max(0.0) * x[2]);
+
+            let (isa, form) = (Isa::best(), Rhs::Operand(right.layout.clone()));
+            let method = Gemm::new(isa, &left.layout, form, &out.layout, Epilogue::none(isa), 1).describe();
+            assert_eq!(method.contains("transposed"), 2 * columns <= isa.lanes(), "{method}");
+        }
+    }
+}
+
+#[test]
+fn a_product_of_one_row_has_the_bits_of_a_gemm() {
+    let columns = [2, 7, 16, 32, 41, 64, 96, 128, 139, 200, 333];
+    for (columns, depth) in columns.into_iter().flat_map(|columns| [(columns, 1), (columns, 2), (columns, 37)]) {
+        let (left, mut right) = (View::dense(1, &[1, depth]), View::dense(2, &[depth, columns]));
+        let last = right.position(0, depth - 1, columns - 1);
+        (right.values[0], right.values[last]) = (f32::NAN, f32::INFINITY);
+        let [out, bias, residual, factor] = [3, 4, 5, 6].map(|seed| View::dense(seed, &[1, columns]));
+        for isa in Isa::for_tests() {
+            let [_, Rhs::Packed(matrix, _)] = both_forms(isa, &right) else { panic!("the second form is packed") };
+            let fused = Epilogue::new(isa, &gated(), &out.layout.shape, &vec![out.layout.clone(); 3]).unwrap();
+            for (epilogue, operands) in
+                [(Epilogue::none(isa), &[&left][..]), (fused, &[&left, &bias, &residual, &factor])]
+            {
+                let ([a, c], b) = ([&left.layout, &out.layout], Rhs::Packed(matrix.clone(), Vec::new()));
+                let expected =
+                    out.written_by(operands, |threads| Gemm::new(isa, a, b.clone(), c, epilogue.clone(), threads));
+                let found = out.written_by(operands, |_| RowProduct::new([a, c], matrix.clone(), epilogue.clone()));
+                let is_same = |(a, b): (&f32, &f32)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+                assert!(found.iter().zip(&expected).all(is_same), "{isa}: {depth} by {columns}");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_grid_covers_every_result_once() {
     let isa = Isa::best();

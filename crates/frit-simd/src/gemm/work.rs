@@ -2,13 +2,19 @@
 
 use std::ops::Range;
 
-use super::blocking::{Cell, TAIL_VALUES};
+use super::blocking::{Cell, Sizes, TAIL_VALUES};
 use super::{Gemm, Panels};
 use crate::axes::pieces;
+use crate::cache::LINE_WORDS;
 use crate::kernel::carve;
 use crate::microkernel::{self, Finish, MacroKernel, Panel, Region, Rows, Storage};
+use crate::plane::{self, Plane};
 use crate::prepack::MatrixBlock;
+use crate::simd::prefetch;
 use crate::{Block, Target, Task};
+
+/// How far down its columns a transposed GEMM prefetches A.
+const ROWS_AHEAD: usize = 64;
 
 /// One task, with its pointers resolved.
 ///
@@ -125,6 +131,49 @@ impl<'a> Work<'a> {
                     }
                 }
             }
+        }
+    }
+
+    /// Runs a task of a few columns as `Cᵀ = Bᵀ × Aᵀ`, unless it has too few rows for that.
+    ///
+    /// # Safety
+    /// See [`Work`]. B must be one narrow panel, and K one block.
+    pub unsafe fn run_transposed(&self) {
+        let (Sizes { k, n, .. }, sums) = (self.gemm.sizes, self.sums(0));
+        // SAFETY: the panel and the block of K are the task's, and so are the sums and their part of C.
+        unsafe {
+            if self.cell.rows.len() < self.gemm.kernel.nr {
+                self.multiply_floats(self.block_of_a(&(0..k)), 0..1, &(0..k), sums, Finish::NONE);
+            } else {
+                self.multiply_transposed(sums);
+            }
+            self.gemm.epilogue.apply_into(self.epilogue_operands, self.block(sums, &(0..n)), self.target(0));
+        }
+    }
+
+    /// Writes the task's sums, with neighboring rows of A as the panels and B's columns as the rows.
+    ///
+    /// # Safety
+    /// As for [`Work::run_transposed`], and the task must have at least a panel's width of rows.
+    unsafe fn multiply_transposed(&self, (sums, sums_stride): Sums) {
+        let Gemm { isa, kernel, sizes: Sizes { k, n, .. }, a_strides: [_, stride], .. } = *self.gemm;
+        let (rows, nr) = (self.cell.rows.len(), kernel.nr);
+        // SAFETY: each call has whole vectors of the task's rows, and the scratch memory has room for their sums.
+        unsafe {
+            let b = self.panel_block(0, &(0..k));
+            let (columns, a_step) = (Rows::of_f32(b.start.cast(), 1), b.step / size_of::<f32>() as isize);
+            // The last panel overlaps the one before, instead of being partial.
+            for row in (0..rows).step_by(nr).map(|row| row.min(rows - nr)) {
+                let panel = Panel::of_f32(self.a.cast::<f32>().add(row), stride, nr);
+                // Each column of A is a stream of its own, and the processor follows only a few.
+                for start in (0..k).map(|column| panel.skip(column).start.cast::<f32>()) {
+                    pieces(nr, LINE_WORDS).for_each(|(at, _)| prefetch(start.wrapping_add(ROWS_AHEAD + at)));
+                }
+                let call = MacroKernel::new(n, k, columns, panel, self.partial_sums.add(row), rows as isize);
+                microkernel::multiply(isa, &MacroKernel { a_step, ..call });
+            }
+            let from = Plane::packed(self.partial_sums.cast(), rows, 4).transposed();
+            plane::copy(isa, 4, from, Plane { start: sums.cast(), row: 4 * sums_stride, column: 4 }, rows, n);
         }
     }
 
