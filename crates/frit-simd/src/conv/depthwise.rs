@@ -6,7 +6,7 @@ use frit_ir::DType;
 
 use super::geometry::{Axis, Geometry};
 use super::{Bytes, Job, Method, Output, Run, lay_out};
-use crate::axes::{Split, divide, pieces, runs};
+use crate::axes::{Split, divide, runs};
 use crate::cache::{LINE_BYTES, LINE_WORDS};
 use crate::gemm::blocking::threads_keep_rows;
 use crate::math::centered;
@@ -116,7 +116,7 @@ impl Depthwise {
             }
         };
 
-        let mut unfinished: Option<Range<usize>> = None;
+        let (tail_pixels, mut unfinished) = (TAIL_VALUES.div_ceil(channels.len()), None::<Range<usize>>);
         for (line, first, count) in runs(self.spans.range(spans), self.line_spans) {
             let (image, [plane, row]) = self.geometry.locate(line);
             let start = job.input.cast::<u8>().wrapping_offset(image as isize * batch_pitch * E::SIZE);
@@ -132,25 +132,20 @@ impl Depthwise {
             }
             // SAFETY: they have just been written.
             let rows = unsafe { std::slice::from_raw_parts(rows, row_count) };
-            for (at, pixels) in pieces((count * SPAN).min(x.output - first * SPAN), SPAN) {
-                let position = first * SPAN + at;
+            let (mut position, end) = (first * SPAN, x.output.min((first + count) * SPAN));
+            while position < end {
+                let pixel = line * x.output + position;
+                let start = unfinished.take().map_or(pixel, |pending| pending.start);
+                let count = (tail_pixels - (pixel - start)).next_multiple_of(SPAN).min(end - position);
                 let column = (position * x.step) as isize - x.before;
-                let span = Span {
-                    rows,
-                    column,
-                    axis: x,
-                    run: Run { first: line * x.output + position, step: 1, count: pixels },
-                };
-                let pending =
-                    unfinished.take().map_or(span.run.first, |pending| pending.start)..span.run.first + pixels;
+                let span = Span { rows, column, axis: x, run: Run { first: pixel, step: 1, count } };
                 // SAFETY: the job has this geometry. The span leaves out the padding, and its pixels are this task's.
-                unsafe {
-                    compute(s, elements, &Job { output: results(pending.start), ..*job }, &span, channels.clone())
-                };
-                if pending.len() * channels.len() >= TAIL_VALUES {
-                    finish(pending);
+                unsafe { compute(s, elements, &Job { output: results(start), ..*job }, &span, channels.clone()) };
+                position += count;
+                if pixel + count - start >= tail_pixels {
+                    finish(start..pixel + count);
                 } else {
-                    unfinished = Some(pending);
+                    unfinished = Some(start..pixel + count);
                 }
             }
         }
@@ -175,7 +170,10 @@ impl Method for Depthwise {
         // SAFETY: the job's input, filters and output have the geometry that this was built from.
         with_token!(self.isa, |s| unsafe {
             match job.bytes {
-                Some(bytes) => self.run_with(s, bytes, job),
+                Some(bytes) if bytes.zero == 0 && !bytes.codes.are_signed => {
+                    self.run_with(s, Levels::<false>(bytes), job)
+                }
+                Some(bytes) => self.run_with(s, Levels::<true>(bytes), job),
                 None => self.run_with(s, Floats, job),
             }
         });
@@ -217,21 +215,25 @@ impl Elements for Floats {
     }
 }
 
-impl Elements for Bytes {
+/// Bytes. Unless they are `SHIFTED` by a zero point or a sign, as they never need be after a ReLU, a load takes an instruction less.
+#[derive(Clone, Copy)]
+struct Levels<const SHIFTED: bool>(Bytes);
+
+impl<const SHIFTED: bool> Elements for Levels<SHIFTED> {
     const SIZE: isize = 1;
 
     #[inline(always)]
     unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32 {
         // SAFETY: a vector's bytes are readable.
-        centered(s, unsafe { s.load_u8(from, S::LANES) }, self.zero as f32, self.codes.are_signed)
+        let bytes = unsafe { s.load_u8(from, S::LANES) };
+        if SHIFTED { centered(s, bytes, self.0.zero as f32, self.0.codes.are_signed) } else { s.to_f32(bytes) }
     }
 
     #[inline(always)]
     unsafe fn scale<S: Simd>(self, s: S, sums: &mut [S::F32; SPAN], channel: usize) {
+        let Bytes { codes, scales, .. } = self.0;
         // SAFETY: there is one scale, or one for each channel.
-        let scales = unsafe {
-            if self.codes.scale_stride == 0 { s.splat(*self.scales) } else { s.load(self.scales.add(channel)) }
-        };
+        let scales = unsafe { if codes.scale_stride == 0 { s.splat(*scales) } else { s.load(scales.add(channel)) } };
         for sum in sums {
             *sum = s.mul(*sum, scales);
         }
@@ -249,7 +251,7 @@ struct Row {
     weights: *const f32,
 }
 
-/// Up to [`SPAN`] neighboring outputs of a line.
+/// Neighboring outputs of a line, of which [`SPAN`] are summed at a time.
 #[derive(Clone, Copy)]
 struct Span<'a> {
     rows: &'a [Row],
@@ -270,6 +272,13 @@ struct Columns {
 }
 
 impl Span<'_> {
+    /// Up to [`SPAN`] of its outputs, from the one at `first` on.
+    #[inline(always)]
+    fn part(&self, first: usize) -> Self {
+        let run = Run { first: self.run.first + first, step: 1, count: SPAN.min(self.run.count - first) };
+        Self { column: self.column + (first * self.axis.step) as isize, run, ..*self }
+    }
+
     #[inline(always)]
     fn columns(&self, first_tap: usize) -> Columns {
         let (column, pitch) = (self.column + first_tap as isize, self.axis.pitch);
@@ -286,40 +295,52 @@ macro_rules! for_each_constant {
     })*};
 }
 
-/// Adds `TAPS` neighboring taps of one row to the sums. `inputs` and `weights` are at the vector's channels.
+/// Adds `TAPS` neighboring taps of each row to the sums of the vector at `channel`. The first tap's weights are at `first`.
+///
+/// If `IS_WHOLE`, only the columns at both ends are tested for padding.
 ///
 /// # Safety
-/// The row's pixels that are inside must be readable, and so must the weights, which are `tap_pitch` apart.
+/// The rows' pixels that are inside must be readable, and so must the weights, which are `tap_pitch` apart. If `IS_WHOLE`, the
+/// [middle](middle_columns) must be inside.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
-unsafe fn add_taps<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
+unsafe fn add_taps<S: Simd, E: Elements, const TAPS: usize, const STEP: usize, const IS_WHOLE: bool>(
     (s, elements): (S, E),
     sums: &mut [S::F32; SPAN],
-    (inputs, columns): (*const u8, Columns),
-    (weights, tap_pitch): (*const f32, usize),
+    (rows, columns): (&[Row], Columns),
+    [channel, first, tap_pitch]: [usize; 3],
 ) {
     const { assert!((SPAN - 1) * STEP + TAPS <= 17) };
-    let (line, mut factors) = (inputs.wrapping_offset(columns.offset.wrapping_mul(E::SIZE)), [s.zero(); TAPS]);
-    // SAFETY: only these weights, and taps inside the input, are read.
-    unsafe {
-        for tap in 0..TAPS {
-            factors[tap] = s.load(weights.add(tap * tap_pitch));
-        }
-        for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
-            if const { (SPAN - 1) * STEP + TAPS > COLUMN } && columns.inside & (1 << COLUMN) != 0 {
-                let value = elements.load(s, line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize * E::SIZE)));
-                for pixel in 0..SPAN {
-                    let tap = COLUMN.wrapping_sub(pixel * STEP);
-                    if tap < TAPS {
-                        sums[pixel] = s.mul_add(value, factors[tap], sums[pixel]);
+    let offset = columns.offset.wrapping_add_unsigned(channel).wrapping_mul(E::SIZE);
+    for row in rows {
+        let (line, mut factors) = (row.inputs.wrapping_offset(offset), [s.zero(); TAPS]);
+        // SAFETY: only these weights, and taps inside the input, are read.
+        unsafe {
+            for tap in 0..TAPS {
+                factors[tap] = s.load(row.weights.add(first + tap * tap_pitch + channel));
+            }
+            for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
+                let is_known = const { IS_WHOLE && middle_columns(TAPS, STEP) & (1 << COLUMN) != 0 };
+                if const { (SPAN - 1) * STEP + TAPS > COLUMN } && (is_known || columns.inside & (1 << COLUMN) != 0) {
+                    let value = elements.load(s, line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize * E::SIZE)));
+                    for pixel in 0..SPAN {
+                        let tap = COLUMN.wrapping_sub(pixel * STEP);
+                        if tap < TAPS {
+                            sums[pixel] = s.mul_add(value, factors[tap], sums[pixel]);
+                        }
                     }
                 }
-            }
-        });
+            });
+        }
     }
 }
 
-/// Calls `add` with the sums of each vector of `channels`, and then stores them.
+/// A bit for each column of a span, but for those that the usual padding may cover.
+const fn middle_columns(taps: usize, step: usize) -> u32 {
+    (1 << ((SPAN - 1) * step + taps - taps / 2)) - (1 << (taps / 2))
+}
+
+/// Calls `add` with each part of `span`, the columns of its first taps and the sums of each vector of `channels`, and then stores those.
 ///
 /// # Safety
 /// As for [`Method::run`]. There must be at least a vector of channels.
@@ -327,41 +348,51 @@ unsafe fn add_taps<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
 unsafe fn for_each_vector<S: Simd>(
     (s, elements): (S, impl Elements),
     job: &Job<'_>,
-    run: Run,
+    span: &Span<'_>,
     channels: Range<usize>,
-    add: impl Fn(&mut [S::F32; SPAN], usize),
+    add: impl Fn(&Span<'_>, Columns, &mut [S::F32; SPAN], usize),
 ) {
-    let (output, codes) = (job.output, elements.rounding(&job.output));
+    let (span, output, codes) = (*span, job.output, elements.rounding(&job.output));
     s.enter(
         #[inline(always)]
         move || {
-            let mut unused = [0u8; MAX_LANES];
-            let (unused, size) = (unused.as_mut_ptr(), if codes.is_some() { 1 } else { size_of::<f32>() });
-            let first = output.start.cast::<u8>().wrapping_offset(run.first as isize * output.pitch * size as isize);
-            let place = |pixel: usize, channel: usize| {
-                first.wrapping_offset((pixel as isize * output.pitch + channel as isize) * size as isize)
-            };
-            // The last vector overlaps the one before, instead of being partial.
-            for channel in channels.clone().step_by(S::LANES).map(|channel| channel.min(channels.end - S::LANES)) {
-                let mut sums = [s.zero(); SPAN];
-                if channel * size % LINE_BYTES < S::LANES * size {
-                    // The next span's lines may have to come from another core.
-                    for pixel in SPAN..2 * SPAN {
-                        prefetch_to_write(place(pixel, channel));
+            let size = if codes.is_some() { 1 } else { size_of::<f32>() };
+            for part in (0..span.run.count).step_by(SPAN).map(|first| span.part(first)) {
+                let (run, columns, pitch) = (part.run, part.columns(0), output.pitch * size as isize);
+                let first = output.start.cast::<u8>().wrapping_offset(run.first as isize * pitch);
+                // The last vector overlaps the one before, instead of being partial.
+                for channel in channels.clone().step_by(S::LANES).map(|channel| channel.min(channels.end - S::LANES)) {
+                    let place =
+                        |pixel: usize| first.wrapping_add(channel * size).wrapping_offset(pixel as isize * pitch);
+                    let mut sums = [s.zero(); SPAN];
+                    if channel * size % LINE_BYTES < S::LANES * size {
+                        // The next part's lines may have to come from another core.
+                        (SPAN..2 * SPAN).for_each(|pixel| prefetch_to_write(place(pixel)));
                     }
-                }
-                add(&mut sums, channel);
-                // SAFETY: the run's outputs are writable, and so is the vector that takes the rest of a span.
-                unsafe {
-                    elements.scale(s, &mut sums, channel);
-                    let Some(codes) = codes else {
-                        output.finish(s, run, channel, S::LANES, sums);
-                        continue;
-                    };
-                    output.apply_head(s, run, channel, S::LANES, &mut sums);
-                    let [a, b, c, d, e, f, g] = sums;
-                    let place = |pixel| if pixel < run.count { place(pixel, channel) } else { unused };
-                    codes.store(s, [[a], [b], [c], [d], [e], [f], [g]], S::LANES, place);
+                    add(&part, columns, &mut sums, channel);
+                    // SAFETY: the run's outputs are writable, and so is the vector that takes the rest of a part.
+                    unsafe {
+                        elements.scale(s, &mut sums, channel);
+                        let Some(codes) = codes else {
+                            output.finish(s, run, channel, S::LANES, sums);
+                            continue;
+                        };
+                        output.apply_head(s, run, channel, S::LANES, &mut sums);
+                        let [a, b, c, d, e, f, g] = sums;
+                        let rows = [[a], [b], [c], [d], [e], [f], [g]];
+                        if run.count == SPAN {
+                            codes.store(s, rows, S::LANES, place);
+                        } else {
+                            let mut unused = [0u8; MAX_LANES];
+                            let unused = unused.as_mut_ptr();
+                            codes.store(
+                                s,
+                                rows,
+                                S::LANES,
+                                |pixel| if pixel < run.count { place(pixel) } else { unused },
+                            );
+                        }
+                    }
                 }
             }
         },
@@ -377,19 +408,20 @@ unsafe fn sum_span<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
     span: &Span<'_>,
     channels: Range<usize>,
 ) {
-    let (rows, columns, tap_pitch) = (span.rows, span.columns(0), job.filters.padded);
+    let tap_pitch = job.filters.padded;
     // SAFETY: the rows and their weights have these channels.
     unsafe {
         for_each_vector(
             (s, elements),
             job,
-            span.run,
+            span,
             channels,
             #[inline(always)]
-            move |sums, channel| {
-                for row in rows {
-                    let inputs = (row.inputs.wrapping_add(channel * E::SIZE as usize), columns);
-                    add_taps::<S, E, TAPS, STEP>((s, elements), sums, inputs, (row.weights.add(channel), tap_pitch));
+            move |part, columns, sums, channel| {
+                let (inputs, weights) = ((part.rows, columns), [channel, 0, tap_pitch]);
+                match !columns.inside & middle_columns(TAPS, STEP) {
+                    0 => add_taps::<S, E, TAPS, STEP, true>((s, elements), sums, inputs, weights),
+                    _ => add_taps::<S, E, TAPS, STEP, false>((s, elements), sums, inputs, weights),
                 }
             },
         );
@@ -407,27 +439,24 @@ unsafe fn sum_wide_span<S: Simd, E: Elements>(
     span: &Span<'_>,
     channels: Range<usize>,
 ) {
-    let (span, tap_pitch) = (*span, job.filters.padded);
-    let within = |tap: isize| tap.clamp(0, span.axis.taps as isize).unsigned_abs();
-    let taps = within(1 - SPAN as isize - span.column)..within(span.axis.input as isize - span.column);
+    let tap_pitch = job.filters.padded;
     // SAFETY: the rows and their weights have these channels and taps.
     unsafe {
         for_each_vector(
             (s, elements),
             job,
-            span.run,
+            span,
             channels,
             #[inline(always)]
-            move |sums, channel| {
+            move |part, _, sums, channel| {
+                let within = |tap: isize| tap.clamp(0, part.axis.taps as isize).unsigned_abs();
+                let taps = within(1 - SPAN as isize - part.column)..within(part.axis.input as isize - part.column);
                 let mut tap = taps.start;
                 macro_rules! chunks_of {
                     ($($width:expr),*) => {$(
                         for _ in 0..(tap..taps.end).len() / $width {
-                            let (columns, first) = (span.columns(tap), tap * tap_pitch + channel);
-                            for row in span.rows {
-                                let inputs = (row.inputs.wrapping_add(channel * E::SIZE as usize), columns);
-                                add_taps::<S, E, $width, 1>((s, elements), sums, inputs, (row.weights.add(first), tap_pitch));
-                            }
+                            let (inputs, weights) = ((part.rows, part.columns(tap)), [channel, tap * tap_pitch, tap_pitch]);
+                            add_taps::<S, E, $width, 1, false>((s, elements), sums, inputs, weights);
                             tap += $width;
                         }
                     )*};

@@ -25,6 +25,8 @@ const LANES: usize = 8;
 const NR: usize = 2 * LANES;
 /// The most tiles whose sums are in registers together.
 const MR: usize = 6;
+/// The tiles that pay well for a transform of the filters. The products of more would only crowd the cache.
+const MAX_TILES: usize = 64;
 /// The inverse of 9, modulo 2³².
 const NINTH: i32 = 0x38e3_8e39;
 
@@ -79,7 +81,7 @@ impl Int8Winograd {
 
     /// The most tiles of a task: whole bands, whose inputs stay in the second-level cache if they can.
     pub fn task_tiles(&self) -> usize {
-        (l2_bytes() / self.tile_bytes() / self.band).max(1) * self.band
+        ((l2_bytes() / self.tile_bytes()).min(MAX_TILES) / self.band).max(1) * self.band
     }
 
     /// The output pixels of whole bands.

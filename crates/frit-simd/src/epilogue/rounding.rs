@@ -56,13 +56,17 @@ impl Rounding {
         // SAFETY: each row's bytes are writable.
         unsafe {
             if lanes == S::LANES {
-                for r in 0..ROWS {
-                    for pair in 0..VECTORS / 2 {
-                        let two = [values[r][2 * pair], values[r][2 * pair + 1]];
-                        s.store_two_u8(place(r).add(2 * pair * S::LANES), two, codes);
+                for four in 0..(ROWS * VECTORS).div_ceil(4) {
+                    let (mut places, mut chosen) = ([std::ptr::null_mut(); 4], [s.zero(); 4]);
+                    for way in 0..4 {
+                        // Beyond the last vector, earlier ones are taken again, which costs next to nothing.
+                        let at = 4 * four + way % (ROWS * VECTORS - 4 * four);
+                        places[way] = place(at / VECTORS).wrapping_add(at % VECTORS * S::LANES);
+                        chosen[way] = values[at / VECTORS][at % VECTORS];
                     }
-                    if VECTORS % 2 == 1 {
-                        s.store_u8(place(r).add((VECTORS - 1) * S::LANES), values[r][VECTORS - 1], codes, S::LANES);
+                    match const { VECTORS.is_multiple_of(2) } {
+                        true => s.store_four_u8::<true>(places, chosen, codes),
+                        false => s.store_four_u8::<false>(places, chosen, codes),
                     }
                 }
             } else {

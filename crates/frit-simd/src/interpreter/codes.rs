@@ -10,6 +10,7 @@ use crate::axes::pieces;
 use crate::math::centered;
 use crate::plane::Plane;
 use crate::rows::load;
+use crate::simd::ByteTable;
 use crate::{Isa, Simd, dispatch};
 
 /// A code stands for `(code - zero) * scale`.
@@ -50,66 +51,120 @@ impl Grid {
     }
 }
 
-/// Calls `work` with the places of each vector in the first `N` inputs and in the output, and with its lanes.
-#[inline(always)]
-fn each_vector<S: Simd, const N: usize>(_: S, call: &Call<'_>, work: impl Fn([*mut u8; N], *mut u8, usize)) {
-    let (inputs, output, columns): ([Plane; N], _, _) =
-        (std::array::from_fn(|at| *call.inputs[at]), *call.output, call.columns);
-    let whole = columns - columns % S::LANES;
-    for row in 0..call.rows {
-        let (mut from, mut to) = (inputs.map(|input| input.at(row, 0)), output.at(row, 0));
-        for _ in 0..whole / S::LANES {
-            work(from, to, S::LANES);
-            from.iter_mut()
-                .zip(&inputs)
-                .for_each(|(from, input)| *from = from.wrapping_offset(input.column * S::LANES as isize));
-            to = to.wrapping_offset(output.column * S::LANES as isize);
-        }
-        if whole < columns {
-            work(from, to, columns - whole);
+/// Where a routine's vectors go.
+trait Results: Copy {
+    /// # Safety
+    /// `count` results must be writable, which are at most a vector's.
+    unsafe fn store<S: Simd>(self, s: S, to: *mut u8, value: S::F32, count: usize);
+
+    /// # Safety
+    /// The results of four whole vectors must be writable.
+    unsafe fn store_four<S: Simd>(self, s: S, to: *mut u8, values: [S::F32; 4]);
+}
+
+#[derive(Clone, Copy)]
+struct Floats;
+
+impl Results for Floats {
+    #[inline(always)]
+    unsafe fn store<S: Simd>(self, s: S, to: *mut u8, value: S::F32, count: usize) {
+        // SAFETY: those are writable.
+        unsafe { crate::rows::store(s, to.cast(), value, count) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_four<S: Simd>(self, s: S, to: *mut u8, values: [S::F32; 4]) {
+        for (at, value) in values.into_iter().enumerate() {
+            // SAFETY: four vectors are writable.
+            unsafe { s.store(to.cast::<f32>().add(at * S::LANES), value) };
         }
     }
 }
 
-/// A routine from what it does at each vector of its first inputs. The last holds its grids.
+/// Steps are rounded to codes, with the zero point and the flip that [`Simd::store_u8`] takes.
+impl Results for [u8; 2] {
+    #[inline(always)]
+    unsafe fn store<S: Simd>(self, s: S, to: *mut u8, value: S::F32, count: usize) {
+        // SAFETY: those are writable.
+        unsafe { s.store_u8(to, value, self, count) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_four<S: Simd>(self, s: S, to: *mut u8, values: [S::F32; 4]) {
+        // SAFETY: the codes of four vectors are writable.
+        unsafe { s.store_four_u8::<true>([0, 1, 2, 3].map(|at| to.wrapping_add(at * S::LANES)), values, self) }
+    }
+}
+
+/// Stores what `compute` makes of the places of each vector in the first `N` inputs, and of its lanes.
+///
+/// # Safety
+/// The output must have the call's rows and columns, in the type of the `results`.
+#[inline(always)]
+unsafe fn each_vector<S: Simd, const N: usize>(
+    s: S,
+    call: &Call<'_>,
+    results: impl Results,
+    compute: impl Fn([*mut u8; N], usize) -> S::F32,
+) {
+    let (inputs, output, columns): ([Plane; N], _, _) =
+        (std::array::from_fn(|at| *call.inputs[at]), *call.output, call.columns);
+    let whole = columns - columns % (4 * S::LANES);
+    for row in 0..call.rows {
+        let from = |column: usize| inputs.map(|input| input.at(row, column));
+        // SAFETY: the row has these columns.
+        unsafe {
+            for column in (0..whole).step_by(4 * S::LANES) {
+                let mut values = [s.zero(); 4];
+                for (at, value) in values.iter_mut().enumerate() {
+                    *value = compute(from(column + at * S::LANES), S::LANES);
+                }
+                results.store_four(s, output.at(row, column), values);
+            }
+            let mut column = whole;
+            while column + S::LANES <= columns {
+                results.store(s, output.at(row, column), compute(from(column), S::LANES), S::LANES);
+                column += S::LANES;
+            }
+            if column < columns {
+                results.store(s, output.at(row, column), compute(from(column), columns - column), columns - column);
+            }
+        }
+    }
+}
+
+/// A routine from where its results go, and from what it makes of each vector of its first inputs. The last holds its grids.
 macro_rules! on_grids {
-    (|$s:ident, [$($grid:ident),+]| $($name:ident = $value:expr;)* |[$($input:ident),+], $to:ident, $count:ident| $body:expr) => {
+    (|$s:ident, [$($grid:ident),+]| $results:expr, |[$($input:ident),+], $count:ident| $body:expr) => {
         |call| {
             let last = [$(stringify!($input)),+].len();
             // SAFETY: whoever runs a routine vouches for its planes, and its idiom has given it these grids.
             dispatch!(call.isa, |$s| unsafe {
                 let [$($grid),+]: [Grid; _] = call.inputs[last].start.cast::<[Grid; _]>().read();
-                $(let $name = $value;)*
-                each_vector($s, call, #[inline(always)] move |[$($input),+], $to, $count| $body);
+                each_vector($s, call, $results, #[inline(always)] move |[$($input),+], $count| $body);
             });
             Ok(())
         }
     };
 }
 
-pub(super) const DEQUANTIZE: Routine =
-    on_grids!(|s, [grid]| |[codes], to, count| { crate::rows::store(s, to.cast(), grid.load(s, codes, count), count) });
+pub(super) const DEQUANTIZE: Routine = on_grids!(|s, [grid]| Floats, |[codes], count| grid.load(s, codes, count));
 
 /// The codes of the sum of two tensors of codes.
-pub(super) const ADD: Routine = on_grids!(|s, [first, second, grid]| codes = grid.for_storing(); |[a, b], to, count| {
-    let sum = s.add(first.load(s, a, count), second.load(s, b, count));
-    s.store_u8(to, s.div(sum, s.splat(grid.scale)), codes, count)
+pub(super) const ADD: Routine = on_grids!(|s, [first, second, grid]| grid.for_storing(), |[a, b], count| {
+    s.div(s.add(first.load(s, a, count), second.load(s, b, count)), s.splat(grid.scale))
 });
 
 pub(super) fn quantize(grid: Grid) -> Routine {
     // After a product, whose scales have taken the division along.
     if (grid.scale, grid.flip) == (1.0, 0) {
-        return on_grids!(|s, [grid]| zero = grid.for_storing()[0]; |[x], to, count| {
-            s.store_u8(to, load(s, x.cast(), count), [zero, 0], count)
-        });
+        return on_grids!(|s, [grid]| [grid.for_storing()[0], 0], |[x], count| load(s, x.cast(), count));
     }
     if grid.scale == 1.0 {
-        return on_grids!(|s, [grid]| codes = grid.for_storing(); |[x], to, count| {
-            s.store_u8(to, without_nan(s, load(s, x.cast(), count), grid), codes, count)
-        });
+        return on_grids!(|s, [grid]| grid.for_storing(), |[x], count| without_nan(s, load(s, x.cast(), count), grid));
     }
-    on_grids!(|s, [grid]| codes = grid.for_storing(); |[x], to, count| {
-        s.store_u8(to, without_nan(s, s.div(load(s, x.cast(), count), s.splat(grid.scale)), grid), codes, count)
+    on_grids!(|s, [grid]| grid.for_storing(), |[x], count| {
+        without_nan(s, s.div(load(s, x.cast(), count), s.splat(grid.scale)), grid)
     })
 }
 
@@ -124,13 +179,13 @@ const LOOK_UP: Routine = |call| {
     let &Call { isa, rows, columns, inputs: [&input, table, _], output: &output } = call;
     // SAFETY: whoever runs a routine vouches for its planes, and its idiom has given it a table.
     dispatch!(isa, |s| unsafe {
-        let (table, whole) = (&*table.start.cast::<[u8; 256]>(), if input.column == 0 { 0 } else { columns / 32 * 32 });
+        let (table, whole) = (&*table.start.cast::<ByteTable>(), if input.column == 0 { 0 } else { columns / 32 * 32 });
         for row in 0..rows {
             for column in (0..whole).step_by(32) {
                 let found = s.translate(table, input.at(row, column).cast::<[u8; 32]>().read());
                 output.at(row, column).cast::<[u8; 32]>().write(found);
             }
-            (whole..columns).for_each(|column| *output.at(row, column) = table[usize::from(*input.at(row, column))]);
+            (whole..columns).for_each(|column| *output.at(row, column) = table.get(*input.at(row, column)));
         }
     });
     Ok(())
@@ -181,13 +236,15 @@ impl<'a> Tables<'a> {
         let function = builder.finish(regs[at]);
         function.instrs().iter().any(|(_, dtype)| dtype.is_float()).then_some(())?;
 
-        let (program, mut bytes) = (compile(self.isa, &function, false).ok()?, Vec::from_iter(0..=u8::MAX));
+        let (program, mut bytes): (_, [u8; 256]) =
+            (compile(self.isa, &function, false).ok()?, std::array::from_fn(|at| at as u8));
         for (first, count) in pieces(bytes.len(), 4 * CHUNK) {
             let plane = Plane::packed(bytes[first..].as_mut_ptr(), count, 1);
             // SAFETY: the plane has these bytes, and a program may write over its operand.
             unsafe { program.run(|_| plane, plane, 1, count) }.ok()?;
         }
-        Some(Idiom { routine: LOOK_UP, inputs: vec![Input::Stored(source), Input::Data(bytes)] })
+        let table = Input::Data(bytemuck::bytes_of(&ByteTable::new(bytes)).to_vec());
+        Some(Idiom { routine: LOOK_UP, inputs: vec![Input::Stored(source), table] })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{MAX_LANES, Simd};
+use super::{ByteTable, MAX_LANES, Simd};
 
 /// Proof that the machine has AVX2, FMA, F16C and BMI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,18 +27,29 @@ fn opaque(mut value: __m256) -> __m256 {
     value
 }
 
-/// A shuffle looks up sixteen entries, and gives zero where the top bit is set. Each row of sixteen takes a turn, in which the
-/// positions outside it are saturated to have that bit.
+/// The nearest integers plus `zero`, saturated to 16 bits. What is too low for an `i32`, and NaN, become the lowest one.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn translate(table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] {
-    let (mut positions, mut found) = (bytemuck::cast::<_, __m256i>(positions), _mm256_setzero_si256());
-    for &row in table.as_chunks::<16>().0 {
-        let own = _mm256_adds_epu8(positions, _mm256_set1_epi8(0x70));
-        found = _mm256_or_si256(found, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(row)), own));
-        positions = _mm256_sub_epi8(positions, _mm256_set1_epi8(16));
+fn levels([a, b]: [__m256; 2], zero: u8) -> __m256i {
+    let whole = |value| _mm256_cvtps_epi32(_mm256_min_ps(_mm256_set1_ps(256.0), value));
+    _mm256_adds_epi16(_mm256_packs_epi32(whole(a), whole(b)), _mm256_set1_epi16(zero.into()))
+}
+
+/// A shuffle looks up sixteen entries, and gives zero where the top bit is set. Each row of sixteen takes a turn, after which the
+/// positions drop by sixteen. So a position meets the rows of its half up to its own, whose differences add up to its entry.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn translate(table: &ByteTable, positions: [u8; 32]) -> [u8; 32] {
+    let (positions, rows) = (bytemuck::cast::<_, __m256i>(positions), table.differences.as_chunks::<16>().0);
+    let (mut left, mut halves) = (_mm256_and_si256(positions, _mm256_set1_epi8(0x7f)), [_mm256_setzero_si256(); 2]);
+    for row in 0..8 {
+        for (half, found) in halves.iter_mut().enumerate() {
+            let row = _mm256_broadcastsi128_si256(bytemuck::cast(rows[8 * half + row]));
+            *found = _mm256_xor_si256(*found, _mm256_shuffle_epi8(row, left));
+        }
+        left = _mm256_sub_epi8(left, _mm256_set1_epi8(16));
     }
-    bytemuck::cast(found)
+    bytemuck::cast(_mm256_blendv_epi8(halves[0], halves[1], positions))
 }
 
 // SAFETY: only `detect` makes the token, and its vectors have `LANES` lanes.
@@ -83,15 +94,6 @@ unsafe impl Simd for Avx2 {
             let bytes = _mm_xor_si128(_mm_packus_epi16(halves, halves), _mm_set1_epi8(codes[1].cast_signed()));
             to.copy_from_nonoverlapping(_mm_cvtsi128_si64(bytes).to_le_bytes().as_ptr(), count);
         };
-        fn store_two_u8(self, to: *mut u8, values: [__m256; 2], codes: [u8; 2]) = {
-            let (first, second) = (self.min(self.splat(256.0), values[0]), self.min(self.splat(256.0), values[1]));
-            let halves = _mm256_packs_epi32(self.to_i32(first), self.to_i32(second));
-            let halves = _mm256_adds_epi16(halves, _mm256_set1_epi16(codes[0].into()));
-            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
-            // Packing works within each half of a vector, which has left the middle words swapped.
-            let bytes = _mm_xor_si128(_mm_shuffle_epi32::<0b11_01_10_00>(bytes), _mm_set1_epi8(codes[1].cast_signed()));
-            _mm_storeu_si128(to.cast(), bytes);
-        };
         fn store(self, to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
         // A masked store takes AMD's cores a dozen cycles or more.
         fn store_partial(self, to: *mut f32, value: __m256, count: usize) = {
@@ -122,7 +124,7 @@ unsafe impl Simd for Avx2 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
-        fn translate(self, table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] = translate(table, positions);
+        fn translate(self, table: &ByteTable, positions: [u8; 32]) -> [u8; 32] = translate(table, positions);
         fn in_turn(self, a: __m256) -> __m256 = opaque(a);
         fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
@@ -170,6 +172,25 @@ unsafe impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         };
+    }
+
+    #[inline(always)]
+    unsafe fn store_four_u8<const IN_PAIRS: bool>(self, to: [*mut u8; 4], [a, b, c, d]: [__m256; 4], codes: [u8; 2]) {
+        // SAFETY: the token proves that the machine has these instructions, and the caller vouches for the places.
+        unsafe {
+            let bytes = _mm256_packus_epi16(levels([a, b], codes[0]), levels([c, d], codes[0]));
+            let bytes = _mm256_xor_si256(bytes, _mm256_set1_epi8(codes[1].cast_signed()));
+            // Packing works within each half of a vector, which has left four bytes of every value in either.
+            let (low, high) = (_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
+            for (first, pair) in [(0, _mm_unpacklo_epi32(low, high)), (2, _mm_unpackhi_epi32(low, high))] {
+                if IN_PAIRS {
+                    _mm_storeu_si128(to[first].cast(), pair);
+                } else {
+                    _mm_storeu_si64(to[first], pair);
+                    _mm_storeu_si64(to[first + 1], _mm_unpackhi_epi64(pair, pair));
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Avx2, MAX_LANES, Simd};
+use super::{Avx2, ByteTable, MAX_LANES, Simd};
 
 /// Proof that the machine has AVX-512 F, BW, DQ and VL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ unsafe impl Simd for Avx512 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
-        fn translate(self, table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] = super::avx2::translate(table, positions);
+        fn translate(self, table: &ByteTable, positions: [u8; 32]) -> [u8; 32] = super::avx2::translate(table, positions);
         fn in_turn(self, a: __m512) -> __m512 = opaque(a);
         fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);

@@ -46,6 +46,34 @@ pub use portable::Portable;
 /// The most lanes that any instruction set's vector has.
 pub const MAX_LANES: usize = 16;
 
+/// A function from a byte to a byte.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct ByteTable {
+    entries: [u8; 256],
+    /// Each entry xor the one sixteen before it, if that is in the same half of the table.
+    differences: [u8; 256],
+}
+
+// SAFETY: it is bytes alone.
+unsafe impl bytemuck::Zeroable for ByteTable {}
+// SAFETY: the same.
+unsafe impl bytemuck::Pod for ByteTable {}
+
+impl ByteTable {
+    /// From the result for each byte.
+    pub fn new(entries: [u8; 256]) -> Self {
+        let differences = std::array::from_fn(|at| entries[at] ^ if at % 128 < 16 { 0 } else { entries[at - 16] });
+        Self { entries, differences }
+    }
+
+    /// The result for one byte.
+    #[inline(always)]
+    pub fn get(&self, byte: u8) -> u8 {
+        self.entries[usize::from(byte)]
+    }
+}
+
 /// Proof that the machine has an instruction set, and the operations on its vectors.
 ///
 /// Code that is generic over this trait must be `#[inline(always)]` all the way up to a [`dispatch!`](crate::dispatch)
@@ -143,16 +171,15 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
         let bytes = unsafe { std::slice::from_raw_parts_mut(to, count) };
         bytes.iter_mut().zip(levels).for_each(|(byte, level)| *byte = level as u8 ^ flip);
     }
-    /// [`Simd::store_u8`] for two whole vectors, one after the other.
+    /// [`Simd::store_u8`] for four whole vectors, which share the work of narrowing. A place may be given twice for one value.
     ///
     /// # Safety
-    /// That many bytes must be writable.
+    /// `LANES` bytes must be writable at each place. If `IN_PAIRS`, the second and the fourth must follow the one before them.
     #[inline(always)]
-    unsafe fn store_two_u8(self, to: *mut u8, values: [Self::F32; 2], codes: [u8; 2]) {
-        // SAFETY: the bytes of both are writable.
-        unsafe {
-            self.store_u8(to, values[0], codes, Self::LANES);
-            self.store_u8(to.add(Self::LANES), values[1], codes, Self::LANES);
+    unsafe fn store_four_u8<const IN_PAIRS: bool>(self, to: [*mut u8; 4], values: [Self::F32; 4], codes: [u8; 2]) {
+        for at in 0..4 {
+            // SAFETY: a vector's bytes are writable there.
+            unsafe { self.store_u8(to[at], values[at], codes, Self::LANES) };
         }
     }
     /// Writes a whole vector.
@@ -326,8 +353,8 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
     }
     /// For each of 32 bytes, the byte of `table` at that position.
     #[inline(always)]
-    fn translate(self, table: &[u8; 256], positions: [u8; 32]) -> [u8; 32] {
-        positions.map(|position| table[usize::from(position)])
+    fn translate(self, table: &ByteTable, positions: [u8; 32]) -> [u8; 32] {
+        positions.map(|position| table.get(position))
     }
     /// Transposes the square that the first `LANES` vectors make.
     fn transpose(self, rows: &mut [Self::F32; MAX_LANES]);

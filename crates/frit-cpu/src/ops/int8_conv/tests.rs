@@ -83,7 +83,7 @@ fn window(rank: usize, stride: usize, dilation: usize, before: i64, after: i64) 
 }
 
 /// The input, the filters, the window and the groups.
-fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 13] {
+fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 14] {
     [
         (&[2, 15, 12, 48], &[48, 3, 3, 4], window(2, 1, 1, 1, 1), 12),
         (&[1, 12, 16, 48], &[40, 3, 3, 24], window(2, 1, 1, 1, 1), 2),
@@ -97,6 +97,7 @@ fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 13] {
         (&[2, 1, 8], &[32, 1, 4], window(1, 2, 1, 0, 0), 2),
         (&[2, 9, 17, 19], &[19, 3, 3, 1], window(2, 1, 1, 1, 1), 19),
         (&[1, 6, 7, 403], &[403, 5, 5, 1], window(2, 2, 1, 2, 1), 403),
+        (&[1, 3, 150, 24], &[24, 3, 3, 1], window(2, 1, 1, 1, 1), 24),
         (&[1, 20, 16], &[16, 11, 1], window(1, 1, 1, 5, 5), 16),
     ]
 }
@@ -104,12 +105,16 @@ fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 13] {
 #[test]
 fn convolutions_go_from_bytes_to_bytes() {
     for (seed, (x, filters, window, groups)) in (0..).zip(shapes()) {
-        for (dtype, weights) in
-            [(DType::U8, (DType::I8, 0.0)), (DType::I8, (DType::U8, 131.0)), (DType::I8, (DType::U8, 128.0))]
-        {
+        for (dtype, zero, weights) in [
+            (DType::U8, 23.0, (DType::I8, 0.0)),
+            (DType::U8, 0.0, (DType::I8, 0.0)),
+            (DType::I8, 23.0, (DType::U8, 131.0)),
+            (DType::I8, 0.0, (DType::U8, 128.0)),
+            (DType::I8, 23.0, (DType::U8, 128.0)),
+        ] {
             let mut model = Model { weights, ..Model::new(seed) };
             let codes = model.codes(false, dtype, x);
-            let sums = model.convolve((codes, 23.0, 1.0 / 32.0), filters, window.clone(), groups);
+            let sums = model.convolve((codes, zero, 1.0 / 32.0), filters, window.clone(), groups);
             let (result, ..) = model.quantize(sums, dtype, 0.25);
             assert_eq!(model.check(result), ["int8_conv"], "{x:?} by {filters:?}");
         }
@@ -197,6 +202,20 @@ fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_computes_on_
         let (result, ..) = model.quantize(joined, dtype, 0.125);
         // The map widens the residual, which a matmul reads in another shape.
         assert_eq!(model.check(result), ["int8_conv", "pool", "map", "int8_conv", "int8_matmul"]);
+    }
+}
+
+#[test]
+fn a_table_has_an_entry_for_every_byte() {
+    for dtype in [DType::U8, DType::I8] {
+        let (mut model, bytes) = (Model::new(0), Vec::from_iter((0..=u8::MAX).cycle().take(256 + 45)));
+        model.inputs.push(Tensor::from_bytes(dtype, &[bytes.len()], &bytes).unwrap());
+        let codes = model.graph.input("x", TensorType::of(&model.inputs[0])).unwrap();
+        let x = model.floats((codes, 3.0, 0.75));
+        let scattered =
+            model.graph.map(&[x], |e, args| e.mul(args[0], 37.0).and_then(|x| e.binary(Binary::Rem, x, 97.0)));
+        let (result, ..) = model.quantize(scattered.unwrap(), dtype, 1.0);
+        assert_eq!(model.check(result), ["map"]);
     }
 }
 

@@ -152,11 +152,13 @@ impl Gemm {
             self.a_strides[1] == 1 && (sizes.k % 4 == 0 || self.copies_a) && self.a_strides[0] % 4 == 0;
         let int8 = self.int8.as_mut().expect("a GEMM of bytes");
         int8.faster.extend(kernel.for_small_bytes(isa).filter(|_| has_whole_words));
+        let splits_a = !int8.faster.is_empty();
         self.packs_a = !(kernel.packing == Packing::U8x4 && int8.flips[0] == 0 && has_whole_words);
         self.packs_b = matches!(self.panels, Panels::Operand(_));
         let overheads = Overheads {
             rows: if self.packs_b { 24 } else { 4 },
-            columns: isa.lanes() / 4 * (1 + 2 * usize::from(self.packs_a) + 2 * usize::from(self.copies_a)),
+            columns: isa.lanes() / 4
+                * (1 + 2 * [self.packs_a, self.copies_a, splits_a].map(usize::from).iter().sum::<usize>()),
         };
         let words = sizes.k.div_ceil(4);
         let mc = blocking::mc(kernel.mr, 4 * words * (1 + usize::from(self.packs_a)));

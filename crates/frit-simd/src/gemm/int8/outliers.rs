@@ -16,8 +16,9 @@ use crate::microkernel::{MicroKernel, Panel};
 pub(super) struct Outlier {
     row: u32,
     word: u32,
-    /// Its even and its odd bytes, less the shift.
-    halves: [[i16; 2]; 2],
+    /// Its even and its odd bytes less the shift, as pairs of `i16`.
+    even: i32,
+    odd: i32,
 }
 
 /// How to split a block for one micro-kernel.
@@ -113,7 +114,7 @@ impl Split {
             };
             // The outliers of 64 words are marked first, so that the loop has no branch that depends on them.
             for (first, length) in pieces(depth.div_ceil(VECTOR), 8) {
-                let mut marks = 0u64;
+                let mut small_words = 0u64;
                 for vector in first..first + length {
                     let bytes = load(vector);
                     let (small, below) = (_mm256_subs_epu8(bytes, shift), _mm256_subs_epu8(shift, bytes));
@@ -126,8 +127,9 @@ impl Split {
                     let fits = _mm256_cmpeq_epi32(excess, _mm256_setzero_si256());
                     // SAFETY: the target row has room for whole vectors.
                     unsafe { _mm256_storeu_si256(to.add(8 * vector).cast(), _mm256_and_si256(small, fits)) };
-                    marks |= (_mm256_movemask_ps(_mm256_castsi256_ps(fits)) as u64 ^ 0xff) << (8 * (vector - first));
+                    small_words = small_words >> 8 | (_mm256_movemask_ps(_mm256_castsi256_ps(fits)) as u64) << 56;
                 }
+                let mut marks = !small_words >> (64 - 8 * length);
                 while marks != 0 {
                     let word = 8 * first + marks.trailing_zeros() as usize;
                     if count >= ALLOWANCE + (row * words + word) / RARITY[usize::from(MERGED)] {
@@ -137,7 +139,8 @@ impl Split {
                     unsafe {
                         let bytes = from.add(4 * word).cast::<[u8; 4]>().read();
                         let [a, b, c, d] = bytes.map(|byte| i16::from(byte ^ block.flip) - i16::from(self.shift));
-                        list.add(count).write(Outlier { row: row as u32, word: word as u32, halves: [[a, c], [b, d]] });
+                        let [even, odd] = bytemuck::cast([a, c, b, d]);
+                        list.add(count).write(Outlier { row: row as u32, word: word as u32, even, odd });
                     }
                     (count, marks) = (count + 1, marks & (marks - 1));
                 }
@@ -154,24 +157,26 @@ impl Split {
 /// The machine must have AVX2. The panel must have the outliers' words and one readable byte before it, and `sums` their rows.
 #[target_feature(enable = "avx2")]
 pub(super) unsafe fn add_products(outliers: &[Outlier], panel: Panel, nr: usize, sums: *mut i32, replaces: bool) {
-    let mut previous = u32::MAX;
-    for &Outlier { row, word, halves } in outliers {
-        let kept = _mm256_set1_epi32(-i32::from(!replaces | (row == std::mem::replace(&mut previous, row))));
-        let [even, odd] = halves.map(|half| _mm256_set1_epi32(bytemuck::cast(half)));
-        for column in (0..panel.columns).step_by(VECTOR / 4) {
-            // SAFETY: the panel has this word of these columns and a byte before them, and `sums` has them in this row.
-            unsafe {
-                let (weights, sum) =
-                    (panel.start.add(4 * (word as usize * nr + column)), sums.add(row as usize * nr + column));
-                let upper_bytes = |from: *const u8| _mm256_srai_epi16::<8>(_mm256_loadu_si256(from.cast()));
-                let products = _mm256_add_epi32(
-                    _mm256_madd_epi16(upper_bytes(weights.sub(1)), even),
-                    _mm256_madd_epi16(upper_bytes(weights), odd),
-                );
-                _mm256_storeu_si256(
-                    sum.cast(),
-                    _mm256_add_epi32(_mm256_and_si256(_mm256_loadu_si256(sum.cast()), kept), products),
-                );
+    // Two vectors of columns at a time, which is all of AVX2's panel: a loop in the loop would cost as much as the products.
+    for first in (0..panel.columns).step_by(2 * VECTOR / 4) {
+        let mut previous = u32::MAX;
+        for &Outlier { row, word, even, odd } in outliers {
+            let kept = _mm256_set1_epi32(-i32::from(!replaces | (row == std::mem::replace(&mut previous, row))));
+            let (even, odd) = (_mm256_set1_epi32(even), _mm256_set1_epi32(odd));
+            for column in [first, first + VECTOR / 4] {
+                // SAFETY: a panel is padded to its whole width, and has this word of these columns and a byte before them. `sums`
+                // has them in this row.
+                unsafe {
+                    let (weights, sum) =
+                        (panel.start.add(4 * (word as usize * nr + column)), sums.add(row as usize * nr + column));
+                    let upper_bytes = |from: *const u8| _mm256_srai_epi16::<8>(_mm256_loadu_si256(from.cast()));
+                    let products = _mm256_add_epi32(
+                        _mm256_madd_epi16(upper_bytes(weights.sub(1)), even),
+                        _mm256_madd_epi16(upper_bytes(weights), odd),
+                    );
+                    let earlier = _mm256_and_si256(_mm256_loadu_si256(sum.cast()), kept);
+                    _mm256_storeu_si256(sum.cast(), _mm256_add_epi32(earlier, products));
+                }
             }
         }
     }

@@ -44,20 +44,31 @@ impl Int8Block {
         let [depth, columns] = self.shape;
         let mut sums = [0i32; MAX_NR];
         for step in 0..depth.next_multiple_of(DEPTH_MULTIPLE) / GROUP {
-            let mut rows = [[self.flip; MAX_NR]; GROUP];
-            for (row, bytes) in (step * GROUP..depth).zip(&mut rows) {
-                // SAFETY: the block has this row and these columns.
-                unsafe { self.read_row(row, 0, &mut bytes[..columns]) };
-            }
             // SAFETY: `to` has room for the sums and for every step of a panel.
             let words = unsafe {
                 std::slice::from_raw_parts_mut(to.add((4 + step * GROUP) * width).cast::<[u8; GROUP]>(), width)
             };
-            for (column, (word, sum)) in words.iter_mut().zip(&mut sums).enumerate() {
-                for (byte, row) in word.iter_mut().zip(&rows) {
-                    *byte = row[column] ^ self.flip;
-                    *sum = sum.wrapping_add(byte.cast_signed().into());
+            if self.strides[0] == 1 && (step + 1) * GROUP <= depth {
+                for (column, word) in words[..columns].iter_mut().enumerate() {
+                    let from = self.start.wrapping_add(step * GROUP).wrapping_offset(column as isize * self.strides[1]);
+                    // SAFETY: the block has these rows of this column, which are neighbors.
+                    *word = unsafe { from.cast::<[u8; GROUP]>().read() };
                 }
+                words[columns..].fill([self.flip; GROUP]);
+            } else {
+                let mut rows = [[self.flip; MAX_NR]; GROUP];
+                for (row, bytes) in (step * GROUP..depth).zip(&mut rows) {
+                    // SAFETY: the block has this row and these columns.
+                    unsafe { self.read_row(row, 0, &mut bytes[..columns]) };
+                }
+                for (column, word) in words.iter_mut().enumerate() {
+                    *word = [rows[0][column], rows[1][column], rows[2][column], rows[3][column]];
+                }
+            }
+            for (word, sum) in words.iter_mut().zip(&mut sums) {
+                let bits = i32::from_ne_bytes(*word) ^ i32::from_ne_bytes([self.flip; GROUP]);
+                *word = bits.to_ne_bytes();
+                *sum = sum.wrapping_add((bits >> 24) + (bits << 8 >> 24) + (bits << 16 >> 24) + (bits << 24 >> 24));
             }
         }
         // SAFETY: a panel starts with an aligned sum for each of its columns.
@@ -97,7 +108,14 @@ impl Int8Block {
                 unsafe {
                     let (from, to) =
                         (block.start.offset(row as isize * block.strides[0]), to.add(row * stride).cast::<T>());
-                    for word in 0..whole {
+                    // Rows are often too short for the loop that the optimizer would make.
+                    for word in (0..whole - whole % 8).step_by(8) {
+                        let words = from.cast::<u32>().add(word).cast::<[u32; 8]>().read_unaligned();
+                        for (at, bytes) in words.into_iter().enumerate() {
+                            to.add(word + at).write(pack(bytes ^ flip));
+                        }
+                    }
+                    for word in whole - whole % 8..whole {
                         to.add(word).write(pack(from.cast::<u32>().add(word).read_unaligned() ^ flip));
                     }
                     for word in whole..depth.div_ceil(4) {

@@ -134,7 +134,14 @@ impl<'a> Int8Work<'a> {
                 }
             }
             let stride = gemm.a_copy_stride(kernel.packing.numbers());
-            bytes.write_words(isa, kernel.packing, a_words.cast(), stride);
+            // A copy has room for whole vectors, and whatever lies there meets zeros in the panel or is never read.
+            let depth = if gemm.copies_a { gemm.sizes.k.next_multiple_of(32) } else { gemm.sizes.k };
+            Int8Block { shape: [cell.rows.len(), depth], ..bytes }.write_words(
+                isa,
+                kernel.packing,
+                a_words.cast(),
+                stride,
+            );
             Words::new(kernel, a_words.cast(), stride as isize)
         }
     }
