@@ -52,6 +52,7 @@ impl Body {
 }
 
 /// One phase of a thunk.
+#[derive(Clone, Copy)]
 pub struct ParallelFor {
     pub thunk: usize,
     pub phase: usize,

@@ -1,12 +1,48 @@
 //! Steps that run on the calling thread, on dense copies of their operands.
 
-use frit_compiler::{Runner as _, View};
+use frit_compiler::{Inputs, Runner as _, TensorRef, View};
 use frit_ir::{DType, Expr, Limits, Op, Result, Sizes, Tensor, byte_size, ensure, error, eval};
 use frit_simd::{Launch, Layout, Map};
 
 use crate::binding::resolve;
 use crate::out_of_memory;
 use crate::runner::Runner;
+
+/// A value that a loop's body only reads. A recurrent layer has all of its projected inputs as one.
+enum Capture {
+    /// A dense one, where it lies.
+    Lent {
+        dtype: DType,
+        shape: Vec<usize>,
+        bytes: *const [u8],
+    },
+    Copied(Tensor),
+}
+
+impl Capture {
+    /// # Safety
+    /// The buffer that lends it must be alive and unchanged for as long as the result is.
+    unsafe fn tensor(&self) -> TensorRef<'_> {
+        match self {
+            // SAFETY: the bytes lie in that buffer.
+            Self::Lent { dtype, shape, bytes } => TensorRef { dtype: *dtype, shape, bytes: unsafe { &**bytes } },
+            Self::Copied(tensor) => tensor.into(),
+        }
+    }
+}
+
+/// Runs a subprogram, beside the `held` bytes of the programs around it.
+fn call(
+    child: &mut Result<Runner>,
+    inputs: Inputs<'_, '_>,
+    outer: &Sizes,
+    held: usize,
+    limits: &Limits,
+) -> Result<Vec<Tensor>> {
+    let child = child.as_mut().map_err(|error| error.clone())?;
+    child.enclosing_bytes = held;
+    child.call(inputs, child.loaded.program.outputs.len(), outer, limits)
+}
 
 impl Runner {
     /// Computes the results of the step at `position`, and the symbols that it defines.
@@ -20,30 +56,45 @@ impl Runner {
             byte_size(view.dtype, &self.sizes.shape(&view.shape)?).map(|bytes| held.saturating_add(bytes))
         })?;
         limits.check_memory(held, "the run")?;
-        let inputs: Vec<_> = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
-        let (children, left) = (&mut self.children[position], &limits.holding(held));
-        let call = |child: &mut Result<Self>, inputs: &[Tensor], outer: &Sizes| {
-            let child = child.as_mut().map_err(|error| error.clone())?;
-            child.enclosing_bytes = held;
-            child.call(&|position| (&inputs[position]).into(), child.loaded.program.outputs.len(), outer, limits)
-        };
-        let Op::Loop { carried, results, .. } = &step.op else {
-            return step.run_on_host(inputs, &mut self.sizes, left, |child, inputs, outer| {
-                call(&mut children[child], inputs, outer)
+        let &Op::Loop { carried, ref results, .. } = &step.op else {
+            let inputs: Vec<_> = step.reads().map(|view| self.read(view, limits)).collect::<Result<_>>()?;
+            let children = &mut self.children[position];
+            return step.run_on_host(inputs, &mut self.sizes, &limits.holding(held), |child, inputs, outer| {
+                call(&mut children[child], &|position| (&inputs[position]).into(), outer, held, limits)
             });
         };
-        let mut looping = eval::Looping::start(*carried, results, &inputs, left)?;
+        let own = step.inputs.iter().take(2 + carried).map(|view| self.read(view, limits));
+        let captures = step.inputs.iter().skip(2 + carried).map(|view| self.capture(view, limits));
+        let (own, captures) = (own.collect::<Result<Vec<_>>>()?, captures.collect::<Result<Vec<_>>>()?);
+        let (body, left) = (&mut self.children[position][0], &limits.holding(held));
+        let mut looping = eval::Looping::start(carried, results, &own, left)?;
         while looping.goes_on() {
-            let mut spent = looping.iterate(|arguments| call(&mut children[0], arguments, &self.sizes))?;
-            let is_steady = (1..=*carried).all(|at| {
+            let mut spent = looping.iterate(|arguments| {
+                let input = |position: usize| match position.checked_sub(arguments.len()) {
+                    None => (&arguments[position]).into(),
+                    // SAFETY: this runner's buffers stay as they are while its child runs in memory of its own.
+                    Some(capture) => unsafe { captures[capture].tensor() },
+                };
+                call(body, &input, &self.sizes, held, limits)
+            })?;
+            let is_steady = (1..=carried).all(|at| {
                 (spent[at].dtype(), spent[at].shape()) == (looping.arguments[at].dtype(), looping.arguments[at].shape())
             });
-            if let (Ok(body), true) = (&mut children[0], is_steady && looping.goes_on()) {
+            if let (Ok(body), true) = (&mut *body, is_steady && looping.goes_on()) {
                 // SAFETY: the body's last run was that iteration, and its carried values have kept their types and shapes.
-                unsafe { body.finish_loop(&mut looping, &mut spent, *carried, limits) }?;
+                unsafe { body.finish_loop(&mut looping, &mut spent, carried, limits) }?;
             }
         }
         looping.finish(&mut self.sizes)
+    }
+
+    fn capture(&self, view: &View, limits: &Limits) -> Result<Capture> {
+        let (start, Layout { shape, .. }) = self.locate(view)?;
+        let len = byte_size(view.dtype, &shape)?;
+        if len == 0 || !view.is_dense() {
+            return self.read(view, limits).map(Capture::Copied);
+        }
+        Ok(Capture::Lent { dtype: view.dtype, shape, bytes: std::ptr::slice_from_raw_parts(start, len) })
     }
 
     /// Stores the results of the step at `position` in its outputs.

@@ -9,7 +9,6 @@ mod binding;
 mod host;
 mod inspect;
 mod loaded;
-#[cfg(test)]
 mod loops;
 mod machine_memory;
 mod ops;

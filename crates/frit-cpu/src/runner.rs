@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use frit_compiler::{Home, Inputs, Lru, Operand, Operands, Report, Stored, TensorRef};
+use frit_compiler::{Home, Inputs, Lru, Operand, Operands, Program, Report, Stored, TensorRef};
 use frit_ir::eval::Looping;
 use frit_ir::{Context, Error, Limits, Result, Sizes, Tensor, bail, ensure, error};
 use frit_simd::{Buffer, Fault, Halt, ParallelFors, Task};
 
 use crate::binding::{Binding, Body, ParallelFor, Stage, check_broadcasts};
 use crate::loaded::{Loaded, Method};
+use crate::loops::{Iteration, Row};
 use crate::out_of_memory;
 
 /// How many sets of sizes a session keeps kernels for, in each segment.
@@ -163,12 +164,14 @@ impl Runner {
     }
 
     fn point_at_operands(&mut self, segment: usize) {
-        let operands = self.bindings[segment][0].operands.iter();
-        self.pointers.clear();
-        self.pointers.extend(operands.map(|&(buffer, offset)| self.bases[buffer.0].wrapping_add(offset)));
+        let (operands, bases) = (&self.bindings[segment][0].operands, &self.bases[..]);
+        self.pointers.resize(operands.len(), std::ptr::null_mut());
+        for (pointer, &(buffer, offset)) in self.pointers.iter_mut().zip(operands) {
+            *pointer = bases[buffer.0].wrapping_add(offset);
+        }
     }
 
-    /// Runs the rest of a loop whose body this is, unless that has steps without kernels. It looks at no sizes and no tensors, which
+    /// Goes on with a loop whose body this is, unless that has steps without kernels. It looks at no sizes and no tensors, which
     /// would be half of the time of a small recurrent layer.
     ///
     /// # Safety
@@ -183,20 +186,33 @@ impl Runner {
     ) -> Result<()> {
         let ([bindings], loaded) = (&self.bindings[..], Arc::clone(&self.loaded)) else { return Ok(()) };
         let ([Stage::Kernels(rounds)], program) = (&bindings[0].stages[..], &loaded.program) else { return Ok(()) };
-        let (rounds, first) = (rounds.clone(), looping.iteration);
+        let (body, first) = (Iteration::new(program, &bindings[0], rounds.clone(), carried)?, looping.iteration);
         let ins = Vec::from_iter(program.inputs.iter().take(1 + carried).map(|input| input.buffer.0));
         let outs = Vec::from_iter(program.outputs.iter().map(|output| output.buffer.0));
         let sizes = Vec::from_iter(outputs.iter().map(|output| output.bytes().len()));
         for (&buffer, tensor) in ins.iter().zip(&mut looping.arguments).chain(outs.iter().zip(&mut *outputs)) {
             self.bases[buffer] = tensor.bytes_mut()?.as_mut_ptr();
         }
-        while looping.goes_on() {
+        let is_serial = body.rounds.iter().all(|round| round.tasks == 1);
+        // An iteration beyond a table's last row is left to the gather, which reports it.
+        while looping.goes_on() && body.rows.iter().all(|row| looping.iteration < row.count as i64) {
             // SAFETY: the first argument is one `i64`, and nothing else holds it.
             unsafe { self.bases[ins[0]].cast::<i64>().write_unaligned(looping.iteration) };
+            for &Row { buffer, table, offset, stride, .. } in &body.rows {
+                let start = self.bases[table.0].wrapping_add(offset);
+                self.bases[buffer.0] = start.wrapping_offset(looping.iteration as isize * stride);
+            }
             self.point_at_operands(0);
-            self.enter_pool(0, rounds.clone(), limits).context(|| format!("iteration {}", looping.iteration))?;
-            // SAFETY: the run has just written the output, which has that size.
-            let output = |at: usize| unsafe { std::slice::from_raw_parts(self.bases[outs[at]], sizes[at]) };
+            let work = self.work(0, &body.rounds, limits);
+            let outcome = if is_serial { work.run_alone() } else { loaded.machine.pool.run(&work) };
+            outcome
+                .map_err(|halt| work.explain(halt, program))
+                .context(|| format!("iteration {}", looping.iteration))?;
+            let output = |at: usize| {
+                let (buffer, offset) = body.outputs[at];
+                // SAFETY: the output lies there once the rounds have run, and has that size.
+                unsafe { std::slice::from_raw_parts(self.bases[buffer.0].add(offset), sizes[at]) }
+            };
             looping.record(output(0) != [0], (1 + carried..outs.len()).map(output))?;
             (1..=carried).for_each(|at| self.bases.swap(ins[at], outs[at]));
         }
@@ -207,8 +223,9 @@ impl Runner {
     }
 
     fn run_rounds(&mut self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
+        let binding = &self.bindings[segment][0];
         if self.times.is_none() {
-            return self.enter_pool(segment, rounds, limits);
+            return self.enter_pool(segment, &binding.rounds[rounds], limits);
         }
         rounds.into_iter().try_for_each(|round| {
             let binding = &self.bindings[segment][0];
@@ -216,7 +233,7 @@ impl Runner {
             let bands = if let Body::Tiling(tiling) = &thunk.body { Some(tiling.members()) } else { None };
             bands.inspect(|bands| bands.start_timing());
             let start = Instant::now();
-            let outcome = self.enter_pool(segment, round..round + 1, limits);
+            let outcome = self.enter_pool(segment, &binding.rounds[round..=round], limits);
             let seconds = start.elapsed().as_secs_f64();
             let shares = bands.map_or_else(|| vec![1.0], |bands| bands.end_timing());
             let times = self.times.iter_mut().flat_map(|times| &mut times[thunk.step..]);
@@ -225,18 +242,13 @@ impl Runner {
         })
     }
 
-    fn enter_pool(&self, segment: usize, rounds: Range<usize>, limits: &Limits) -> Result<()> {
-        let binding = &self.bindings[segment][0];
-        let work =
-            Work { binding, rounds: &binding.rounds[rounds], pointers: &self.pointers, scratch: &self.scratch, limits };
-        match self.loaded.machine.pool.run(&work) {
-            Ok(()) => Ok(()),
-            Err(Halt::Cancelled) => limits.check_time().and(Err(error!(Cancelled, "the run was cancelled"))),
-            Err(Halt::Fault { round, fault }) => {
-                let step = binding.thunks[work.rounds[round].thunk].step;
-                Err(explain(fault).context(self.loaded.program.steps[step].label()))
-            }
-        }
+    fn enter_pool(&self, segment: usize, rounds: &[ParallelFor], limits: &Limits) -> Result<()> {
+        let work = self.work(segment, rounds, limits);
+        self.loaded.machine.pool.run(&work).map_err(|halt| work.explain(halt, &self.loaded.program))
+    }
+
+    fn work<'a>(&'a self, segment: usize, rounds: &'a [ParallelFor], limits: &'a Limits) -> Work<'a> {
+        Work { binding: &self.bindings[segment][0], rounds, pointers: &self.pointers, scratch: &self.scratch, limits }
     }
 
     fn timed<T>(&mut self, step: usize, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -308,6 +320,28 @@ struct Work<'a> {
 // SAFETY: the pointers are only used by kernels, whose tasks in one round never write what another touches.
 unsafe impl Sync for Work<'_> {}
 
+impl Work<'_> {
+    /// Runs rounds of one task each on this thread. For the smallest kernels, the pool's checks would show.
+    fn run_alone(&self) -> Result<(), Halt> {
+        if self.cancelled() {
+            return Err(Halt::Cancelled);
+        }
+        (0..self.rounds()).try_for_each(|round| self.run(round, 0, 0).map_err(|fault| Halt::Fault { round, fault }))
+    }
+
+    #[cold]
+    fn explain(&self, halt: Halt, program: &Program) -> Error {
+        match halt {
+            Halt::Cancelled => {
+                self.limits.check_time().err().unwrap_or_else(|| error!(Cancelled, "the run was cancelled"))
+            }
+            Halt::Fault { round, fault } => {
+                explain(fault).context(program.steps[self.binding.thunks[self.rounds[round].thunk].step].label())
+            }
+        }
+    }
+}
+
 impl ParallelFors for Work<'_> {
     fn rounds(&self) -> usize {
         self.rounds.len()
@@ -317,6 +351,7 @@ impl ParallelFors for Work<'_> {
         self.rounds[round].tasks
     }
 
+    #[inline]
     fn run(&self, round: usize, index: usize, thread: usize) -> Result<(), Fault> {
         let ParallelFor { thunk, phase, .. } = self.rounds[round];
         let thunk = &self.binding.thunks[thunk];

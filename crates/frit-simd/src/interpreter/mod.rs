@@ -145,16 +145,21 @@ impl Program {
         let locate = |position: usize, plane: &mut MaybeUninit<Plane>| _ = plane.write(operand(position));
         let register_bytes = (rows * columns).next_multiple_of(CHUNK) * self.widest;
         // SAFETY: the planes have these rows and columns, and the file holds all the registers.
-        let run = |file| unsafe { self.run_steps(file, register_bytes, &locate, &output, rows, columns) };
-        match self.registers * register_bytes <= SMALL_FILE_BYTES {
-            true => with_file::<SMALL_FILE_BYTES>(&run),
-            false => with_file::<REGISTER_FILE_BYTES>(&run),
+        unsafe {
+            match self.registers * register_bytes <= SMALL_FILE_BYTES {
+                true if rows == 1 => {
+                    self.run_steps::<SMALL_FILE_BYTES, true>(register_bytes, &locate, &output, 1, columns)
+                }
+                true => self.run_steps::<SMALL_FILE_BYTES, false>(register_bytes, &locate, &output, rows, columns),
+                false => self.run_steps::<REGISTER_FILE_BYTES, false>(register_bytes, &locate, &output, rows, columns),
+            }
         }
     }
 
-    unsafe fn run_steps(
+    /// With a register file of `BYTES`. One short row is what a recurrent layer has, where the steps' dispatch shows.
+    #[inline(never)]
+    unsafe fn run_steps<const BYTES: usize, const IS_ONE_ROW: bool>(
         &self,
-        file: *mut u8,
         register_bytes: usize,
         locate: &dyn Fn(usize, &mut MaybeUninit<Plane>),
         output: &Plane,
@@ -162,7 +167,9 @@ impl Program {
         columns: usize,
     ) -> Result<(), Fault> {
         debug_assert!((1..=self.lanes).contains(&(rows * columns)));
-        let (isa, last) = (self.isa, self.steps.len() - 1);
+        let (isa, last, rows) = (self.isa, self.steps.len() - 1, if IS_ONE_ROW { 1 } else { rows });
+        let mut file = MaybeUninit::<RegisterFile<BYTES>>::uninit();
+        let file = file.as_mut_ptr().cast::<u8>();
         let mut values = [MaybeUninit::<Plane>::uninit(); MAX_REGISTERS];
         // SAFETY: the operands and the output have this block, and a register holds one. A step reads only
         // registers that earlier steps have set, in the types that its action was chosen for.
@@ -193,7 +200,8 @@ impl Program {
                         }
                         // What is the same in every row or column is computed only once.
                         let [a, b, c] = inputs;
-                        let (one_row, one_column) = (a.row | b.row | c.row == 0, a.column | b.column | c.column == 0);
+                        let (one_row, one_column) =
+                            (IS_ONE_ROW || a.row | b.row | c.row == 0, a.column | b.column | c.column == 0);
                         let (rows, columns) =
                             (if one_row { 1 } else { rows }, if one_column { CHUNK } else { columns });
                         let result = Plane::packed(register, columns, size);
@@ -209,11 +217,6 @@ impl Program {
         }
         Ok(())
     }
-}
-
-#[inline(never)]
-fn with_file<const BYTES: usize>(run: &dyn Fn(*mut u8) -> Result<(), Fault>) -> Result<(), Fault> {
-    run(MaybeUninit::<RegisterFile<BYTES>>::uninit().as_mut_ptr().cast())
 }
 
 /// Each layout with the element size of the argument that it is, counting from the argument at `first`.
