@@ -140,7 +140,7 @@ impl Gemm {
         if let Some(winograd) = self.int8.as_ref().and_then(|int8| int8.winograd.as_ref()) {
             // A tile takes four times the taps of a pixel, two to a word. The overheads are the filters' and the inputs' transforms.
             let (tiles, overheads) =
-                (Sizes { m: winograd.tiles(), k: 2 * sizes.k, ..sizes }, Overheads { rows: 2, columns: 4 });
+                (Sizes { m: winograd.tiles(), k: 2 * sizes.k, ..sizes }, Overheads { rows: 4, columns: 10 });
             self.grid = Grid::new(isa, winograd.band, tiles, winograd.task_tiles(), overheads, threads);
             return;
         }
@@ -155,9 +155,10 @@ impl Gemm {
         let splits_a = !int8.faster.is_empty();
         self.packs_a = !(kernel.packing == Packing::U8x4 && int8.flips[0] == 0 && has_whole_words);
         self.packs_b = matches!(self.panels, Panels::Operand(_));
+        // Tuned on two threads, which gain from fewer tasks than the instructions alone would suggest.
         let overheads = Overheads {
-            rows: if self.packs_b { 24 } else { 4 },
-            columns: isa.lanes() / 4
+            rows: if self.packs_b { 24 } else { 10 },
+            columns: isa.lanes() / 2
                 * (1 + 2 * [self.packs_a, self.copies_a, splits_a].map(usize::from).iter().sum::<usize>()),
         };
         let words = sizes.k.div_ceil(4);
