@@ -85,6 +85,11 @@ unsafe fn copy_block(isa: Isa, size: usize, mut from: Plane, mut to: Plane, mut 
             with_word!(size, |Word| fill_rows::<Word>(from, to, rows, columns));
         } else if size == 4 && to.column == 4 && from.row == 4 && rows.min(columns) >= isa.lanes() {
             dispatch!(isa, |s| transpose(s, from, to, rows, columns));
+        } else if size == 4
+            && (2..=4).contains(&columns)
+            && [from.row, to.column, to.row] == [4, 4, 4 * columns as isize]
+        {
+            [interleave::<2>, interleave::<3>, interleave::<4>][columns - 2](from, to, rows);
         } else if columns < 8 && rows > columns {
             // The inner loop should be the long one, but its rows must stay in the cache until all columns are done.
             for (row, rows) in crate::axes::pieces(rows, 128) {
@@ -144,6 +149,17 @@ unsafe fn copy_each<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize
             // SAFETY: both blocks have this element.
             unsafe { to.at(row, column).cast::<T>().write_unaligned(from.at(row, column).cast::<T>().read_unaligned()) }
         }
+    }
+}
+
+/// Copies four-byte elements from `N` contiguous columns to rows with no gaps, as from the planes of an image to its pixels.
+unsafe fn interleave<const N: usize>(from: Plane, to: Plane, rows: usize) {
+    let columns: [*const u32; N] = std::array::from_fn(|column| from.at(0, column).cast_const().cast());
+    for row in 0..rows {
+        // SAFETY: both blocks have this row.
+        unsafe {
+            to.start.cast::<[u32; N]>().add(row).write_unaligned(columns.map(|column| column.add(row).read_unaligned()))
+        };
     }
 }
 

@@ -5,16 +5,11 @@ use std::ops::Range;
 use super::blocking::{Cell, Sizes, TAIL_VALUES};
 use super::{Gemm, Panels};
 use crate::axes::pieces;
-use crate::cache::LINE_WORDS;
 use crate::kernel::carve;
 use crate::microkernel::{self, Finish, MacroKernel, Panel, Region, Rows, Storage};
 use crate::plane::{self, Plane};
 use crate::prepack::MatrixBlock;
-use crate::simd::prefetch;
 use crate::{Block, Target, Task};
-
-/// How far down its columns a transposed GEMM prefetches A.
-const ROWS_AHEAD: usize = 64;
 
 /// One task, with its pointers resolved.
 ///
@@ -165,10 +160,6 @@ impl<'a> Work<'a> {
             // The last panel overlaps the one before, instead of being partial.
             for row in (0..rows).step_by(nr).map(|row| row.min(rows - nr)) {
                 let panel = Panel::of_f32(self.a.cast::<f32>().add(row), stride, nr);
-                // Each column of A is a stream of its own, and the processor follows only a few.
-                for start in (0..k).map(|column| panel.skip(column).start.cast::<f32>()) {
-                    pieces(nr, LINE_WORDS).for_each(|(at, _)| prefetch(start.wrapping_add(ROWS_AHEAD + at)));
-                }
                 let call = MacroKernel::new(n, k, columns, panel, self.partial_sums.add(row), rows as isize);
                 microkernel::multiply(isa, &MacroKernel { a_step, ..call });
             }
