@@ -1,6 +1,11 @@
 //! Greedy non-maximum suppression (NMS).
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use frit_ir::{CustomOp, Limits, Result, Tensor, ensure};
+
+const LANES: usize = 16;
 
 /// Takes boxes, scores, and three settings that may be empty: the most boxes of a class, the overlap above which a box is
 /// dropped, and the least score. Gives the image, the class and the position of each box that is kept.
@@ -24,13 +29,43 @@ impl Rectangle {
     fn area(self) -> f32 {
         self.0.iter().map(|[low, high]| (high - low).max(0.0)).product()
     }
+}
 
-    /// Whether the intersection over the union is above `threshold`.
-    fn overlaps(self, other: Self, threshold: f32) -> bool {
-        let common = |axis: usize| [self.0[axis][0].max(other.0[axis][0]), self.0[axis][1].min(other.0[axis][1])];
-        let shared = Self([common(0), common(1)]).area();
-        shared > 0.0 && shared / (self.area() + other.area() - shared) > threshold
+/// Some kept boxes, side by side so that vectors can compare them. Spare places hold empty ones, which overlap nothing.
+#[derive(Clone, Copy, Default)]
+struct Block {
+    ends: [[[f32; LANES]; 2]; 2],
+    areas: [f32; LANES],
+}
+
+impl Block {
+    fn set(&mut self, lane: usize, rectangle: Rectangle) {
+        self.ends
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(rectangle.0.as_flattened())
+            .for_each(|(ends, &end)| ends[lane] = end);
+        self.areas[lane] = rectangle.area();
     }
+
+    /// Whether the intersection over the union with any of them is above `threshold`.
+    fn overlaps(&self, rectangle: Rectangle, threshold: f32) -> bool {
+        let area = rectangle.area();
+        (0..LANES).fold(false, |found, lane| {
+            let common = |axis: usize| {
+                let ([low, high], [lows, highs]) = (rectangle.0[axis], &self.ends[axis]);
+                [low.max(lows[lane]), high.min(highs[lane])]
+            };
+            let shared = Rectangle([common(0), common(1)]).area();
+            found | (shared > 0.0) & (shared / (area + self.areas[lane] - shared) > threshold)
+        })
+    }
+}
+
+/// An integer that is ordered as `f32::total_cmp` orders the scores.
+fn rank(score: f32) -> i32 {
+    let bits = score.to_bits() as i32;
+    bits ^ (bits >> 31 & i32::MAX)
 }
 
 impl CustomOp for NonMaxSuppression {
@@ -49,31 +84,55 @@ impl CustomOp for NonMaxSuppression {
             Input,
             "the overlap threshold is {overlap}, but must lie between 0 and 1"
         );
-        let (mut selected, mut candidates, mut kept) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut selected, mut candidates, mut blocks) = (Vec::new(), Vec::new(), Vec::<Block>::new());
         limits.reserve(&mut candidates, count, "ranking the boxes")?;
-        let limits = &limits.holding(count * size_of::<usize>());
+        let limits = &limits.holding(count * size_of::<(i32, usize)>());
         for (list, scores) in scores.chunks_exact(count.max(1)).enumerate() {
+            limits.check_time()?;
             let (image, class) = (list / classes, list % classes);
+            let passing = (0..count).filter(|&at| least_score.is_none_or(|least| scores[at] > least));
             candidates.clear();
-            candidates.extend((0..count).filter(|&at| least_score.is_none_or(|least| scores[at] > least)));
-            candidates.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
-            kept.clear();
-            for (tried, &at) in candidates.iter().enumerate() {
-                if kept.len() == most {
-                    break;
-                }
-                if tried % 256 == 0 {
+            candidates.extend(passing.map(|at| (rank(scores[at]), Reverse(at))));
+            // Mostly the best few are all that is needed, so they are not sorted ahead.
+            let (mut heap, mut kept) = (BinaryHeap::from(candidates), 0);
+            blocks.clear();
+            while kept < most
+                && let Some((_, Reverse(at))) = heap.pop()
+            {
+                if heap.len().is_multiple_of(256) {
                     limits.check_time()?;
                 }
                 let rectangle = Rectangle::new(&boxes[(image * count + at) * 4..], self.centered);
-                if !kept.iter().any(|&better| rectangle.overlaps(better, overlap)) {
-                    limits.reserve(&mut kept, 1, "the selected boxes")?;
+                if !blocks.iter().any(|block| block.overlaps(rectangle, overlap)) {
+                    limits.reserve(&mut blocks, 1, "the selected boxes")?;
                     limits.reserve(&mut selected, 3, "the selected boxes")?;
-                    kept.push(rectangle);
+                    blocks.resize(kept / LANES + 1, Block::default());
+                    blocks[kept / LANES].set(kept % LANES, rectangle);
+                    kept += 1;
                     selected.extend([image as i64, class as i64, at as i64]);
                 }
             }
+            candidates = heap.into_vec();
         }
         Ok(vec![Tensor::new(&[selected.len() / 3, 3], selected)?])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_box_is_held_against_all_better_ones() {
+        // Forty places in a row have two boxes each. The second ones score higher, and further along higher still.
+        let corners = |at: usize| [0.0, (at % 40) as f32 * 2.0 - 1.0, 1.0, (at % 40) as f32 * 2.0 + 0.5];
+        let boxes = Tensor::new(&[1, 80, 4], (0..80).flat_map(corners).collect()).unwrap();
+        let scores = Tensor::new(&[1, 1, 80], (0..80).map(|at| (at / 2) as f32 - 30.0).collect()).unwrap();
+        let settings = [Tensor::vector(vec![99i64]), Tensor::vector(vec![0.5f32]), Tensor::vector(Vec::<f32>::new())];
+        let inputs = [&[boxes, scores][..], &settings].concat();
+        let kept = NonMaxSuppression { centered: false }.run(&inputs, &Limits::default()).unwrap();
+        // Of two equal scores, the earlier box comes first.
+        let expected = Vec::from_iter((20..40).rev().flat_map(|pair| [0, 0, 2 * pair, 0, 0, 2 * pair + 1]));
+        assert_eq!(*kept[0].values::<i64>().unwrap(), expected);
     }
 }

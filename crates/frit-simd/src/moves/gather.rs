@@ -13,6 +13,8 @@ use crate::{Fault, Isa, Kernel, Layout, Task};
 const LONG_AHEAD: usize = 8;
 /// The same for rows of at most a line.
 const SHORT_AHEAD: usize = 32;
+/// The longest row of a table that is fetched whole.
+const MOST_LINES: usize = 128;
 
 /// Copies the slices or elements that indices pick.
 #[derive(Debug)]
@@ -81,6 +83,14 @@ impl Gather {
         }
     }
 
+    /// Fetches a row of the table, if `count` picks from it will touch most of it. They come in no order that the hardware follows.
+    fn prefetch_row(&self, table: Plane, count: usize) {
+        let bytes = self.picks.reader.bound.saturating_mul(self.picks.size);
+        if self.picks.stride == self.picks.size as isize && bytes <= count.min(MOST_LINES) * LINE_BYTES {
+            pieces(bytes, LINE_BYTES).for_each(|(byte, _)| prefetch(table.start.wrapping_add(byte)));
+        }
+    }
+
     /// Copies rows that have one index each.
     unsafe fn copy_rows(&self, planes: [Plane; 3], rows: usize, columns: usize) -> Result<(), Fault> {
         let ([table, _, output], size) = (planes, self.picks.size);
@@ -127,6 +137,9 @@ unsafe impl Kernel for Gather {
                 }
                 // Elements with an index each are rows of one.
                 for row in 0..rows {
+                    if row + 1 < rows {
+                        self.prefetch_row(planes[0].shifted(row + 1, 0), columns.len());
+                    }
                     self.copy_rows(planes.map(|plane| plane.shifted(row, 0).transposed()), columns.len(), 1)?;
                 }
             }

@@ -139,8 +139,10 @@ fn transform(cx: &mut Context, x: Value, length: &Dim, inverse: bool, onesided: 
         (true, true) => [length.clone(), Dim::ONE],
         (_, false) => [length.clone(), 2.into()],
     });
-    let inputs = [g.cast(x, DType::F64)?, g.size(length)?, g.sizes(&shape)?];
+    // By way of `f32`, a 16-bit result would be rounded twice.
+    let wide = if dtype == DType::F32 { dtype } else { DType::F64 };
+    let inputs = [g.cast(x, wide)?, g.size(length)?, g.sizes(&shape)?];
     let operator = Arc::new(Fourier::new(inverse, onesided));
-    let y = cx.host(operator, &inputs, vec![(DType::F64, shape.into_iter().map(Some).collect())])?[0];
+    let y = cx.host(operator, &inputs, vec![(wide, shape.into_iter().map(Some).collect())])?[0];
     cx.graph.cast(y, dtype)
 }
