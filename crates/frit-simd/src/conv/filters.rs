@@ -76,6 +76,30 @@ impl PackedFilters {
         Ok(Self { arrangement, are_finite: gains.is_some() || matrix.is_finite(), matrix, gains })
     }
 
+    /// Filters for [`Convolution::depthwise_of_bytes`](super::Convolution::depthwise_of_bytes), given their codes less their zero
+    /// points as `[outputs, taps, inputs of a group]`. One input's weights become `f32`, and those of more stay pairs of `i16`.
+    ///
+    /// # Errors
+    /// When the memory can't be allocated.
+    pub fn of_steps(isa: Isa, steps: &[i16], shape: [usize; 3], pool: &ThreadPool) -> Result<Self, OutOfMemory> {
+        let [outputs, taps, inputs] = shape;
+        let rows = taps * inputs.div_ceil(2);
+        let layout = &Layout { shape: vec![outputs, rows, 1], strides: vec![0; 3] };
+        let zeros = FilterSource { bytes: &[0; 4], storage: Storage::F32, offset: 0, layout };
+        let filters = Self::new(isa, zeros, Connections { groups: outputs, transposed: false }, pool)?;
+        let panels = filters.arrangement.panels(filters.start());
+        assert!(filters.arrangement.form == Form::Channels && steps.len() == outputs * rows * inputs.min(2));
+        for (at, weights) in steps.chunks_exact(inputs.min(2)).enumerate() {
+            let word = match *weights {
+                [first, second] => bytemuck::cast([first, second]),
+                _ => f32::from(weights[0]),
+            };
+            // SAFETY: each row has a word for each output, and nothing else has seen the matrix.
+            unsafe { panels.row(at % rows).cast_mut().add(at / rows).write(word) };
+        }
+        Ok(filters)
+    }
+
     /// The same filters rounded to bf16, if the machine multiplies such numbers faster and they make whole panels of
     /// pairs. The direct method then rounds its input too.
     ///

@@ -97,6 +97,8 @@ pub struct Codes {
     pub are_signed: bool,
     /// The elements between the scales of neighboring channels: zero or one.
     pub scale_stride: usize,
+    /// The inputs of a group, which has as many outputs.
+    pub group_channels: usize,
 }
 
 impl Convolution {
@@ -134,7 +136,7 @@ impl Convolution {
         let depth = if pairs.is_some() { inputs / 2 } else { inputs * if is_thin { geometry.join_taps() } else { 1 } };
         let indirect = |operation| Box::new(Indirect::new(isa, geometry, operation, threads));
         let method: Box<dyn Method> = match form {
-            Form::Channels => match Depthwise::new(isa, geometry, threads) {
+            Form::Channels => match Depthwise::new(isa, geometry, 1, threads) {
                 Some(depthwise) => Box::new(depthwise),
                 None => indirect(Operation::Channels),
             },
@@ -154,12 +156,14 @@ impl Convolution {
         })
     }
 
-    /// Whether [`Convolution::depthwise_of_bytes`] takes so many channels, and a window that moves so along its last axis.
-    pub fn has_depthwise_loop(isa: Isa, channels: usize, last: Slide) -> bool {
+    /// Whether [`Convolution::depthwise_of_bytes`] takes so many channels in all and in a group, and a window that moves so along
+    /// its last axis.
+    pub fn has_depthwise_loop(isa: Isa, channels: [usize; 2], last: Slide) -> bool {
         Depthwise::has_loop(isa, channels, [last.taps, last.stride, last.dilation])
     }
 
-    /// A depthwise convolution of bytes, whose sums are exact in `f32` and are then scaled. The epilogue may give any type.
+    /// A convolution of bytes in groups of one channel or a few, by [`PackedFilters::of_steps`]. Its sums are exact, and are then
+    /// scaled. The epilogue may give any type.
     ///
     /// The operands are the input, its zero point as an `i32`, the scales, those of the epilogue, and the output.
     ///
@@ -174,9 +178,13 @@ impl Convolution {
     ) -> Result<Self> {
         let (geometry, filters) = (Geometry::new(sliding, false)?, Filters::Packed(filters));
         let arrangement = filters.arrangement(isa);
-        assert!(arrangement.form == Form::Channels && arrangement.taps == geometry.taps());
+        assert!(
+            arrangement.form == Form::Channels
+                && arrangement.taps == geometry.taps() * codes.group_channels.div_ceil(2)
+        );
         assert_eq!([geometry.channels, geometry.output_channels], [arrangement.groups; 2]);
-        let method = Depthwise::new(isa, geometry, threads).filter(|_| geometry.channel_pitch == 1);
+        let method =
+            Depthwise::new(isa, geometry, codes.group_channels, threads).filter(|_| geometry.channel_pitch == 1);
         let method = Box::new(method.ok_or_else(|| error!(Unsupported, "bytes have no loop for this window"))?);
         let (filters, output_pitch) = (Some((filters, arrangement)), geometry.output_pitch);
         Ok(Self {

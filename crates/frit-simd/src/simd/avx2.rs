@@ -153,6 +153,8 @@ unsafe impl Simd for Avx2 {
         fn add_i32(self, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn sub_i32(self, a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi32(a, b);
         fn mul_i32(self, a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn sub_pairs(self, a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi16(a, b);
+        fn dot_pairs(self, a: __m256i, b: __m256i) -> __m256i = _mm256_madd_epi16(a, b);
         fn shl_i32(self, a: __m256i, count: u32) -> __m256i = _mm256_sllv_epi32(a, self.splat_i32(count as i32));
         fn shr_i32(self, a: __m256i, count: u32) -> __m256i = _mm256_srav_epi32(a, self.splat_i32(count as i32));
         fn to_i32(self, a: __m256) -> __m256i = _mm256_cvtps_epi32(a);

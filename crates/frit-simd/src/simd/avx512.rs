@@ -108,6 +108,8 @@ unsafe impl Simd for Avx512 {
         fn add_i32(self, a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_i32(self, a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
         fn mul_i32(self, a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn sub_pairs(self, a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi16(a, b);
+        fn dot_pairs(self, a: __m512i, b: __m512i) -> __m512i = _mm512_madd_epi16(a, b);
         fn shl_i32(self, a: __m512i, count: u32) -> __m512i = _mm512_sllv_epi32(a, self.splat_i32(count as i32));
         fn shr_i32(self, a: __m512i, count: u32) -> __m512i = _mm512_srav_epi32(a, self.splat_i32(count as i32));
         fn to_i32(self, a: __m512) -> __m512i = _mm512_cvtps_epi32(a);

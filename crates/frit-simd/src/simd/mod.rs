@@ -319,6 +319,19 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
     fn sub_i32(self, a: Self::I32, b: Self::I32) -> Self::I32;
     /// `a * b`, wrapping.
     fn mul_i32(self, a: Self::I32, b: Self::I32) -> Self::I32;
+    /// `a - b` on both `i16` of each lane, wrapping.
+    #[inline(always)]
+    fn sub_pairs(self, a: Self::I32, b: Self::I32) -> Self::I32 {
+        let low = self.and(self.with_bits(self.sub_i32(a, b)), self.with_bits(self.splat_i32(0xffff)));
+        let high = self.shl_i32(self.sub_i32(self.shr_i32(a, 16), self.shr_i32(b, 16)), 16);
+        self.add_i32(self.to_bits(low), high)
+    }
+    /// The sum of the products of both `i16` of each lane, wrapping.
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::I32, b: Self::I32) -> Self::I32 {
+        let high = |a, b| self.mul_i32(self.shr_i32(a, 16), self.shr_i32(b, 16));
+        self.add_i32(high(a, b), high(self.shl_i32(a, 16), self.shl_i32(b, 16)))
+    }
     /// `a << count`, for a count under 32.
     fn shl_i32(self, a: Self::I32, count: u32) -> Self::I32;
     /// `a >> count`, copying the sign, for a count under 32.
@@ -344,10 +357,11 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
         // SAFETY: the array holds any vector.
         unsafe { self.load(chosen.as_ptr()) }
     }
-    /// For each byte of `positions`, which must be below 16, the byte of `table` at that position.
+    /// For each byte of `positions`, the byte of `table` at that position. It must be below 16, or from 128 on, which gives zero.
     #[inline(always)]
     fn look_up_bytes(self, table: &[i8; 16], positions: Self::F32) -> Self::F32 {
-        let look_up = |word: f32| f32::from_ne_bytes(word.to_ne_bytes().map(|at| table[usize::from(at % 16)] as u8));
+        let byte = |at: u8| table.get(usize::from(at)).map_or(0, |byte| byte.cast_unsigned());
+        let look_up = |word: f32| f32::from_ne_bytes(word.to_ne_bytes().map(byte));
         // SAFETY: the array holds any vector.
         unsafe { self.load(self.to_array(positions).map(look_up).as_ptr()) }
     }

@@ -4,11 +4,9 @@ use std::sync::Arc;
 
 use frit_compiler::{Program, Step};
 use frit_ir::{DType, Dim, Op, Reduction, Result, Window};
-use frit_simd::conv::{
-    Codes, Connections, Convolution, FilterSource, Im2col, MaxOfBytes, PackedFilters, Slide, Sliding,
-};
+use frit_simd::conv::{Codes, Convolution, Im2col, MaxOfBytes, PackedFilters, Slide, Sliding};
 use frit_simd::gemm::{Gemm, Int8Spec, PackedInt8, Rhs};
-use frit_simd::microkernel::{MicroKernel, Operands, Storage};
+use frit_simd::microkernel::{MicroKernel, Operands, Packing};
 use frit_simd::{Epilogue, Isa, Kernel, Layout};
 
 use super::conv::{MAX_AXES, slides};
@@ -44,15 +42,18 @@ fn numbers(shape: &[Dim]) -> Option<Vec<usize>> {
     shape.iter().map(Dim::as_usize).collect()
 }
 
-/// Whether filters of this shape have one channel each, and a kernel.
+/// Whether filters of this shape have groups so narrow that the depthwise loop serves them best.
 fn is_depthwise(isa: Isa, window: &Window, groups: usize, filters: &[usize]) -> bool {
-    let (&[outputs, ref taps @ .., 1], Some(axis)) = (filters, window.strides.len().checked_sub(1)) else {
+    let (&[outputs, ref taps @ .., inputs], Some(axis)) = (filters, window.strides.len().checked_sub(1)) else {
         return false;
     };
     let last = Slide { taps: taps[axis], stride: window.strides[axis], dilation: window.dilations[axis], before: 0 };
-    outputs == groups
+    // An instruction for four products of bytes wins sooner, even where some of them are zeros.
+    let widest = if MicroKernel::best(isa, Operands::Int8).packing == Packing::U8x4 { 4 } else { 8 };
+    outputs == groups * inputs
+        && (1..=widest).contains(&inputs)
         && taps.iter().product::<usize>() <= EXACT_TAPS
-        && Convolution::has_depthwise_loop(isa, groups, last)
+        && Convolution::has_depthwise_loop(isa, [outputs, inputs], last)
 }
 
 /// How many neighboring groups become one, whose filters have zeros for the others' channels.
@@ -83,16 +84,17 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
         }
         _ => return Ok(None),
     };
-    let has_scale = step.inputs.len() > 4;
-    if numbers(&step.inputs[1].shape).is_some_and(|shape| has_scale && is_depthwise(isa, &window, groups, &shape))
-        && let Some(filters) = centered_filters(program, step, groups, loader)?
-    {
-        return Ok(Some(Box::new(Int8Conv { window, groups, filters })));
-    }
     let is_signed = step.inputs[1].dtype == DType::I8;
     let code =
         |&zero: &i32| if is_signed { i8::try_from(zero).ok().map(i8::cast_unsigned) } else { u8::try_from(zero).ok() };
     let zeros: Option<Vec<u8>> = zero_points(program, step, loader)?.and_then(|zeros| zeros.iter().map(code).collect());
+    let has_scale = step.inputs.len() > 4;
+    if numbers(&step.inputs[1].shape).is_some_and(|shape| has_scale && is_depthwise(isa, &window, groups, &shape))
+        && let Some(zeros) = &zeros
+        && let Some(filters) = centered_filters(program, step, zeros, loader)?
+    {
+        return Ok(Some(Box::new(Int8Conv { window, groups, filters })));
+    }
     let is_symmetric =
         zeros.as_ref().is_some_and(|zeros| zeros.iter().all(|&zero| zero == if is_signed { 0 } else { 128 }));
     let count = numbers(&step.inputs[1].shape).filter(|_| zeros.is_some()).map_or(1, |shape| merged(groups, &shape));
@@ -135,25 +137,21 @@ fn zero_points(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
     })
 }
 
-/// Depthwise filters less their zero points, as `f32`. Nothing unless both are weights.
+/// Filters for the depthwise loop, less the zero points that have these codes. Nothing unless they are weights.
 fn centered_filters(
     program: &Program,
     step: &Step,
-    groups: usize,
+    zeros: &[u8],
     loader: &mut Loader<'_>,
 ) -> Result<Option<Arc<PackedFilters>>> {
-    let zeros = zero_points(program, step, loader)?;
-    let (Some(zeros), Machine { isa, pool, .. }) = (zeros, loader.machine) else { return Ok(None) };
+    let Machine { isa, pool, .. } = loader.machine;
     loader.pack(program, &step.inputs[1], &format!("less {zeros:?}"), |Elements { dtype, bytes, offset, layout }| {
-        let codes = &bytes[offset..][..layout.shape.iter().product()];
-        let centered = codes.iter().enumerate().flat_map(|(at, &code)| {
-            let code = if dtype == DType::I8 { i32::from(code.cast_signed()) } else { code.into() };
-            (code.wrapping_sub(zeros[at / (codes.len() / zeros.len())]) as f32).to_le_bytes()
-        });
-        let source =
-            FilterSource { bytes: &Vec::from_iter(centered), storage: Storage::F32, offset: 0, layout: &layout };
-        let filters =
-            PackedFilters::new(isa, source, Connections { groups, transposed: false }, pool).map_err(out_of_memory)?;
+        let (codes, last) = (&bytes[offset..][..layout.count()], layout.rank() - 1);
+        let level = |code: u8| if dtype == DType::I8 { i16::from(code.cast_signed()) } else { code.into() };
+        let centered = |(at, &code)| level(code) - level(zeros[at / (codes.len() / zeros.len())]);
+        let steps = Vec::from_iter(codes.iter().enumerate().map(centered));
+        let shape = [layout.shape[0], layout.shape[1..last].iter().product(), layout.shape[last]];
+        let filters = PackedFilters::of_steps(isa, &steps, shape, pool).map_err(out_of_memory)?;
         let size = filters.bytes();
         Ok((filters, size))
     })
@@ -197,6 +195,7 @@ impl Prepared for Int8Conv<Arc<PackedFilters>> {
         let codes = Codes {
             are_signed: bound.step.inputs[0].dtype == DType::I8,
             scale_stride: usize::from(scales[scales.len() - 1] > 1),
+            group_channels: bound.inputs[0].shape[bound.inputs[0].rank() - 1] / self.groups,
         };
         let (filters, epilogue) = (self.filters.clone(), bound.epilogue()?);
         Ok(Box::new(Convolution::depthwise_of_bytes(

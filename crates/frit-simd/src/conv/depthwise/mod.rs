@@ -1,17 +1,19 @@
-//! Depthwise convolution where neighboring outputs share the inputs that they load.
+//! Depthwise convolution where neighboring outputs share the inputs that they load. Bytes in narrow groups take it too.
+
+mod elements;
 
 use std::ops::Range;
 
 use frit_ir::DType;
 
 use super::geometry::{Axis, Geometry};
-use super::{Bytes, Job, Method, Output, Run, lay_out};
+use super::{Job, Method, Output, Run, lay_out};
 use crate::axes::{Split, divide, runs};
 use crate::cache::{LINE_BYTES, LINE_WORDS};
 use crate::gemm::blocking::threads_keep_rows;
-use crate::math::centered;
 use crate::simd::{MAX_LANES, prefetch_to_write};
-use crate::{Block, Isa, Rounding, Simd, Target, with_token};
+use crate::{Block, Isa, Simd, Target, with_token};
+use elements::{BLOCK, Elements, FirstPairs, Floats, Levels, Pairs};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
@@ -20,6 +22,8 @@ const CHUNK: usize = 7;
 const TASK_CHANNELS: usize = 4 * LINE_WORDS;
 /// The results that the epilogue's tail waits for: many, but still in the first-level cache.
 const TAIL_VALUES: usize = 2048;
+/// Only x86's vectors, which have so many lanes, multiply [`Pairs`] in one instruction.
+const PAIRS_LANES: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Depthwise {
@@ -30,22 +34,31 @@ pub(super) struct Depthwise {
     spans: Split,
     /// The number of pieces that the channels are cut into.
     pieces: usize,
+    /// Nothing if each group has one channel.
+    first_pairs: Option<FirstPairs>,
 }
 
 impl Depthwise {
-    /// Given the taps, the stride and the dilation along a line.
-    pub fn has_loop(isa: Isa, channels: usize, line: [usize; 3]) -> bool {
-        matches!(line.into(), (3 | 5, 2, 1) | (2.., 1, 1)) && channels >= isa.lanes()
+    /// Given the channels in all and in a group, and the taps, the stride and the dilation along a line.
+    pub fn has_loop(isa: Isa, [channels, in_group]: [usize; 2], line: [usize; 3]) -> bool {
+        if in_group == 1 {
+            return matches!(line.into(), (3 | 5, 2, 1) | (2.., 1, 1)) && channels >= isa.lanes();
+        }
+        let are_blocks = channels > 0 && channels.is_multiple_of(BLOCK) && BLOCK.is_multiple_of(in_group);
+        matches!(line, [3, 1 | 2, 1]) && are_blocks && isa.lanes() >= PAIRS_LANES
     }
 
     /// Nothing if the window is not one of those that have a loop here.
-    pub fn new(isa: Isa, geometry: Geometry, threads: usize) -> Option<Self> {
+    pub fn new(isa: Isa, geometry: Geometry, group_channels: usize, threads: usize) -> Option<Self> {
         let x = &geometry.axes[2];
-        if !Self::has_loop(isa, geometry.channels, [x.taps, x.step, x.dilation]) || geometry.transposed {
+        if !Self::has_loop(isa, [geometry.channels, group_channels], [x.taps, x.step, x.dilation])
+            || geometry.transposed
+        {
             return None;
         }
         let line_spans = x.output.div_ceil(SPAN);
-        let (spans, cost) = (geometry.lines() * line_spans, SPAN * geometry.taps().div_ceil(4));
+        let (spans, cost) =
+            (geometry.lines() * line_spans, SPAN * (geometry.taps() * group_channels.div_ceil(2)).div_ceil(4));
         let by_pixels = Split::new(spans, cost * geometry.channels, threads);
         // Threads share out the channels where they do so in the product before.
         let rounds = (geometry.channels / TASK_CHANNELS / threads.max(1)).min(2);
@@ -55,7 +68,8 @@ impl Depthwise {
             } else {
                 (by_pixels, 1)
             };
-        Some(Self { isa, geometry, line_spans, spans, pieces })
+        let first_pairs = (group_channels > 1).then(|| FirstPairs::new(group_channels));
+        Some(Self { isa, geometry, line_spans, spans, pieces, first_pairs })
     }
 
     /// Where the rows of a window are in scratch memory, and the results that wait for an epilogue that changes their type.
@@ -65,12 +79,29 @@ impl Depthwise {
     }
 
     /// # Safety
+    /// As for [`Method::run`].
+    unsafe fn run_on<S: Simd>(&self, s: S, job: &Job<'_>) {
+        // SAFETY: these are the elements that the job's input has.
+        unsafe {
+            let Some(bytes) = job.bytes else { return self.run_with(s, Floats, job) };
+            match (&self.first_pairs, bytes.zero != 0 || bytes.codes.are_signed) {
+                (None, false) => self.run_with(s, Levels::<false>(bytes), job),
+                (None, true) => self.run_with(s, Levels::<true>(bytes), job),
+                _ if const { S::LANES < PAIRS_LANES } => unreachable!("there is no such loop"),
+                (Some(first_pairs), false) => self.run_with(s, Pairs::<false> { bytes, first_pairs }, job),
+                (Some(first_pairs), true) => self.run_with(s, Pairs::<true> { bytes, first_pairs }, job),
+            }
+        }
+    }
+
+    /// # Safety
     /// As for [`Method::run`], with an input of such elements.
     unsafe fn run_with<S: Simd, E: Elements>(&self, s: S, elements: E, job: &Job<'_>) {
         let Geometry { axes: [z, y, x], batch_pitch, channels, .. } = &self.geometry;
         let compute = match (x.taps, x.step) {
             (3, 1) => sum_span::<S, E, 3, 1>,
             (3, _) => sum_span::<S, E, 3, 2>,
+            _ if const { !E::TAKES_ANY_WIDTH } => unreachable!("there is no such loop"),
             (5, 1) => sum_span::<S, E, 5, 1>,
             (5, _) => sum_span::<S, E, 5, 2>,
             (7, _) => sum_span::<S, E, 7, 1>,
@@ -124,7 +155,7 @@ impl Depthwise {
             for (z_tap, plane) in z.inside(plane) {
                 for (y_tap, row) in y.inside(row) {
                     let inputs = start.wrapping_offset((plane * z.pitch + row * y.pitch) * E::SIZE);
-                    let weights = job.filters.row((z_tap * y.taps + y_tap) * x.taps);
+                    let weights = job.filters.row((z_tap * y.taps + y_tap) * x.taps * elements.parts());
                     // SAFETY: scratch memory has room for all rows of a window.
                     unsafe { rows.add(row_count).write(Row { inputs, weights }) };
                     row_count += 1;
@@ -163,85 +194,13 @@ impl Method for Depthwise {
     }
 
     fn describe(&self) -> String {
-        format!("{} depthwise, {SPAN} pixels at a time", self.isa)
+        let method = if self.first_pairs.is_some() { "narrow groups" } else { "depthwise" };
+        format!("{} {method}, {SPAN} pixels at a time", self.isa)
     }
 
     unsafe fn run(&self, job: &Job<'_>) {
         // SAFETY: the job's input, filters and output have the geometry that this was built from.
-        with_token!(self.isa, |s| unsafe {
-            match job.bytes {
-                Some(bytes) if bytes.zero == 0 && !bytes.codes.are_signed => {
-                    self.run_with(s, Levels::<false>(bytes), job)
-                }
-                Some(bytes) => self.run_with(s, Levels::<true>(bytes), job),
-                None => self.run_with(s, Floats, job),
-            }
-        });
-    }
-}
-
-/// What an input holds.
-trait Elements: Copy {
-    const SIZE: isize;
-
-    /// # Safety
-    /// A vector's elements must be readable.
-    unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32;
-
-    /// The results for the sums of the vector that starts at `channel`.
-    ///
-    /// # Safety
-    /// The output must have those channels.
-    #[inline(always)]
-    unsafe fn scale<S: Simd>(self, _: S, _sums: &mut [S::F32; SPAN], _channel: usize) {}
-
-    /// What makes bytes of the results while they are in registers.
-    #[inline(always)]
-    fn rounding(self, _: &Output<'_>) -> Option<Rounding> {
-        None
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Floats;
-
-impl Elements for Floats {
-    const SIZE: isize = 4;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32 {
-        // SAFETY: a vector of `f32` is readable.
-        unsafe { s.load(from.cast()) }
-    }
-}
-
-/// Bytes. Unless they are `SHIFTED` by a zero point or a sign, as they never need be after a ReLU, a load takes an instruction less.
-#[derive(Clone, Copy)]
-struct Levels<const SHIFTED: bool>(Bytes);
-
-impl<const SHIFTED: bool> Elements for Levels<SHIFTED> {
-    const SIZE: isize = 1;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, from: *const u8) -> S::F32 {
-        // SAFETY: a vector's bytes are readable.
-        let bytes = unsafe { s.load_u8(from, S::LANES) };
-        if SHIFTED { centered(s, bytes, self.0.zero as f32, self.0.codes.are_signed) } else { s.to_f32(bytes) }
-    }
-
-    #[inline(always)]
-    unsafe fn scale<S: Simd>(self, s: S, sums: &mut [S::F32; SPAN], channel: usize) {
-        let Bytes { codes, scales, .. } = self.0;
-        // SAFETY: there is one scale, or one for each channel.
-        let scales = unsafe { if codes.scale_stride == 0 { s.splat(*scales) } else { s.load(scales.add(channel)) } };
-        for sum in sums {
-            *sum = s.mul(*sum, scales);
-        }
-    }
-
-    #[inline(always)]
-    fn rounding(self, output: &Output<'_>) -> Option<Rounding> {
-        output.epilogue.codes()
+        with_token!(self.isa, |s| unsafe { self.run_on(s, job) });
     }
 }
 
@@ -295,12 +254,12 @@ macro_rules! for_each_constant {
     })*};
 }
 
-/// Adds `TAPS` neighboring taps of each row to the sums of the vector at `channel`. The first tap's weights are at `first`.
+/// Adds `TAPS` neighboring taps of each row, from the `first` on, to the sums of the vector at `channel`.
 ///
 /// If `IS_WHOLE`, only the columns at both ends are tested for padding.
 ///
 /// # Safety
-/// The rows' pixels that are inside must be readable, and so must the weights, which are `tap_pitch` apart. If `IS_WHOLE`, the
+/// The rows' pixels that are inside must be readable, and so must the weights, whose rows are `pitch` apart. If `IS_WHOLE`, the
 /// [middle](middle_columns) must be inside.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
@@ -308,25 +267,28 @@ unsafe fn add_taps<S: Simd, E: Elements, const TAPS: usize, const STEP: usize, c
     (s, elements): (S, E),
     sums: &mut [S::F32; SPAN],
     (rows, columns): (&[Row], Columns),
-    [channel, first, tap_pitch]: [usize; 3],
+    [channel, first, pitch]: [usize; 3],
 ) {
     const { assert!((SPAN - 1) * STEP + TAPS <= 17) };
-    let offset = columns.offset.wrapping_add_unsigned(channel).wrapping_mul(E::SIZE);
-    for row in rows {
-        let (line, mut factors) = (row.inputs.wrapping_offset(offset), [s.zero(); TAPS]);
-        // SAFETY: only these weights, and taps inside the input, are read.
-        unsafe {
+    for part in 0..elements.parts() {
+        // SAFETY: it is only given pixels inside the input, which have this vector.
+        let read = unsafe { elements.reader(s, channel, part) };
+        for row in rows {
+            let (line, mut factors) =
+                (row.inputs.wrapping_offset(columns.offset.wrapping_mul(E::SIZE)), [s.zero(); TAPS]);
             for tap in 0..TAPS {
-                factors[tap] = s.load(row.weights.add(first + tap * tap_pitch + channel));
+                // SAFETY: the row has these weights.
+                factors[tap] =
+                    unsafe { s.load(row.weights.add(((first + tap) * elements.parts() + part) * pitch + channel)) };
             }
             for_each_constant!(COLUMN in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16] {
                 let is_known = const { IS_WHOLE && middle_columns(TAPS, STEP) & (1 << COLUMN) != 0 };
                 if const { (SPAN - 1) * STEP + TAPS > COLUMN } && (is_known || columns.inside & (1 << COLUMN) != 0) {
-                    let value = elements.load(s, line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize * E::SIZE)));
+                    let value = read(line.wrapping_offset(columns.pitch.wrapping_mul(COLUMN as isize * E::SIZE)));
                     for pixel in 0..SPAN {
                         let tap = COLUMN.wrapping_sub(pixel * STEP);
                         if tap < TAPS {
-                            sums[pixel] = s.mul_add(value, factors[tap], sums[pixel]);
+                            sums[pixel] = elements.mul_add(s, value, factors[tap], sums[pixel]);
                         }
                     }
                 }
@@ -408,7 +370,7 @@ unsafe fn sum_span<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
     span: &Span<'_>,
     channels: Range<usize>,
 ) {
-    let tap_pitch = job.filters.padded;
+    let pitch = job.filters.padded;
     // SAFETY: the rows and their weights have these channels.
     unsafe {
         for_each_vector(
@@ -418,7 +380,7 @@ unsafe fn sum_span<S: Simd, E: Elements, const TAPS: usize, const STEP: usize>(
             channels,
             #[inline(always)]
             move |part, columns, sums, channel| {
-                let (inputs, weights) = ((part.rows, columns), [channel, 0, tap_pitch]);
+                let (inputs, weights) = ((part.rows, columns), [channel, 0, pitch]);
                 match !columns.inside & middle_columns(TAPS, STEP) {
                     0 => add_taps::<S, E, TAPS, STEP, true>((s, elements), sums, inputs, weights),
                     _ => add_taps::<S, E, TAPS, STEP, false>((s, elements), sums, inputs, weights),
@@ -439,7 +401,7 @@ unsafe fn sum_wide_span<S: Simd, E: Elements>(
     span: &Span<'_>,
     channels: Range<usize>,
 ) {
-    let tap_pitch = job.filters.padded;
+    let pitch = job.filters.padded;
     // SAFETY: the rows and their weights have these channels and taps.
     unsafe {
         for_each_vector(
@@ -455,7 +417,7 @@ unsafe fn sum_wide_span<S: Simd, E: Elements>(
                 macro_rules! chunks_of {
                     ($($width:expr),*) => {$(
                         for _ in 0..(tap..taps.end).len() / $width {
-                            let (inputs, weights) = ((part.rows, part.columns(tap)), [channel, tap * tap_pitch, tap_pitch]);
+                            let (inputs, weights) = ((part.rows, part.columns(tap)), [channel, tap, pitch]);
                             add_taps::<S, E, $width, 1, false>((s, elements), sums, inputs, weights);
                             tap += $width;
                         }
