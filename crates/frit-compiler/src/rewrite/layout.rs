@@ -12,6 +12,9 @@ use crate::regroup::{inverse, permuted, regroup, reshape_operand};
 /// The most channels that are resampled plane by plane.
 const FEW_CHANNELS: usize = 15;
 
+/// A cast, a zero point and a scale.
+const DEQUANTIZING_MAPS: usize = 3;
+
 /// A matmul of depth 1 sums nothing, and is a map. It then keeps its precision, as rotary embeddings' angles need.
 pub fn outer_products(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
     match (op, inputs) {
@@ -134,12 +137,28 @@ fn sink_below_map(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Opt
             let before = r.shape(source);
             let shapes = inputs.iter().map(|&input| free_reshape(r, input, &shape, &before));
             let Some(shapes) = shapes.collect::<Option<Vec<_>>>() else { return Ok(None) };
-            inputs.iter().zip(shapes).map(|(&input, shape)| r.reshape(input, &shape)).collect::<Result<_>>()?
+            inputs.iter().zip(shapes).map(|(&input, shape)| reshape_codes(r, input, &shape)).collect::<Result<_>>()?
         }
         _ => return Ok(None),
     };
     let result = r.emit(op.clone(), &operands)?;
     r.emit(view, &[result]).map(Some)
+}
+
+/// `x` in another shape. If it is dequantized bytes, those are reshaped instead, so that its reader can widen them itself.
+fn reshape_codes(r: &mut Rewriter<'_>, x: Value, shape: &[Dim]) -> Result<Value> {
+    let source = |value: &Value| {
+        let node = r.graph.producer(*value);
+        let is_link = matches!(node.op, Op::Map(_)) && node.inputs.len() == 1 && r.graph.dtype(*value).size() > 1;
+        is_link.then(|| node.inputs[0])
+    };
+    let mut chain = Vec::from_iter(std::iter::successors(Some(x), source).take(DEQUANTIZING_MAPS + 1));
+    let Some(codes) = chain.pop().filter(|&codes| r.graph.dtype(codes).size() == 1 && !r.graph.is_constant(codes))
+    else {
+        return r.reshape(x, shape);
+    };
+    let codes = r.reshape(codes, shape)?;
+    chain.into_iter().try_rfold(codes, |value, link| Ok(r.add(r.graph.producer(link).op.clone(), &[value])?.output()))
 }
 
 /// The shape of a map's operand when the map's goes from `from` to `to`, unless the operand might have to be copied.

@@ -83,7 +83,7 @@ fn window(rank: usize, stride: usize, dilation: usize, before: i64, after: i64) 
 }
 
 /// The input, the filters, the window and the groups.
-fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 14] {
+fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 19] {
     [
         (&[2, 15, 12, 48], &[48, 3, 3, 4], window(2, 1, 1, 1, 1), 12),
         (&[1, 12, 16, 48], &[40, 3, 3, 24], window(2, 1, 1, 1, 1), 2),
@@ -98,6 +98,11 @@ fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 14] {
         (&[2, 9, 17, 19], &[19, 3, 3, 1], window(2, 1, 1, 1, 1), 19),
         (&[1, 6, 7, 403], &[403, 5, 5, 1], window(2, 2, 1, 2, 1), 403),
         (&[1, 3, 150, 24], &[24, 3, 3, 1], window(2, 1, 1, 1, 1), 24),
+        (&[1, 9, 23, 32], &[32, 3, 3, 8], window(2, 2, 1, 1, 1), 4),
+        (&[2, 3, 2, 16], &[16, 5, 3, 2], window(2, 1, 1, 3, 2), 8),
+        (&[1, 3, 4, 528], &[528, 3, 3, 4], window(2, 1, 1, 1, 1), 132),
+        (&[1, 31, 32], &[32, 3, 16], window(1, 1, 1, 0, 0), 2),
+        (&[1, 6, 5, 24], &[24, 3, 3, 4], window(2, 1, 1, 1, 1), 6),
         (&[1, 20, 16], &[16, 11, 1], window(1, 1, 1, 5, 5), 16),
     ]
 }
@@ -200,8 +205,7 @@ fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_computes_on_
         let parts = [sum, pooled].map(|part| model.floats(part));
         let joined = model.graph.concat(&parts, 3).unwrap();
         let (result, ..) = model.quantize(joined, dtype, 0.125);
-        // The map widens the residual, which a matmul reads in another shape.
-        assert_eq!(model.check(result), ["int8_conv", "pool", "map", "int8_conv", "int8_matmul"]);
+        assert_eq!(model.check(result), ["int8_conv", "pool", "int8_conv", "int8_matmul"]);
     }
 }
 
