@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::minifloat::Minifloat;
+
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $name:literal $bits:literal $class:ident,)*) => {
         /// The type of a tensor's elements. In memory, a type narrower than a byte takes the low bits of a whole one.
@@ -124,6 +126,12 @@ impl DType {
     #[doc(hidden)]
     pub const fn is_fp8(self) -> bool {
         matches!(self, Self::F8E4M3Fn | Self::F8E5M2)
+    }
+
+    /// The largest finite value of a signed float of up to 16 bits.
+    #[doc(hidden)]
+    pub fn largest_finite(self) -> Option<f64> {
+        Minifloat::of(self).map(|format| format.decode(format.largest()))
     }
 }
 

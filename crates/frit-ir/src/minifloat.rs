@@ -45,7 +45,7 @@ impl Minifloat {
     }
 
     /// The bits of the largest finite value.
-    fn largest(self) -> u64 {
+    pub fn largest(self) -> u64 {
         match self.specials {
             Specials::Ieee => self.sign_bit() - (1 << self.mantissa_bits) - 1,
             Specials::OnesAreNan => self.sign_bit() - 2,

@@ -16,7 +16,7 @@ pub fn multiply_codes(graph: &Graph, c: &Compilation<'_>) -> Result<Graph> {
         let Some((sides, depth)) = sides(graph, node, Codes::Floats { operands: c.operand_type }) else {
             return Ok(None);
         };
-        let largest = |side: &Side<'_>| if graph.dtype(side.bytes) == DType::F8E5M2 { 57344.0 } else { 448.0 };
+        let largest = |side: &Side<'_>| graph.dtype(side.bytes).largest_finite().unwrap_or(f64::MAX);
         let fits = sides.iter().all(|side| largest(side) * pass.legality.ranges.of_term(side.scale).largest <= most);
         let largest_sum = sides.iter().map(largest).product::<f64>() * depth as f64;
         (fits && scales_move(pass, node, &sides, largest_sum, &c.planner))

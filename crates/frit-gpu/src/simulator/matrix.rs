@@ -76,7 +76,7 @@ impl Group<'_> {
         match instruction {
             Instruction::RoundToTf32 => self.set(out[0], thread, (self.get(args[0], thread) + 0x1000) & 0xffff_e000),
             Instruction::SaturateToFp8(dtype) => {
-                let largest = if dtype == DType::F8E5M2 { 57344.0 } else { 448.0 };
+                let largest = dtype.largest_finite().unwrap_or(f64::MAX);
                 let x = Scalar::from_bits(DType::F32, self.get(args[0], thread)).to_f64();
                 self.set(out[0], thread, Scalar::from_f64(dtype, x.clamp(-largest, largest)).bits());
             }

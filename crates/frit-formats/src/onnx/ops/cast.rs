@@ -58,12 +58,7 @@ fn cast(cx: &mut Context, to: DType) -> Result<Value> {
 
 /// Casts `x`. Where `to` is an 8-bit float, what is too large for it becomes its largest finite value.
 pub(super) fn saturating_cast(e: &mut ExprBuilder, x: Reg, to: DType) -> Result<Reg> {
-    let largest = match to {
-        DType::F8E4M3Fn => 448.0,
-        DType::F8E4M3Fnuz => 240.0,
-        DType::F8E5M2 | DType::F8E5M2Fnuz => 57344.0,
-        _ => return Ok(e.cast(x, to)),
-    };
+    let Some(largest) = to.largest_finite().filter(|_| to.bits() == 8) else { return Ok(e.cast(x, to)) };
     let wide = if e.dtype(x) == DType::F64 { x } else { e.cast(x, DType::F32) };
     let below = e.min(wide, largest)?;
     let within = e.max(below, -largest)?;
