@@ -13,6 +13,7 @@ use super::operand::{Ahead, Operand, Output};
 use super::reducer::Reducer;
 use super::team::{Team, Teams};
 use super::{Lowering, THREADS, wide};
+use crate::Language;
 use crate::lang::Value;
 
 /// The most elements of its row that a thread keeps in registers between passes.
@@ -99,7 +100,10 @@ fn launch(
     let wanted = to_fill.minimum(rows.length.div_floor(stride * LEAST_STEPS));
     l.choose(&wanted, LEAST_PARTS - 1, |l, is_whole| {
         if is_whole {
-            return rows.launch(l, teams, None, &write);
+            // Weights that are read ahead shorten a brief launch, and take registers that a long one needs for more rows.
+            let groups = teams.groups(&rows.count);
+            return l
+                .choose(&groups, 2 * multiprocessors, |l, is_brief| rows.launch(l, (teams, is_brief), None, &write));
         }
         let length = rows.length.div_ceil(stride).div_ceil(wanted.maximum(1)).maximum(1) * stride;
         let parts = rows.length.div_ceil(&length);
@@ -107,7 +111,7 @@ fn launch(
         let partial: Vec<_> = folds.iter().map(|totals| totals.iter().map(&mut scratch).collect()).collect();
         (0..=folds.len()).try_for_each(|fold| {
             let parts = if fold == folds.len() && is_reduced { &Dim::ONE } else { &parts };
-            rows.launch(l, teams, Some(&Phase { fold, parts, length: &length, partial: &partial }), &write)
+            rows.launch(l, (teams, false), Some(&Phase { fold, parts, length: &length, partial: &partial }), &write)
         })
     })
 }
@@ -116,7 +120,7 @@ impl Rows<'_> {
     fn launch(
         &self,
         l: &mut Lowering<'_>,
-        teams: Teams,
+        (teams, reads_ahead): (Teams, bool),
         phase: Option<&Phase<'_>>,
         write: &impl for<'a, 'k> Fn(&Row<'a, 'k>),
     ) -> Result<()> {
@@ -126,7 +130,8 @@ impl Rows<'_> {
             let (x, team) = (&cx.operand(&self.x, self.lanes), teams.join(cx, &count));
             let lanes = if self.is_reduced { 1 } else { self.lanes };
             let output = &cx.rearranged_output(lanes, |view| view.transpose(&self.order));
-            let kept = if phase.is_some() { Vec::new() } else { self.kept(cx, output, (team.member, size)) };
+            let kept =
+                if phase.is_some() { Vec::new() } else { self.kept(cx, (output, reads_ahead), (team.member, size)) };
             cx.await_earlier_launches();
             let [part, number] =
                 if *parts == 1 { [cx.k.index(0), team.row] } else { cx.split(team.row, [parts, &self.count]) };
@@ -139,11 +144,16 @@ impl Rows<'_> {
     }
 
     /// The accesses of a member of a team of this size, if they are few enough to stay in registers.
-    fn kept<'k>(&self, cx: &Context<'k>, output: &Output<'_, 'k>, (member, size): (Value<'k>, usize)) -> Vec<Kept<'k>> {
+    fn kept<'k>(
+        &self,
+        cx: &Context<'k>,
+        (output, reads_ahead): (&Output<'_, 'k>, bool),
+        (member, size): (Value<'k>, usize),
+    ) -> Vec<Kept<'k>> {
         let length = self.length.as_usize().filter(|length| length.div_ceil(size) <= KEPT).unwrap_or(0);
         let is_shared = |view: &View| {
             let is_weight = cx.lowering.program.weight(view).is_some();
-            is_weight && !self.is_reduced && view.strides[..self.split].iter().all(|stride| *stride == 0)
+            reads_ahead && is_weight && !self.is_reduced && view.strides[..self.split].iter().all(|stride| *stride == 0)
         };
         let access = |start: usize| {
             let column = member * self.lanes + start;
@@ -179,11 +189,11 @@ impl<'k> Row<'_, 'k> {
         self.kept.iter().for_each(|(kept, values)| k.when(kept.is_inside, || visit(kept.column, values, &kept.ahead)));
     }
 
-    /// `initial` joined with the `term` of each element and its column. Those have a value for each total.
+    /// The totals that `add` makes of `initial` with each element and its column. `combine` joins those of two parts of the row.
     fn join(
         &self,
         initial: Vec<Value<'k>>,
-        term: impl Fn(Value<'k>, Value<'k>) -> Vec<Value<'k>>,
+        add: impl Fn(&[Value<'k>], Value<'k>, Value<'k>) -> Vec<Value<'k>>,
         combine: impl Fn(&[Value<'k>], &[Value<'k>]) -> Vec<Value<'k>>,
     ) -> Vec<Value<'k>> {
         let (cx, fold) = (self.cx, self.folds.replace(self.folds.get() + 1));
@@ -192,18 +202,16 @@ impl<'k> Row<'_, 'k> {
         }
         let totals: Vec<_> = initial.iter().map(|&value| cx.k.variable(value)).collect();
         let current = || totals.iter().map(|total| total.get()).collect::<Vec<_>>();
-        let add = |term: Vec<_>| totals.iter().zip(combine(&current(), &term)).for_each(|(total, new)| total.set(new));
+        let set = |new: Vec<_>| totals.iter().zip(new).for_each(|(total, new)| total.set(new));
         match self.phase.filter(|phase| phase.fold > fold).map(|phase| &phase.partial[fold]) {
             Some(partial) => {
                 cx.k.repeat(self.team.member, cx.size(&partial[0].shape[1]), self.size, |part| {
-                    add(partial
-                        .iter()
-                        .flat_map(|view| cx.operand(view, 1).read(&[(0..1, self.number), (1..2, part)]))
-                        .collect());
+                    let read = |view| cx.operand(view, 1).read(&[(0..1, self.number), (1..2, part)]);
+                    set(combine(&current(), &Vec::from_iter(partial.iter().flat_map(read))));
                 });
             }
             None => self.for_each(|column, values, _| {
-                values.iter().enumerate().for_each(|(lane, &value)| add(term(value, column + lane)));
+                values.iter().enumerate().for_each(|(lane, &value)| set(add(&current(), value, column + lane)));
             }),
         }
         let joined = self.team.exchange.reduce_jointly(current(), &combine);
@@ -222,7 +230,7 @@ impl<'k> Row<'_, 'k> {
         let reducer = Reducer::new(kind, self.x.view.dtype);
         let total = self.join(
             vec![reducer.identity(self.cx.k)],
-            |value, _| vec![reducer.total_of(term(value))],
+            |total, value, _| vec![reducer.combine(total[0], reducer.total_of(term(value)))],
             |a, b| vec![reducer.combine(a[0], b[0])],
         )[0];
         if kind == Reduction::Mean { self.mean(total) } else { reducer.result(total) }
@@ -277,13 +285,13 @@ pub fn normalize(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar, center: 
     }
     launch(l, "normalization", (axes, &[&[dtype], &[dtype; 2]]), |row| {
         let first = row.read(row.cx.k.index(0))[0];
-        let rough = first + row.fold(Reduction::Mean, |x| x - first);
+        let share = row.mean(first.like(1.0));
+        let rough = first + row.fold(Reduction::Sum, |x| x - first) * share;
         let sums = row.join(
             vec![first.like(0.0); 2],
-            |x, _| vec![x - rough, (x - rough) * (x - rough)],
+            |sums, x, _| vec![sums[0] + (x - rough), (x - rough).fma(x - rough, sums[1])],
             |a, b| vec![a[0] + b[0], a[1] + b[1]],
         );
-        let share = row.mean(first.like(1.0));
         let error = sums[0] * share;
         let scale = scale((sums[1] * share - error * error).max(0.0), epsilon);
         row.write_each(|x| (x - rough - error) * scale);
@@ -291,9 +299,17 @@ pub fn normalize(l: &mut Lowering<'_>, axes: &[usize], epsilon: Scalar, center: 
 }
 
 pub fn softmax(l: &mut Lowering<'_>, axis: usize, log: bool) -> Result<()> {
-    let totals = [Reduction::Max, Reduction::Sum].map(|kind| Reducer::new(kind, l.step.inputs[0].dtype).dtype());
+    let (dtype, trusts_infinities) = (l.step.inputs[0].dtype, l.capabilities.language == Language::Cuda);
+    let totals =
+        [if trusts_infinities { wide(dtype) } else { Reducer::new(Reduction::Max, dtype).dtype() }, wide(dtype)];
     launch(l, "softmax", (&[axis], &[&totals[..1], &totals[1..]]), |row| {
-        let largest = row.fold(Reduction::Max, |x| x);
+        let largest = if trusts_infinities {
+            // A NaN that the maximum drops still spoils the sum.
+            let lowest = vec![row.cx.k.constant(Reduction::Max.identity(wide(dtype)))];
+            row.join(lowest, |most, x, _| vec![most[0].fast_max(x)], |a, b| vec![a[0].fast_max(b[0])])[0]
+        } else {
+            row.fold(Reduction::Max, |x| x)
+        };
         let sum = row.fold(Reduction::Sum, |x| (x - largest).unary(Unary::Exp));
         let (shift, scale) = (sum.unary(Unary::Log), sum.like(1.0) / sum);
         row.write_each(|x| if log { x - largest - shift } else { (x - largest).unary(Unary::Exp) * scale });
@@ -317,8 +333,8 @@ pub fn arg_reduce(l: &mut Lowering<'_>, axis: usize, largest: bool, last: bool) 
     let totals = [wide(l.step.inputs[0].dtype), DType::U32];
     launch(l, "search", (&[axis], &[&totals]), |row| {
         let first = row.cx.k.index(0);
-        let best =
-            row.join(vec![row.read(first)[0], first], |value, at| vec![value, at], |a, b| better(a, b, largest, last));
+        let add = |best: &[_], value, at| better(best, &[value, at], largest, last);
+        let best = row.join(vec![row.read(first)[0], first], add, |a, b| better(a, b, largest, last));
         row.write_one(best[1]);
     })
 }

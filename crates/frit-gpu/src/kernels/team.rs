@@ -11,6 +11,9 @@ use crate::lang::{Memory, Value, WARP};
 /// Between two barriers, a thread reads the values of the members whose numbers differ from its own in this many bits.
 const BITS_AT_ONCE: usize = 3;
 
+/// So many neighboring threads read whole sectors. The smaller a team, the fewer shuffles each of its elements pays for.
+const LEAST_NEIGHBORS: usize = 4;
+
 /// Combines values between threads whose numbers differ only in some bits.
 pub struct Exchange<'a, 'k> {
     cx: &'a Context<'k>,
@@ -108,7 +111,7 @@ impl Teams {
         let (rows, length) = (rows.as_usize(), steps.as_usize().unwrap_or(256).max(1));
         let to_fill_the_device = rows.map_or(8, |rows| (2 * multiprocessors * THREADS).div_ceil(rows.max(1)));
         let (wanted, most) = match are_adjacent {
-            true => (length.div_ceil(4).max(to_fill_the_device.max(WARP).min(length)), THREADS),
+            true => (length.div_ceil(4).max(to_fill_the_device.max(LEAST_NEIGHBORS).min(length)), THREADS),
             false => (to_fill_the_device.min(length.div_ceil(4)), THREADS / rows.map_or(16, |rows| rows.clamp(1, 16))),
         };
         Self { size: wanted.min(1 << most.ilog2()).next_power_of_two(), are_adjacent }
