@@ -13,8 +13,10 @@ pub const FEATURES: Features = Features::SHADER_INT64
     .union(Features::TIMESTAMP_QUERY);
 
 /// What kernels on cooperative matrices use.
-pub const COOPERATIVE: Features =
-    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+pub const COOPERATIVE: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(Features::SHADER_F16)
+    .union(Features::SUBGROUP)
+    .union(Features::PASSTHROUGH_SHADERS);
 
 /// wgpu calls the feature experimental, so it is used only with the vendor whose driver the kernels have run on.
 fn has_cooperative_matrices(adapter: &Adapter) -> bool {

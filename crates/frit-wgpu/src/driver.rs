@@ -3,22 +3,27 @@
 use std::borrow::Cow;
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use frit_gpu::driver::{ALIGNMENT, Command, Handle, downcast, time_on_host};
-use frit_gpu::lang::Kernel;
+use frit_gpu::lang::{Interface, Kernel};
 use frit_gpu::print::ENTRY;
 use frit_gpu::{DeviceInfo, Driver};
 use frit_ir::{Bytes, Error, Result, error};
 use wgpu::{BufferUsages, ComputePassTimestampWrites as Timestamps, ErrorFilter};
 
 use crate::adapters::{COOPERATIVE, FEATURES, adapters, describe};
+use crate::connect::connect;
+use crate::spirv::with_rolled_loops;
 
 /// The most dispatches in one submission. The GPU runs one while the next is encoded.
 const BATCH: usize = 256;
 
 /// The most bytes that wait in staging memory, in either direction.
 const STAGING_BYTES: usize = 64 << 20;
+
+/// How long the host polls a discrete GPU before it sleeps. Waking takes from 0.3 ms to a few, which is much for a brief run.
+const SPIN: Duration = Duration::from_millis(20);
 
 /// An open adapter.
 pub struct Wgpu {
@@ -27,6 +32,8 @@ pub struct Wgpu {
     info: DeviceInfo,
     /// The most groups along one dimension of a dispatch.
     grid_width: u32,
+    /// [`SPIN`], or zero where the GPU shares the host's cores or its power.
+    spin: Duration,
     pending: Mutex<Pending>,
     /// Where reads pass through.
     staging: Mutex<Option<wgpu::Buffer>>,
@@ -55,6 +62,12 @@ struct Dispatch {
     groups: u32,
 }
 
+struct Recording {
+    dispatches: Vec<Dispatch>,
+    /// The first batch, which can be submitted only once. It is encoded again while the GPU runs it.
+    ready: Mutex<Option<wgpu::CommandBuffer>>,
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -79,14 +92,24 @@ impl Wgpu {
             // SAFETY: the only experimental feature is cooperative matrices, whose accesses stay inside a workgroup's arrays.
             descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
         }
-        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+        let (device, queue) = connect(adapter, &descriptor)
             .map_err(|error| error!(Device, "wgpu could not open {}: {error}", info.name))?;
+        let spin = if adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu { SPIN } else { Duration::ZERO };
 
         let failure = Arc::new(Mutex::new(None));
         let (uncaptured, lost) = (Arc::clone(&failure), Arc::clone(&failure));
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| *lock(&uncaptured) = Some(error.to_string())));
         device.set_device_lost_callback(move |_, cause| *lock(&lost) = Some(format!("the device was lost: {cause}")));
-        Ok(Self { device, queue, info, grid_width, pending: Mutex::default(), staging: Mutex::default(), failure })
+        Ok(Self {
+            device,
+            queue,
+            info,
+            grid_width,
+            spin,
+            pending: Mutex::default(),
+            staging: Mutex::default(),
+            failure,
+        })
     }
 
     /// Turns the errors that wgpu reports during `work` into a result.
@@ -116,18 +139,24 @@ impl Wgpu {
     ///
     /// # Safety
     /// The kernel must check its own indices and divisors, or whoever launches it must vouch for them. Its loops must end.
-    unsafe fn module(&self, source: Cow<'_, str>, threads: usize) -> wgpu::ShaderModule {
+    unsafe fn module(&self, source: Cow<'_, str>, interface: &Interface) -> Result<wgpu::ShaderModule> {
+        let entry =
+            wgpu::PassthroughShaderEntryPoint { name: ENTRY.into(), workgroup_size: (interface.threads as u32, 1, 1) };
+        let mut native =
+            wgpu::ShaderModuleDescriptorPassthrough { entry_points: vec![entry].into(), ..Default::default() };
         if source.starts_with("#include <metal_stdlib>") {
-            let entry =
-                wgpu::PassthroughShaderEntryPoint { name: ENTRY.into(), workgroup_size: (threads as u32, 1, 1) };
-            let (entry_points, msl) = (vec![entry].into(), Some(source));
-            let descriptor = wgpu::ShaderModuleDescriptorPassthrough { entry_points, msl, ..Default::default() };
-            // SAFETY: the kernel checks its own indices and divisors, or a binding proves them, and its loops end.
-            return unsafe { self.device.create_shader_module_passthrough(descriptor) };
+            native.msl = Some(source);
+        } else if interface.keeps_loops_rolled {
+            native.spirv = Some(with_rolled_loops(&source)?.into());
+        } else {
+            let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source) };
+            // SAFETY: the kernel checks the indices that come from data, its other accesses are proved at each binding, and its loops end.
+            return Ok(unsafe {
+                self.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
+            });
         }
-        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source) };
-        // SAFETY: the kernel checks the indices that come from data, its other accesses are proved at each binding, and its loops end.
-        unsafe { self.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
+        // SAFETY: the kernel checks its own indices and divisors, or a binding proves them, and its loops end.
+        Ok(unsafe { self.device.create_shader_module_passthrough(native) })
     }
 
     /// Puts all the commands' parameters in one uniform buffer, and makes their bind groups.
@@ -169,13 +198,9 @@ impl Wgpu {
         encoder
     }
 
-    fn submit(&self, mut dispatches: &[Dispatch]) {
-        // A short first batch gets the GPU going.
-        let mut batch = BATCH / 8;
-        while !dispatches.is_empty() {
-            let (now, later) = dispatches.split_at(batch.min(dispatches.len()));
-            self.queue.submit([self.encode(now, None).finish()]);
-            (dispatches, batch) = (later, BATCH.min(2 * batch));
+    fn submit(&self, dispatches: &[Dispatch]) {
+        for batch in dispatches.chunks(BATCH) {
+            self.queue.submit([self.encode(batch, None).finish()]);
         }
     }
 
@@ -199,8 +224,13 @@ impl Wgpu {
     fn finish(&self, commands: Option<wgpu::CommandBuffer>, after_submitting: impl FnOnce()) -> Result<()> {
         let submission_index = self.queue.submit(commands);
         after_submitting();
-        let waited = self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
-        waited.map(drop).map_err(|error| error!(Device, "the GPU did not finish its work: {error}"))
+        let wait =
+            |timeout| self.device.poll(wgpu::PollType::Wait { submission_index: submission_index.clone(), timeout });
+        let start = Instant::now();
+        while start.elapsed() < self.spin && matches!(wait(Some(Duration::ZERO)), Err(wgpu::PollError::Timeout)) {
+            std::thread::yield_now();
+        }
+        wait(None).map(drop).map_err(|error| error!(Device, "the GPU did not finish its work: {error}"))
     }
 }
 
@@ -301,7 +331,7 @@ unsafe impl Driver for Wgpu {
         let entries: Vec<_> = (0..=interface.buffers.len()).map(slot).collect();
         self.attempt("compile a kernel", || {
             // SAFETY: the source is that of a kernel whose accesses are checked or proved, and whose loops end.
-            let module = unsafe { self.module(String::from_utf8_lossy(binary), interface.threads) };
+            let module = unsafe { self.module(String::from_utf8_lossy(binary), interface) }?;
             let layout = self
                 .device
                 .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
@@ -330,13 +360,19 @@ unsafe impl Driver for Wgpu {
     }
 
     fn record(&self, commands: &[Command]) -> Result<Handle> {
-        self.attempt("prepare a recording", || Ok(Arc::new(self.prepare(commands)?) as Handle))
+        let recording = |dispatches| Arc::new(Recording { dispatches, ready: Mutex::default() }) as Handle;
+        self.attempt("prepare a recording", || self.prepare(commands).map(recording))
     }
 
     unsafe fn replay(&self, recording: &Handle) -> Result<()> {
         self.flush(&mut lock(&self.pending))?;
         self.attempt("replay a recording", || {
-            downcast::<Vec<Dispatch>>(recording).map(|dispatches| self.submit(dispatches))
+            let Recording { dispatches, ready } = downcast(recording)?;
+            let ((first, rest), mut ready) = (dispatches.split_at(BATCH.min(dispatches.len())), lock(ready));
+            self.queue.submit([ready.take().unwrap_or_else(|| self.encode(first, None).finish())]);
+            self.submit(rest);
+            *ready = Some(self.encode(first, None).finish());
+            Ok(())
         })
     }
 
@@ -351,7 +387,7 @@ unsafe impl Driver for Wgpu {
             let query_set = &self.device.create_query_set(&descriptor);
             let ends =
                 Timestamps { query_set, beginning_of_pass_write_index: Some(0), end_of_pass_write_index: Some(1) };
-            let mut encoder = self.encode(downcast::<Vec<Dispatch>>(recording)?, Some(ends));
+            let mut encoder = self.encode(&downcast::<Recording>(recording)?.dispatches, Some(ends));
             let resolved = self.buffer(16, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
             encoder.resolve_query_set(query_set, 0..2, &resolved, 0);
             self.queue.submit([encoder.finish()]);

@@ -3,9 +3,11 @@
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
 mod adapters;
+mod connect;
 mod driver;
 mod memory;
 mod msl;
+mod spirv;
 
 pub use adapters::devices;
 pub use driver::Wgpu;

@@ -4,7 +4,7 @@ use frit_ir::{Binary, DType, Expr, Instr, Reg, Scalar, Unary, error};
 
 use super::context::Context;
 use super::operand::held_as;
-use crate::lang::{Value, is_ordinary_scale, with_number};
+use crate::lang::{ORDINARY_SCALES, Value, with_number};
 
 #[derive(Clone, Copy)]
 struct Format {
@@ -99,7 +99,7 @@ fn quotient<'k>(expr: &Expr, steps: Reg, values: &[Value<'k>]) -> Value<'k> {
     if let Some((x, zero)) = with_number(expr, steps, Binary::Add, |zero| zero == 0.0) {
         return quotient(expr, x, values) + values[zero.index()];
     }
-    let Some((x, scale)) = with_number(expr, steps, Binary::Div, is_ordinary_scale) else {
+    let Some((x, scale)) = with_number(expr, steps, Binary::Div, |scale| ORDINARY_SCALES.contains(&scale)) else {
         return values[steps.index()];
     };
     let (x, scale) = (values[x.index()], values[scale.index()]);

@@ -14,6 +14,9 @@ use crate::lang::{FRAGMENT, Fragment, Lines, Value, WARP};
 /// What is multiplied between two barriers.
 const DEPTH: usize = 64;
 
+/// The most fragments of sums that a warp has in a loop that is worth unrolling.
+const MOST_UNROLLED: usize = 12;
+
 /// The part of the result that one workgroup computes.
 #[derive(Clone, Copy)]
 struct Tile {
@@ -114,7 +117,10 @@ impl<'k> Workgroup<'_, 'k> {
         };
         put(fetch(k.index(0)));
         if !gemm.depth.is_at_most(&DEPTH.into()) {
-            // The driver would unroll a loop of known length until it no longer fits the instruction cache.
+            // Only a small tile gains when the driver unrolls this loop, and a loop of known length would be unrolled whole.
+            if self.sums.concat().len() > MOST_UNROLLED {
+                k.keep_loops_rolled();
+            }
             k.repeat(DEPTH, cx.parameter(&gemm.depth), DEPTH, |start| {
                 let next = fetch(start);
                 self.multiply(shared);

@@ -70,6 +70,11 @@ impl Builder {
         self.cooperate(Some(sums), Cooperation::MultiplyAdd(factors));
     }
 
+    /// Asks the driver to unroll no loop. NVIDIA's unrolls each loop on fragments eight times, so a long one outgrows the instruction cache.
+    pub fn keep_loops_rolled(&self) {
+        self.state().kernel.interface.keeps_loops_rolled = true;
+    }
+
     /// Gives the board this many floats.
     pub fn reserve_board(&self, floats: usize) {
         self.state().kernel.interface.board_floats = floats;

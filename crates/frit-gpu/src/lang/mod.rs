@@ -36,7 +36,7 @@ pub use cooperative::{FRAGMENT, Fragment, Lines};
 pub(crate) use matrix::Instruction;
 pub use matrix::{STEP_BYTES, Swizzled, WARP, WARPGROUP, WideLeft, WideProduct};
 pub use memory::Memory;
-pub(crate) use quantization::{is_ordinary_scale, with_number};
+pub(crate) use quantization::{ORDINARY_SCALES, with_number};
 pub use value::{Number, Value};
 
 /// A finished kernel. It runs as a line of workgroups, each of [`Kernel::threads`] threads.
@@ -62,6 +62,8 @@ pub struct Interface {
     pub shared_words: usize,
     /// The floats that it shares besides, for the sums of cooperative matrices.
     pub board_floats: usize,
+    /// See [`Builder::keep_loops_rolled`].
+    pub keeps_loops_rolled: bool,
     /// The buffers, in order.
     pub buffers: Vec<BufferSlot>,
     /// The 32-bit parameters, in order.

@@ -1,5 +1,7 @@
 //! Quantization in few instructions. Spelled out, its conversions would take longer than the matmul whose epilogue it is.
 
+use std::ops::Range;
+
 use frit_ir::{Binary, DType, Expr, Instr, Reg, Scalar, Unary};
 
 use super::{Function, Value};
@@ -19,10 +21,8 @@ pub fn with_number(expr: &Expr, reg: Reg, wanted: Binary, suits: impl Fn(f64) ->
     (function == wanted && suits(value.to_f64())).then_some((x, number))
 }
 
-/// Whether a quotient by this neither overflows nor loses bits on its way to a code.
-pub fn is_ordinary_scale(scale: f64) -> bool {
-    (1e-20..1e20).contains(&scale)
-}
+/// A quotient by one of these neither overflows nor loses bits on its way to a code.
+pub const ORDINARY_SCALES: Range<f64> = 1e-20..1e20;
 
 impl Quantization {
     fn of(expr: &Expr, (instr, dtype): (Instr, DType)) -> Option<Self> {
@@ -32,7 +32,7 @@ impl Quantization {
         let (whole, zero) =
             with_number(expr, level, Binary::Add, is_code).map_or((level, None), |(x, zero)| (x, Some(zero)));
         let Instr::Unary(Unary::Round, steps) = expr.instrs()[whole.index()].0 else { return None };
-        let (x, divisor) = with_number(expr, steps, Binary::Div, is_ordinary_scale)
+        let (x, divisor) = with_number(expr, steps, Binary::Div, |scale| ORDINARY_SCALES.contains(&scale))
             .map_or((steps, None), |(x, scale)| (x, Some(scale)));
         Some(Self { dtype, x, divisor, zero })
     }
@@ -43,7 +43,10 @@ impl Quantization {
             (Instr::Cast(code), DType::F32) => Self::of(expr, expr.instrs()[code.index()]),
             _ => None,
         };
-        let as_float = |own: &Self| own.steps(values).call(Function::ConvertShort, DType::F32);
+        let as_float = |own: &Self| {
+            let (x, divisor, zero) = own.operands(values);
+            x.steps(own.dtype, divisor, zero).call(Function::ConvertShort, DType::F32)
+        };
         if let (Instr::Binary(Binary::Sub, level, zero), _) = instruction {
             return widened(expr.instrs()[level.index()])
                 .filter(|own| own.zero == Some(zero))
@@ -53,20 +56,33 @@ impl Quantization {
             return Some(own.zero.map_or(as_float(&own), |zero| as_float(&own) + values[zero.index()]));
         }
         let own = Self::of(expr, instruction)?;
-        let steps = own.steps(values);
-        let code = own.zero.map_or(steps, |zero| steps + values[zero.index()].call(Function::Convert, DType::I32));
-        Some(code.call(Function::Bitcast, steps.k.register(own.dtype)).retyped(own.dtype))
+        let (x, divisor, zero) = own.operands(values);
+        Some(x.quantized(own.dtype, divisor, zero))
     }
 
-    /// The code less the zero point, as an `i32`.
-    fn steps<'k>(&self, values: &[Value<'k>]) -> Value<'k> {
-        let (x, divisor) = (values[self.x.index()], self.divisor.map(|divisor| values[divisor.index()]));
-        let zero = self.zero.map_or(x.like(0.0), |zero| values[zero.index()]);
-        let [low, high] =
-            [Scalar::lowest(self.dtype), Scalar::highest(self.dtype)].map(|code| x.like(code.to_f64()) - zero);
+    fn operands<'k>(&self, values: &[Value<'k>]) -> (Value<'k>, Option<Value<'k>>, Option<Value<'k>>) {
+        let value = |reg: Reg| values[reg.index()];
+        (value(self.x), self.divisor.map(value), self.zero.map(value))
+    }
+}
+
+impl Value<'_> {
+    /// `round(self / divisor) + zero`, cast to a short integer. The divisor must be [ordinary](ORDINARY_SCALES), and the zero point
+    /// a code in `f32`.
+    #[must_use]
+    pub fn quantized(self, dtype: DType, divisor: Option<Self>, zero: Option<Self>) -> Self {
+        let steps = self.steps(dtype, divisor, zero);
+        let code = zero.map_or(steps, |zero| steps + zero.call(Function::Convert, DType::I32));
+        code.call(Function::Bitcast, self.k.register(dtype)).retyped(dtype)
+    }
+
+    /// That code less the zero point, as an `i32`.
+    fn steps(self, dtype: DType, divisor: Option<Self>, zero: Option<Self>) -> Self {
+        let zero = zero.unwrap_or(self.like(0.0));
+        let [low, high] = [Scalar::lowest(dtype), Scalar::highest(dtype)].map(|code| self.like(code.to_f64()) - zero);
         // NaN becomes the code 0, which is the lowest only without a sign.
         let nothing = divisor.map_or(-zero, |divisor| -zero * divisor);
-        let x = if self.dtype.is_signed_integer() { x.is_nan().select(nothing, x) } else { x };
+        let x = if dtype.is_signed_integer() { self.is_nan().select(nothing, self) } else { self };
         let scales = divisor.into_iter().flat_map(|divisor| [divisor, x.like(1.0) / divisor]);
         x.k.apply(Function::Quantize, DType::I32, &Vec::from_iter([x, low, high].into_iter().chain(scales)))
     }

@@ -69,7 +69,7 @@ fn of_row(half: usize, count: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Combines as a balanced tree, so that the operations need not wait for each other.
-fn tree<'k>(values: &[Value<'k>], combine: fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
+pub fn tree<'k>(values: &[Value<'k>], combine: fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
     let (low, high) = values.split_at(values.len() / 2);
     if low.is_empty() { high[0] } else { combine(tree(low, combine), tree(high, combine)) }
 }
