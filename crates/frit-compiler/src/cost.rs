@@ -47,7 +47,7 @@ impl Step {
                 message_flops(message, inputs, sizes) + 2.0 * written * from_end(w, 1)
             }
             (Op::MessageSums(message), inputs) => message_flops(message, inputs, sizes),
-            (Op::Normalize { .. } | Op::Softmax { .. }, _) => 5.0 * written,
+            (Op::Normalize { .. } | Op::Softmax { .. } | Op::DynamicQuantize, _) => 5.0 * written,
             _ => 0.0,
         }
     }

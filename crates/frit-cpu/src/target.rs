@@ -57,7 +57,7 @@ impl Target for Cpu {
             Op::Linear(_) if position == 0 => view.has_dense_rows(),
             Op::WritePages(_) | Op::PagedAttention { .. } if position > 0 => view.has_dense_rows(),
             Op::Linear(_) | Op::WritePages(_) | Op::PagedAttention { .. } => view.is_dense(),
-            Op::Dequantize(_) => view.is_dense(),
+            Op::Dequantize(_) | Op::DynamicQuantize => view.is_dense(),
             Op::Custom { operator, .. } if operator.by_rows().is_some() => view.is_dense(),
             Op::CacheUpdate { axis, .. } => axis + 2 >= view.rank() || view.is_dense(),
             Op::MatMul => is_weight || view.has_dense_rows() || view.is_dense_along(view.rank() - 2),

@@ -19,6 +19,11 @@ pub fn infer(op: &Op, inputs: &[&TensorType], assume: &mut Assumptions) -> Resul
             ensure!(targets.rank() == 1, Invalid, "the edges' targets must be a vector");
             vec![TensorType::new(DType::I64, [rows + 1]), targets.with_dtype(DType::I64)]
         }
+        (Op::DynamicQuantize, [x]) => {
+            ensure!(x.dtype == DType::F32, Invalid, "only f32 is quantized by its own range, and this is {x}");
+            let scale = x.with_shape(&x.shape[..0]);
+            vec![x.with_dtype(DType::U8), scale.clone(), scale.with_dtype(DType::U8)]
+        }
         (Op::If { then, otherwise, results }, [condition, captures @ ..]) => {
             scalar(condition, DType::Bool, "the condition")?;
             for branch in [then, otherwise] {

@@ -76,6 +76,9 @@ pub enum Op {
         /// The last of equal extremes, or else the first.
         last: bool,
     },
+    /// `(x)` in `f32`: its `u8` codes on the [grid](crate::quant::ByteGrid::spanning) that spans zero and all of it, and that grid's
+    /// `f32` scale and `u8` zero point, which have rank zero.
+    DynamicQuantize,
     /// `(x)`: each element combined with all before it along an axis.
     Scan {
         /// How elements combine. Not the mean.

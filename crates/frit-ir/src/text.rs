@@ -80,6 +80,7 @@ impl Op {
             Self::Attention(_) => "attention",
             Self::TopK { .. } => "top_k",
             Self::NonZero(_) => "non_zero",
+            Self::DynamicQuantize => "dynamic_quantize",
             Self::SortEdges(_) => "sort_edges",
             Self::SegmentReduce(_) => "segment_reduce",
             Self::EntryRows(_) => "entry_rows",

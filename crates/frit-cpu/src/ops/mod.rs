@@ -87,7 +87,7 @@ pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Resul
     Ok(match &step.op {
         Op::Map(expr) if frit_simd::Map::accepts(expr) => Some(Box::new(map::bind)),
         Op::Reduce { .. } | Op::ArgReduce { .. } | Op::TopK { .. } | Op::Scan { .. } => Some(Box::new(rows::bind)),
-        Op::Normalize { .. } | Op::Softmax { .. } => Some(Box::new(rows::bind)),
+        Op::Normalize { .. } | Op::Softmax { .. } | Op::DynamicQuantize => Some(Box::new(rows::bind)),
         Op::Custom { operator, results } if operator.by_rows().is_some() && results.defines.is_empty() => {
             let ([input], [output]) = (&step.inputs[..], &step.outputs[..]) else { return Ok(None) };
             let is_matrix = |view: &View| view.rank() == 2 && view.is_dense();

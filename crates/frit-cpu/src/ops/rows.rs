@@ -2,7 +2,7 @@
 
 use frit_ir::{DType, Expr, Op, Result, bail, error};
 use frit_simd::Kernel;
-use frit_simd::rows::{ArgAcross, ByRows, Normalization, Rank, Reduce, Scan, normalize, softmax};
+use frit_simd::rows::{ArgAcross, ByRows, DynamicQuantize, Normalization, Rank, Reduce, Scan, normalize, softmax};
 
 use super::Bound;
 
@@ -20,6 +20,7 @@ pub fn bind(bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
                 None => Box::new(Rank::top(isa, axis, largest, dtype, input, output, threads)?.preferring_nan(last)),
             }
         }
+        Op::DynamicQuantize => Box::new(DynamicQuantize::new(isa, input.count(), threads)),
         Op::Softmax { axis, log } => softmax(isa, axis, log, dtype, input, output, threads)?,
         Op::Normalize { ref axes, epsilon, center } => {
             let epilogue = step.epilogue.as_ref().map_or(identity, |epilogue| &epilogue.expr);
@@ -91,6 +92,29 @@ mod tests {
                 graph.output(result.to_string(), result);
             }
             assert_matches_reference(&graph, &[tensor]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn dynamic_quantization_gives_the_codes_of_the_reference() -> Result<()> {
+        let mut rng = SmallRng::seed_from_u64(4);
+        for count in [0, 1, 31, 1027, 70_001] {
+            let ranges = [(-3.0, 5.0), (2.0, 9.0), (-1e-38, 0.0), (0.0, 0.0), (-3e38, 3e38)];
+            let specials = [0.0, 255.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+            for ((low, high), special) in
+                ranges.map(|range| (range, 0.0)).into_iter().chain(specials.map(|x| ((0.0, 99.0), x)))
+            {
+                let mut value = |_| (rng.random_range(0..=198) as f64 / 198.0 * (high - low) + low) as f32;
+                let mut values = Vec::from_iter((0..count).map(&mut value));
+                values.iter_mut().skip(count * 2 / 3).take(1).for_each(|value| *value = special);
+                let (mut graph, tensor) = (Graph::new(), Tensor::vector(values));
+                let x = graph.input("x", TensorType::of(&tensor))?;
+                for result in Vec::from_iter(graph.add(Op::DynamicQuantize, &[x])?.outputs()) {
+                    graph.output(result.to_string(), result);
+                }
+                assert_matches_reference(&graph, &[tensor]);
+            }
         }
         Ok(())
     }

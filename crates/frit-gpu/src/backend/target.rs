@@ -33,7 +33,7 @@ macro_rules! target {
             // That is how tensor cores are fed fastest.
             fn wants_contiguous_k(&self, precision: Precision) -> bool {
                 precision != Precision::F32 && self.capabilities.has_matrix_units()
- || precision == Precision::F16 && self.capabilities.cooperative_matrices
+                    || precision == Precision::F16 && self.capabilities.cooperative_matrices
             }
 
             fn favors_channels_last(&self) -> bool {
@@ -89,7 +89,7 @@ macro_rules! target {
             }
 
             fn writes(&self, op: &Op, view: &View) -> bool {
-                let is_whole = !matches!(op, Op::WritePages(_)) || view.is_dense() && view.offset == 0;
+                let is_whole = !matches!(op, Op::WritePages(_) | Op::DynamicQuantize) || view.is_dense() && view.offset == 0;
                 is_whole && suits_user(op, view) && (matches!(op, Op::Map(_)) || view.has_dense_rows())
             }
 
@@ -133,6 +133,7 @@ fn reads(op: &Op, position: usize, view: &View, is_weight: bool) -> bool {
         Op::Linear(_) | Op::Dequantize(_) | Op::WritePages(_) | Op::PagedAttention { .. } => {
             view.is_dense() && view.offset == 0
         }
+        Op::DynamicQuantize => view.is_dense(),
         Op::Layers(_) => !is_weight || view.is_dense() && view.offset == 0,
         Op::Conv { .. } | Op::Int8Conv { .. } | Op::ConvTranspose { .. } if position == 1 => {
             // The weight layout pass makes the outputs of narrow groups contiguous.

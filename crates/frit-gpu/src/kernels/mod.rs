@@ -12,6 +12,7 @@ mod cache_update;
 mod columns;
 mod context;
 mod depthwise;
+mod dynamic_quantization;
 mod fp8;
 mod fragments;
 mod gemm;
@@ -174,6 +175,7 @@ pub fn lower(program: &Program, step: &Step, capabilities: &Capabilities, option
         Op::WritePages(transform) => paged::write_pages(l, *transform),
         Op::PagedAttention { scale, transform } => paged::attention(l, scale.to_f64() as f32, *transform),
         Op::Dequantize(format) => quantized::dequantize(l, format),
+        Op::DynamicQuantize => dynamic_quantization::lower(l),
         Op::Layers(stacks) => layers::layers(l, stacks),
         Op::Conv { window, groups } => windows::convolution(l, window, *groups, false),
         Op::ConvTranspose { window, groups } => windows::convolution(l, window, *groups, true),

@@ -167,6 +167,7 @@ pub fn evaluate_op(op: &Op, inputs: &[Tensor], sizes: &mut Sizes, limits: &Limit
             Ok(vec![positions])
         }
         Op::SortEdges(rows) => indexing::sort_edges(&inputs[0], sizes.length(rows)?, limits),
+        Op::DynamicQuantize => quantized::dynamic_quantize(&inputs[0], limits),
         Op::Aggregate { .. } | Op::AggregateMatMul { .. } | Op::MessageSums(_) => {
             Ok(vec![sparse::fused(op, inputs, limits)?])
         }

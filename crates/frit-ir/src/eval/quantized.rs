@@ -1,10 +1,18 @@
-//! Weights that stay as they are stored.
+//! Quantized tensors, and weights that stay as they are stored.
 
 use super::evaluate_op;
 use super::walk::Clock;
 use super::wide::{Reader, Writer, scratch};
-use crate::quant::QuantFormat;
-use crate::{Linear, LinearOperands, Matrix, Op, Result, Sizes, Tensor};
+use crate::quant::{ByteGrid, QuantFormat};
+use crate::{DType, Limits, Linear, LinearOperands, Matrix, Op, Result, Sizes, Tensor};
+
+pub(super) fn dynamic_quantize(x: &Tensor, limits: &Limits) -> Result<Vec<Tensor>> {
+    let values = || x.bytes().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+    let grid = ByteGrid::spanning(values().fold([0.0; 2], |extremes, x| ByteGrid::widen(extremes, [x; 2])));
+    let mut codes = Tensor::zeros(DType::U8, x.shape(), limits)?;
+    codes.bytes_mut()?.iter_mut().zip(values()).for_each(|(code, x)| *code = grid.code(x));
+    Ok(vec![codes, Tensor::scalar(grid.scale), Tensor::scalar(grid.zero)])
+}
 
 pub(super) fn dequantize(format: &QuantFormat, blocks: &Tensor, out: &mut Tensor, clock: &mut Clock) -> Result<()> {
     let (mut weights, elements) = (vec![0.0; format.block()], out.bytes_mut()?.as_chunks_mut().0);

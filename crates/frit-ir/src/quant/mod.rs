@@ -10,6 +10,7 @@
 //! A row of [`FORMATS`] only says where those bits lie. The decoder is written once over the [`Decoder`] trait, which the
 //! reference interpreter, the CPU's vectors and the GPU's kernel language implement. So a new row runs on every device.
 
+mod byte_grid;
 mod decode;
 mod encode;
 mod formats;
@@ -21,6 +22,7 @@ mod tests;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
+pub use byte_grid::ByteGrid;
 pub use decode::{Affine, Decoder};
 pub use formats::FORMATS;
 pub use panels::{Factors, Panels, UNIT};

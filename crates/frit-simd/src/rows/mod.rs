@@ -4,6 +4,7 @@
 
 mod arg;
 mod custom;
+mod dynamic_quantize;
 mod fold;
 mod lines;
 mod moments;
@@ -17,6 +18,7 @@ mod tests;
 
 pub use arg::ArgAcross;
 pub use custom::ByRows;
+pub use dynamic_quantize::DynamicQuantize;
 pub(crate) use fold::{load, store};
 pub use normalize::{Normalization, normalize};
 pub use rank::Rank;

@@ -37,6 +37,24 @@ fn normalization_and_softmax() {
 }
 
 #[test]
+fn dynamic_quantization() {
+    let mut case = Case::new();
+    // The ranges are 255 times a power of two, so that any division gives the same codes, ties included.
+    let ordinary =
+        [(0, -1.0, 1.0), (1, 0.0, 0.0), (37, -100.0, 0.25), (4100, 0.0, 2f32.powi(-80)), (40_008, -255.0, 8.0)];
+    let special = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].map(|x| ((37, -3.0, 1.0), Some(x)));
+    for ((count, lowest, scale), special) in ordinary.map(|range| (range, None)).into_iter().chain(special) {
+        let mut values = Vec::from_iter((0..count).map(|at| (lowest + (at * 255 % 511) as f32 / 2.0) * scale));
+        if let [_, highest, .., last] = &mut values[..] {
+            (*highest, *last) = ((lowest + 255.0) * scale, special.unwrap_or(*last));
+        }
+        let x = case.given(Tensor::vector(values), if count < 40 { &[0] } else { &[] });
+        case.add(Op::DynamicQuantize, &[x]);
+    }
+    assert_ran(&case.check_on_small_and_large(), "extremes");
+}
+
+#[test]
 fn pixels_are_summed_a_few_channels_at_a_time() {
     let mut case = Case::new();
     for (shape, open, kind) in [([2, 37, 41, 12], &[][..], Reduction::Mean), ([3, 5, 9, 260], &[0, 1], Reduction::Sum)]

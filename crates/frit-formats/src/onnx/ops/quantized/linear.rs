@@ -1,6 +1,6 @@
 //! Linear quantization: a code stands for `(code - zero) * scale`.
 
-use frit_ir::{Binary, DType, Dim, Graph, Reduction, Result, Unary, Value, ensure};
+use frit_ir::{Binary, DType, Dim, Graph, Op, Result, Unary, Value, ensure};
 
 use crate::onnx::context::Context;
 use crate::onnx::ops::Operator;
@@ -27,23 +27,11 @@ impl Grid {
         Ok(Self { scale: cx.single(scale)?, zero: zero.map(|zero| cx.single(zero)).transpose()? })
     }
 
-    /// The `u8` grid that spans zero and all of `x`.
-    pub fn fitted(graph: &mut Graph, x: Value) -> Result<Self> {
-        let axes = Vec::from_iter(0..graph.rank(x));
-        let mut extreme = |kind: Reduction| {
-            let extreme = graph.reduce(kind, x, &axes).and_then(|extreme| graph.reshape(extreme, &[]))?;
-            graph.with_number(kind.binary(), extreme, 0.0)
-        };
-        let (low, high) = (extreme(Reduction::Min)?, extreme(Reduction::Max)?);
-        let scale = graph.map(&[low, high], |e, args| {
-            let step = e.sub(args[1], args[0]).and_then(|range| e.div(range, 255.0))?;
-            e.eq(args[0], args[1]).and_then(|is_flat| e.select(is_flat, 1.0, step))
-        })?;
-        let zero = graph.map(&[low, scale], |e, args| {
-            let steps = e.div(args[0], args[1]).and_then(|steps| e.unary(Unary::Neg, steps))?;
-            e.unary(Unary::Round, steps).map(|steps| e.cast(steps, DType::U8))
-        })?;
-        Ok(Self { scale, zero: Some(zero) })
+    /// The `u8` codes of `x` on the grid that spans zero and all of it, and that grid.
+    pub fn fitted(graph: &mut Graph, x: Value) -> Result<(Value, Self)> {
+        let wide = graph.cast(x, DType::F32)?;
+        let results = Vec::from_iter(graph.add(Op::DynamicQuantize, &[wide])?.outputs());
+        Ok((results[0], Self { scale: graph.cast(results[1], graph.dtype(x))?, zero: Some(results[2]) }))
     }
 
     /// The numbers that `codes` stand for.
@@ -167,6 +155,6 @@ pub(in crate::onnx::ops) fn dequantize_linear(cx: &mut Context) -> Result<Value>
 
 fn dynamic_quantize_linear(cx: &mut Context) -> Result<Vec<Value>> {
     let (x, g) = (cx.input(0)?, &mut cx.graph);
-    let grid = Grid::fitted(g, x)?;
-    Ok([grid.quantize(g, x, DType::U8)?, grid.scale].into_iter().chain(grid.zero).collect())
+    let (codes, grid) = Grid::fitted(g, x)?;
+    Ok([codes, grid.scale].into_iter().chain(grid.zero).collect())
 }

@@ -69,9 +69,8 @@ pub(in crate::onnx::ops) fn multiply_to_float(graph: &mut Graph, a: (Value, Grid
 
 /// The matmul of floats, which are quantized first, with a quantized tensor.
 pub(in crate::onnx::ops) fn quantize_and_multiply(graph: &mut Graph, x: Value, b: (Value, Grid)) -> Result<Value> {
-    let grid = Grid::fitted(graph, x)?;
-    let codes = grid.quantize(graph, x, DType::U8)?;
-    multiply_to_float(graph, (codes, grid), b)
+    let a = Grid::fitted(graph, x)?;
+    multiply_to_float(graph, a, b)
 }
 
 /// Turns sums whose steps stand for `scale` into codes of `grid`.
