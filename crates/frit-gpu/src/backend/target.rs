@@ -32,7 +32,8 @@ macro_rules! target {
 
             // That is how tensor cores are fed fastest.
             fn wants_contiguous_k(&self, precision: Precision) -> bool {
-                precision != Precision::F32 && self.capabilities.has_matrix_units()
+                self.capabilities.has_warpgroups()
+                    || precision != Precision::F32 && self.capabilities.has_matrix_units()
                     || precision == Precision::F16 && self.capabilities.cooperative_matrices
             }
 

@@ -83,7 +83,7 @@ impl Gemm {
             (false, false) => l.candidates(3, |l, index| match index {
                 0 if suits_pipeline => pipeline::lower(l, self),
                 0 if l.uses_fragments() && self.dtype() == DType::F32 => fragments::lower(l, self),
-                1 => self.choose_tiles(l),
+                1 if !(suits_pipeline && l.capabilities.has_warpgroups()) => self.choose_tiles(l),
                 2 if is_single => pipeline::lower_in_terms(l, self),
                 _ => Ok(()),
             }),

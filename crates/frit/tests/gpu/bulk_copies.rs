@@ -113,10 +113,29 @@ fn terms_lose_nothing_that_f32_holds() {
         values[row * 33] = odd;
     }
     let x = case.given(Tensor::new(&[128, 32], values).unwrap(), &[]);
-    let picks = (0..32 * 32).map(|at| if at / 32 == at % 32 * 5 % 32 { 1f32 } else { 0.0 });
+    let picks = (0..32 * 32).map(|at| if at % 32 == at / 32 * 5 % 32 { 1f32 } else { 0.0 });
     let picks = case.given(Tensor::new(&[32, 32], picks.collect()).unwrap(), &[]);
+    let picks = case.graph.transpose(picks, &[1, 0]).unwrap();
     case.add(Op::MatMul, &[x, picks]);
-    assert_ran(&case.check_on_tensor_cores(|device| device.multiprocessors = 1), "splitting into terms");
+    let reports = case.check_on_tensor_cores(|device| device.multiprocessors = 1);
+    assert_ran(&reports, "splitting into terms");
+    assert_ran(&reports, "in three terms");
+}
+
+#[test]
+fn a_part_of_the_depth_in_terms_is_computed_again_where_it_is_not_finite() {
+    let mut case = Case::new();
+    (case.tolerance, case.is_relative) = (1e-4, true);
+    // The edges are ragged, so threads share the last row and the last column.
+    let mut values: Vec<_> = case.random(DType::F32, &[2, 19, 500]).scalars().map(|x| x.to_f64() as f32).collect();
+    for (at, odd) in [(3, f32::INFINITY), (500 + 499, 1e35), (37 * 500 + 300, f32::NEG_INFINITY), (20 * 500, f32::NAN)]
+    {
+        values[at] = odd;
+    }
+    let (x, w) = (case.given(Tensor::new(&[2, 19, 500], values).unwrap(), &[]), case.input(&[2, 21, 500]));
+    let w = case.graph.transpose(w, &[0, 2, 1]).unwrap();
+    case.add(Op::MatMul, &[x, w]);
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "in three terms, split in depth");
 }
 
 #[test]

@@ -51,6 +51,17 @@ fn products_by_warps() {
 }
 
 #[test]
+fn products_in_full_precision() {
+    let mut case = Case::new();
+    let (x, w) = (case.open(DType::F32, &[37, 300], &[0]), case.weight(&[34, 300]));
+    let w = case.graph.transpose(w, &[1, 0]).unwrap();
+    let product = case.graph.matmul(x, w).unwrap();
+    finish(&mut case, product);
+    assert_ran(&case.check_on_tensor_cores(|_| ()), "in three terms");
+    assert_ran(&case.check_on_tensor_cores(older), "stages");
+}
+
+#[test]
 fn factors_in_any_layout() {
     assert_ran(&any_layout().check_on_tensor_cores(|_| ()), "tensor cores");
 }

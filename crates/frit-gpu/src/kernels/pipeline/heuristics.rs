@@ -26,6 +26,7 @@ const TYPICAL_LENGTH: usize = 512;
 impl Unit {
     fn tiles(self) -> &'static [Tile] {
         const THREAD: &[Tile] = &[Tile::new(64, 128, 3), Tile::new(64, 64, 3), Tile::new(64, 32, 4)];
+        const TERMS: &[Tile] = &[Tile::new(64, 128, 3), Tile::new(64, 64, 4), Tile::new(64, 32, 4)];
         const WARP: &[Tile] = &[
             Tile::new(128, 128, 3),
             Tile::new(64, 128, 3),
@@ -47,6 +48,7 @@ impl Unit {
         ];
         match self {
             Self::Thread => THREAD,
+            Self::WarpOnTerms => TERMS,
             Self::Warp => WARP,
             Self::Warpgroup => WARPGROUP,
         }
@@ -56,6 +58,7 @@ impl Unit {
     fn time_per_sum(self, dtype: DType) -> f64 {
         match self {
             Self::Thread => 0.16,
+            Self::WarpOnTerms => 0.13,
             Self::Warp if dtype == DType::F32 => 0.03,
             Self::Warp => 0.015,
             Self::Warpgroup => 0.002,
@@ -121,7 +124,11 @@ impl Tiled<'_> {
         estimated.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (bound, mut ranked) = (HOPELESS * estimated[0].0, Vec::<Self>::new());
         // A short depth leaves stages unused, which makes tiles alike.
-        let kernel = |tiled: &Self| (Tile { stages: tiled.pipeline(device).stages, ..tiled.tile }, tiled.split_k);
+        let kernel = |tiled: &Self| {
+            // Kernels on terms take long to compile, so each tile is offered once.
+            let split_k = if self.unit == Unit::WarpOnTerms { 1 } else { tiled.split_k };
+            (Tile { stages: tiled.pipeline(device).stages, ..tiled.tile }, split_k)
+        };
         for (_, tiled) in estimated.into_iter().take_while(|&(time, _)| time <= bound) {
             if ranked.iter().all(|other| kernel(other) != kernel(&tiled)) {
                 ranked.push(tiled);
@@ -183,6 +190,8 @@ fn is_large(l: &Lowering<'_>, lengths: Lengths) -> bool {
 
 pub fn lower(l: &mut Lowering<'_>, gemm: &Gemm) -> Result<()> {
     let (factors, unit) = match gemm.matrix_types(l) {
+        // Most other cards' tensor cores are not six times as fast as their plain arithmetic.
+        None if l.capabilities.has_warpgroups() => ([DType::F32; 2], Unit::WarpOnTerms),
         None => ([DType::F32; 2], Unit::Thread),
         // Warpgroups would cut a TF32 factor short instead of rounding it.
         Some(factors) if factors[0] != DType::F32 && l.capabilities.has_warpgroups() => (factors, Unit::Warpgroup),

@@ -102,6 +102,7 @@ impl Tiled<'_> {
                 Unit::Warpgroup => 48,
                 Unit::Warp => 64,
                 Unit::Thread => 96,
+                Unit::WarpOnTerms => 128,
             };
         let shared_bytes = self.pipeline(capabilities).stages * self.tile.stage_bytes();
         ((1 << 16) / (self.tile.threads() * registers)).min(capabilities.shared_bytes / shared_bytes).max(1)
@@ -116,8 +117,12 @@ impl Tiled<'_> {
         let run = (16 / l.storage(partial.as_ref().unwrap_or(&l.step.outputs[0])).size()).clamp(4, 8);
         let (lanes, split) = (dividing(&columns, run), if *split_k == 1 { "" } else { ", split in depth" });
 
-        let (stages, unit) =
-            (self.pipeline(l.capabilities).stages, if self.unit == Unit::Thread { "" } else { ", on tensor cores" });
+        let stages = self.pipeline(l.capabilities).stages;
+        let unit = match self.unit {
+            Unit::Thread => "",
+            Unit::WarpOnTerms => ", on tensor cores, in three terms",
+            Unit::Warp | Unit::Warpgroup => ", on tensor cores",
+        };
         l.launch(
             &format!("{} x {} tiles in {stages} stages{unit}{split}", tile.rows, tile.columns),
             tile.threads(),
@@ -128,10 +133,29 @@ impl Tiled<'_> {
                 let column = |at| held_inside(cx, tile_column * tile.columns + at, (&columns, tile.columns), lanes);
                 let sums = self.multiply(cx, [part, batch], [&row, &|line| column(Sums::column_of(line, run))]);
                 let target = gemm.target(cx, partial.as_ref(), lanes);
-                for ([down, across], values) in sums.runs(run) {
-                    for (at, values) in values.chunks(lanes).enumerate() {
-                        target.write([part, batch, row(down), column(across + at * lanes)], values);
+                let may_mend = self.unit == Unit::WarpOnTerms;
+                let write = |[down, across]: [_; 2], at: usize, sums: &[_]| {
+                    let place = [part, batch, row(down), column(across + at)];
+                    if !may_mend {
+                        return target.write(place, sums);
                     }
+                    // Threads past an edge repeat those at it, but might not mend the same sums.
+                    let is_own = cx.is_inside(tile_row * tile.rows + down, &rows, tile.rows)
+                        & cx.is_inside(tile_column * tile.columns + across + at, &columns, tile.columns);
+                    cx.k.when(is_own, || target.write(place, sums));
+                };
+                for (start, sums) in sums.runs(run) {
+                    sums.chunks(lanes).enumerate().for_each(|(at, sums)| write(start, at * lanes, sums));
+                }
+                if may_mend {
+                    let length = cx.size(&(self.steps() * self.step()));
+                    let depth = [part * length, (part * length + length).min(cx.size(&gemm.depth))];
+                    sums.for_each_spoiled(run, |start @ [down, across]| {
+                        for at in (0..run).step_by(lanes) {
+                            let place = [batch, row(down), column(across + at)];
+                            write(start, at, &terms::plain_sums(cx, gemm, place, depth, lanes));
+                        }
+                    });
                 }
                 Dim::product(grid)
             },

@@ -260,27 +260,15 @@ impl<'k> Workgroup<'_, 'k> {
                 );
             }
             if let Some(whole) = self.matmul.whole {
-                self.for_each_spoiled(sums, |[down, across]| {
+                let depth = [zero, cx.size(&whole.depth)];
+                sums.for_each_spoiled(self.run, |[down, across]| {
                     output.write(
                         &position([down, across]),
-                        &terms::plain_sums(cx, whole, [row + down, column + across], self.run),
+                        &terms::plain_sums(cx, whole, [zero, row + down, column + across], depth, self.run),
                     );
                 });
             }
         }
-    }
-
-    /// Calls `redo` with the place of each of the thread's runs that is not finite.
-    fn for_each_spoiled(&self, sums: &Sums<'k>, redo: impl FnOnce([Value<'k>; 2])) {
-        let (k, zero, runs) = (self.cx.k, self.cx.k.index(0), sums.runs(self.run));
-        // A bit for each run, so that one copy of the slow code serves them all.
-        let spoiled = runs.iter().rfold(zero, |bits, (_, values)| {
-            let is_finite = values.iter().fold(k.constant(true), |all, value| all & value.is_finite());
-            bits * 2 + (!is_finite).cast(DType::U32)
-        });
-        k.repeat(0, spoiled.eq(0).select(zero, runs.len()), 1, |at| {
-            k.when((spoiled >> at & 1).eq(1), || redo(sums.place(at, self.run)));
-        });
     }
 }
 

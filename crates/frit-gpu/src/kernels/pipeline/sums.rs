@@ -1,8 +1,9 @@
-//! A tile of sums in the registers of a workgroup, and the three ways to add to it.
+//! A tile of sums in the registers of a workgroup, and the four ways to add to it.
 
 use frit_ir::DType;
 
 use super::Tile;
+use super::terms::{PRODUCTS, SCALE, in_registers};
 use crate::lang::{Builder, LINE_BYTES, STEP_BYTES, Swizzled, Value, Variable, WARP, WARPGROUP, WideLeft, WideProduct};
 
 /// The tiles of one factor in shared memory.
@@ -20,6 +21,8 @@ pub enum Unit {
     Thread,
     /// Tensor cores, from registers.
     Warp,
+    /// The same in full `f32`, on [terms](super::terms).
+    WarpOnTerms,
     /// Tensor cores, straight from shared memory and in the background.
     Warpgroup,
 }
@@ -43,7 +46,7 @@ impl<'k> Sums<'k> {
         // Each unit reads its own rows and columns from shared memory, so a square share reads least.
         let across = match unit {
             Unit::Thread => tile.columns / 32,
-            Unit::Warp => (tile.columns / 32).min(2).max(tile.columns / 64),
+            Unit::Warp | Unit::WarpOnTerms => (tile.columns / 32).min(2).max(tile.columns / 64),
             Unit::Warpgroup => return Self::of_warpgroup(k, factors, k.thread() / WARPGROUP, [64, tile.columns]),
         };
         let lane = k.thread() % WARP;
@@ -67,6 +70,7 @@ impl<'k> Sums<'k> {
         match self.unit {
             Unit::Thread => self.k.repeat(0, bytes / 16, 1, |chunk| self.add_by_threads(left, right, stage, chunk)),
             Unit::Warp => chunks.for_each(|chunk| self.add_by_warps(left, right, stage, chunk)),
+            Unit::WarpOnTerms => self.k.repeat(0, 2, 1, |half| self.add_terms(left, right, stage, half)),
             Unit::Warpgroup => self.add_by_warpgroups([left, right], stage, chunks, true),
         }
     }
@@ -140,6 +144,43 @@ impl<'k> Sums<'k> {
                 }
             }
         }
+    }
+
+    /// Takes the even or the odd chunks of each line. The order along K does not matter as long as both sides agree, and in this one
+    /// a warp reads without bank conflicts.
+    fn add_terms(&self, left: Stages<'k>, right: Stages<'k>, stage: Value<'k>, half: Value<'k>) {
+        let load = |feed: Stages<'k>, side: usize, further: usize| {
+            let index = feed.buffer.index(self.first[side] + self.own[0], self.own[1] * 2 + half);
+            let four = feed.buffer.memory.load(index + (stage * feed.lines + further) * feed.buffer.width);
+            [in_registers(&four[..2]), in_registers(&four[2..])]
+        };
+        let rows =
+            Vec::from_iter((0..self.bands.len()).map(|band| [0, 8].map(|lower| load(left, 0, 16 * band + lower))));
+        for block in 0..self.bands[0].len() / 4 {
+            let column = load(right, 1, 8 * block);
+            for (band, rows) in self.bands.iter().zip(&rows) {
+                let recent = PRODUCTS.iter().fold([self.k.constant(0f32); 4], |sums, &[a, b]| {
+                    let rows = std::array::from_fn(|at| rows[at % 2][at / 2][a]);
+                    self.k.multiply([DType::BF16; 2], rows, column.map(|pair| pair[b]), sums)
+                });
+                for (sum, term) in band[4 * block..].iter().zip(recent) {
+                    sum.set(term.fma(1.0 / (SCALE * SCALE), sum.get()));
+                }
+            }
+        }
+    }
+
+    /// Calls `redo` with the [`Sums::place`] of each of the thread's runs that is not finite.
+    pub fn for_each_spoiled(&self, run: usize, redo: impl FnOnce([Value<'k>; 2])) {
+        let (k, zero, runs) = (self.k, self.k.index(0), self.runs(run));
+        // A bit for each run, so that one copy of the slow code serves them all.
+        let spoiled = runs.iter().rfold(zero, |bits, (_, values)| {
+            let is_finite = values.iter().fold(k.constant(true), |all, value| all & value.is_finite());
+            bits * 2 + (!is_finite).cast(DType::U32)
+        });
+        k.repeat(0, spoiled.eq(0).select(zero, runs.len()), 1, |at| {
+            k.when((spoiled >> at & 1).eq(1), || redo(self.place(at, run)));
+        });
     }
 
     /// Waits until at most `pending` calls of [`Sums::add`] are still at work.

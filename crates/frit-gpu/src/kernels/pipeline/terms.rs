@@ -1,8 +1,11 @@
 //! A matmul in full `f32` on tensor cores, with each operand split into three `bf16` terms that hold it exactly.
 //!
 //! Six of the terms' nine products count. The other three are below a product's last bit, and are zero where `f32` holds the
-//! product exactly. Tensor cores truncate as they add, so the sums leave them after every 64 of K. A result that is not finite
+//! product exactly. Tensor cores truncate as they add, so the sums leave them after at most 64 of K. A result that is not finite
 //! is computed again in plain `f32`, since splitting turns an infinity into NaN.
+//!
+//! A launch of its own [splits](split) the operands for warpgroups, which read them from shared memory. Warps split them [in
+//! registers](in_registers), which suits a matmul that uses each element too few times to pay for that launch.
 
 use frit_compiler::View;
 use frit_ir::{DType, Dim, Result};
@@ -62,16 +65,33 @@ pub fn split(l: &mut Lowering<'_>, factor: &Factor, terms: &View) -> Result<()> 
     })
 }
 
-/// So many neighboring sums of a row, in plain `f32`.
-pub fn plain_sums<'k>(cx: &Context<'k>, gemm: &Gemm, [row, column]: [Value<'k>; 2], count: usize) -> Vec<Value<'k>> {
+/// For each term, the word that holds it of both numbers.
+pub fn in_registers<'k>(pair: &[Value<'k>]) -> [Value<'k>; TERMS] {
+    let mut rests = [pair[0] * SCALE, pair[1] * SCALE];
+    let [first, second] = [(); 2].map(|()| {
+        let leading = rests.map(|rest| rest.bitcast(DType::U32) & 0xffff_0000u32);
+        rests = [0, 1].map(|at| rests[at] - leading[at].bitcast(DType::F32));
+        leading[0] >> 16 | leading[1]
+    });
+    [first, second, rests[0].pack(rests[1], DType::BF16)]
+}
+
+/// So many neighboring sums of a row over a part of K, in plain `f32`.
+pub fn plain_sums<'k>(
+    cx: &Context<'k>,
+    gemm: &Gemm,
+    [batch, row, column]: [Value<'k>; 3],
+    [start, end]: [Value<'k>; 2],
+    count: usize,
+) -> Vec<Value<'k>> {
     let (k, [left, right]) = (cx.k, [&gemm.left, &gemm.right].map(|factor| cx.operand(&factor.view, 1)));
     let sums = Vec::from_iter((0..count).map(|_| k.variable(k.constant(0f32))));
-    k.repeat(0, cx.size(&gemm.depth), 1, |depth| {
-        let (offset, is_real) = gemm.left.locate(cx, &left, [k.index(0), row, depth]);
+    k.repeat(start, end, 1, |depth| {
+        let (offset, is_real) = gemm.left.locate(cx, &left, [batch, row, depth]);
         k.when(is_real, || {
             let x = left.load(offset)[0].cast(DType::F32);
             for (lane, sum) in sums.iter().enumerate() {
-                let weight = right.load(gemm.right.locate(cx, &right, [k.index(0), column + lane, depth]).0)[0];
+                let weight = right.load(gemm.right.locate(cx, &right, [batch, column + lane, depth]).0)[0];
                 sum.set(x.fma(weight.cast(DType::F32), sum.get()));
             }
         });
