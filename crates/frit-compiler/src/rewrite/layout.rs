@@ -3,10 +3,10 @@
 //! Each operator then works in the layout that its input was computed in. The transpositions around channels-last
 //! convolutions meet and cancel, and a map comes to stand right after the matmul that it can be the epilogue of.
 
-use frit_ir::{Binary, Dim, Op, PadMode, Result, Value, Window};
+use frit_ir::{Binary, Dim, Instr, Node, Op, PadMode, Result, Value, Window};
 
 use super::range::Ranges;
-use super::rewriter::Rewriter;
+use super::rewriter::{Pass, Rewriter};
 use crate::regroup::{inverse, permuted, regroup, reshape_operand};
 
 /// The most channels that are resampled plane by plane.
@@ -147,9 +147,14 @@ fn sink_below_map(r: &mut Rewriter<'_>, op: &Op, inputs: &[Value]) -> Result<Opt
 
 /// `x` in another shape. If it is dequantized bytes, those are reshaped instead, so that its reader can widen them itself.
 fn reshape_codes(r: &mut Rewriter<'_>, x: Value, shape: &[Dim]) -> Result<Value> {
+    // Other readers keep their own, so it may be done twice.
+    let is_cheap = |instr: &Instr| {
+        matches!(instr, Instr::Arg(_) | Instr::Const(_) | Instr::Cast(_) | Instr::Binary(Binary::Sub | Binary::Mul, ..))
+    };
     let source = |value: &Value| {
         let node = r.graph.producer(*value);
-        let is_link = matches!(node.op, Op::Map(_)) && node.inputs.len() == 1 && r.graph.dtype(*value).size() > 1;
+        let is_link = matches!(&node.op, Op::Map(expr) if expr.instrs().iter().all(|(instr, _)| is_cheap(instr)));
+        let is_link = is_link && node.inputs.len() == 1 && r.graph.dtype(*value).size() > 1;
         is_link.then(|| node.inputs[0])
     };
     let mut chain = Vec::from_iter(std::iter::successors(Some(x), source).take(DEQUANTIZING_MAPS + 1));
@@ -169,6 +174,14 @@ fn free_reshape(r: &Rewriter<'_>, operand: Value, from: &[Dim], to: &[Dim]) -> O
     let merges =
         || regroup(from, to).into_iter().any(|group| own[group.from].iter().filter(|dim| **dim != 1).count() > 1);
     reshape_operand(own, from, to).filter(|_| !(strided && merges()))
+}
+
+/// A dynamic quantization does not depend on the order of its elements.
+pub fn sink_below_quantization(pass: &mut Pass<'_>, node: &Node) -> Result<Option<Value>> {
+    let Some((Op::Transpose(order), source)) = pass.as_view(pass.moved(node.inputs[0])?) else { return Ok(None) };
+    let results = Vec::from_iter(pass.add(Op::DynamicQuantize, &[source])?.outputs());
+    node.outputs().zip(&results).skip(1).for_each(|(old, &new)| pass.replace(old, new));
+    pass.transpose(results[0], &order).map(Some)
 }
 
 fn sink_below_concat(r: &mut Rewriter<'_>, axis: usize, parts: &[Value]) -> Result<Option<Value>> {

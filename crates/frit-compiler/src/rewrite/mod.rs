@@ -134,7 +134,10 @@ pub(crate) fn layout(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {
     if c.target.favors_channels_last() {
         rules.insert(0, layout::groups_in_place);
     }
-    rebuild(&graph, &rules, c.options, |pass, node| pools::widen_codes(pass, node, c.target))
+    rebuild(&graph, &rules, c.options, |pass, node| match node.op {
+        Op::DynamicQuantize => layout::sink_below_quantization(pass, node),
+        _ => pools::widen_codes(pass, node, c.target),
+    })
 }
 
 pub(crate) fn concat_sharing(graph: Graph, c: &Compilation<'_>) -> Result<Graph> {

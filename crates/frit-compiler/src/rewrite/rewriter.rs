@@ -220,7 +220,8 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// Copies the live nodes of `old` through `rules`. Where `pattern` gives a value, that replaces the node's one output.
+/// Copies the live nodes of `old` through `rules`. Where `pattern` gives a value, that replaces the node's first output,
+/// and the pattern has [replaced](Pass::replace) any others.
 ///
 /// Nodes that a pattern passes over are still copied, and die in the next pass.
 pub fn rebuild(
@@ -242,7 +243,7 @@ fn rebuild_with(old: &Graph, rules: &[Rule], options: &Options, pattern: &mut Pa
     old.checks().iter().for_each(|check| pass.graph.add_check(check.clone()));
     pass.run(&mut |pass, node| {
         match pattern(pass, node)? {
-            Some(value) => pass.moved[node.output().index()] = Some(value),
+            Some(value) => node.outputs().take(1).for_each(|first| pass.replace(first, value)),
             None => pass.copy_as(node, node.op.clone())?,
         }
         // A size may come out in another spelling, but only the number 1 broadcasts, so types must not drift.

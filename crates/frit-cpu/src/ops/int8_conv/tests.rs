@@ -210,6 +210,19 @@ fn a_block_with_a_pool_an_activation_a_residual_and_a_concatenation_computes_on_
 }
 
 #[test]
+fn a_dynamic_quantization_leaves_the_channels_last() {
+    let mut model = Model::new(0);
+    let image = model.codes(false, DType::U8, &[1, 5, 6, 16]);
+    let image = model.floats((image, 100.0, 0.25));
+    let planes = model.graph.transpose(image, &[0, 3, 1, 2]).unwrap();
+    let results = Vec::from_iter(model.graph.add(Op::DynamicQuantize, &[planes]).unwrap().outputs());
+    model.graph.output("scale", results[1]);
+    model.graph.output("zero", results[2]);
+    let codes = model.graph.transpose(results[0], &[0, 2, 3, 1]).unwrap();
+    assert_eq!(model.check(codes), ["map", "dynamic_quantize"]);
+}
+
+#[test]
 fn a_table_has_an_entry_for_every_byte() {
     for dtype in [DType::U8, DType::I8] {
         let (mut model, bytes) = (Model::new(0), Vec::from_iter((0..=u8::MAX).cycle().take(256 + 45)));
