@@ -1,7 +1,7 @@
 //! Reading a table at indices.
 
 use super::Indexing;
-use super::indices::Picks;
+use super::indices::{IndexReader, Picks};
 use crate::axes::{Split, pieces, runs};
 use crate::cache::LINE_BYTES;
 use crate::cache::l2_bytes;
@@ -38,6 +38,11 @@ impl Gather {
         Self { isa, picks, splits_columns, split }
     }
 
+    /// Whether the indices reach more of the table than stays in the cache.
+    fn is_far(&self) -> bool {
+        self.picks.reader.bound.saturating_mul(self.picks.stride.unsigned_abs()) > l2_bytes() / 2
+    }
+
     /// Calls `copy(from, to)` for each of `rows` rows, with the place that its index picks and its place in the output.
     #[inline(always)]
     unsafe fn for_each_pick(
@@ -48,9 +53,8 @@ impl Gather {
         copy: impl Fn(*mut u8, *mut u8),
     ) -> Result<(), Fault> {
         let Picks { reader, stride, .. } = self.picks;
-        let is_far = reader.bound.saturating_mul(stride.unsigned_abs()) > l2_bytes() / 2;
         let ahead = if bytes > LINE_BYTES { LONG_AHEAD } else { SHORT_AHEAD };
-        let prefetched = if is_far { rows.saturating_sub(ahead) } else { 0 };
+        let prefetched = if self.is_far() { rows.saturating_sub(ahead) } else { 0 };
         let source = |row| {
             // SAFETY: there is a readable index for each row.
             let position = unsafe { reader.read(indices.at(row, 0)) }?;
@@ -68,11 +72,34 @@ impl Gather {
         Ok(())
     }
 
+    /// Picks single elements of `N` bytes from a table in the cache, where all three operands are contiguous.
+    unsafe fn copy_elements<const N: usize>(
+        &self,
+        [table, indices, output]: [Plane; 3],
+        count: usize,
+    ) -> Result<(), Fault> {
+        let reader = self.picks.reader;
+        // SAFETY: the table has `bound` elements, and there are `count` indices of 64 bits and as many results.
+        unsafe {
+            let indices = std::slice::from_raw_parts(indices.start.cast::<[u8; 8]>(), count);
+            for (at, index) in indices.iter().enumerate() {
+                let plain = u64::from_ne_bytes(*index);
+                let position = if plain < reader.bound as u64 { plain as usize } else { unusual(reader, index)? };
+                output.start.cast::<[u8; N]>().add(at).write(table.start.cast::<[u8; N]>().add(position).read());
+            }
+        }
+        Ok(())
+    }
+
     /// Copies contiguous rows of `bytes`: exactly `N`, or up to twice as many as two moves that overlap.
     #[inline(never)]
     unsafe fn copy_short<const N: usize>(&self, planes: [Plane; 3], rows: usize, bytes: usize) -> Result<(), Fault> {
         // SAFETY: both sides have these rows, and each move lies within one.
         unsafe {
+            let is_dense = planes.map(|plane| plane.row) == [0, size_of::<i64>() as isize, N as isize];
+            if bytes == N && is_dense && self.picks.stride == N as isize && self.picks.reader.wide && !self.is_far() {
+                return self.copy_elements::<N>(planes, rows);
+            }
             if bytes == N {
                 return self.for_each_pick(planes, rows, N, |from, to| to.copy_from_nonoverlapping(from, N));
             }
@@ -111,6 +138,13 @@ impl Gather {
             }
         }
     }
+}
+
+/// The position for an index of 64 bits that is negative or out of range.
+#[cold]
+fn unusual(reader: IndexReader, index: &[u8; 8]) -> Result<usize, Fault> {
+    // SAFETY: these bytes hold an index of either width.
+    unsafe { reader.read(index.as_ptr()) }
 }
 
 // SAFETY: each task has its own part of the output, and checks its indices.

@@ -9,7 +9,7 @@ use crate::{Fault, Kernel, Layout, Task};
 /// Reads the indices into one axis.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IndexReader {
-    wide: bool,
+    pub wide: bool,
     pub bound: usize,
 }
 
