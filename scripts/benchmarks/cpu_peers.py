@@ -1,10 +1,11 @@
 """Time the CPU peers on ONNX cases, each in a process of its own, taking turns.
 
 usage: python -m scripts.benchmarks.cpu_peers CASE ... [--frit PATH] [--threads N] [--set N] [--peers ort,openvino]
-                           [--vary AXIS=LOW..HIGH]
+                           [--precision bf16] [--vary AXIS=LOW..HIGH]
 
 Prints each peer's median latency in ms (the best of the rounds) and its error against the case's
 expected outputs. With --frit, also Frit's, and how many times faster it is than the best f32 peer.
+With --precision bf16, Frit races OpenVINO in that precision, and its own error is shown too.
 With --vary, a named axis has another length in every run, and the latency is the mean over all its lengths. Frit then
 makes up its inputs with other named axes of 1, so choose a data set that has those too.
 """
@@ -17,6 +18,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,7 +31,7 @@ from scripts.cases import Tensors, read_set, relative_error
 Runner = Callable[[Tensors], list[np.ndarray]]
 # `chain` is synthetic, and the peers have no kernels for `graphsage`. Either would flatter the mean.
 NOT_IN_MEAN = ("chain", "graphsage")
-F32_PEERS = ("ort", "openvino")
+RIVALS = {"f32": ("ort", "openvino"), "bf16": ("openvino_bf16",)}
 
 
 def ort(model: Path, threads: int) -> Runner:
@@ -124,7 +126,8 @@ def compare(case: Path, args: argparse.Namespace) -> dict[str, dict[str, float]]
     if args.frit:
         data = case / f"test_data_set_{args.set}"
         requests = ["--runs", str(len(lengths(args.vary)[1]))] if args.vary else ["--inputs", str(data)]
-        commands["frit"] = [args.frit, "bench", str(case / "model.onnx"), *requests, "--json", *shared]
+        model = [str(case / "model.onnx"), "--precision", args.precision]
+        commands["frit"] = [args.frit, "bench", *model, *requests, "--json", *shared]
     best: dict[str, dict[str, float]] = {}
     for _ in range(args.rounds):
         for peer, command in commands.items():
@@ -132,14 +135,24 @@ def compare(case: Path, args: argparse.Namespace) -> dict[str, dict[str, float]]
             if done.returncode == 0:
                 row = json.loads(done.stdout)
                 best[peer] = min(row, best.get(peer, row), key=lambda row: latency(row, args))
+    if "frit" in best and args.precision != "f32":
+        best["frit"]["error"] = frit_error([args.frit, "run", *model], data)
     return best
+
+
+def frit_error(command: list[str], data: Path) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run([*command, "--inputs", data, "-o", f"{scratch}/out.npz"], capture_output=True, check=True)
+        outputs = np.load(f"{scratch}/out.npz")
+        return max(relative_error(outputs[name], expected) for name, expected in read_set(data)[1].items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", type=Path)
     parser.add_argument("--frit", help="the frit executable")
-    parser.add_argument("--peers", default="ort,openvino", help=f"any of {','.join(PEERS)}")
+    parser.add_argument("--peers", help=f"any of {','.join(PEERS)}")
+    parser.add_argument("--precision", choices=RIVALS, default="f32")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--set", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=3)
@@ -148,6 +161,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    args.peers = args.peers or ",".join(RIVALS[args.precision])
     if args.child:
         data = args.cases[0] / f"test_data_set_{args.set}"
         print(json.dumps(time_peer(args.child, data, args.threads, args.seconds, args.vary)))
@@ -155,7 +169,7 @@ def main() -> None:
     speedups = []
     for case in args.cases:
         best = compare(case, args)
-        rivals = [latency(best[peer], args) for peer in F32_PEERS if peer in best]
+        rivals = [latency(best[peer], args) for peer in RIVALS[args.precision] if peer in best]
         speedup = min(rivals) / latency(best["frit"], args) if rivals and "frit" in best else None
         if case.name not in NOT_IN_MEAN:
             speedups.append(speedup)

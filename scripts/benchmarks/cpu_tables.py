@@ -15,7 +15,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from scripts.benchmarks.cpu_peers import F32_PEERS, NOT_IN_MEAN, compare
+from scripts.benchmarks.cpu_peers import NOT_IN_MEAN, RIVALS, compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 TABLE = re.compile(r"(?<=<!-- cpu -->\n).*(?=<!-- /cpu -->)", re.DOTALL)
@@ -29,7 +29,7 @@ class Result:
 
     @property
     def speedup(self) -> float:
-        rivals = [self.figures[peer]["median_ms"] for peer in F32_PEERS if peer in self.figures]
+        rivals = [self.figures[peer]["median_ms"] for peer in RIVALS["f32"] if peer in self.figures]
         return min(rivals) / self.figures["frit"]["median_ms"]
 
     def cell(self, runtime: str, figure: str) -> str:
@@ -50,7 +50,7 @@ def table(results: list[Result], peak: float) -> str:
     lines = [f"| Model | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
     for result in results:
         share = result.flops / (result.figures["frit"]["median_ms"] * 1e6) / peak
-        cells = [result.name, *(result.cell(runtime, "median_ms") for runtime in ("frit", *F32_PEERS))]
+        cells = [result.name, *(result.cell(runtime, "median_ms") for runtime in ("frit", *RIVALS["f32"]))]
         cells += [f"{result.speedup:.2f}", f"{share:.0%}"]
         cells += [f"{result.cell('frit', key)} ({result.cell('ort', key)})" for key in ("first_ms", "peak_mb")]
         lines.append(f"| {' | '.join(cells)} |")
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--peak", required=True, type=float, help="the machine's GFLOP/s on that many threads")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.set_defaults(peers=",".join(F32_PEERS), set=0, seconds=1.0, vary=None)
+    parser.set_defaults(peers=",".join(RIVALS["f32"]), precision="f32", set=0, seconds=1.0, vary=None)
     args = parser.parse_args()
     results = []
     for case in args.cases:
