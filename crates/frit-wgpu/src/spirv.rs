@@ -16,7 +16,7 @@ pub fn with_rolled_loops(wgsl: &str) -> Result<Vec<u32>> {
         .validate(&module)
         .map_err(|error| error!(Internal, "{}", error.emit_to_string(wgsl)))?;
     let options = spv::Options {
-        // Cooperative matrices come with Vulkan 1.2 or later.
+        // That of Vulkan 1.2, which NVIDIA's drivers with cooperative matrices have.
         lang_version: (1, 5),
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         force_loop_bounding: false,

@@ -83,7 +83,7 @@ fn window(rank: usize, stride: usize, dilation: usize, before: i64, after: i64) 
 }
 
 /// The input, the filters, the window and the groups.
-fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 19] {
+fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 18] {
     [
         (&[2, 15, 12, 48], &[48, 3, 3, 4], window(2, 1, 1, 1, 1), 12),
         (&[1, 12, 16, 48], &[40, 3, 3, 24], window(2, 1, 1, 1, 1), 2),
@@ -99,10 +99,9 @@ fn shapes() -> [(&'static [usize], &'static [usize], Window, usize); 19] {
         (&[1, 6, 7, 403], &[403, 5, 5, 1], window(2, 2, 1, 2, 1), 403),
         (&[1, 3, 150, 24], &[24, 3, 3, 1], window(2, 1, 1, 1, 1), 24),
         (&[1, 9, 23, 32], &[32, 3, 3, 8], window(2, 2, 1, 1, 1), 4),
-        (&[2, 3, 2, 16], &[16, 5, 3, 2], window(2, 1, 1, 3, 2), 8),
         (&[1, 3, 4, 528], &[528, 3, 3, 4], window(2, 1, 1, 1, 1), 132),
         (&[1, 31, 32], &[32, 3, 16], window(1, 1, 1, 0, 0), 2),
-        (&[1, 6, 5, 24], &[24, 3, 3, 4], window(2, 1, 1, 1, 1), 6),
+        (&[1, 6, 5, 32], &[32, 3, 5, 4], window(2, 1, 1, 1, 1), 8),
         (&[1, 20, 16], &[16, 11, 1], window(1, 1, 1, 5, 5), 16),
     ]
 }
@@ -123,6 +122,21 @@ fn convolutions_go_from_bytes_to_bytes() {
             let (result, ..) = model.quantize(sums, dtype, 0.25);
             assert_eq!(model.check(result), ["int8_conv"], "{x:?} by {filters:?}");
         }
+    }
+}
+
+#[test]
+fn groups_of_two_take_the_depthwise_loop_on_x86() {
+    let isa = Isa::capped("avx2").unwrap();
+    for (dtype, zero) in [(DType::U8, 0.0), (DType::I8, 23.0)] {
+        let mut model = Model::new(0);
+        let codes = model.codes(false, dtype, &[2, 3, 2, 16]);
+        let sums = model.convolve((codes, zero, 1.0 / 32.0), &[16, 5, 3, 2], window(2, 1, 1, 3, 2), 8);
+        let (result, ..) = model.quantize(sums, dtype, 0.25);
+        model.graph.output("y", result);
+        assert_matches_reference(&model.graph, &model.inputs);
+        let steps = run(&Cpu::new(isa, 1), &model.graph, &model.inputs).0.steps;
+        assert_eq!(steps[0].kernel.contains("narrow groups"), isa.name() == "avx2", "{}", steps[0].kernel);
     }
 }
 
