@@ -71,7 +71,7 @@ impl Builder {
     }
 
     /// Asks the driver to unroll no loop. NVIDIA's unrolls each loop on fragments eight times, so a long one outgrows the instruction cache.
-    pub fn keep_loops_rolled(&self) {
+    pub(crate) fn keep_loops_rolled(&self) {
         self.state().kernel.interface.keeps_loops_rolled = true;
     }
 

@@ -62,7 +62,7 @@ pub struct Interface {
     pub shared_words: usize,
     /// The floats that it shares besides, for the sums of cooperative matrices.
     pub board_floats: usize,
-    /// See [`Builder::keep_loops_rolled`].
+    /// Whether the driver is asked to unroll none of its loops.
     pub keeps_loops_rolled: bool,
     /// The buffers, in order.
     pub buffers: Vec<BufferSlot>,

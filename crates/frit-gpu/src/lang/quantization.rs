@@ -70,7 +70,7 @@ impl Value<'_> {
     /// `round(self / divisor) + zero`, cast to a short integer. The divisor must be [ordinary](ORDINARY_SCALES), and the zero point
     /// a code in `f32`.
     #[must_use]
-    pub fn quantized(self, dtype: DType, divisor: Option<Self>, zero: Option<Self>) -> Self {
+    pub(crate) fn quantized(self, dtype: DType, divisor: Option<Self>, zero: Option<Self>) -> Self {
         let steps = self.steps(dtype, divisor, zero);
         let code = zero.map_or(steps, |zero| steps + zero.call(Function::Convert, DType::I32));
         code.call(Function::Bitcast, self.k.register(dtype)).retyped(dtype)
