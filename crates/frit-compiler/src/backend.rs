@@ -24,8 +24,9 @@ pub trait Target {
         false
     }
 
-    /// Whether `op` can read and write `f32` values in a buffer of `f16` or `bf16`, converting as it goes.
-    fn converts_on_access(&self, _op: &Op) -> bool {
+    /// Whether `step` can take the `f32` values of its [view](Step::views) at `position` in a buffer of `f16` or `bf16`, converting
+    /// as it goes, and gains by it.
+    fn converts_on_access(&self, _program: &Program, _step: &Step, _position: usize) -> bool {
         false
     }
 

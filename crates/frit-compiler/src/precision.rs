@@ -21,7 +21,7 @@ pub enum Precision {
     F32,
     /// Matmuls may round their operands to 10 bits of mantissa.
     Tf32,
-    /// Matmuls may round their operands to `bf16`, and on a GPU their results too.
+    /// Matmuls may round their operands and their results to `bf16`.
     Bf16,
     /// Values may be stored as `f16`.
     F16,
@@ -124,8 +124,11 @@ pub fn mix(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
     let is_private =
         |buffer: &Buffer| buffer.dtype == DType::F32 && matches!(buffer.home, Home::Arena | Home::Weight(_));
     let mut allowed: Vec<_> = program.buffers.iter().map(is_private).collect();
-    let inflexible = program.steps.iter().filter(|step| !target.converts_on_access(&step.op));
-    inflexible.flat_map(Step::views).for_each(|view| allowed[view.buffer.0] = false);
+    for step in &program.steps {
+        for (position, view) in step.views().enumerate() {
+            allowed[view.buffer.0] &= target.converts_on_access(program, step, position);
+        }
+    }
     let mut wanted = vec![false; allowed.len()];
     let mut is_only_normalized = vec![true; allowed.len()];
     let mut may_be_masked = vec![false; allowed.len()];

@@ -95,7 +95,8 @@ impl Step {
         self.reads().chain(&self.outputs)
     }
 
-    pub(crate) fn views_mut(&mut self) -> impl Iterator<Item = &mut View> {
+    /// The same, to change.
+    pub fn views_mut(&mut self) -> impl Iterator<Item = &mut View> {
         let operands = self.epilogue.iter_mut().flat_map(|epilogue| &mut epilogue.operands);
         self.inputs.iter_mut().chain(operands).chain(&mut self.outputs)
     }

@@ -84,11 +84,10 @@ impl Program {
     }
 
     fn verify_step(&self, step: &Step, segment: usize, target: &dyn Target, assumed: &mut Assumptions) -> Result<()> {
-        let converts = target.converts_on_access(&step.op);
         // The results of a step that defines sizes are stored when the next segment starts.
         let stored_in = segment + usize::from(!step.op.defines().is_empty());
-        step.reads().try_for_each(|view| self.verify_view(view, segment, converts))?;
-        step.outputs.iter().try_for_each(|view| self.verify_view(view, stored_in, converts))?;
+        step.reads().try_for_each(|view| self.verify_view(view, segment))?;
+        step.outputs.iter().try_for_each(|view| self.verify_view(view, stored_in))?;
         for view in &step.outputs {
             match self.buffer(view).home {
                 Home::Input(_) => bail!(Internal, "it writes to the input {view}"),
@@ -98,6 +97,11 @@ impl Program {
         }
         ensure!(step.subprograms.len() == step.op.subgraphs().count(), Internal, "it has other subprograms");
         verify_types(step, target, assumed)?;
+        for (position, view) in step.views().enumerate().filter(|(_, view)| self.buffer(view).dtype != view.dtype) {
+            let held = self.buffer(view).dtype;
+            let converts = target.converts_on_access(self, step, position);
+            ensure!(converts, Internal, "{view} is a view of {}, but its buffer holds {held}", view.dtype);
+        }
 
         // Every target takes dense views, and any view in a map.
         let is_plain = |view: &View| matches!(step.op, Op::Map(_)) || *view == View::dense(view.buffer, &view.ty());
@@ -113,11 +117,11 @@ impl Program {
         Ok(())
     }
 
-    fn verify_view(&self, view: &View, segment: usize, converts: bool) -> Result<()> {
+    fn verify_view(&self, view: &View, segment: usize) -> Result<()> {
         let Some(buffer) = self.buffers.get(view.buffer.0) else { bail!(Internal, "{} is no buffer", view.buffer) };
         ensure!(view.strides.len() == view.rank(), Internal, "a view of {} lacks a stride for each axis", view.buffer);
         ensure!(buffer.segment <= segment, Internal, "{view} has no memory yet");
-        let is_mixed = converts && view.dtype == DType::F32 && matches!(buffer.dtype, DType::F16 | DType::BF16);
+        let is_mixed = view.dtype == DType::F32 && matches!(buffer.dtype, DType::F16 | DType::BF16);
         let held = match self.weight(view).map(|weight| weight.ty().dtype) {
             Some(dtype) if dtype != view.dtype => dtype,
             _ if is_mixed => view.dtype,

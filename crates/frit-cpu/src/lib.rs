@@ -5,6 +5,7 @@
 //!
 //! This crate is internal: its API changes without notice. Use the `frit` crate.
 
+mod bf16;
 mod binding;
 mod host;
 mod inspect;
@@ -63,7 +64,7 @@ impl Cpu {
         }
     }
 
-    /// The same back end, which asks the compiler for this precision. Only `bf16` changes its kernels.
+    /// The same back end, which asks the compiler for this precision. Only `bf16` changes its kernels and what they store.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
         Self { precision, ..self }

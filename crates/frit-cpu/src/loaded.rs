@@ -6,11 +6,11 @@ use frit_compiler::plan::MemoryPlanner;
 use frit_compiler::{Executable, Home, Program, Step, View};
 use frit_ir::{Context, ErrorKind, Op, Result, Tensor};
 
-use crate::Machine;
 use crate::ops::{self, Prepared};
 use crate::row_tiling::{self, Block};
 use crate::runner::Runner;
 use crate::weights::Loader;
+use crate::{Machine, bf16};
 
 /// How a step runs.
 pub enum Method {
@@ -49,6 +49,7 @@ impl Method {
 impl Loaded {
     pub fn new(mut program: Program, loader: &mut Loader<'_>) -> Result<Arc<Self>> {
         let (bytes_before, _workers) = (loader.bytes, loader.machine.pool.lease());
+        bf16::spell_casts(&mut program)?;
         let mut methods = Vec::with_capacity(program.steps.len());
         for position in 0..program.steps.len() {
             let subprograms = std::mem::take(&mut program.steps[position].subprograms);

@@ -1,12 +1,12 @@
 //! The layouts and fusions that the CPU's kernels take. The compiler copies around the rest.
 
-use frit_compiler::{Precision, Step, Target, View};
+use frit_compiler::{Precision, Program, Step, Target, View};
 use frit_ir::{DType, Dim, Expr, Linear, Op};
 use frit_simd::Epilogue;
 use frit_simd::conv::THIN;
 
-use crate::Cpu;
 use crate::ops::{int8_conv, linear, sparse};
+use crate::{Cpu, bf16};
 
 impl Target for Cpu {
     fn widens(&self, _: DType) -> bool {
@@ -15,6 +15,10 @@ impl Target for Cpu {
 
     fn precision(&self) -> Precision {
         self.precision
+    }
+
+    fn converts_on_access(&self, program: &Program, step: &Step, position: usize) -> bool {
+        bf16::converts(self.machine.isa, program, step, position)
     }
 
     fn multiplies_bytes(&self) -> bool {

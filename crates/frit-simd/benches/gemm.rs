@@ -163,7 +163,7 @@ fn main() {
             (&view(queries, 3), &view(keys, 3), &view(queries, 1), has_bias.then_some(&bias_layout));
         let settings = frit_ir::Attention { has_bias, ..frit_ir::Attention::new(0.125) };
         let inputs = settings.operands([query, key, key].into_iter().chain(bias)).unwrap();
-        let spec = AttentionSpec { settings, inputs, storages: [Storage::F32; 2], out, allows_bf16: false };
+        let spec = AttentionSpec { settings, inputs, storages: [Storage::F32; 4], out, allows_bf16: false };
         let merged = filled(queries.max(keys) * 3 * heads * depth, false);
         let (bias, out) = (filled(queries * keys, false), filled(queries * heads * depth, false));
         let parts = (0..3).map(|part| merged.as_ptr().wrapping_add(part * heads * depth * 4));

@@ -1,5 +1,6 @@
 //! Random tensors behind strided views, for the tests of matmuls and attention.
 
+use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -53,6 +54,23 @@ impl View {
         (0..self.layout.count()).map(move |i| (i / columns / rows, i / columns % rows, i % columns))
     }
 
+    /// The same with each value rounded to `bf16`.
+    pub fn rounded(&self) -> Self {
+        Self { values: rounded(&self.values), layout: self.layout.clone() }
+    }
+
+    /// The same stored as `bf16`, two to each of its `values`.
+    pub fn narrowed(&self) -> Self {
+        let word = |pair: &[f32]| bytemuck::cast([pair[0], pair[pair.len() - 1]].map(bf16::from_f32));
+        Self { values: self.values.chunks(2).map(word).collect(), layout: self.layout.clone() }
+    }
+
+    /// As [`View::written_by`], for a kernel that writes `bf16`.
+    pub fn narrowly_written_by<K: Kernel>(&self, inputs: &[&Self], kernel: impl Fn(usize) -> K) -> Vec<f32> {
+        let words = self.narrowed().written_by(inputs, kernel);
+        bytemuck::cast_slice::<_, bf16>(&words)[..self.values.len()].iter().map(|x| x.to_f32()).collect()
+    }
+
     /// This view's memory after `kernel` wrote it, which must be the same on one thread and on three.
     pub fn written_by<K: Kernel>(&self, inputs: &[&Self], kernel: impl Fn(usize) -> K) -> Vec<f32> {
         let [alone, shared] = [1, 3].map(|threads| {
@@ -68,11 +86,19 @@ impl View {
     }
 }
 
+/// The nearest `bf16` numbers.
+pub fn rounded(values: &[f32]) -> Vec<f32> {
+    values.iter().map(|&x| bf16::from_f32(x).to_f32()).collect()
+}
+
 /// Panics unless the values are within `tolerance` of each other, or both NaN.
 #[track_caller]
 pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, context: &str) {
     assert_eq!(found.len(), expected.len());
     for (position, (a, b)) in found.iter().zip(expected).enumerate() {
-        assert!((a - b).abs() <= tolerance || (a.is_nan() && b.is_nan()), "{context}: {a} at {position}, not {b}");
+        assert!(
+            a == b || (a - b).abs() <= tolerance || (a.is_nan() && b.is_nan()),
+            "{context}: {a} at {position}, not {b}"
+        );
     }
 }

@@ -9,7 +9,8 @@ use super::matmul::{repeated, with_batch_of};
 use super::{Bound, Prepared, storage_of};
 
 pub fn prepare(step: &Step, settings: frit_ir::Attention) -> Option<Box<dyn Prepared>> {
-    let storages = [1, 2].map(|position| storage_of(step.inputs[position].dtype));
+    let storages =
+        [&step.inputs[0], &step.inputs[1], &step.inputs[2], &step.outputs[0]].map(|view| storage_of(view.dtype));
     let bind = move |bound: &Bound<'_>| -> Result<Box<dyn Kernel>> {
         let (out, AttentionOperands { q, k, v, bias, starts, ends }) =
             (&bound.outputs[0], settings.operands(bound.inputs)?);
@@ -22,7 +23,8 @@ pub fn prepare(step: &Step, settings: frit_ir::Attention) -> Option<Box<dyn Prep
         let spec = AttentionSpec { settings, inputs, storages, out, allows_bf16: bound.machine.allows_bf16 };
         Ok(Box::new(Attention::new(bound.machine.isa, &spec, bound.machine.threads())))
     };
-    (step.inputs[0].dtype == DType::F32).then(|| Box::new(bind) as _)
+    let has_wide_bias = !settings.has_bias || step.inputs[3].dtype == DType::F32;
+    (matches!(step.inputs[0].dtype, DType::F32 | DType::BF16) && has_wide_bias).then(|| Box::new(bind) as _)
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::weights::{Elements, Loader};
 use crate::{Machine, out_of_memory};
 
 /// The most spatial axes that the kernels take.
-pub(super) const MAX_AXES: usize = 3;
+pub(crate) const MAX_AXES: usize = 3;
 
 struct Filtering {
     window: Window,
@@ -23,7 +23,8 @@ struct Filtering {
 }
 
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
-    if step.inputs[0].dtype != DType::F32 || step.inputs[0].rank() > MAX_AXES + 2 {
+    // Mixed precision narrows a convolution's input, and never its filters.
+    if step.inputs.last().is_some_and(|view| view.dtype != DType::F32 || view.rank() > MAX_AXES + 2) {
         return Ok(None);
     }
     let (window, connections) = match step.op.clone() {
@@ -69,9 +70,16 @@ impl Prepared for Filtering {
         let (machine, layout) = (bound.machine, &bound.inputs[1]);
         let slides = &slides(bound, &self.window, &layout.shape[1..layout.rank() - 1])?;
         let sliding = Sliding { input: &bound.inputs[0], output: &bound.outputs[0], slides };
-        let filters =
-            self.filters.clone().map_or_else(|| Filters::Operand(layout.clone(), self.connections), Filters::Packed);
-        Ok(Box::new(Convolution::new(machine.isa, sliding, filters, bound.epilogue()?, machine.threads())?))
+        let (isa, epilogue, threads) = (machine.isa, bound.epilogue()?, machine.threads());
+        Ok(Box::new(match self.filters.clone() {
+            Some(packed) if bound.step.inputs[0].dtype == DType::BF16 => {
+                Convolution::of_bf16(isa, sliding, packed, epilogue, threads)?
+            }
+            Some(packed) => Convolution::new(isa, sliding, Filters::Packed(packed), epilogue, threads)?,
+            None => {
+                Convolution::new(isa, sliding, Filters::Operand(layout.clone(), self.connections), epilogue, threads)?
+            }
+        }))
     }
 
     fn holds(&self, position: usize) -> bool {

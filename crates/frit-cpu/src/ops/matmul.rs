@@ -27,7 +27,8 @@ struct Weights<T> {
 
 /// A matmul of any type but bytes.
 pub fn prepare(program: &Program, step: &Step, loader: &mut Loader<'_>) -> Result<Option<Box<dyn Prepared>>> {
-    let dtype = step.inputs[0].dtype;
+    // Mixed precision narrows only the left side.
+    let dtype = step.inputs[1].dtype;
     if dtype != DType::F32 {
         return Ok(GenericGemm::takes(dtype).then(|| Box::new(bind_generic) as _));
     }
@@ -121,6 +122,7 @@ impl Prepared for Product<PackedMatrix> {
     fn bind(&self, bound: &Bound<'_>) -> Result<Box<dyn Kernel>> {
         let (machine, out) = (bound.machine, &bound.outputs[0]);
         let (left, epilogue) = (with_batch_of(&bound.inputs[0], out), bound.epilogue()?);
+        let gemm = if bound.step.inputs[0].dtype == DType::BF16 { Gemm::of_bf16 } else { Gemm::new };
         let right = match self.0.as_deref() {
             Some(Weights { matrix, .. }) if RowProduct::suits([&left, out], matrix, &epilogue) => {
                 return Ok(Box::new(RowProduct::new([&left, out], matrix.clone(), epilogue)));
@@ -128,7 +130,7 @@ impl Prepared for Product<PackedMatrix> {
             Some(weights) => Rhs::Packed(weights.matrix.clone(), weights.batch_strides.clone()),
             None => Rhs::Operand(with_batch_of(&bound.inputs[1], out)),
         };
-        Ok(Box::new(Gemm::new(machine.isa, &left, right, out, epilogue, machine.threads())))
+        Ok(Box::new(gemm(machine.isa, &left, right, out, epilogue, machine.threads())))
     }
 
     fn holds(&self, position: usize) -> bool {

@@ -1,7 +1,7 @@
 //! Chooses a kernel for each step. One file here joins a family of primitives to its kernels.
 
 mod attention;
-mod conv;
+pub mod conv;
 pub mod int8_conv;
 pub mod linear;
 mod map;

@@ -1,6 +1,6 @@
 //! The layouts and fusions that the GPU's kernels take. The compiler copies around the rest.
 
-use frit_compiler::{NARROW_GROUP, Precision, Step, Target, View};
+use frit_compiler::{NARROW_GROUP, Precision, Program, Step, Target, View};
 use frit_ir::{DType, Dim, Encoding, Expr, Linear, Op, TensorType};
 
 use super::{GpuBackend, Listing};
@@ -26,8 +26,8 @@ macro_rules! target {
             }
 
             // A user's kernel reads and writes the types that it declares.
-            fn converts_on_access(&self, op: &Op) -> bool {
-                General::of(op).is_none()
+            fn converts_on_access(&self, _: &Program, step: &Step, _: usize) -> bool {
+                General::of(&step.op).is_none()
             }
 
             // That is how tensor cores are fed fastest.

@@ -70,7 +70,7 @@ pub(super) unsafe fn attend(problem: &Problem, head: &Head, query: usize, memory
         } else {
             sums.fill(f32::NAN);
         }
-        sums.iter().enumerate().for_each(|(column, &sum)| *head.out.at(query, column) = sum);
+        sums.iter().enumerate().for_each(|(column, &sum)| head.out.write(query, column, sum));
     }
 }
 

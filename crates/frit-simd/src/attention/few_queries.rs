@@ -6,7 +6,7 @@
 use super::{Head, LINE_WORDS, Problem, Redo, biased, weight, within};
 use crate::axes::pieces;
 use crate::kernel::carve;
-use crate::microkernel::{self, MacroKernel, Rows};
+use crate::microkernel::{self, MacroKernel, Rows, Storage};
 use crate::{Simd, Task, dispatch};
 
 /// The most keys of a chunk.
@@ -22,8 +22,8 @@ pub(super) struct FewQueries {
     row_len: usize,
     /// The elements of one chunk's result.
     pub partial_len: usize,
-    /// The elements for a panel, the scores, the bias and one chunk's result.
-    pub scratch: [usize; 4],
+    /// The elements for a panel, the scores, the bias, widened queries and one chunk's result.
+    pub scratch: [usize; 5],
 }
 
 impl FewQueries {
@@ -33,7 +33,8 @@ impl FewQueries {
         let chunk_keys = keys.div_ceil(chunks).next_multiple_of(LINE_WORDS);
         let row_len = (width + 2).next_multiple_of(LINE_WORDS);
         let (panel, scores) = (depth.max(chunk_keys) * isa.nr(), queries * chunk_keys);
-        let scratch = [panel.next_multiple_of(LINE_WORDS), scores, scores, queries * row_len];
+        let widened = usize::from(problem.storages[0] != Storage::F32) * queries * depth.next_multiple_of(LINE_WORDS);
+        let scratch = [panel.next_multiple_of(LINE_WORDS), scores, scores, widened, queries * row_len];
         Self { chunks, chunk_keys, row_len, partial_len: queries * row_len, scratch }
     }
 
@@ -41,16 +42,22 @@ impl FewQueries {
     /// As for [`crate::Kernel::run`], and so for all methods here.
     pub unsafe fn run(&self, problem: &Problem, task: Task<'_>, redo: Redo<'_>) {
         let shared = |chunk: usize| task.shared.cast::<f32>().wrapping_add(chunk * self.partial_len);
-        let [panel, scores, bias, partial] = carve(task.scratch, self.scratch);
+        let [panel, scores, bias, widened, partial] = carve(task.scratch, self.scratch);
         let head = problem.head(task.operands, if task.phase == 0 { task.index / self.chunks } else { task.index });
         // SAFETY: the head is one of the operands', the scratch memory is cut as `new` sized it, and each task has its own
         // part of the shared memory.
         unsafe {
             if self.chunks == 1 {
-                self.attend(problem, &head, 0, [panel, scores, bias], partial);
+                self.attend(problem, &head, 0, [panel, scores, bias, widened], partial);
                 self.merge(problem, &head, partial, redo);
             } else if task.phase == 0 {
-                self.attend(problem, &head, task.index % self.chunks, [panel, scores, bias], shared(task.index));
+                self.attend(
+                    problem,
+                    &head,
+                    task.index % self.chunks,
+                    [panel, scores, bias, widened],
+                    shared(task.index),
+                );
             } else {
                 self.merge(problem, &head, shared(task.index * self.chunks), redo);
             }
@@ -58,9 +65,9 @@ impl FewQueries {
     }
 
     /// Writes one chunk's result to `partial`.
-    unsafe fn attend(&self, problem: &Problem, head: &Head, chunk: usize, scratch: [*mut f32; 3], partial: *mut f32) {
+    unsafe fn attend(&self, problem: &Problem, head: &Head, chunk: usize, scratch: [*mut f32; 4], partial: *mut f32) {
         let Problem { isa, queries, depth, width, .. } = *problem;
-        let ([copy, scores, bias], stride) = (scratch, self.chunk_keys);
+        let ([copy, scores, bias, widened], stride) = (scratch, self.chunk_keys);
         let [start, end] = [chunk, chunk + 1].map(|chunk| problem.keys.min(chunk * stride));
         let statistics_of = |query: usize| partial.wrapping_add((query + 1) * self.row_len - 2).cast::<[f32; 2]>();
         // SAFETY: the keys are rows of the head and no more than a chunk's, for which the scratch memory was sized.
@@ -71,11 +78,17 @@ impl FewQueries {
                 partial.write_bytes(0, self.partial_len);
                 return (0..queries).for_each(|query| statistics_of(query).write([f32::MIN, 0.0]));
             }
-            let left = Rows::of_f32(head.query.start, head.query.strides[0]);
+            let (left, a_step) = if head.query.storage == Storage::F32 {
+                (Rows::of_f32(head.query.start, head.query.strides[0]), head.query.strides[1])
+            } else {
+                let row = depth.next_multiple_of(LINE_WORDS);
+                head.query.block([0, 0], [queries, depth]).copy_to(isa, widened, row);
+                (Rows::of_f32(widened, row as isize), 1)
+            };
             for (key, count) in pieces(keys, isa.nr()) {
                 let panel = head.key.transposed().block([0, first_key + key], [depth, count]).to_panel(isa, copy);
                 let plain = MacroKernel::new(queries, depth, left, panel, scores.add(key), stride as isize);
-                microkernel::multiply(isa, &MacroKernel { a_step: head.query.strides[1], ..plain });
+                microkernel::multiply(isa, &MacroKernel { a_step, ..plain });
             }
             match head.bias {
                 Some(source) => source.block([0, first_key], [queries, keys]).copy_to(isa, bias, stride),
@@ -121,7 +134,7 @@ impl FewQueries {
             for (column, sum) in row[..problem.width].iter().enumerate() {
                 is_sound &= (sum / total).is_finite();
                 // SAFETY: this is an element of the output that only this task writes.
-                unsafe { *head.out.at(query, column) = sum / total };
+                unsafe { head.out.write(query, column, sum / total) };
             }
             if !is_sound {
                 redo(head, query);

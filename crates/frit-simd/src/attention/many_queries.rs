@@ -6,14 +6,15 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::tiles::TILE_KEYS;
-use super::tiles::{Mixture, Scores, padded_width};
+use super::amx::{self, Amx};
+use super::tiles::{Mixture, Scores, TILE_KEYS, padded_width};
 use super::upcoming::Upcoming;
 use super::{Head, LINE_WORDS, Matrix, Problem, Redo, Span, weight, weights, within};
 use crate::cache::l2_bytes;
 use crate::kernel::carve;
 use crate::microkernel::step::OwnTile;
 use crate::microkernel::{self, Storage};
+use crate::plane::{Plane, narrow_to_bf16};
 use crate::prepack::MatrixBlock;
 use crate::{Simd, Task, dispatch};
 
@@ -37,8 +38,16 @@ pub(super) struct ManyQueries {
     copy_strides: [usize; 2],
     /// The elements of one panel's [`State`].
     state_len: usize,
-    /// The elements for the panels' states, the scores, and the copies of keys and of values.
-    pub scratch: [usize; 4],
+    /// The elements for the panels' states, the scores, the copies of keys and of values, and the parts of [`Amx`].
+    pub scratch: [usize; 6],
+}
+
+/// A block of keys, with the copies of them and of their values.
+struct Keys {
+    range: Range<usize>,
+    key: Matrix,
+    value: Matrix,
+    amx: Option<Amx>,
 }
 
 /// One panel of queries, part of the way through the keys. Every row is a whole panel wide.
@@ -70,7 +79,8 @@ impl ManyQueries {
         let (columns, threads) = (isa.nr(), threads.max(1));
         let usual_keys = if columns > LINE_WORDS { BLOCK_SCORES / columns } else { NARROW_KEYS };
         let blocks = ((keys + usual_keys / 2) / usual_keys).max(1);
-        let block_keys = keys.div_ceil(blocks).next_multiple_of(TILE_KEYS).max(1);
+        let unit = if problem.tiles.is_some() { amx::DEPTH } else { TILE_KEYS };
+        let block_keys = keys.div_ceil(blocks).next_multiple_of(unit).max(1);
 
         // Copying keys and values costs about as much as eight more queries, and a thread may idle for part of a task.
         let panels = queries.div_ceil(columns);
@@ -89,7 +99,9 @@ impl ManyQueries {
         let state_len = LINE_WORDS + ((depth + padded_width(width) + 5) * columns).next_multiple_of(LINE_WORDS);
         // The scores' memory has room for a last whole tile, and also stages the results on their way out.
         let scores = ((block_keys + TILE_KEYS).max(copy_strides[1]) * columns).next_multiple_of(LINE_WORDS);
-        let scratch = [group_panels * state_len, scores, block_keys * copy_strides[0], block_keys * copy_strides[1]];
+        let [keys, values] = copy_strides.map(|stride| block_keys * stride);
+        let [products, transposed] = Amx::scratch(problem, block_keys);
+        let scratch = [group_panels * state_len, scores, keys, values, products, transposed];
         Self { groups, group_panels, block_keys, copy_strides, state_len, scratch }
     }
 
@@ -132,7 +144,8 @@ impl ManyQueries {
     pub unsafe fn run(&self, problem: &Problem, task: Task<'_>, redo: Redo<'_>) {
         let Problem { isa, queries, depth, width, .. } = *problem;
         let (head, group) = (problem.head(task.operands, task.index / self.groups), task.index % self.groups);
-        let (stride, [states, scores, key_copy, value_copy]) = (isa.nr(), carve(task.scratch, self.scratch));
+        let [states, scores, key_copy, value_copy, products, transposed] = carve(task.scratch, self.scratch);
+        let (stride, amx) = (isa.nr(), Amx::new(problem, self.block_keys, [products, transposed]));
         let panels = self.panels(problem, group);
         let states = panels.clone().enumerate().map(|(slot, panel)| {
             let span = states.wrapping_add(slot * self.state_len);
@@ -177,11 +190,15 @@ impl ManyQueries {
                     );
                     dot.interleave(value_copy.start, self.copy_strides[1], count, width);
                 }
+                if let Some(amx) = amx {
+                    amx.take_values(value_copy, count.div_ceil(2), width);
+                }
                 let blocks = self.upcoming(problem, &task, &head, first_key + count..seen.end);
                 let upcoming = &mut Upcoming::new(blocks, panels.len() * count.div_ceil(TILE_KEYS));
                 for state in states.clone() {
                     let bias = head.bias.map(|bias| Matrix { start: bias.at(state.first_query, first_key), ..bias });
-                    state.attend(problem, [key_copy, value_copy], bias, first_key..first_key + count, scores, upcoming);
+                    let block = Keys { range: first_key..first_key + count, key: key_copy, value: value_copy, amx };
+                    state.attend(problem, block, bias, scores, upcoming);
                 }
             }
             states.for_each(|state| state.finish(problem, &head, scores, redo));
@@ -224,9 +241,8 @@ impl State {
     unsafe fn attend(
         self,
         problem: &Problem,
-        [key, value]: [Matrix; 2],
+        Keys { range: block, key, value, amx }: Keys,
         bias: Option<Matrix>,
-        block: Range<usize>,
         scores: *mut f32,
         upcoming: &mut Upcoming,
     ) {
@@ -250,8 +266,11 @@ impl State {
             let (scores, count) = (scores.add(first * self.stride), live.end - first);
             let (keys, key_stride, depth) = (key.at(first, 0), key.strides[0] as usize, depth.div_ceil(per_word));
             let (queries, mask_level) = (self.scaled, bias.map(|_| problem.mask_level));
-            Scores { keys, key_stride, count, depth, queries, scores, mask_level, upcoming }
-                .compute(isa, pairs, vectors);
+            let product = Scores { keys, key_stride, count, depth, queries, scores, mask_level, upcoming };
+            match amx {
+                Some(amx) => amx.score(product, vectors),
+                None => product.compute(isa, pairs, vectors),
+            }
             let scored = block.start + first..block.start + live.end;
             if scored.start < span.all.start || scored.end > span.all.end {
                 dispatch!(isa, |s| self.mask_ranges(s, scored.clone(), scores));
@@ -267,7 +286,11 @@ impl State {
 
             let (values, value_stride) = (value.at(first / per_word, 0), value.strides[0] as usize);
             let (width, depth, Self { shrink, sums, .. }) = (padded_width(width), count.div_ceil(per_word), self);
-            Mixture { values, value_stride, width, depth, weights: scores, shrink, sums }.compute(isa, pairs, vectors);
+            let mixture = Mixture { values, value_stride, width, depth, weights: scores, shrink, sums };
+            match amx {
+                Some(amx) => amx.mix(&Mixture { width: problem.width, ..mixture }, first / per_word, vectors),
+                None => mixture.compute(isa, pairs, vectors),
+            }
         }
     }
 
@@ -421,14 +444,21 @@ impl State {
                 }
                 s.store(doubts.add(lane), s.select(is_sound, s.zero(), s.splat(1.0)));
             });
-            if let (Ok(stride), 1, 0) = (head.out.strides[0].try_into(), head.out.strides[1], width % isa.lanes()) {
-                results.copy_to(isa, head.out.at(self.first_query, 0), stride);
-            } else {
-                let stride = width.next_multiple_of(LINE_WORDS);
-                results.copy_to(isa, staging, stride);
-                for query in 0..self.queries {
-                    for column in 0..width {
-                        *head.out.at(self.first_query + query, column) = *staging.add(query * stride + column);
+            let (out, stride) =
+                (Matrix { start: head.out.at(self.first_query, 0), ..head.out }, width.next_multiple_of(LINE_WORDS));
+            match (out.storage, out.strides) {
+                (Storage::F32, [row, 1]) if row >= 0 && width % isa.lanes() == 0 => {
+                    results.copy_to(isa, out.start, row.unsigned_abs())
+                }
+                (Storage::Bf16, [row, 1]) => {
+                    results.copy_to(isa, staging, stride);
+                    let to = Plane { start: out.start.cast(), row: 2 * row, column: 2 };
+                    narrow_to_bf16(isa, Plane::packed(staging.cast(), stride, 4), to, self.queries, width);
+                }
+                _ => {
+                    results.copy_to(isa, staging, stride);
+                    for query in 0..self.queries {
+                        (0..width).for_each(|column| out.write(query, column, *staging.add(query * stride + column)));
                     }
                 }
             }

@@ -2,6 +2,7 @@
 //!
 //! See Dao, "FlashAttention-2" (2023). Blocks of keys outside the queries' key ranges are skipped.
 
+mod amx;
 mod exact;
 mod few_queries;
 mod many_queries;
@@ -14,12 +15,13 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use frit_ir::AttentionOperands;
+use half::bf16;
 
 use crate::axes::Axes;
 use crate::cache::LINE_WORDS;
 use crate::kernel::carve;
 use crate::math::exp2_nonpositive_each;
-use crate::microkernel::{Bf16Dot, Storage};
+use crate::microkernel::{Bf16Dot, MicroKernel, Operands, Storage};
 use crate::prepack::MatrixBlock;
 use crate::{Fault, Isa, Kernel, Layout, Simd, Task};
 use few_queries::FewQueries;
@@ -38,8 +40,8 @@ pub struct AttentionSpec<'a> {
     pub settings: frit_ir::Attention,
     /// The inputs that the settings announce, with no axis of length 1 left to broadcast.
     pub inputs: AttentionOperands<&'a Layout>,
-    /// The types of the keys and of the values. The other floats are `f32`.
-    pub storages: [Storage; 2],
+    /// The types of the queries, the keys, the values and the output, which can't be `f16`. A bias is `f32`.
+    pub storages: [Storage; 4],
     /// `[batch.., queries, width]`.
     pub out: &'a Layout,
     /// Whether the two matmuls may round their operands to bf16, where that is faster. All else stays in `f32`.
@@ -71,12 +73,14 @@ struct Problem {
     width: usize,
     /// The strides of the last two axes, in the same order.
     strides: [[isize; 2]; ROLES],
-    storages: [Storage; 2],
+    storages: [Storage; ROLES],
     settings: frit_ir::Attention,
     scale: f32,
     mask_level: f32,
     /// What multiplies pairs of bf16 numbers, if they are allowed. Few queries wait for memory, and never use it.
     pairs: Option<Bf16Dot>,
+    /// What multiplies whole tiles of those pairs, if anything does and a head is deep enough for one.
+    tiles: Option<&'static MicroKernel>,
 }
 
 /// One matrix of one head.
@@ -99,6 +103,18 @@ impl Matrix {
 
     fn block(self, [row, column]: [usize; 2], shape: [usize; 2]) -> MatrixBlock {
         MatrixBlock { storage: self.storage, ..MatrixBlock::of_f32(self.at(row, column), shape, self.strides) }
+    }
+
+    /// # Safety
+    /// The element must be writable.
+    unsafe fn write(self, row: usize, column: usize, value: f32) {
+        // SAFETY: it is, in the matrix's type.
+        unsafe {
+            match self.storage {
+                Storage::F32 => self.at(row, column).write(value),
+                _ => self.at(row, column).cast::<bf16>().write(bf16::from_f32(value)),
+            }
+        }
     }
 }
 
@@ -135,10 +151,9 @@ impl Problem {
         let offsets: [isize; ROLES] = self.heads.offsets(index);
         let mut next = 0;
         let mut matrix = |role: usize| {
-            let storage = if matches!(role, 1 | 2) { self.storages[role - 1] } else { Storage::F32 };
             let start = operands[next].wrapping_offset(offsets[role]).cast();
             next += 1;
-            Matrix { start, storage, strides: self.strides[role] }
+            Matrix { start, storage: self.storages[role], strides: self.strides[role] }
         };
         Head {
             query: matrix(0),
@@ -237,8 +252,10 @@ impl Attention {
             assert!(layout.shape[..rank - 2] == *batch && layout.shape[rank - 2..] == [rows[role], columns[role]]);
         }
 
-        let mut sized = layouts.map(|layout| (layout, size_of::<f32>()));
-        (sized[1].1, sized[2].1) = (spec.storages[0].size(), spec.storages[1].size());
+        let [query, key, value, out] = spec.storages;
+        assert_ne!(out, Storage::F16);
+        let storages = [query, key, value, Storage::F32, Storage::F32, Storage::F32, out];
+        let sized: [_; ROLES] = std::array::from_fn(|role| (layouts[role], storages[role].size()));
         let mut heads = Axes::new(batch, &sized, |_| true);
         let mut strides = layouts.map(|layout| [layout.strides[last - 1], layout.strides[last]]);
         // In decoding, the heads that share keys and values become the queries of one head, which reads them once.
@@ -247,15 +264,29 @@ impl Attention {
             let axis = heads.take(group);
             queries = axis.len;
             for role in [0, 3, 4, 5, 6] {
-                strides[role][0] = axis.strides[role] / size_of::<f32>() as isize;
+                strides[role][0] = axis.strides[role] / storages[role].size() as isize;
             }
         }
 
-        let ([scale, mask_level], storages) =
-            ([settings.scale, settings.mask_level].map(|x| x.to_f64() as f32), spec.storages);
+        let [scale, mask_level] = [settings.scale, settings.mask_level].map(|x| x.to_f64() as f32);
         let pairs = Bf16Dot::detect(isa).filter(|_| spec.allows_bf16);
-        let problem =
-            Problem { isa, heads, queries, keys, depth, width, strides, storages, settings, scale, mask_level, pairs };
+        let tiles =
+            pairs.and(MicroKernel::find(isa, Operands::Bf16)).filter(|kernel| kernel.has_tiles && depth >= amx::DEPTH);
+        let problem = Problem {
+            isa,
+            heads,
+            queries,
+            keys,
+            depth,
+            width,
+            strides,
+            storages,
+            settings,
+            scale,
+            mask_level,
+            pairs,
+            tiles,
+        };
         let method = if 2 * queries <= isa.lanes() {
             Method::Few(FewQueries::new(&problem))
         } else {
@@ -266,10 +297,10 @@ impl Attention {
 }
 
 impl Method {
-    fn scratch(&self) -> [usize; 4] {
+    fn scratch(&self) -> usize {
         match self {
-            Self::Few(method) => method.scratch,
-            Self::Many(method) => method.scratch,
+            Self::Few(method) => method.scratch.iter().sum(),
+            Self::Many(method) => method.scratch.iter().sum(),
         }
     }
 }
@@ -294,7 +325,7 @@ unsafe impl Kernel for Attention {
     }
 
     fn scratch_bytes(&self) -> usize {
-        (self.method.scratch().iter().chain(&exact::scratch(&self.problem))).sum::<usize>() * size_of::<f32>()
+        (self.method.scratch() + exact::scratch(&self.problem).iter().sum::<usize>()) * size_of::<f32>()
     }
 
     fn shared_bytes(&self) -> usize {
@@ -312,7 +343,11 @@ unsafe impl Kernel for Attention {
             }
             Method::Many(method) => {
                 let queries = self.problem.queries.min(method.group_panels * isa.nr());
-                let rounding = if self.problem.pairs.is_some() { ", multiplied in bf16" } else { "" };
+                let rounding = match self.problem {
+                    Problem { tiles: Some(_), .. } => ", multiplied in bf16 tiles",
+                    Problem { pairs: Some(_), .. } => ", multiplied in bf16",
+                    _ => "",
+                };
                 format!(
                     "{isa} flash attention, queries across lanes, blocks of {queries}x{}{rounding}",
                     method.block_keys
@@ -322,7 +357,7 @@ unsafe impl Kernel for Attention {
     }
 
     unsafe fn run(&self, task: Task<'_>) -> Result<(), Fault> {
-        let [_, rest] = carve(task.scratch, [self.method.scratch().iter().sum(), 0]);
+        let [_, rest] = carve(task.scratch, [self.method.scratch(), 0]);
         // SAFETY: the operands have the layouts of the spec, and the scratch memory has room for the method and then
         // for the exact path. A method names only queries of its own task.
         unsafe {

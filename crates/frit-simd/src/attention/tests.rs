@@ -1,7 +1,7 @@
 use frit_ir::{Graph, Limits, Op, Tensor, TensorType, ZeroRows, eval};
 
 use super::*;
-use crate::views::{View, assert_close};
+use crate::views::{View, assert_close, rounded};
 
 struct Case {
     query: View,
@@ -92,7 +92,7 @@ impl Case {
             [&self.query, &self.key, &self.value].into_iter().chain(&self.bias).chain(&self.bounds).collect();
         let inputs = settings.operands(views.iter().map(|view| &view.layout)).unwrap();
         let spec =
-            AttentionSpec { settings, inputs, storages: [Storage::F32; 2], out: &self.out.layout, allows_bf16: false };
+            AttentionSpec { settings, inputs, storages: [Storage::F32; 4], out: &self.out.layout, allows_bf16: false };
         // Huge results are compared by their sign, and by whether they are finite.
         let tamed = |values: Vec<f32>| {
             Vec::from_iter(
@@ -135,10 +135,50 @@ fn bf16_is_used_only_when_allowed_and_for_many_queries() {
     for (queries, allows_bf16) in [(40, true), (40, false), (2, true)] {
         let Case { query, key, out, settings, .. } = &Case::dense(&[], [queries, 9, 8, 8]);
         let (inputs, out) = (settings.operands([&query.layout, &key.layout, &key.layout]).unwrap(), &out.layout);
-        let spec = AttentionSpec { settings: *settings, inputs, storages: [Storage::F32; 2], out, allows_bf16 };
+        let spec = AttentionSpec { settings: *settings, inputs, storages: [Storage::F32; 4], out, allows_bf16 };
         let description = Attention::new(Isa::Emulated(crate::simd::Emulated), &spec, 1).describe();
         assert_eq!(description.contains("bf16"), allows_bf16 && queries > 2);
     }
+}
+
+#[test]
+fn operands_and_results_of_bf16_give_the_bits_of_rounded_ones() {
+    for (size @ [queries, _, _, width], order) in [[1, 300, 20, 8], [2, 9, 64, 64], [70, 131, 64, 21], [19, 8, 7, 32]]
+        .into_iter()
+        .flat_map(|size| [(size, [1, 0, 2]), (size, [0, 2, 1])])
+    {
+        let Case { mut query, key, value, settings, .. } = Case::dense(&[2], size);
+        // Its query is computed again.
+        plant(&mut query, 0, 0..1, f32::INFINITY);
+        let (views, out) = ([&query, &key, &value], View::random(4, &[2, queries, width], &order, 1));
+        let inputs = settings.operands(views.map(|view| &view.layout)).unwrap();
+        for isa in Isa::for_tests() {
+            let spec = |storage| AttentionSpec {
+                settings,
+                inputs,
+                storages: [storage; 4],
+                out: &out.layout,
+                allows_bf16: true,
+            };
+            let kernel = |storage| move |threads| Attention::new(isa, &spec(storage), threads);
+            let wide = out.written_by(&views.map(View::rounded).each_ref(), kernel(Storage::F32));
+            let found = out.narrowly_written_by(&views.map(View::narrowed).each_ref(), kernel(Storage::Bf16));
+            assert_close(&found, &rounded(&wide), 0.0, &format!("{isa} {size:?}"));
+        }
+    }
+}
+
+#[test]
+fn deep_heads_of_bf16_take_biases_and_ranges_on_tiles() {
+    let case = || Case::dense(&[], [83, 230, 40, 37]);
+    let Case { query, key, value, out, settings, .. } = &case();
+    let (inputs, out) = (settings.operands([query, key, value].map(|view| &view.layout)).unwrap(), &out.layout);
+    let spec = AttentionSpec { settings: *settings, inputs, storages: [Storage::F32; 4], out, allows_bf16: true };
+    assert!(Attention::new(Isa::Emulated(crate::simd::Emulated), &spec, 1).describe().contains("tiles"));
+    case()
+        .with_bias(true, |query, key| if (37..3 * query + 40).contains(&key) { 0.01 * key as f32 } else { f32::MIN })
+        .check();
+    case().with_ranges(|query| [query + 5, 2 * query + 70]).check();
 }
 
 #[test]

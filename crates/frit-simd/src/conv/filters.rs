@@ -100,15 +100,13 @@ impl PackedFilters {
         Ok(filters)
     }
 
-    /// The same filters rounded to bf16, if the machine multiplies such numbers faster and they make whole panels of
+    /// The same filters rounded to bf16, if the machine multiplies such numbers faster and they make
     /// pairs. The direct method then rounds its input too.
     ///
     /// # Errors
     /// When the memory can't be allocated.
     pub fn rounded(self, pool: &ThreadPool) -> Result<Self, OutOfMemory> {
-        let Arrangement { isa, form, groups, inputs, outputs, .. } = self.arrangement;
-        let suits = form == Form::Matrices && groups == 1 && inputs >= THIN && inputs.is_multiple_of(2);
-        match Bf16Dot::detect(isa).filter(|_| suits && outputs.is_multiple_of(isa.nr())) {
+        match Bf16Dot::detect(self.arrangement.isa).filter(|_| self.arrangement.makes_pairs()) {
             Some(dot) => {
                 let arrangement = Arrangement { pairs: Some(dot), ..self.arrangement };
                 Ok(Self { arrangement, matrix: self.matrix.paired(dot, pool)?, ..self })
@@ -207,7 +205,7 @@ pub(super) struct Arrangement {
 }
 
 impl Arrangement {
-    fn new(isa: Isa, layout: &Layout, Connections { groups, transposed }: Connections) -> Self {
+    pub fn new(isa: Isa, layout: &Layout, Connections { groups, transposed }: Connections) -> Self {
         let axes: Vec<(usize, isize)> = layout.shape.iter().copied().zip(layout.strides.iter().copied()).collect();
         let &[first, ref taps @ .., last] = &axes[..] else { panic!("filters need axes for both channels") };
         assert!(groups > 0 && first.0.is_multiple_of(groups));
@@ -245,6 +243,11 @@ impl Arrangement {
             runs,
             lines: (lines, line),
         }
+    }
+
+    /// Whether constant filters are [rounded](PackedFilters::rounded) to pairs where that is allowed.
+    pub fn makes_pairs(&self) -> bool {
+        self.form == Form::Matrices && PackedMatrix::rounds_to_pairs(self.isa, self.inputs, self.outputs)
     }
 
     /// The packed matrices, if they are at `start`.

@@ -219,6 +219,17 @@ impl Geometry {
         self.transposed || self.axes.iter().any(Axis::is_padded)
     }
 
+    /// The same for an input of 16-bit numbers, with each two channels as one. Nothing unless they lie in such words.
+    pub fn in_pairs(mut self) -> Option<Self> {
+        let pitches = self.axes.iter_mut().filter(|axis| axis.input > 1).map(|axis| &mut axis.pitch);
+        let mut are_words = self.channel_pitch == 1 && self.channels.is_multiple_of(2);
+        for pitch in pitches.chain((self.batch > 1).then_some(&mut self.batch_pitch)) {
+            are_words &= *pitch % 2 == 0;
+            *pitch /= 2;
+        }
+        are_words.then_some(Self { channels: self.channels / 2, ..self })
+    }
+
     /// Whether a window's taps along a line are neighbors, and not nearly all in the padding.
     pub fn could_join_taps(&self) -> bool {
         let x = &self.axes[2];

@@ -8,6 +8,8 @@
 
 use std::ops::Range;
 
+use frit_ir::DType;
+
 use super::geometry::{Axis, Geometry};
 use super::sums::{self, Table, Tap};
 use super::{Job, Method, Pool, lay_out};
@@ -68,6 +70,8 @@ pub(super) struct Indirect {
     /// The taps, and the channels of each, that one pass of the tiles sums.
     block_taps: usize,
     block_depth: usize,
+    /// Whether the results wait in scratch memory for an epilogue that changes their type.
+    stages: bool,
     scratch: ([usize; 8], usize),
 }
 
@@ -88,7 +92,11 @@ struct Destination {
 }
 
 impl Indirect {
-    pub fn new(isa: Isa, geometry: Geometry, operation: Operation, threads: usize) -> Self {
+    /// A transposed convolution's `result` must be `f32`.
+    pub fn new(isa: Isa, geometry: Geometry, operation: Operation, result: DType, threads: usize) -> Self {
+        let stages = result != DType::F32;
+        assert!(!stages || !geometry.transposed);
+        let mr = if let Operation::Gemm { kernel, .. } = operation { kernel.mr } else { isa.mr() };
         let phases = geometry.axes.map(|axis| axis.period.min(axis.output).max(1));
         let phase_count = if geometry.pixels() == 0 { 1 } else { phases.iter().product() };
         let (taps, width, channels) = (geometry.taps(), isa.nr(), geometry.channels);
@@ -114,10 +122,10 @@ impl Indirect {
         let block_taps = taps.div_ceil(taps.div_ceil(most_taps));
         let block_depth = blocking::kc(isa, depth);
 
-        let most_rows = blocking::mc(isa.mr(), channels.min(block_depth) * size_of::<f32>());
-        let most_rows = most_rows.min(TABLE_ENTRIES / phase_taps).max(isa.mr());
+        let most_rows = blocking::mc(mr, channels.min(block_depth) * size_of::<f32>());
+        let most_rows = most_rows.min(TABLE_ENTRIES / phase_taps).max(mr);
         let sizes = Sizes { batches: 1, m: geometry.pixels().div_ceil(phase_count), k: taps * depth, n: columns };
-        let grid = Grid::new(isa, isa.mr(), sizes, most_rows, Overheads { rows: 6, columns: isa.lanes() / 4 }, threads);
+        let grid = Grid::new(isa, mr, sizes, most_rows, Overheads { rows: 6, columns: isa.lanes() / 4 }, threads);
 
         let parts = (grid.block_rows * phase_count).div_ceil(CLEARED_PIXELS.max(grid.block_rows * phases_with_taps));
         let scatters = has_gaps || (phase_count > 1 && geometry.axes[2].output / phases[2] < LONG_LINE);
@@ -132,7 +140,7 @@ impl Indirect {
             block_taps * size_of::<BatchEntry>(),
             phase_taps * grid.block_rows * size_of::<*const f32>(),
             scattered.max(1) * size_of::<usize>(),
-            scattered * task_channels * size_of::<f32>(),
+            usize::from(scatters || stages) * grid.block_rows * task_channels * size_of::<f32>(),
             phase_taps * size_of::<Tap>(),
             phase_taps * size_of::<*const f32>(),
         ]);
@@ -148,6 +156,7 @@ impl Indirect {
             grid,
             block_taps,
             block_depth,
+            stages,
             scratch,
         }
     }
@@ -479,6 +488,14 @@ impl Method for Indirect {
         let bounds = self.geometry.bounds(&pixels);
         let reaching = [0, 1, 2].map(|at| self.geometry.axes[at].taps_reaching(&bounds[at], self.geometry.transposed));
         let neutral = if matches!(self.operation, Operation::Pool(Pool::Max)) { f32::NEG_INFINITY } else { 0.0 };
+        let (target, staged) =
+            (job.output.target(pixels.start, channels.start), job.scratch.wrapping_add(self.scratch.0[5]));
+        let output = if self.stages {
+            job.output.staged_in(staged, size_of::<f32>(), pixels.start, &channels)
+        } else {
+            job.output
+        };
+        let job = &Job { output, ..*job };
         // SAFETY: the job has this geometry. Scratch memory starts with the row of padding, and the pixels are this task's.
         unsafe {
             std::slice::from_raw_parts_mut(job.scratch.cast::<f32>(), self.geometry.channels).fill(neutral);
@@ -493,10 +510,11 @@ impl Method for Indirect {
                     }
                 }
             }
+            let block = output.block(pixels, channels);
             if !self.scatters && matches!(self.operation, Operation::Gemm { .. }) {
-                job.output.apply_tail(pixels, channels);
+                output.epilogue.apply_tail_into(output.operands, block, target);
             } else {
-                job.output.apply(pixels, channels);
+                output.epilogue.apply_into(output.operands, block, target);
             }
         }
     }

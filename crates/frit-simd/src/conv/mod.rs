@@ -12,6 +12,7 @@
 //!
 //! Bytes have the depthwise method, [`Im2col`] or `int8_winograd` for the int8 GEMM, and [`MaxOfBytes`].
 
+mod bf16;
 mod depthwise;
 mod filters;
 mod geometry;
@@ -41,7 +42,7 @@ pub use im2col::Im2col;
 pub(crate) use int8_winograd::{Bands, Int8Winograd};
 pub use max_of_bytes::MaxOfBytes;
 
-use crate::epilogue::{Block, Epilogue};
+use crate::epilogue::{Block, Epilogue, Target};
 use crate::microkernel::Finish;
 use crate::microkernel::{MicroKernel, Operands};
 use crate::{Buffer, Fault, Isa, Kernel, Layout, Simd, Task, math};
@@ -108,8 +109,8 @@ impl Convolution {
     /// A convolution or a transposed one. The epilogue is over the output's shape.
     ///
     /// # Errors
-    /// When there are more than three spatial axes, the output is not laid out as [`Sliding`] says or is not `f32`,
-    /// or positions are too large to compute with.
+    /// When there are more than three spatial axes, the output is not laid out as [`Sliding`] says, that of a transposed
+    /// one is not `f32`, or positions are too large to compute with.
     ///
     /// # Panics
     /// If the shapes do not agree, or the filters were packed for another instruction set.
@@ -124,20 +125,24 @@ impl Convolution {
             Filters::Packed(packed) => (Some(packed.are_finite || !geometry.is_padded()), packed.gains.clone()),
             Filters::Operand(..) => ((!geometry.is_padded()).then_some(true), None),
         };
-        let planar = planar::Groups::of(isa, &arrangement).filter(|_| finite_filters == Some(true));
+        let result = epilogue.output_type();
+        ensure!(result == DType::F32 || !transposed, Unsupported, "a transposed convolution writes only f32");
+        let planar =
+            planar::Groups::of(isa, &arrangement).filter(|_| finite_filters == Some(true) && result == DType::F32);
         if let Some(planar) = planar.and_then(|groups| Planar::new(isa, geometry, groups, threads)) {
-            return Self::assemble(None, Some((filters, arrangement)), Box::new(planar), epilogue, &geometry);
+            return Ok(Self::assemble(None, Some((filters, arrangement)), Box::new(planar), epilogue, &geometry));
         }
         // Joined taps read their padding as zeros.
         let may_join = geometry.could_join_taps() && (finite_filters == Some(true) || !geometry.axes[2].is_padded());
         let is_thin = form == Form::Matrices && groups == 1 && inputs < THIN && may_join;
         let copies = if form == Form::Channels { outputs } else { 1 };
+        let gains = gains.filter(|_| result == DType::F32 && !(pairs.is_some() && bf16::outruns_winograd(isa)));
         let winograd = gains.and_then(|gains| Winograd::new(isa, geometry, gains, pairs.is_some(), threads));
         // Winograd's transforms would amplify the rounding, so that method widens the filters and multiplies in `f32`.
         let pairs = pairs.filter(|_| winograd.is_none());
         let staging = Staging::if_needed(isa, &mut geometry, copies, is_thin, pairs, threads)?;
         let depth = if pairs.is_some() { inputs / 2 } else { inputs * if is_thin { geometry.join_taps() } else { 1 } };
-        let indirect = |operation| Box::new(Indirect::new(isa, geometry, operation, threads));
+        let indirect = |operation| Box::new(Indirect::new(isa, geometry, operation, result, threads));
         let method: Box<dyn Method> = match form {
             Form::Channels => match Depthwise::new(isa, geometry, 1, threads) {
                 Some(depthwise) => Box::new(depthwise),
@@ -155,7 +160,7 @@ impl Convolution {
         };
         Ok(Self {
             finite_filters,
-            ..Self::assemble(staging, Some((filters, arrangement)), method, epilogue, &geometry)?
+            ..Self::assemble(staging, Some((filters, arrangement)), method, epilogue, &geometry)
         })
     }
 
@@ -189,15 +194,9 @@ impl Convolution {
         let method =
             Depthwise::new(isa, geometry, codes.group_channels, threads).filter(|_| geometry.channel_pitch == 1);
         let method = Box::new(method.ok_or_else(|| error!(Unsupported, "bytes have no loop for this window"))?);
-        let (filters, output_pitch) = (Some((filters, arrangement)), geometry.output_pitch);
         Ok(Self {
-            staging: None,
-            filters,
-            method,
-            epilogue,
-            output_pitch,
-            finite_filters: Some(true),
             codes: Some(codes),
+            ..Self::assemble(None, Some((filters, arrangement)), method, epilogue, &geometry)
         })
     }
 
@@ -211,12 +210,13 @@ impl Convolution {
     pub fn pool(isa: Isa, sliding: Sliding<'_>, pool: Pool, epilogue: Epilogue, threads: usize) -> Result<Self> {
         let mut geometry = Geometry::new(sliding, false)?;
         assert_eq!(geometry.channels, geometry.output_channels);
-        if let Some(planar) = PlanarPool::new(isa, geometry, pool, threads) {
-            return Self::assemble(None, None, Box::new(planar), epilogue, &geometry);
+        let result = epilogue.output_type();
+        if let Some(planar) = PlanarPool::new(isa, geometry, pool, threads).filter(|_| result == DType::F32) {
+            return Ok(Self::assemble(None, None, Box::new(planar), epilogue, &geometry));
         }
         let staging = Staging::if_needed(isa, &mut geometry, 1, false, None, threads)?;
-        let method = Box::new(Indirect::new(isa, geometry, Operation::Pool(pool), threads));
-        Self::assemble(staging, None, method, epilogue, &geometry)
+        let method = Box::new(Indirect::new(isa, geometry, Operation::Pool(pool), result, threads));
+        Ok(Self::assemble(staging, None, method, epilogue, &geometry))
     }
 
     fn assemble(
@@ -225,10 +225,9 @@ impl Convolution {
         method: Box<dyn Method>,
         epilogue: Epilogue,
         geometry: &Geometry,
-    ) -> Result<Self> {
-        ensure!(epilogue.output_type() == DType::F32, Unsupported, "a convolution or a pool writes only f32");
+    ) -> Self {
         let (output_pitch, finite_filters) = (geometry.output_pitch, Some(true));
-        Ok(Self { staging, filters, method, epilogue, output_pitch, finite_filters, codes: None })
+        Self { staging, filters, method, epilogue, output_pitch, finite_filters, codes: None }
     }
 
     /// The arrangement of the filters, if each run must pack them.
@@ -401,6 +400,18 @@ impl Output<'_> {
         self.start.wrapping_offset(pixel as isize * self.pitch + channel as isize)
     }
 
+    /// Where results go from this one on, in the epilogue's type.
+    fn target(&self, pixel: usize, channel: usize) -> Target {
+        let offset = (pixel as isize * self.pitch + channel as isize) * self.epilogue.output_type().size() as isize;
+        Target { start: self.start.wrapping_byte_offset(offset).cast(), row_stride: self.pitch, column_stride: 1 }
+    }
+
+    /// The same with only these channels of the pixels from the `first` on, which lie in `room` and take `size` bytes each.
+    fn staged_in(self, room: *mut u8, size: usize, first: usize, channels: &Range<usize>) -> Self {
+        let start = room.wrapping_sub((first * channels.len() + channels.start) * size).cast();
+        Self { start, pitch: channels.len() as isize, ..self }
+    }
+
     /// Applies the epilogue's head to `lanes` lanes of the first `run.count` of `sums`.
     ///
     /// # Safety
@@ -415,7 +426,7 @@ impl Output<'_> {
         lanes: usize,
         sums: &mut [S::F32; N],
     ) {
-        let Finish { bias, residual, residual_stride, clamp } = self.head.at(run.first, channel);
+        let Finish { bias, residual, residual_stride, clamp, .. } = self.head.at(run.first, channel);
         // SAFETY: the head's operands have the output's shape.
         unsafe {
             if !bias.is_null() {

@@ -25,6 +25,10 @@ pub struct Epilogue {
     /// Nothing stands for a copy.
     whole: Option<Program>,
     tail: Option<Program>,
+    /// A longer head, whose residual is `bf16`, and its tail.
+    widening: Option<(Head, Option<Program>)>,
+    /// Whether the tail only rounds to `bf16`; and the same for that of `widening`.
+    only_narrows: [bool; 2],
     /// The rounding that the tail starts with, and the rest of it.
     codes: Option<(Rounding, Option<Program>)>,
     /// The axes above `rows`. Most epilogues have none.
@@ -41,6 +45,8 @@ pub struct Head {
     pub bias: Option<usize>,
     /// The position of an operand with contiguous columns, and the number of elements between its rows.
     pub residual: Option<(usize, isize)>,
+    /// Whether that operand is `bf16`, as it is only after [`Epilogue::for_pairs`].
+    pub widens: bool,
     /// Bounds for [`math::clamp`](crate::math::clamp), which may be infinite.
     pub clamp: Option<(f32, f32)>,
 }
@@ -85,7 +91,22 @@ impl Epilogue {
         let (input, output, head) = (DType::F32, DType::F32, Head::default());
         let (outer, rows, column_strides) =
             (Axes::default(), Axis { len: usize::MAX, strides: Vec::new() }, Vec::new());
-        Self { isa, input, output, head, whole: None, tail: None, codes: None, outer, rows, column_strides, expr: None }
+        let (whole, tail, widening, only_narrows, codes) = (None, None, None, [false; 2], None);
+        Self {
+            isa,
+            input,
+            output,
+            head,
+            whole,
+            tail,
+            widening,
+            only_narrows,
+            codes,
+            outer,
+            rows,
+            column_strides,
+            expr: None,
+        }
     }
 
     /// Argument zero of `expr` is the kernel's result, which has this `shape`. The others are `operands`, each a view
@@ -107,17 +128,42 @@ impl Epilogue {
             _ => Program::new(isa, expr).map(Some),
         };
         let whole = program(expr)?;
-        let (head, end) = split(expr, shape, operands);
-        let tail = match end {
-            Some(end) if expr.instrs()[end.index()].0 != Instr::Arg(0) => program(&after(expr, end)?)?,
-            _ => whole.clone(),
+        let tail_from = |end: Option<Reg>| match end {
+            Some(end) if expr.instrs()[end.index()].0 != Instr::Arg(0) => program(&after(expr, end)?),
+            _ => Ok(whole.clone()),
         };
+        let [(head, end), (longer, later)] = [false, true].map(|widens| split(expr, shape, operands, widens));
+        let (tail, widening) = (tail_from(end)?, if longer.widens { Some((longer, tail_from(later)?)) } else { None });
+        let last = expr.instrs()[expr.result().index()];
+        let only_narrows = [end, later].map(|end| end.is_some_and(|end| last == (Instr::Cast(end), DType::BF16)));
         let codes = match end.and_then(|end| Rounding::of(expr, end)) {
             Some((rounding, end)) => Some((rounding, program(&after(expr, end)?)?)),
             None => None,
         };
         let (output, expr) = (expr.dtype(), Some(expr.clone()));
-        Ok(Self { isa, input, output, head, whole, tail, codes, outer, rows, column_strides, expr })
+        Ok(Self {
+            isa,
+            input,
+            output,
+            head,
+            whole,
+            tail,
+            widening,
+            only_narrows,
+            codes,
+            outer,
+            rows,
+            column_strides,
+            expr,
+        })
+    }
+
+    /// The same for a micro-kernel of pairs, whose head takes a residual of `bf16` too.
+    pub(crate) fn for_pairs(mut self) -> Self {
+        if let Some((head, tail)) = self.widening.take() {
+            (self.head, self.tail, self.only_narrows[0]) = (head, tail, self.only_narrows[1]);
+        }
+        self
     }
 
     /// Whether the expression can neither fail nor keep too many values alive.
@@ -153,6 +199,11 @@ impl Epilogue {
     /// Whether anything is left after the head.
     pub fn has_tail(&self) -> bool {
         self.tail.is_some()
+    }
+
+    /// Whether all that is left after the head is to round to `bf16`.
+    pub(crate) fn only_narrows(&self) -> bool {
+        self.only_narrows[0]
     }
 
     /// The rounding to bytes that follows the head, which a register tile can apply too.
@@ -285,8 +336,9 @@ fn only_reader(expr: &Expr, value: Reg) -> Option<Reg> {
     readers.next().filter(|_| readers.next().is_none()).map(|at| Reg(at as u32))
 }
 
-/// The longest head that `expr` starts with, and the instruction that gives its result, if it starts from an `f32`.
-fn split(expr: &Expr, shape: &[usize], operands: &[Layout]) -> (Head, Option<Reg>) {
+/// The longest head that `expr` starts with, and the instruction that gives its result, if it starts from an `f32`. Its
+/// residual may be `bf16` if it `may_widen`.
+fn split(expr: &Expr, shape: &[usize], operands: &[Layout], may_widen: bool) -> (Head, Option<Reg>) {
     let instrs = expr.instrs();
     // The only instruction that reads `value`, if it is this function of `value` and something else.
     let next = |value: Reg, function: Binary| {
@@ -297,13 +349,17 @@ fn split(expr: &Expr, shape: &[usize], operands: &[Layout]) -> (Head, Option<Reg
     // A sum with an operand whose columns are contiguous and whose rows are evenly spaced.
     let addend = |value: Reg| {
         let (sum, other) = next(value, Binary::Add)?;
+        let (other, widens) = match instrs[other.index()].0 {
+            Instr::Cast(narrow) if may_widen && instrs[narrow.index()].1 == DType::BF16 => (narrow, true),
+            _ => (other, false),
+        };
         let Instr::Arg(position @ 1..) = instrs[other.index()].0 else { return None };
         let operand = [(&operands[position - 1], 1)];
         let columns = Axes::new(shape, &operand, |axis| axis + 1 == shape.len()).take(None);
         let mut axes = Axes::new(shape, &operand, |axis| axis + 1 < shape.len());
         let row_stride = axes.take(None).strides[0];
         let fits = axes.as_slice().is_empty() && (columns.len == 1 || columns.strides[0] == 1);
-        fits.then_some((sum, position - 1, row_stride))
+        fits.then_some((sum, position - 1, row_stride, widens))
     };
 
     let mut head = Head::default();
@@ -311,11 +367,11 @@ fn split(expr: &Expr, shape: &[usize], operands: &[Layout]) -> (Head, Option<Reg
         return (head, None);
     };
     let mut end = Reg(start as u32);
-    if let Some((sum, position, 0)) = addend(end) {
+    if let Some((sum, position, 0, false)) = addend(end) {
         (end, head.bias) = (sum, Some(position));
     }
-    if let Some((sum, position, row_stride)) = addend(end) {
-        (end, head.residual) = (sum, Some((position, row_stride)));
+    if let Some((sum, position, row_stride, widens)) = addend(end) {
+        (end, head.residual, head.widens) = (sum, Some((position, row_stride)), widens);
     }
     for function in [Binary::Max, Binary::Min, Binary::Max] {
         let Some((result, _)) = next(end, function) else { continue };

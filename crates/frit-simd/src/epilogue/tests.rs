@@ -27,28 +27,28 @@ fn epilogue(isa: Isa, expr: &Expr) -> Epilogue {
 }
 
 const CASES: [(Body, Head, bool); 6] = [
-    (|_, x| Ok(x[0]), Head { bias: None, residual: None, clamp: None }, false),
+    (|_, x| Ok(x[0]), Head { bias: None, residual: None, widens: false, clamp: None }, false),
     (
         |e, x| e.add(x[1], x[0]).and_then(|y| e.add(y, x[2])).and_then(|y| e.max(y, 0.0)).and_then(|y| e.min(y, 6.0)),
-        Head { bias: Some(0), residual: Some((1, 70)), clamp: Some((0.0, 6.0)) },
+        Head { bias: Some(0), residual: Some((1, 70)), widens: false, clamp: Some((0.0, 6.0)) },
         false,
     ),
     (
         |e, x| e.add(x[0], x[1]).and_then(|y| e.unary(Unary::Gelu, y)).and_then(|y| e.mul(y, x[3])),
-        Head { bias: Some(0), residual: None, clamp: None },
+        Head { bias: Some(0), residual: None, widens: false, clamp: None },
         true,
     ),
     // The sum is read twice, so the head must end there.
     (
         |e, x| e.add(x[0], x[1]).and_then(|y| e.max(y, 0.0).and_then(|z| e.mul(y, z))),
-        Head { bias: Some(0), residual: None, clamp: None },
+        Head { bias: Some(0), residual: None, widens: false, clamp: None },
         true,
     ),
     // This operand's rows are not evenly spaced.
-    (|e, x| e.add(x[0], x[3]), Head { bias: None, residual: None, clamp: None }, true),
+    (|e, x| e.add(x[0], x[3]), Head { bias: None, residual: None, widens: false, clamp: None }, true),
     (
         |e, x| e.min(x[0], -1.0).and_then(|y| e.max(y, 1.0)).map(|y| e.cast(y, DType::F16)),
-        Head { bias: None, residual: None, clamp: Some((1.0, 1.0)) },
+        Head { bias: None, residual: None, widens: false, clamp: Some((1.0, 1.0)) },
         true,
     ),
 ];

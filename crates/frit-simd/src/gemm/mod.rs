@@ -71,6 +71,8 @@ pub struct Gemm {
     /// The batch axes of A, B and C, and then of the zero points and the scale.
     batch: Axes,
     a_strides: [isize; 2],
+    /// The bytes of one of A's elements: one for bytes, two for `bf16`, and four for `f32`.
+    a_size: usize,
     panels: Panels,
     c_strides: [isize; 2],
     epilogue: Epilogue,
@@ -79,7 +81,7 @@ pub struct Gemm {
     grid: Grid,
     /// The length of a block of K.
     kc: usize,
-    /// Whether each block of A is copied, to make its rows contiguous.
+    /// Whether each block of A is copied, to make its rows contiguous `f32`.
     copies_a: bool,
     /// Whether each block of A is packed into the micro-kernel's words.
     packs_a: bool,
@@ -87,6 +89,8 @@ pub struct Gemm {
     packs_b: bool,
     /// Whether sums are gathered in scratch memory, because C's columns are not neighboring words.
     stages_sums: bool,
+    /// Whether the micro-kernel itself stores C as `bf16`.
+    narrows: bool,
     /// Whether to prefetch A, because it is long and B stays in the cache.
     streams_a: bool,
     /// Whether vectors run down A's columns, because those are contiguous and B's would leave half of the lanes idle.
@@ -106,10 +110,23 @@ impl Gemm {
     /// # Panics
     /// If the shapes do not agree, or the weights were packed for another instruction set or are bytes.
     pub fn new(isa: Isa, a: &Layout, b: Rhs, c: &Layout, epilogue: Epilogue, threads: usize) -> Self {
+        Self::of_floats(isa, (a, size_of::<f32>()), b, c, epilogue, threads)
+    }
+
+    /// As [`Gemm::new`], for an `a` of `bf16`. Weights that are [pairs](PackedMatrix::rounds_to_pairs) meet it where it lies.
+    ///
+    /// # Panics
+    /// As [`Gemm::new`].
+    pub fn of_bf16(isa: Isa, a: &Layout, b: Rhs, c: &Layout, epilogue: Epilogue, threads: usize) -> Self {
+        Self::of_floats(isa, (a, Storage::Bf16.size()), b, c, epilogue, threads)
+    }
+
+    fn of_floats(isa: Isa, a: (&Layout, usize), b: Rhs, c: &Layout, epilogue: Epilogue, threads: usize) -> Self {
         assert!(!matches!(b, Rhs::PackedInt8(..)));
         let is_bf16 = matches!(&b, Rhs::Packed(matrix, _) if matrix.pairs().is_some());
         let kernel = MicroKernel::best(isa, if is_bf16 { Operands::Bf16 } else { Operands::F32 });
-        let mut gemm = Self::unblocked((isa, kernel), [a, c], b, None, epilogue);
+        let epilogue = if is_bf16 { epilogue.for_pairs() } else { epilogue };
+        let mut gemm = Self::unblocked((isa, kernel), a, b, c, None, epilogue);
         gemm.block_floats(threads);
         gemm
     }
@@ -132,7 +149,7 @@ impl Gemm {
         let kernel = spec.kernel;
         assert!(matches!(b, Rhs::PackedInt8(..) | Rhs::Operand(_)), "a GEMM of bytes got float weights");
         assert!(kernel.isa == isa.name() && kernel.operands == Operands::Int8);
-        let mut gemm = Self::unblocked((isa, kernel), [a, c], b, Some(spec), epilogue);
+        let mut gemm = Self::unblocked((isa, kernel), (a, 1), b, c, Some(spec), epilogue);
         gemm.block_int8(threads);
         gemm
     }
@@ -140,8 +157,9 @@ impl Gemm {
     /// Finds the sizes and the strides. The blocking is left for the caller to choose.
     fn unblocked(
         (isa, kernel): (Isa, &'static MicroKernel),
-        [a, c]: [&Layout; 2],
+        (a, a_size): (&Layout, usize),
         b: Rhs,
+        c: &Layout,
         spec: Option<&Int8Spec<'_>>,
         epilogue: Epilogue,
     ) -> Self {
@@ -173,7 +191,7 @@ impl Gemm {
         b_strides.push(0);
         let (b, c_size) =
             (Layout { shape: c.shape[..last].to_vec(), strides: b_strides }, epilogue.output_type().size());
-        let mut operands = vec![(a, size), (&b, b_size), (c, c_size)];
+        let mut operands = vec![(a, a_size), (&b, b_size), (c, c_size)];
         operands.extend(spec.iter().flat_map(|spec| spec.views(c)).map(|view| (view, size_of::<i32>())));
         let mut batch = Axes::new(&b.shape, &operands, |_| true);
         let belongs_to_b = |operand: usize| operand == 1 || operand > 3;
@@ -190,7 +208,8 @@ impl Gemm {
             kernel,
             sizes,
             batch,
-            a_strides: [row_stride(0) / size as isize, if k == 1 { 1 } else { a.strides[last] }],
+            a_strides: [row_stride(0) / a_size as isize, if k == 1 { 1 } else { a.strides[last] }],
+            a_size,
             c_strides,
             int8: spec.map(|spec| Int8::new(spec, &panels, row_stride(3))),
             bf16: if let Panels::Packed(matrix) = &panels { matrix.pairs() } else { None },
@@ -202,6 +221,7 @@ impl Gemm {
             packs_a: false,
             packs_b: false,
             stages_sums: c_strides[1] != 1 || !is_word,
+            narrows: false,
             streams_a: false,
             is_transposed: false,
             next_weights: Vec::new(),
@@ -211,11 +231,16 @@ impl Gemm {
     fn block_floats(&mut self, threads: usize) {
         let Self { isa, kernel, sizes: Sizes { m, k, n, .. }, .. } = *self;
         let (group, has_many_rows) = (kernel.k_group, m > FEW_BLOCKS * kernel.mr);
-        self.packs_a = kernel.operands == Operands::Bf16;
-        self.copies_a = self.a_strides[1] != 1 && (self.packs_a || m > 1 && n > 2 * kernel.nr);
+        let (is_paired, is_f32) = (self.bf16.is_some(), self.a_size == size_of::<f32>());
+        let has_words = is_paired && !is_f32 && self.a_strides[1] == 1 && self.a_strides[0] % 2 == 0;
+        self.packs_a = is_paired && !has_words;
+        self.copies_a = match is_f32 {
+            true => self.a_strides[1] != 1 && (is_paired || m > 1 && n > 2 * kernel.nr),
+            false => !has_words,
+        };
         self.packs_b = match &self.panels {
             Panels::Packed(matrix) => {
-                matrix.storage() != Storage::F32 && !self.packs_a && has_many_rows && !isa.widens_for_free()
+                matrix.storage() != Storage::F32 && !is_paired && has_many_rows && !isa.widens_for_free()
             }
             Panels::Operand([stride, 1]) => has_many_rows && stride.unsigned_abs() > kernel.nr,
             _ => true,
@@ -231,12 +256,18 @@ impl Gemm {
             && self.a_strides[1] != 1
             && 2 * n <= isa.lanes()
             && (1..=self.kc).contains(&k)
-            && !self.packs_a
+            && is_f32
+            && !is_paired
             && !matches!(self.panels, Panels::Quantized(_));
-        let overheads = Overheads {
-            rows: if self.packs_b { 12 } else { 4 },
-            columns: if self.copies_a { 2 * isa.lanes() } else { group * group * isa.lanes() / 4 },
+        // Sums that go on in another block of K need all their bits.
+        self.narrows = is_paired && self.epilogue.only_narrows() && self.c_strides[1] == 1 && k <= self.kc;
+        self.stages_sums &= !self.narrows;
+        let columns = match (self.copies_a, self.packs_a) {
+            (true, _) => 2 * isa.lanes(),
+            (false, true) => isa.lanes(),
+            (false, false) => isa.lanes() / 4,
         };
+        let overheads = Overheads { rows: if self.packs_b { 12 } else { 4 }, columns };
         let mc = blocking::mc(kernel.mr, self.kc / group * size_of::<f32>());
         self.grid = Grid::new(isa, kernel.mr, self.sizes, mc, overheads, threads);
         self.streams_a =
@@ -337,6 +368,7 @@ impl Finish {
             bias: pointer(head.bias),
             residual: pointer(head.residual.map(|(index, _)| index)),
             residual_stride: head.residual.map_or(0, |(_, stride)| stride),
+            residual_storage: if head.widens { Storage::Bf16 } else { Storage::F32 },
             clamp: head.clamp,
         }
     }

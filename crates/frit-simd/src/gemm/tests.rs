@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::ThreadPool;
 use crate::prepack::MatrixSource;
-use crate::views::{View, assert_close};
+use crate::views::{View, assert_close, rounded};
 
 /// The right side as an operand, and packed with its broadcast axes left out.
 fn both_forms(isa: Isa, right: &View) -> [Rhs; 2] {
@@ -197,7 +197,7 @@ fn a_grid_covers_every_result_once() {
 fn rounded_weights_meet_a_rounded_left_side_only_in_pairs() {
     let round = |value: f64| half::bf16::from_f32(value as f32).to_f64();
     let cases = [([13, 2210, 70], [0, 1]), ([1, 530, 128], [0, 1]), ([31, 34, 130], [1, 0]), ([7, 515, 128], [0, 1])];
-    for ([rows, depth, columns], order) in cases {
+    for ([rows, depth, columns], order) in cases.into_iter().chain([17, 40, 49].map(|n| ([35, 70, n], [0, 1]))) {
         let (left, right) = (View::random(1, &[rows, depth], &order, 1), View::random(2, &[depth, columns], &order, 0));
         let (out, bytes) = (View::dense(3, &[rows, columns]), bytemuck::cast_slice(&right.values));
         let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout: &right.layout, batch_axes: 0 };
@@ -217,6 +217,51 @@ fn rounded_weights_meet_a_rounded_left_side_only_in_pairs() {
             let kernel = |threads| Gemm::new(isa, &left.layout, side(), &out.layout, Epilogue::none(isa), threads);
             let expected: Vec<f32> = out.cells().map(sum).collect();
             assert_close(&out.written_by(&[&left], kernel), &expected, 1e-7 * depth as f32, &format!("{isa} {depth}"));
+        }
+    }
+}
+
+#[test]
+fn a_left_side_a_residual_and_a_result_of_bf16_give_the_bits_of_rounded_ones() {
+    // Read in place, at odd strides, by columns, in several blocks of K, and by weights that make no pairs.
+    let cases: [([usize; 3], &[usize], usize); 7] = [
+        ([48, 64, 128], &[0, 1], 0),
+        ([37, 38, 23], &[0, 1], 2),
+        ([1, 32, 109], &[0, 1], 0),
+        ([9, 16, 40], &[0, 1], 1),
+        ([20, 34, 70], &[1, 0], 0),
+        ([7, 2210, 50], &[0, 1], 0),
+        ([30, 19, 3], &[1, 0], 0),
+    ];
+    let epilogue = |dtype: DType, has_tail: bool| {
+        Expr::build(&[DType::F32, DType::F32, dtype], |e, args| {
+            let residual = e.cast(args[2], DType::F32);
+            let sum = e.add(args[0], args[1]).and_then(|biased| e.add(biased, residual))?;
+            let clamped = e.binary(Binary::Max, sum, -1.0)?;
+            let result = if has_tail { e.unary(Unary::Neg, clamped)? } else { clamped };
+            Ok(e.cast(result, dtype))
+        })
+    };
+    for (([rows, depth, columns], order, gap), has_tail) in cases.into_iter().flat_map(|x| [(x, false), (x, true)]) {
+        let (left, right) = (View::random(1, &[rows, depth], order, gap), View::dense(2, &[depth, columns]));
+        let [out, mut residual] = [3, 4].map(|seed| View::random(seed, &[rows, columns], &[0, 1], gap));
+        let (bias, bytes) = (View::random(5, &[rows, columns], &[1], 0), bytemuck::cast_slice(&right.values));
+        residual.values[..2].copy_from_slice(&[f32::NAN, f32::INFINITY]);
+        let source = MatrixSource { bytes, storage: Storage::F32, offset: 0, layout: &right.layout, batch_axes: 0 };
+        for isa in Isa::for_tests() {
+            let matrix = Arc::new(PackedMatrix::rounded(isa, &source, ThreadPool::shared(1)).unwrap());
+            let kernel = |dtype: DType, threads| {
+                let (expr, operands) =
+                    (epilogue(dtype, has_tail).unwrap(), [&bias, &residual].map(|x| x.layout.clone()));
+                let epilogue = Epilogue::new(isa, &expr, &out.layout.shape, &operands).unwrap();
+                let gemm = if dtype == DType::BF16 { Gemm::of_bf16 } else { Gemm::new };
+                gemm(isa, &left.layout, Rhs::Packed(matrix.clone(), Vec::new()), &out.layout, epilogue, threads)
+            };
+            let wide = out.written_by(&[&left.rounded(), &bias, &residual.rounded()], |n| kernel(DType::F32, n));
+            let narrow = [&left.narrowed(), &bias, &residual.narrowed()];
+            let found = out.narrowly_written_by(&narrow, |threads| kernel(DType::BF16, threads));
+            assert_close(&found, &rounded(&wide), 0.0, &format!("{isa}: {rows} by {depth} by {columns}"));
+            assert_eq!(kernel(DType::BF16, 1).narrows, matrix.pairs().is_some() && !has_tail && depth < 100);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::blocking::{Cell, Sizes, TAIL_VALUES};
-use super::{Gemm, Panels};
+use super::{Gemm, Int8, Panels};
 use crate::axes::pieces;
 use crate::kernel::carve;
 use crate::microkernel::{self, Finish, MacroKernel, Panel, Region, Rows, Storage};
@@ -41,7 +41,7 @@ pub(super) struct Work<'a> {
 /// A block of A.
 #[derive(Clone, Copy)]
 struct BlockOfA {
-    /// As `f32`: the first element, and the strides.
+    /// As `f32`, unless it lies in pairs already: the first element, and the strides.
     floats: (*const f32, [isize; 2]),
     /// As the micro-kernel takes it.
     words: Rows,
@@ -56,7 +56,7 @@ impl<'a> Work<'a> {
         let cell = if let Some(int8) = &gemm.int8 { int8.results(cell) } else { cell };
         let [a, b, c] = gemm.batch.offsets(cell.batch);
         let (matrices, last) = (if matches!(gemm.panels, Panels::Operand(_)) { 2 } else { 1 }, task.operands.len() - 1);
-        let (a_size, inputs) = gemm.int8.as_ref().map_or((4, matrices), |int8| (1, matrices + int8.operands()));
+        let (a_size, inputs) = (gemm.a_size as isize, matrices + gemm.int8.as_ref().map_or(0, Int8::operands));
         let (row, c_size) = (cell.rows.start as isize, gemm.epilogue.output_type().size() as isize);
         let [panel_copy, a_copy, a_words, staging, partial_sums, row_sums, outliers] =
             carve(task.scratch, gemm.scratch_parts());
@@ -88,7 +88,7 @@ impl<'a> Work<'a> {
     fn sums(&self, column: usize) -> Sums {
         let Gemm { kernel, stages_sums, c_strides, grid, .. } = *self.gemm;
         if !stages_sums {
-            return (self.c.cast::<f32>().wrapping_add(column), c_strides[0]);
+            return (self.target(column).start.cast(), c_strides[0]);
         }
         let first = self.cell.panels.start * kernel.nr;
         (self.staging.wrapping_add(column - first), (grid.group_panels * kernel.nr) as isize)
@@ -99,11 +99,11 @@ impl<'a> Work<'a> {
     /// # Safety
     /// See [`Work`].
     pub unsafe fn run(&self) {
-        let Gemm { isa, kernel, sizes, kc, packs_a, packs_b, .. } = *self.gemm;
+        let Gemm { isa, kernel, sizes, kc, bf16, packs_b, .. } = *self.gemm;
         let (rows, nr, panels) = (self.cell.rows.len(), kernel.nr, &self.cell.panels);
         let head = Finish::of_head(&self.gemm.epilogue, self.epilogue_operands);
         let reads_directly = !packs_b || matches!(self.gemm.panels, Panels::Quantized(_));
-        let row_panels = if rows == 1 && reads_directly && !packs_a { isa.row_panels() } else { 1 };
+        let row_panels = if rows == 1 && reads_directly && bf16.is_none() { isa.row_panels() } else { 1 };
         let whole_panels = panels.end.min(sizes.n / nr);
 
         // A K of zero still takes one pass, to write the results.
@@ -173,7 +173,7 @@ impl<'a> Work<'a> {
     /// # Safety
     /// See [`Work`]. `a` must be the block for `ks`, and `sums` have room for the panels.
     unsafe fn multiply_floats(&self, a: BlockOfA, panels: Range<usize>, ks: &Range<usize>, sums: Sums, finish: Finish) {
-        let Gemm { isa, kernel, packs_a, .. } = *self.gemm;
+        let Gemm { isa, kernel, bf16, narrows, .. } = *self.gemm;
         let (start, [stride, a_step]) = a.floats;
         let call = |panel| MacroKernel {
             a_step,
@@ -195,9 +195,9 @@ impl<'a> Work<'a> {
             }
             let call = call(self.panel_block(panels.start, ks));
             match &self.gemm.panels {
-                _ if packs_a && call.panel.columns == kernel.nr => {
+                _ if bf16.is_some() => {
                     let panel = Panel { step: kernel.k_group as isize * call.panel.step, ..call.panel };
-                    kernel.run(isa, &MacroKernel { k: call.k / kernel.k_group, a: a.words, panel, ..call });
+                    kernel.run(isa, &MacroKernel { k: call.k / kernel.k_group, a: a.words, panel, narrows, ..call });
                 }
                 _ if panels.len() == 1 => microkernel::multiply(isa, &call),
                 Panels::Packed(matrix) => microkernel::multiply_row(isa, &call, matrix.panel_stride() as isize),
@@ -211,14 +211,20 @@ impl<'a> Work<'a> {
     /// # Safety
     /// See [`Work`]. `ks` must be a block of K.
     unsafe fn block_of_a(&self, ks: &Range<usize>) -> BlockOfA {
-        let Gemm { isa, kernel, a_strides, copies_a, bf16, .. } = *self.gemm;
+        let Gemm { isa, kernel, a_strides, a_size, copies_a, packs_a, bf16, .. } = *self.gemm;
         let (rows, packed_stride) = (self.cell.rows.len(), self.gemm.a_copy_stride(kernel.k_group) as isize);
-        let mut floats = (self.a.cast::<f32>().wrapping_offset(ks.start as isize * a_strides[1]), a_strides);
+        let start = self.a.wrapping_offset(ks.start as isize * a_strides[1] * a_size as isize);
+        let mut floats = (start.cast::<f32>(), a_strides);
+        if bf16.is_some() && !packs_a {
+            return BlockOfA { floats, words: Rows::Strided { start: start.cast(), stride: a_strides[0] / 2 } };
+        }
         // SAFETY: the block lies in A, and each copy has its part of the scratch memory.
         unsafe {
             if copies_a {
                 let stride = self.gemm.a_copy_stride(1);
-                MatrixBlock::of_f32(floats.0, [rows, ks.len()], a_strides).copy_to(isa, self.a_copy, stride);
+                let storage = if a_size == size_of::<f32>() { Storage::F32 } else { Storage::Bf16 };
+                let block = MatrixBlock { storage, ..MatrixBlock::of_f32(floats.0, [rows, ks.len()], a_strides) };
+                block.copy_to(isa, self.a_copy, stride);
                 floats = (self.a_copy, [stride as isize, 1]);
             }
             if let Some(dot) = bf16 {
@@ -263,13 +269,13 @@ impl<'a> Work<'a> {
 
     /// What to prefetch while working on the rows `ks` of panel `index`.
     pub fn ahead(&self, index: usize, ks: &Range<usize>) -> Region {
-        let Gemm { kernel, sizes, grid, next_weights, .. } = self.gemm;
+        let Gemm { kernel, sizes, grid, a_size, next_weights, .. } = self.gemm;
         let (Cell { rows, panels, .. }, task) = (&self.cell, self.task.index);
         if self.gemm.streams_a && (rows.start > 0 || matches!(self.gemm.panels, Panels::Operand(_))) {
             // Each call brings in its share of the next block of rows.
             let share = (rows.len() * ks.len()).div_ceil(sizes.n.div_ceil(kernel.nr));
-            let start = self.a.cast::<f32>().wrapping_add(rows.len() * (sizes.k + ks.start) + index * share);
-            return Region { start: start.cast(), bytes: share * size_of::<f32>() };
+            let start = self.a.wrapping_add((rows.len() * (sizes.k + ks.start) + index * share) * a_size);
+            return Region { start, bytes: share * a_size };
         }
         if rows.len() == 1 && self.gemm.int8.is_none() {
             return Region::NONE;
@@ -311,7 +317,7 @@ impl<'a> Work<'a> {
         unsafe {
             if self.gemm.stages_sums {
                 epilogue.apply_tail_into(self.epilogue_operands, block, self.target(columns.start));
-            } else if epilogue.has_tail() {
+            } else if epilogue.has_tail() && !self.gemm.narrows {
                 epilogue.apply_tail(self.epilogue_operands, block);
             }
         }

@@ -1,12 +1,12 @@
 //! The loops that a vectorized elementwise program is made of, and the tables that choose among them.
 
 use frit_ir::{Binary, DType, Unary};
-use half::{bf16, f16};
+use half::f16;
 
 use super::{CHUNK, Call, Routine};
 use crate::axes::pieces;
 use crate::math::{Arithmetic, Pair};
-use crate::plane::Plane;
+use crate::plane::{Plane, narrow_to_bf16};
 use crate::rows::{load, store};
 use crate::{Fault, Simd, dispatch, math};
 
@@ -469,7 +469,11 @@ pub(super) fn narrow(dtype: DType) -> Option<Routine> {
         DType::Bool => lanes!(wide |a: f32| u8::from(a != 0.0)),
         DType::I16 | DType::U16 => lanes!(|a: i32| a as u16),
         DType::U32 => lanes!(|a: i64| a as u32),
-        DType::BF16 => lanes!(wide |a: f32| bf16::from_f32(a).to_bits()),
+        DType::BF16 => routine!(|call| {
+            let &Call { rows, columns, inputs: [&input, ..], output: &output, .. } = call;
+            narrow_to_bf16(call.isa, input, output, rows, columns);
+            Ok(())
+        }),
         DType::F16 => routine!(|call| {
             dispatch!(call.isa, |s| convert_f16::<_, false>(s, call));
             Ok(())

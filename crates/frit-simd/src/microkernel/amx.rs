@@ -38,6 +38,8 @@ pub(super) trait Tiles: Sized {
     /// A tile's rows must be writable.
     unsafe fn store<const T: usize>(&mut self, to: Words);
 
+    fn zero<const T: usize>(&mut self);
+
     /// `C += A × B`, where words are four bytes if `is_integer`, and otherwise two `bf16`.
     fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, is_integer: bool);
 }
@@ -49,7 +51,7 @@ struct Aligned<T>(T);
 /// As for [`MicroKernel::run`](super::MicroKernel::run) with `step`, whose vectors have sixteen lanes. The machine must have `T`.
 pub(super) unsafe fn multiply<T: Tiles, P: Step>(step: P, call: &MacroKernel<'_>) {
     let rest = call.k % TILE;
-    if call.k < TILE || call.rows == 0 {
+    if call.k < TILE || call.rows == 0 || call.batch.is_empty() {
         // SAFETY: the call is valid for the step.
         return unsafe { registers::one_panel(step, call) };
     }
@@ -63,15 +65,19 @@ pub(super) unsafe fn multiply<T: Tiles, P: Step>(step: P, call: &MacroKernel<'_>
         for (first, rows) in pieces(call.rows, MR) {
             lines.by_ref().take(share).for_each(|line| prefetch_far(call.ahead.start.wrapping_add(line)));
             let block = rows_of(call, first, rows);
-            sums.write_bytes(0, MR * NR);
+            let resumes = block.accumulate || !block.partial_sums.is_null();
+            if resumes {
+                sums.write_bytes(0, MR * NR);
+            }
             if !block.partial_sums.is_null() {
                 sums.copy_from_nonoverlapping(block.partial_sums, rows * NR);
             } else if block.accumulate {
                 for row in 0..rows {
-                    sums.add(row * NR).copy_from_nonoverlapping(block.out.offset(row as isize * block.out_stride), NR);
+                    let earlier = block.out.offset(row as isize * block.out_stride);
+                    sums.add(row * NR).copy_from_nonoverlapping(earlier, call.panel.columns);
                 }
             }
-            add_block(&mut tiles, &block, rest, sums, P::INTEGER);
+            add_block(&mut tiles, &block, rest, sums, Pass { resumes, is_integer: P::INTEGER });
             let last = MacroKernel { k: rest, accumulate: false, partial_sums: sums, ahead: Region::NONE, ..block };
             registers::one_panel(step, &last);
         }
@@ -86,7 +92,11 @@ fn rows_of<'a>(call: &MacroKernel<'a>, first: usize, rows: usize) -> MacroKernel
         }
         Rows::Indirect { table, entry_stride } => Rows::Indirect { table: table.wrapping_add(first), entry_stride },
     };
-    let size = if call.rescale.codes.is_some() { 1 } else { size_of::<f32>() as isize };
+    let size = match call.rescale.codes {
+        Some(_) => 1,
+        None if call.narrows => 2,
+        None => 4,
+    };
     let out = call.out.wrapping_byte_offset(first as isize * call.out_stride * size);
     let partial_sums = call.partial_sums.wrapping_add(if call.partial_sums.is_null() { 0 } else { first * NR });
     MacroKernel { rows, a, out, partial_sums, finish: call.finish.at(first, 0), ..*call }
@@ -102,11 +112,19 @@ unsafe fn start_of(rows: Rows, entry: usize, row: usize) -> *const Word {
     }
 }
 
+/// How tiles go through some of K.
+#[derive(Clone, Copy)]
+struct Pass {
+    /// Whether the sums continue from what their memory holds, rather than from zero.
+    resumes: bool,
+    is_integer: bool,
+}
+
 /// Adds the products of a call of at most [`MR`] rows to `sums`, but for the first `skipped` steps of each batch entry.
 ///
 /// # Safety
 /// The call must be valid, and the steps that are left be whole tiles. `sums` must have `MR` rows of a whole panel.
-unsafe fn add_block<T: Tiles>(tiles: &mut T, call: &MacroKernel<'_>, skipped: usize, sums: *mut f32, is_integer: bool) {
+unsafe fn add_block<T: Tiles>(tiles: &mut T, call: &MacroKernel<'_>, skipped: usize, sums: *mut f32, mut pass: Pass) {
     let mut gathered = MaybeUninit::<Aligned<[[Word; GATHERED]; MR]>>::uninit();
     let (gathered, is_tall) = (gathered.as_mut_ptr().cast::<Word>(), call.rows > TILE);
     for (index, entry) in call.batch.iter().enumerate() {
@@ -121,7 +139,7 @@ unsafe fn add_block<T: Tiles>(tiles: &mut T, call: &MacroKernel<'_>, skipped: us
                 entry.a_offset + (skipped + first) as isize * call.a_step,
                 call.panel.skip(entry.panel_row + skipped + first),
             );
-            // SAFETY: the call has these rows and these steps. A whole panel is readable, and `sums` has its width.
+            // SAFETY: the call has these rows and these steps. The panel's vectors are readable, and `sums` has its width.
             unsafe {
                 let (a, stride) =
                     in_place.map(|(start, stride)| (start.wrapping_offset(position), stride)).unwrap_or_else(|| {
@@ -141,39 +159,59 @@ unsafe fn add_block<T: Tiles>(tiles: &mut T, call: &MacroKernel<'_>, skipped: us
                     });
                 for column in (0..call.panel.columns).step_by(2 * TILE) {
                     let (a, b) = ((a.cast(), 4 * stride), (b.start.add(4 * column), b.step));
-                    add_square(tiles, [a, b, (sums.add(column).cast(), 4 * NR as isize)], count, is_tall, is_integer);
+                    let (c, is_wide) =
+                        ((sums.add(column).cast_const().cast(), 4 * NR as isize), column + TILE < call.panel.columns);
+                    add_square(tiles, [a, b, c], count, [is_tall, is_wide], pass);
                 }
             }
+            pass.resumes = true;
         }
     }
 }
 
-/// Adds `steps` steps to two tiles of sums that are side by side, and if `is_tall` to the two below them.
+/// Adds `steps` steps to a tile of sums, to the one beside it if `is_wide`, and to those below them if `is_tall`.
 ///
 /// # Safety
-/// A, B and the sums must be valid for those tiles and steps.
+/// A and B must be valid for those tiles and steps, and the sums for all four tiles.
 #[inline(always)]
-unsafe fn add_square<T: Tiles>(tiles: &mut T, [a, b, c]: [Words; 3], steps: usize, is_tall: bool, is_integer: bool) {
+unsafe fn add_square<T: Tiles>(
+    tiles: &mut T,
+    [a, b, c]: [Words; 3],
+    steps: usize,
+    [is_tall, is_wide]: [bool; 2],
+    Pass { resumes, is_integer }: Pass,
+) {
     let at = |(start, stride): Words, row: usize, word: usize| {
         (start.wrapping_offset(row as isize * stride).wrapping_add(4 * word), stride)
     };
     // SAFETY: all three are valid for these tiles.
     unsafe {
-        tiles.load::<0>(c);
-        tiles.load::<1>(at(c, 0, TILE));
-        tiles.load::<2>(at(c, TILE, 0));
-        tiles.load::<3>(at(c, TILE, TILE));
+        if resumes {
+            tiles.load::<0>(c);
+            tiles.load::<1>(at(c, 0, TILE));
+            tiles.load::<2>(at(c, TILE, 0));
+            tiles.load::<3>(at(c, TILE, TILE));
+        } else {
+            tiles.zero::<0>();
+            tiles.zero::<1>();
+            tiles.zero::<2>();
+            tiles.zero::<3>();
+        }
         // Tiles are not renamed, so each is loaded as late as it can be, under the others' products.
         for step in (0..steps).step_by(TILE) {
             tiles.load::<4>(at(a, 0, step));
             tiles.load::<6>(at(b, step, 0));
             tiles.multiply::<0, 4, 6>(is_integer);
-            tiles.load::<7>(at(b, step, TILE));
-            tiles.multiply::<1, 4, 7>(is_integer);
+            if is_wide {
+                tiles.load::<7>(at(b, step, TILE));
+                tiles.multiply::<1, 4, 7>(is_integer);
+            }
             if is_tall {
                 tiles.load::<5>(at(a, TILE, step));
                 tiles.multiply::<2, 5, 6>(is_integer);
-                tiles.multiply::<3, 5, 7>(is_integer);
+                if is_wide {
+                    tiles.multiply::<3, 5, 7>(is_integer);
+                }
             }
         }
         tiles.store::<0>(c);
@@ -245,6 +283,12 @@ pub(super) mod hardware {
         }
 
         #[inline(always)]
+        fn zero<const T: usize>(&mut self) {
+            // SAFETY: the tiles are configured, and the instruction touches nothing else.
+            unsafe { asm!("tilezero tmm{}", const T, options(nostack, nomem, preserves_flags)) };
+        }
+
+        #[inline(always)]
         fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, is_integer: bool) {
             // SAFETY: the tiles are configured, and the instructions touch nothing else.
             unsafe {
@@ -287,6 +331,10 @@ impl Tiles for Model {
             // SAFETY: the rows are writable.
             unsafe { start.offset(row as isize * stride).cast_mut().cast::<[u32; TILE]>().write_unaligned(words) };
         }
+    }
+
+    fn zero<const T: usize>(&mut self) {
+        self.0[T] = [[0; TILE]; TILE];
     }
 
     #[inline(never)]

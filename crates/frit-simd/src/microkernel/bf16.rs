@@ -26,6 +26,8 @@ pub(crate) enum Bf16Dot {
     Neon(Bfdot),
     #[cfg(test)]
     Emulated,
+    #[cfg(any(test, feature = "bf16-model"))]
+    Portable,
 }
 
 impl Bf16Dot {
@@ -37,6 +39,8 @@ impl Bf16Dot {
             Isa::Neon(s) => Some(Self::Neon(Bfdot(s))),
             #[cfg(test)]
             Isa::Emulated(_) => Some(Self::Emulated),
+            #[cfg(any(test, feature = "bf16-model"))]
+            Isa::Portable(_) => Some(Self::Portable),
             _ => None,
         })
     }
@@ -56,6 +60,8 @@ impl Bf16Dot {
                 Self::Neon(_) => portable::round_rows::<{ Neon::LANES }>(from, to, rows, count),
                 #[cfg(test)]
                 Self::Emulated => portable::round_rows::<16>(from, to, rows, count),
+                #[cfg(any(test, feature = "bf16-model"))]
+                Self::Portable => portable::round_rows::<4>(from, to, rows, count),
             }
         }
     }
@@ -76,6 +82,8 @@ impl Bf16Dot {
                 Self::Neon(_) => portable::interleave::<{ Neon::LANES }>(rows, stride, count, columns),
                 #[cfg(test)]
                 Self::Emulated => portable::interleave::<16>(rows, stride, count, columns),
+                #[cfg(any(test, feature = "bf16-model"))]
+                Self::Portable => portable::interleave::<4>(rows, stride, count, columns),
             }
         }
     }
@@ -92,7 +100,9 @@ impl Bf16Dot {
                 #[cfg(target_arch = "aarch64")]
                 Self::Neon(step) => tile.compute_with(step, vectors),
                 #[cfg(test)]
-                Self::Emulated => tile.compute_with(emulated::Bf16, vectors),
+                Self::Emulated => tile.compute_with(model::Bf16(crate::simd::Emulated), vectors),
+                #[cfg(any(test, feature = "bf16-model"))]
+                Self::Portable => tile.compute_with(model::Bf16(crate::simd::Portable), vectors),
             }
         }
     }
@@ -124,9 +134,19 @@ impl Row for Avx512Bf16 {
 #[cfg(target_arch = "x86_64")]
 impl super::step::Step for Avx512Bf16 {
     type Token = Avx512;
+    const PAIRS: bool = true;
     const RESUMES: bool = true;
 
     with_features!(Avx512, "avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2");
+
+    #[inline(always)]
+    unsafe fn store_nearest_bf16(self, to: *mut u16, value: __m512, count: usize) {
+        // SAFETY: the step is only made where the machine has the instruction, and a masked store touches only `count` values.
+        unsafe {
+            let halves = std::mem::transmute::<__m256bh, __m256i>(_mm512_cvtneps_pbh(value));
+            _mm256_mask_storeu_epi16(to.cast(), self.0.first_lanes(count), halves);
+        }
+    }
 
     #[inline(always)]
     fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
@@ -200,11 +220,13 @@ impl Row for Bfdot {
 
 #[cfg(target_arch = "aarch64")]
 impl super::step::Step for Bfdot {
+    const PAIRS: bool = true;
+
     super::step::neon_dot!("bf16", "bfdot {:v}.4s, {:v}.8h, {:v}.8h");
 }
 
 /// Rounding in loops that the compiler vectorizes, for vectors of `LANES` words.
-#[cfg(any(test, target_arch = "aarch64"))]
+#[cfg(any(test, feature = "bf16-model", target_arch = "aarch64"))]
 mod portable {
     /// The nearest `bf16`, with ties to even.
     #[inline(always)]
@@ -248,43 +270,41 @@ mod portable {
     }
 }
 
-/// The dot product in plain Rust, so that everything around these instructions is tested on any machine.
-#[cfg(test)]
-pub(super) mod emulated {
-    use half::bf16;
-
+/// The dot product in software, so that everything around these instructions is tested on any machine.
+#[cfg(any(test, feature = "bf16-model"))]
+pub(super) mod model {
+    use crate::Simd;
     use crate::microkernel::step::Step;
     use crate::microkernel::table::Row;
     use crate::microkernel::{Operands, Packing};
-    use crate::simd::{Emulated, MAX_LANES};
 
     #[derive(Clone, Copy)]
-    pub struct Bf16;
+    pub struct Bf16<S>(pub S);
 
-    impl Row for Bf16 {
+    impl<S: Simd> Row for Bf16<S> {
         const OPERANDS: Operands = Operands::Bf16;
         const PACKING: Packing = Packing::Bf16x2;
 
-        unsafe fn new(_: Emulated) -> Self {
-            Self
+        unsafe fn new(token: S) -> Self {
+            Self(token)
         }
     }
 
-    impl Step for Bf16 {
-        type Token = Emulated;
+    impl<S: Simd> Step for Bf16<S> {
+        type Token = S;
+        const PAIRS: bool = true;
         const RESUMES: bool = true;
 
-        fn token(self) -> Emulated {
-            Emulated
+        fn token(self) -> S {
+            self.0
         }
 
         #[inline(never)]
-        fn mul_add(self, a: [f32; MAX_LANES], b: [f32; MAX_LANES], sum: [f32; MAX_LANES]) -> [f32; MAX_LANES] {
-            let halves = |word: f32| bytemuck::cast::<f32, [bf16; 2]>(word).map(bf16::to_f32);
-            std::array::from_fn(|i| {
-                let (a, b) = (halves(a[i]), halves(b[i]));
-                a[0].mul_add(b[0], a[1].mul_add(b[1], sum[i]))
-            })
+        fn mul_add(self, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
+            let s = self.0;
+            let lower = |word| s.with_bits(s.shl_i32(s.to_bits(word), 16));
+            let upper = |word| s.and(word, s.with_bits(s.splat_i32(!0xffff)));
+            s.mul_add(lower(a), lower(b), s.mul_add(upper(a), upper(b), sum))
         }
     }
 }

@@ -149,7 +149,7 @@ pub struct Panel {
     pub step: isize,
     /// From one to [`Isa::nr`].
     pub columns: usize,
-    /// Only a whole panel may have 16 bits, and only if [`Isa::widens_panels`].
+    /// For the `f32` micro-kernel, only a whole panel may have 16 bits, and only if [`Isa::widens_panels`].
     pub storage: Storage,
 }
 
@@ -219,20 +219,31 @@ pub struct Finish {
     pub residual: *const f32,
     /// The elements from one row of the residual to the next.
     pub residual_stride: isize,
+    /// `F32`, or `Bf16` if there is such a residual. Only a micro-kernel for [`Operands::Bf16`] takes one.
+    pub residual_storage: Storage,
     /// The lowest and the highest result. NaN comes through.
     pub clamp: Option<(f32, f32)>,
 }
 
 impl Finish {
     /// Stores the sums as they are.
-    pub const NONE: Self = Self { bias: ptr::null(), residual: ptr::null(), residual_stride: 0, clamp: None };
+    pub const NONE: Self = Self {
+        bias: ptr::null(),
+        residual: ptr::null(),
+        residual_stride: 0,
+        residual_storage: Storage::F32,
+        clamp: None,
+    };
 
     /// The same for a call that starts `row` rows further down and `column` columns further right.
     #[must_use]
     pub fn at(self, row: usize, column: usize) -> Self {
-        let moved = |start: *const f32, by: isize| if start.is_null() { start } else { start.wrapping_offset(by) };
-        let residual = moved(self.residual, row as isize * self.residual_stride + column as isize);
-        Self { bias: moved(self.bias, column as isize), residual, ..self }
+        let moved = |start: *const f32, by: isize, storage: Storage| {
+            if start.is_null() { start } else { start.wrapping_byte_offset(by * storage.size() as isize) }
+        };
+        let residual =
+            moved(self.residual, row as isize * self.residual_stride + column as isize, self.residual_storage);
+        Self { bias: moved(self.bias, column as isize, Storage::F32), residual, ..self }
     }
 }
 
@@ -294,6 +305,8 @@ pub struct MacroKernel<'a> {
     pub out: *mut f32,
     /// The elements from one row of results to the next.
     pub out_stride: isize,
+    /// Whether the results are stored as `bf16`. Only a micro-kernel for [`Operands::Bf16`] can, unless it must `accumulate`.
+    pub narrows: bool,
     /// Whether the sums continue from what `out` holds, rather than from zero.
     pub accumulate: bool,
     /// Null, or what they continue from instead: rows as wide as a whole panel. The micro-kernel for `f32` takes none.
@@ -321,6 +334,7 @@ impl MacroKernel<'_> {
             panel,
             out,
             out_stride,
+            narrows: false,
             accumulate: false,
             partial_sums,
             finish,

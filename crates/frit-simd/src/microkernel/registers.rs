@@ -1,7 +1,7 @@
 //! The micro-kernel's loop, compiled for each [`Step`] and each shape.
 
 use super::step::{Step, Words};
-use super::{BatchEntry, MacroKernel, Rescale, Rows, tile_vectors};
+use super::{BatchEntry, MacroKernel, Rescale, Rows, Storage, tile_vectors};
 use crate::Simd;
 use crate::cache::LINE_BYTES;
 use crate::simd::{prefetch, prefetch_far, prefetch_to_write};
@@ -117,9 +117,13 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
     let edge = Edge::<VECTORS>(if whole { lanes } else { call.panel.columns - (VECTORS - 1) * lanes });
     let (out_stride, finish) = (call.out_stride, &call.finish);
     let Rescale { offsets, scales, codes } = if P::INTEGER { call.rescale } else { Rescale::NONE };
-    let out_step = out_stride.wrapping_mul(if codes.is_some() { 1 } else { size_of::<f32>() as isize });
+    let (narrows, widens) = (P::PAIRS && call.narrows, P::PAIRS && finish.residual_storage == Storage::Bf16);
+    let size_if = |is_bf16: bool| if is_bf16 { size_of::<u16>() } else { size_of::<f32>() };
+    let (out_size, residual_size) = (if codes.is_some() { 1 } else { size_if(narrows) }, size_if(widens));
+    let out_step = out_stride.wrapping_mul(out_size as isize);
     let out = |r: usize| call.out.wrapping_byte_offset(((first + r) as isize).wrapping_mul(out_step));
-    let residual = finish.residual.wrapping_offset(first as isize * finish.residual_stride);
+    let residual_step = finish.residual_stride.wrapping_mul(residual_size as isize);
+    let residual = |r: usize| finish.residual.wrapping_byte_offset(((first + r) as isize).wrapping_mul(residual_step));
     let mut sums = [[s.zero(); VECTORS]; ROWS];
 
     // SAFETY: every access is to a row and a column of the call, or to the padding of a panel's last vector.
@@ -150,14 +154,14 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
         if !finish.residual.is_null() {
             for r in 0..ROWS {
                 for column in (0..VECTORS * lanes).step_by(LINE_BYTES / size_of::<f32>()) {
-                    prefetch(residual.wrapping_offset(r as isize * finish.residual_stride + column as isize));
+                    prefetch(residual(r).wrapping_byte_add(column * residual_size));
                 }
             }
         }
         // The arena's lines were often last used on another core, which takes as long as memory to give them up.
         for r in 0..ROWS {
             for column in (0..VECTORS * lanes).step_by(LINE_BYTES / size_of::<f32>()) {
-                prefetch_to_write(out(r).wrapping_add(if codes.is_some() { 0 } else { column }));
+                prefetch_to_write(out(r).wrapping_byte_add(if codes.is_some() { 0 } else { column * out_size }));
             }
         }
 
@@ -217,12 +221,17 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
                 }
             }
         }
-        if !finish.residual.is_null() {
+        if widens {
             for r in 0..ROWS {
                 for v in 0..VECTORS {
-                    let addend =
-                        edge.load(s, residual.wrapping_offset((r as isize).wrapping_mul(finish.residual_stride)), v);
+                    let addend = s.load_some_bf16(residual(r).cast::<u16>().add(v * lanes), edge.lanes(s, v));
                     sums[r][v] = s.add(sums[r][v], addend);
+                }
+            }
+        } else if !finish.residual.is_null() {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    sums[r][v] = s.add(sums[r][v], edge.load(s, residual(r), v));
                 }
             }
         }
@@ -243,6 +252,14 @@ unsafe fn tile<P: Step, const ROWS: usize, const VECTORS: usize>(
         }
         if let Some(codes) = codes {
             return codes.store(s, sums, edge.0, |r| out(r).cast());
+        }
+        if narrows {
+            for r in 0..ROWS {
+                for v in 0..VECTORS {
+                    step.store_nearest_bf16(out(r).cast::<u16>().add(v * lanes), sums[r][v], edge.lanes(s, v));
+                }
+            }
+            return;
         }
         for r in 0..ROWS {
             for v in 0..VECTORS {
@@ -277,6 +294,12 @@ impl<const VECTORS: usize> Edge<VECTORS> {
             let to = row.wrapping_add(vector * S::LANES);
             if self.is_masked::<S>(vector) { s.store_partial(to, value, self.0) } else { s.store(to, value) }
         }
+    }
+
+    /// The lanes of a vector that are columns.
+    #[inline(always)]
+    fn lanes<S: Simd>(self, _: S, vector: usize) -> usize {
+        if vector == VECTORS - 1 { self.0 } else { S::LANES }
     }
 
     #[inline(always)]

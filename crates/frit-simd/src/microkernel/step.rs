@@ -13,8 +13,10 @@ pub(crate) trait Step: Copy {
     type Token: Simd;
     /// Whether the sums are `i32`.
     const INTEGER: bool = false;
+    /// Whether words are pairs of `bf16` numbers. Residuals and results may then be `bf16` too.
+    const PAIRS: bool = false;
     /// Whether panels are always whole.
-    const WHOLE: bool = !Self::INTEGER;
+    const WHOLE: bool = !Self::INTEGER && !Self::PAIRS;
     /// Whether it takes [partial sums](super::MacroKernel::partial_sums).
     const RESUMES: bool = Self::INTEGER;
     /// The most rows whose sums fit in the registers beside what a step needs.
@@ -46,6 +48,16 @@ pub(crate) trait Step: Copy {
     unsafe fn load_b(self, row: *const u8, column: usize) -> Vector<Self> {
         // SAFETY: a whole vector of words is readable there.
         unsafe { self.token().load(row.cast::<f32>().add(column)) }
+    }
+
+    /// [`Simd::store_nearest_bf16`], for which a step may have an instruction.
+    ///
+    /// # Safety
+    /// `count` values must be writable.
+    #[inline(always)]
+    unsafe fn store_nearest_bf16(self, to: *mut u16, value: Vector<Self>, count: usize) {
+        // SAFETY: they are.
+        unsafe { self.token().store_nearest_bf16(to, value, count) }
     }
 
     /// `sum + a · b`.

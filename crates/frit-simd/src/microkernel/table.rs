@@ -10,7 +10,7 @@ use frit_ir::DType;
 
 #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
 use super::amx;
-#[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(test, feature = "bf16-model", target_arch = "x86_64", target_arch = "aarch64"))]
 use super::bf16;
 use super::step::Step;
 use super::{MacroKernel, fma, int8, nr, registers};
@@ -61,15 +61,17 @@ static TABLE: &[MicroKernel] = &[
     #[cfg(target_arch = "aarch64")]
     MicroKernel::of::<int8::Shifted<Neon>>("mul32"),
     MicroKernel::fma::<Portable>(),
+    #[cfg(any(test, feature = "bf16-model"))]
+    MicroKernel::of::<bf16::model::Bf16<Portable>>("bf16"),
     MicroKernel::of::<int8::Shifted<Portable>>("mul32"),
     #[cfg(test)]
     MicroKernel::fma::<Emulated>(),
     #[cfg(test)]
-    MicroKernel::tiles::<amx::Model, bf16::emulated::Bf16>("amx-bf16"),
+    MicroKernel::tiles::<amx::Model, bf16::model::Bf16<Emulated>>("amx-bf16"),
     #[cfg(test)]
     MicroKernel::tiles::<amx::Model, int8::Shifted<Emulated>>("amx-int8"),
     #[cfg(test)]
-    MicroKernel::of::<bf16::emulated::Bf16>("bf16"),
+    MicroKernel::of::<bf16::model::Bf16<Emulated>>("bf16"),
     #[cfg(test)]
     MicroKernel::of::<int8::Shifted<Emulated>>("mul32"),
 ];
@@ -129,6 +131,8 @@ pub struct MicroKernel {
     pub k_group: usize,
     /// How it takes A.
     pub packing: Packing,
+    /// Whether it multiplies whole tiles, and so is many times as fast as any loop over vectors.
+    pub has_tiles: bool,
     /// Whether the machine has what it needs beyond its instruction set.
     is_available: fn() -> bool,
     entry: unsafe fn(Isa, &MacroKernel<'_>),
@@ -168,6 +172,7 @@ impl MicroKernel {
             nr: nr::<S>(),
             k_group: 1,
             packing: Packing::F32,
+            has_tiles: false,
             is_available: || true,
             entry: entry::<S>,
         }
@@ -190,6 +195,7 @@ impl MicroKernel {
             nr: nr::<P::Token>(),
             k_group: P::WORDS * P::PACKING.numbers(),
             packing: P::PACKING,
+            has_tiles: false,
             is_available: || true,
             entry: entry::<P>,
         }
@@ -204,7 +210,7 @@ impl MicroKernel {
             // SAFETY: a row is only handed out where both are available, and all that `call` describes is valid for the step.
             unsafe { amx::multiply::<T, P>(P::new(token(isa)), call) }
         }
-        Self { mr: amx::MR, entry: entry::<T, P>, ..Self::of::<P>(name) }
+        Self { mr: amx::MR, has_tiles: true, entry: entry::<T, P>, ..Self::of::<P>(name) }
     }
 
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -239,8 +245,8 @@ impl MicroKernel {
     /// Runs a macro-kernel with it.
     ///
     /// # Safety
-    /// As for [`multiply`](super::multiply). Both sides must be packed as this row says, with K counted in steps. For
-    /// [`Operands::Bf16`] the panel must be whole, and integer sums need a [`Rescale`](super::Rescale), strided rows and a batch of one.
+    /// As for [`multiply`](super::multiply). Both sides must be packed as this row says, with K counted in steps.
+    /// Integer sums need a [`Rescale`](super::Rescale), strided rows and a batch of one.
     ///
     /// # Panics
     /// If it is for another instruction set.

@@ -27,6 +27,7 @@ fn every_shape_sums_its_terms_and_finishes() {
                     residual: residual.as_ptr(),
                     residual_stride: columns as isize,
                     clamp: Some((-100.0, 150.0)),
+                    ..Finish::NONE
                 };
                 let panel = Panel::of_f32(right.as_ptr(), width as isize, columns);
                 let left_rows = Rows::of_f32(left.as_ptr(), 50);

@@ -227,27 +227,21 @@ pub(super) unsafe fn narrow(isa: Isa, values: &[f32], storage: Storage, to: *mut
 /// # Safety
 /// As many 16-bit values must be writable, and pairs need an even number of rows.
 pub(super) unsafe fn round_to_bf16(isa: Isa, values: &[f32], width: usize, paired: bool, to: *mut u16) {
-    /// The nearest bf16 number, with ties to even, in the upper half of each lane.
-    #[inline(always)]
-    fn nearest<S: Simd>(s: S, value: S::F32) -> S::F32 {
-        let odd = s.to_bits(s.and(s.with_bits(s.shr_i32(s.to_bits(value), 16)), s.with_bits(s.splat_i32(1))));
-        let rounded = s.with_bits(s.add_i32(s.add_i32(s.to_bits(value), s.splat_i32(0x7fff)), odd));
-        s.and(s.select(s.eq(value, value), rounded, s.splat(f32::NAN)), s.with_bits(s.splat_i32(!0xffff)))
-    }
     #[inline(always)]
     unsafe fn all<S: Simd>(s: S, values: &[f32], width: usize, paired: bool, to: *mut u16) {
         for row in (0..values.len()).step_by(if paired { 2 * width } else { width }) {
             for column in (0..width).step_by(S::LANES) {
                 // SAFETY: the values are whole vectors, in pairs of rows if need be, and `to` has room for them in 16 bits.
                 unsafe {
-                    let first = nearest(s, s.load(values.as_ptr().add(row + column)));
+                    let first = s.round_to_upper_half(s.load(values.as_ptr().add(row + column)));
                     if !paired {
                         s.store_bf16(to.add(row + column), first);
                         continue;
                     }
-                    let second = nearest(s, s.load(values.as_ptr().add(row + width + column)));
+                    let second = s.round_to_upper_half(s.load(values.as_ptr().add(row + width + column)));
+                    let upper = s.and(second, s.with_bits(s.splat_i32(!0xffff)));
                     let lower = s.and(s.with_bits(s.shr_i32(s.to_bits(first), 16)), s.with_bits(s.splat_i32(0xffff)));
-                    s.store(to.add(row + 2 * column).cast(), s.or(lower, second));
+                    s.store(to.add(row + 2 * column).cast(), s.or(lower, upper));
                 }
             }
         }

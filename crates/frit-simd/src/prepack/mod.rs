@@ -18,6 +18,8 @@ use crate::{Buffer, Isa, Layout, OutOfMemory, ThreadPool};
 const TASK_COLUMNS: usize = 128;
 /// The fewest elements that are worth waking other threads for, and worth storing in 16 bits.
 pub(crate) const LARGE: usize = 1 << 16;
+/// A shorter sum, such as a coordinate's transform, would lose its precision and gain no time in pairs.
+const LEAST_PAIRED_DEPTH: usize = 16;
 
 /// Matrices to pack, as a view of some bytes that need no alignment.
 #[derive(Clone, Copy, Debug)]
@@ -45,11 +47,11 @@ pub struct PackedMatrix {
     columns: usize,
     /// The columns of a whole panel.
     width: usize,
-    /// The storage of whole panels. The narrower one is always `f32`.
+    /// The storage of whole panels. The narrower one is `f32`, unless they are pairs.
     storage: Storage,
     /// Whether values are rounded to the storage, rather than required to fit it.
     rounds: bool,
-    /// If set, each two rows of a whole panel are interleaved for it.
+    /// If set, each two rows of a panel are interleaved for it.
     pairs: Option<Bf16Dot>,
     /// The bytes of one matrix of the batch.
     matrix_bytes: usize,
@@ -66,7 +68,7 @@ impl PackedMatrix {
     /// If the view has no axis for the columns, or reaches outside its bytes.
     pub fn new(isa: Isa, source: &MatrixSource<'_>, pool: &ThreadPool) -> Result<Self, OutOfMemory> {
         let walk = Walk::new(source)?;
-        let packed = Self::zeroed(isa, &walk, Storage::F32)?;
+        let packed = Self::zeroed(isa, &walk, Storage::F32, None)?;
         packed.fill(&walk, pool);
         Ok(packed)
     }
@@ -84,7 +86,7 @@ impl PackedMatrix {
         let worthwhile = walk.depth.saturating_mul(walk.columns) >= LARGE && walk.columns >= isa.nr();
         if worthwhile && isa.widens_panels() && walk.places.is_none() && !walk.batches.is_empty() {
             for storage in [Storage::Bf16, Storage::F16].into_iter().filter(|&storage| walk.sample_fits(storage)) {
-                let packed = Self::zeroed(isa, &walk, storage)?;
+                let packed = Self::zeroed(isa, &walk, storage, None)?;
                 if packed.fill(&walk, pool) {
                     return Ok(packed);
                 }
@@ -104,40 +106,50 @@ impl PackedMatrix {
     /// If the view has no axis for the columns, or reaches outside its bytes.
     pub fn rounded(isa: Isa, source: &MatrixSource<'_>, pool: &ThreadPool) -> Result<Self, OutOfMemory> {
         let walk = Walk::new(source)?;
-        let pairs = Bf16Dot::detect(isa).filter(|_| walk.depth % 2 == 0);
-        let helps = pairs.is_some() || isa.widens_panels() && walk.depth.saturating_mul(walk.columns) >= LARGE;
-        if !helps || walk.columns < isa.nr() || walk.places.is_some() || walk.runs.len() != 1 {
+        let pairs = Bf16Dot::detect(isa).filter(|_| Self::rounds_to_pairs(isa, walk.depth, walk.columns));
+        let is_large = walk.depth.saturating_mul(walk.columns) >= LARGE && walk.columns >= isa.nr();
+        let helps = pairs.is_some() || is_large && isa.widens_panels();
+        if !helps || walk.places.is_some() || walk.runs.len() != 1 {
             return Self::new(isa, source, pool);
         }
-        let packed = Self { rounds: true, pairs, ..Self::zeroed(isa, &walk, Storage::Bf16)? };
+        let packed = Self { rounds: true, ..Self::zeroed(isa, &walk, Storage::Bf16, pairs)? };
         packed.fill(&walk, pool);
         Ok(packed)
     }
 
-    /// One matrix of `f32`, in whole panels of an even depth, rounded to the pairs that `dot` multiplies.
+    /// Whether a matrix of this shape is [rounded](PackedMatrix::rounded) to pairs, which the machine multiplies as they are.
+    pub fn rounds_to_pairs(isa: Isa, depth: usize, columns: usize) -> bool {
+        depth >= LEAST_PAIRED_DEPTH
+            && depth.is_multiple_of(2)
+            && columns >= isa.lanes()
+            && Bf16Dot::detect(isa).is_some()
+    }
+
+    /// Matrices of `f32` with an even depth, rounded to the pairs that `dot` multiplies.
     pub(crate) fn paired(&self, dot: Bf16Dot, pool: &ThreadPool) -> Result<Self, OutOfMemory> {
-        assert!(self.storage == Storage::F32 && self.batches == 1);
-        assert!(self.depth.is_multiple_of(2) && self.columns.is_multiple_of(self.width));
+        assert!(self.storage == Storage::F32 && self.depth.is_multiple_of(2));
         let (buffer, matrix_bytes) = (Buffer::zeroed(self.bytes() / 2)?, self.matrix_bytes / 2);
         let paired = Self { storage: Storage::Bf16, rounds: true, pairs: Some(dot), matrix_bytes, buffer, ..*self };
-        pool.for_each(self.panels(), &|index| {
-            let values = &self.buffer.as_slice()[index * self.depth * self.width..][..self.depth * self.width];
-            // SAFETY: the new panel has as many values, and only this task writes it.
+        pool.for_each(self.batches * self.panels(), &|task| {
+            let [from, to] = [self, &paired].map(|matrix| matrix.panel(task / self.panels(), task % self.panels()));
+            let width = from.step.unsigned_abs() / size_of::<f32>();
+            // SAFETY: the one panel has these values, the other has as many, and only this task writes it.
             unsafe {
-                block::round_to_bf16(self.isa, values, self.width, true, paired.panel(0, index).start.cast_mut().cast())
-            };
+                let values = std::slice::from_raw_parts(from.start.cast(), self.depth * width);
+                block::round_to_bf16(self.isa, values, width, true, to.start.cast_mut().cast());
+            }
         });
         Ok(paired)
     }
 
-    fn zeroed(isa: Isa, walk: &Walk<'_>, storage: Storage) -> Result<Self, OutOfMemory> {
+    fn zeroed(isa: Isa, walk: &Walk<'_>, storage: Storage, pairs: Option<Bf16Dot>) -> Result<Self, OutOfMemory> {
         let (batches, depth, columns, width) = (walk.batches.len(), walk.depth, walk.columns, isa.nr());
-        let ragged = columns % width;
+        let (ragged, ragged_storage) = (columns % width, if pairs.is_some() { storage } else { Storage::F32 });
         let row_bytes = (columns - ragged).saturating_mul(storage.size());
-        let row_bytes = row_bytes.saturating_add(ragged.next_multiple_of(isa.lanes()) * size_of::<f32>());
+        let row_bytes = row_bytes.saturating_add(ragged.next_multiple_of(isa.lanes()) * ragged_storage.size());
         let matrix_bytes = row_bytes.saturating_mul(depth);
         let buffer = Buffer::zeroed(matrix_bytes.saturating_mul(batches))?;
-        Ok(Self { isa, batches, depth, columns, width, storage, rounds: false, pairs: None, matrix_bytes, buffer })
+        Ok(Self { isa, batches, depth, columns, width, storage, rounds: false, pairs, matrix_bytes, buffer })
     }
 
     /// Writes all panels. Returns whether every value fits the storage.
@@ -243,7 +255,7 @@ impl PackedMatrix {
         self.storage
     }
 
-    /// What multiplies its whole panels, if their rows are interleaved in pairs.
+    /// What multiplies its panels, if their rows are interleaved in pairs.
     pub(crate) fn pairs(&self) -> Option<Bf16Dot> {
         self.pairs
     }
@@ -271,10 +283,10 @@ impl PackedMatrix {
         let start = self.buffer.as_ptr().wrapping_add(batch * self.matrix_bytes + index * self.panel_stride());
         let columns = self.width.min(self.columns - index * self.width);
         if columns == self.width {
-            Panel { start, step: (columns * self.storage.size()) as isize, columns, storage: self.storage }
-        } else {
-            Panel::of_f32(start.cast(), columns.next_multiple_of(self.isa.lanes()) as isize, columns)
+            return Panel { start, step: (columns * self.storage.size()) as isize, columns, storage: self.storage };
         }
+        let storage = if self.pairs.is_some() { self.storage } else { Storage::F32 };
+        Panel { start, step: (columns.next_multiple_of(self.isa.lanes()) * storage.size()) as isize, columns, storage }
     }
 }
 

@@ -12,6 +12,8 @@ pub(super) struct Lines {
     outer: Axes,
     across: Axis,
     along: [isize; 2],
+    /// The bytes of an element.
+    sizes: [isize; 2],
     /// The length of an input line.
     pub len: usize,
 }
@@ -36,7 +38,13 @@ impl Lines {
             0 | 1 => size as isize,
             _ => layout.strides[axis] * size as isize,
         };
-        Self { outer, across, along: operands.map(stride), len: shape[axis] }
+        Self {
+            outer,
+            across,
+            along: operands.map(stride),
+            sizes: operands.map(|(_, size)| size as isize),
+            len: shape[axis],
+        }
     }
 
     /// The number of lines that have any elements.
@@ -49,9 +57,9 @@ impl Lines {
         (self.across.len, self.across.strides[0])
     }
 
-    /// Whether the elements of every line are neighboring `f32` values.
+    /// Whether the elements of every line are neighbors.
     pub fn are_contiguous(&self) -> bool {
-        self.along == [4, 4]
+        self.along == self.sizes
     }
 
     /// The shape of blocks of at most `lanes` that use whole cache lines of the input.

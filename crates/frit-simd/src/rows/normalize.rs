@@ -10,9 +10,10 @@ use super::lines::{Group, Lines};
 use super::moments::{Moments, Refine, are_accurate};
 use super::{Reduce, at_least_f32, statistic_layouts};
 use crate::axes::Split;
+use crate::plane::Plane;
 use crate::sequence::{Sequence, Source};
 use crate::simd::prefetch;
-use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Map, Simd, Task, dispatch};
+use crate::{Block, Epilogue, Fault, Isa, Kernel, Layout, Map, Simd, Target, Task, dispatch};
 
 /// Each pass covers several rows, so that one row's sum need not be waited for before the next row is begun.
 const MAX_HEIGHT: usize = 16;
@@ -47,13 +48,14 @@ pub struct Normalization<'a> {
 pub fn normalize(isa: Isa, job: &Normalization<'_>, threads: usize) -> Result<Box<dyn Kernel>> {
     if let [axis] = *job.axes
         && axis + 1 == job.input.rank()
-        && [job.dtype, job.epilogue.dtype()] == [DType::F32; 2]
-        && let lines = Lines::new(axis, [(job.input, 4), (job.output, 4)])
+        && let (DType::F32, result @ (DType::F32 | DType::BF16)) = (job.dtype, job.epilogue.dtype())
+        && let lines = Lines::new(axis, [(job.input, 4), (job.output, result.size())])
         && lines.are_contiguous()
     {
         let affine = affine(job.epilogue, job.operands);
         let epilogue = match affine {
-            Some(_) => Ok(Epilogue::none(isa)),
+            Some(_) if result == DType::F32 => Ok(Epilogue::none(isa)),
+            Some(_) => Epilogue::new(isa, &super::cast(DType::F32, result)?, &job.input.shape, &[]),
             None => Epilogue::new(isa, job.epilogue, &job.input.shape, job.operands),
         };
         if let Ok(epilogue) = epilogue {
@@ -109,7 +111,7 @@ struct Affine {
     bias: Option<usize>,
 }
 
-/// Recognizes the usual epilogues, `x * scale` and `x * scale + bias`, which cost nothing in the last pass.
+/// Recognizes the usual epilogues, `x * scale` and `x * scale + bias`, which cost nothing in the last pass. A cast may follow.
 fn affine(expr: &Expr, operands: &[Layout]) -> Option<Affine> {
     let instr = |reg: Reg| expr.instrs()[reg.index()].0;
     let per_column = |reg: Reg| {
@@ -124,8 +126,9 @@ fn affine(expr: &Expr, operands: &[Layout]) -> Option<Affine> {
         }
         _ => None,
     };
-    let (product, bias) = undo(Binary::Add, expr.result()).unzip();
-    let (x, scale) = undo(Binary::Mul, product.unwrap_or(expr.result()))?;
+    let result = if let Instr::Cast(wide) = instr(expr.result()) { wide } else { expr.result() };
+    let (product, bias) = undo(Binary::Add, result).unzip();
+    let (x, scale) = undo(Binary::Mul, product.unwrap_or(result))?;
     (instr(x) == Instr::Arg(0)).then_some(Affine { scale, bias })
 }
 
@@ -147,6 +150,10 @@ unsafe impl Kernel for NormalizeRows {
         self.split.tasks
     }
 
+    fn scratch_bytes(&self) -> usize {
+        usize::from(self.stages()) * BLOCK.max(self.lines.len) * size_of::<f32>()
+    }
+
     fn describe(&self) -> String {
         "contiguous rows".into()
     }
@@ -157,13 +164,19 @@ unsafe impl Kernel for NormalizeRows {
         let (scale, bias) =
             (vector(self.affine.map(|affine| affine.scale)), vector(self.affine.and_then(|affine| affine.bias)));
         for group in self.lines.groups(ends, self.split.range(task.index), (BLOCK / len).clamp(1, MAX_HEIGHT)) {
-            let Group { output, first: row, rows, .. } = group;
+            let Group { output: to, first: row, rows, .. } = group;
+            let output = if self.stages() { Plane::packed(task.scratch, len, size_of::<f32>()) } else { to };
+            let row_stride = to.row / self.epilogue.output_type().size() as isize;
             let block =
                 Block { values: output.start.cast(), stride: output.row / 4, row, column: 0, rows, columns: len };
             // SAFETY: the rows lie within every operand.
             unsafe {
-                dispatch!(self.isa, |s| self.normalize_rows(s, group, scale, bias));
-                self.epilogue.apply(&task.operands[1..], block);
+                dispatch!(self.isa, |s| self.normalize_rows(s, Group { output, ..group }, scale, bias));
+                self.epilogue.apply_into(
+                    &task.operands[1..],
+                    block,
+                    Target { start: to.start, row_stride, column_stride: 1 },
+                );
             }
         }
         Ok(())
@@ -171,6 +184,11 @@ unsafe impl Kernel for NormalizeRows {
 }
 
 impl NormalizeRows {
+    /// Whether the results wait in scratch memory for an epilogue that changes their type.
+    fn stages(&self) -> bool {
+        self.epilogue.output_type() != DType::F32
+    }
+
     /// Normalizes one row whose `mean` is only roughly known.
     ///
     /// # Safety

@@ -72,6 +72,14 @@ unsafe impl Simd for Avx512 {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
         fn store_bf16(self, to: *mut u16, value: __m512) =
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(self.to_bits(value))));
+        fn load_some_bf16(self, from: *const u16, count: usize) -> __m512 = {
+            let halves = _mm256_maskz_loadu_epi16(self.first_lanes(count), from.cast());
+            self.with_bits(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
+        };
+        fn store_nearest_bf16(self, to: *mut u16, value: __m512, count: usize) = {
+            let upper = _mm512_srli_epi32::<16>(self.to_bits(self.round_to_upper_half(value)));
+            _mm256_mask_storeu_epi16(to.cast(), self.first_lanes(count), _mm512_cvtepi32_epi16(upper));
+        };
     }
 
     intrinsics! {

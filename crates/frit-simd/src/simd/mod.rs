@@ -207,6 +207,48 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store_bf16(self, to: *mut u16, value: Self::F32);
+    /// Lanes whose upper halves are the nearest bf16 numbers, with ties to even. NaN stays NaN.
+    #[inline(always)]
+    fn round_to_upper_half(self, value: Self::F32) -> Self::F32 {
+        let bits = self.to_bits(value);
+        let odd = self.and(self.with_bits(self.shr_i32(bits, 16)), self.with_bits(self.splat_i32(1)));
+        let rounded = self.add_i32(self.add_i32(bits, self.splat_i32(0x7fff)), self.to_bits(odd));
+        let quiet = self.or(value, self.with_bits(self.splat_i32(1 << 22)));
+        self.select(self.eq(value, value), self.with_bits(rounded), quiet)
+    }
+    /// Reads `count` bf16 values, at most a vector's, and makes the other lanes zero.
+    ///
+    /// # Safety
+    /// They must be readable.
+    #[inline(always)]
+    unsafe fn load_some_bf16(self, from: *const u16, count: usize) -> Self::F32 {
+        // SAFETY: `count` values are readable, and `lanes` holds any vector.
+        unsafe {
+            if count == Self::LANES {
+                return self.load_bf16(from);
+            }
+            let mut lanes = [0u16; MAX_LANES];
+            from.cast::<u8>().copy_to_nonoverlapping(lanes.as_mut_ptr().cast(), 2 * count);
+            self.load_bf16(lanes.as_ptr())
+        }
+    }
+    /// Writes the first `count` lanes as the nearest bf16 numbers.
+    ///
+    /// # Safety
+    /// `count` values must be writable.
+    #[inline(always)]
+    unsafe fn store_nearest_bf16(self, to: *mut u16, value: Self::F32, count: usize) {
+        let rounded = self.round_to_upper_half(value);
+        // SAFETY: `count` values are writable, and `lanes` holds any vector.
+        unsafe {
+            if count == Self::LANES {
+                return self.store_bf16(to, rounded);
+            }
+            let mut lanes = [0u16; MAX_LANES];
+            self.store_bf16(lanes.as_mut_ptr(), rounded);
+            to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), 2 * count);
+        }
+    }
 
     /// The lanes, followed by zeros.
     #[inline(always)]

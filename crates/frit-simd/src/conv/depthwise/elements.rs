@@ -61,6 +61,20 @@ impl Elements for Floats {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Bf16;
+
+impl Elements for Bf16 {
+    const SIZE: isize = 2;
+
+    #[inline(always)]
+    unsafe fn reader<S: Simd>(self, s: S, channel: usize, _: usize) -> impl Fn(*const u8) -> S::F32 {
+        #[inline(always)]
+        // SAFETY: the pixel has this vector of `bf16`.
+        move |pixel| unsafe { s.load_bf16(pixel.cast::<u16>().add(channel)) }
+    }
+}
+
 /// Bytes. Unless they are `SHIFTED` by a zero point or a sign, as they never need be after a ReLU, a load takes an instruction less.
 #[derive(Clone, Copy)]
 pub struct Levels<const SHIFTED: bool>(pub Bytes);

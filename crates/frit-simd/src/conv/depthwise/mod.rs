@@ -12,8 +12,8 @@ use crate::axes::{Split, divide, runs};
 use crate::cache::{LINE_BYTES, LINE_WORDS};
 use crate::gemm::blocking::threads_keep_rows;
 use crate::simd::{MAX_LANES, prefetch_to_write};
-use crate::{Block, Isa, Simd, Target, with_token};
-use elements::{BLOCK, Elements, FirstPairs, Floats, Levels, Pairs};
+use crate::{Block, Isa, Simd, with_token};
+use elements::{BLOCK, Bf16, Elements, FirstPairs, Floats, Levels, Pairs};
 
 /// The outputs of a line that are summed together. With seven weights and one input, they fill sixteen registers.
 const SPAN: usize = 7;
@@ -36,6 +36,7 @@ pub(super) struct Depthwise {
     pieces: usize,
     /// Nothing if each group has one channel.
     first_pairs: Option<FirstPairs>,
+    reads_bf16: bool,
 }
 
 impl Depthwise {
@@ -69,7 +70,12 @@ impl Depthwise {
                 (by_pixels, 1)
             };
         let first_pairs = (group_channels > 1).then(|| FirstPairs::new(group_channels));
-        Some(Self { isa, geometry, line_spans, spans, pieces, first_pairs })
+        Some(Self { isa, geometry, line_spans, spans, pieces, first_pairs, reads_bf16: false })
+    }
+
+    /// The same for an input of `bf16`.
+    pub fn of_bf16(self) -> Self {
+        Self { reads_bf16: true, ..self }
     }
 
     /// Where the rows of a window are in scratch memory, and the results that wait for an epilogue that changes their type.
@@ -83,7 +89,11 @@ impl Depthwise {
     unsafe fn run_on<S: Simd>(&self, s: S, job: &Job<'_>) {
         // SAFETY: these are the elements that the job's input has.
         unsafe {
-            let Some(bytes) = job.bytes else { return self.run_with(s, Floats, job) };
+            let bytes = match job.bytes {
+                Some(bytes) => bytes,
+                None if self.reads_bf16 => return self.run_with(s, Bf16, job),
+                None => return self.run_with(s, Floats, job),
+            };
             match (&self.first_pairs, bytes.zero != 0 || bytes.codes.are_signed) {
                 (None, false) => self.run_with(s, Levels::<false>(bytes), job),
                 (None, true) => self.run_with(s, Levels::<true>(bytes), job),
@@ -122,20 +132,11 @@ impl Depthwise {
         };
         // Where the results go, while those of the pixels from `first` on wait for the rest of the epilogue.
         let results = |first: usize| match stages {
-            true => {
-                let start = staged.wrapping_sub((first * channels.len() + channels.start) * size).cast();
-                Output { start, pitch: channels.len() as isize, ..job.output }
-            }
+            true => job.output.staged_in(staged, size, first, &channels),
             false => job.output,
         };
         let finish = |pixels: Range<usize>| {
-            let offset =
-                (pixels.start as isize * pitch + channels.start as isize) * epilogue.output_type().size() as isize;
-            let target = Target {
-                start: job.output.start.wrapping_byte_offset(offset).cast(),
-                row_stride: pitch,
-                column_stride: 1,
-            };
+            let target = job.output.target(pixels.start, channels.start);
             let (values, stride) = if stages { (staged, channels.len() as isize) } else { (target.start, pitch) };
             let block = Block { values: values.cast(), stride, ..job.output.block(pixels, channels.clone()) };
             // SAFETY: it is called for pixels whose results this task has just written, and the target is their part of the output.

@@ -2,10 +2,14 @@ mod case;
 mod pools;
 mod winograd;
 
+use frit_ir::{Binary, Expr};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 use super::*;
+use crate::ThreadPool;
+use crate::microkernel::Storage;
+use crate::views::{View, assert_close, rounded};
 use case::{Case, RANDOM, Values, long_lines};
 
 #[test]
@@ -153,7 +157,7 @@ fn strides_beyond_the_filter_leave_gaps() {
 #[test]
 fn pairs_of_bf16_numbers_are_multiplied_exactly() {
     let paired = |axes: &[_], channels| Case { in_bf16: true, ..Case::new(axes, channels) };
-    // Only AMD's processors with AVX-512 and the emulated token have pairs.
+    // Arm's tests cover only the machine's own instructions.
     if Isa::for_tests().into_iter().all(|isa| crate::microkernel::Bf16Dot::detect(isa).is_none()) {
         return;
     }
@@ -161,12 +165,54 @@ fn pairs_of_bf16_numbers_are_multiplied_exactly() {
     Case { planar: true, batch: 2, ..paired(&[(9, 2, 2, 1, 0, 1), (5, 1, 1, 1, 0, 0)], [18, 64]) }.check_by("in bf16");
     paired(&[(5, 4, 2, 1, 1, 1)], [1200, 64]).transposed().check_by("2 phases, multiplied in bf16");
     paired(&[(3, 3, 1, 1, 1, 1); 2], [34, 64]).check_by("in bf16");
-    for (side, inputs) in [(16, 134), (36, 70)] {
-        let descriptions = paired(&[(side, 3, 1, 1, 1, 1); 2], [inputs, 128]).check();
-        assert!(descriptions.lines().all(|line| line.contains("Winograd")), "{descriptions}");
+    paired(&[(5, 3, 2, 1, 1, 1); 2], [36, 23]).grouped(3).check_by("in bf16");
+    for (side, channels) in [(16, [134, 128]), (36, [70, 85])] {
+        // The outlier has its tiles summed directly.
+        let outlier: Values = |at, value| if at[1..] == [3, 3, 0] { 1e4 } else { value };
+        let descriptions = Case { values: [outlier, RANDOM], ..paired(&[(side, 3, 1, 1, 1, 1); 2], channels) }.check();
+        for (isa, line) in Isa::for_tests().into_iter().zip(descriptions.lines()) {
+            assert_eq!(line.contains("Winograd"), !super::bf16::outruns_winograd(isa), "{line}");
+        }
     }
-    for channels in [[17, 64], [18, 70], [8, 64]] {
+    for channels in [[17, 64], [18, 3], [8, 64]] {
         assert!(!paired(&[(5, 3, 2, 1, 1, 1)], channels).check().contains("bf16"));
+    }
+}
+
+#[test]
+fn an_input_and_a_result_of_bf16_give_the_bits_of_rounded_ones() {
+    let cases = [
+        Case { batch: 2, ..Case::new(&[(7, 3, 2, 1, 1, 1); 2], [38, 70]) },
+        Case::new(&[(9, 1, 2, 1, 0, 0), (1, 1, 1, 1, 0, 0)], [16, 17]),
+        Case::new(&[(40, 5, 3, 2, 4, 1)], [32, 24]).grouped(2),
+        Case::new(&[(9, 3, 1, 1, 1, 1); 2], [1, 1]).grouped(37),
+        Case::new(&[(6, 5, 2, 1, 2, 2), (33, 5, 2, 1, 2, 2)], [1, 1]).grouped(16),
+        Case::new(&[(20, 9, 1, 1, 4, 4)], [1, 1]).grouped(50),
+    ];
+    for (case, isa) in cases.iter().flat_map(|case| Isa::for_tests().into_iter().map(move |isa| (case, isa))) {
+        let (mut input, filters, out) = (View::dense(1, &case.input().layout.shape), case.filters(), case.output(3));
+        input.values[5] = f32::NAN;
+        let (slides, groups) = (&case.slides(), case.connections.groups);
+        let takes = Convolution::takes_bf16(isa, &filters.layout.shape, groups, slides);
+        assert_eq!(takes, [case.channels[0] == 1 || crate::microkernel::Bf16Dot::detect(isa).is_some(), true]);
+        let (bytes, pool) = (bytemuck::cast_slice(&filters.values), ThreadPool::shared(1));
+        let source = FilterSource { bytes, storage: Storage::F32, offset: 0, layout: &filters.layout };
+        let packed = Arc::new(PackedFilters::new(isa, source, case.connections, pool).unwrap().rounded(pool).unwrap());
+        let sliding = Sliding { input: &input.layout, output: &out.layout, slides };
+        let epilogue = |dtype| {
+            let expr = Expr::build(&[DType::F32], |e, x| e.binary(Binary::Max, x[0], -1.0).map(|y| e.cast(y, dtype)));
+            Epilogue::new(isa, &expr.unwrap(), &out.layout.shape, &[]).unwrap()
+        };
+        let of_f32 =
+            |dtype, n| Convolution::new(isa, sliding, Filters::Packed(packed.clone()), epilogue(dtype), n).unwrap();
+        let expected = rounded(&out.written_by(&[&input.rounded()], |threads| of_f32(DType::F32, threads)));
+        let found = match takes[0] {
+            true => out.narrowly_written_by(&[&input.narrowed()], |threads| {
+                Convolution::of_bf16(isa, sliding, packed.clone(), epilogue(DType::BF16), threads).unwrap()
+            }),
+            false => out.narrowly_written_by(&[&input.rounded()], |threads| of_f32(DType::BF16, threads)),
+        };
+        assert_close(&found, &expected, 0.0, &format!("{isa} {case:?}"));
     }
 }
 

@@ -44,9 +44,10 @@ impl Winograd {
                     }
                     let mut weights = panel.skip((tap * channels + first) >> u32::from(self.is_paired));
                     if self.is_paired {
+                        let row = panel.columns.next_multiple_of(S::LANES);
                         // SAFETY: these rows are the panel's, and scratch memory has room for `block_depth` widened ones.
-                        unsafe { widen_pairs(s, weights.start.cast(), [depth / 2, width], widened) };
-                        weights = Panel::of_f32(widened, width as isize, width);
+                        unsafe { widen_pairs(s, weights.start.cast(), [depth / 2, row], widened) };
+                        weights = Panel::of_f32(widened, row as isize, panel.columns);
                     }
                     let left = Rows::Indirect { table: pixels.as_ptr().cast(), entry_stride: 0 };
                     let call = MacroKernel {
