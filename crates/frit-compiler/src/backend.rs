@@ -24,10 +24,9 @@ pub trait Target {
         false
     }
 
-    /// Whether `step` can take the `f32` values of its [view](Step::views) at `position` in a buffer of `f16` or `bf16`, converting
-    /// as it goes, and gains by it.
-    fn converts_on_access(&self, _program: &Program, _step: &Step, _position: usize) -> bool {
-        false
+    /// For each buffer, whether its steps can read and write `f32` values there as `f16` or `bf16`, converting as they go.
+    fn converts_on_access(&self, program: &Program) -> Vec<bool> {
+        vec![false; program.buffers.len()]
     }
 
     /// Whether a matmul in this precision is fastest on weights whose K axis is contiguous.

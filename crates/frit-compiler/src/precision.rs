@@ -123,12 +123,8 @@ pub fn mix(program: &mut Program, c: &Compilation<'_>) -> Result<()> {
     }
     let is_private =
         |buffer: &Buffer| buffer.dtype == DType::F32 && matches!(buffer.home, Home::Arena | Home::Weight(_));
-    let mut allowed: Vec<_> = program.buffers.iter().map(is_private).collect();
-    for step in &program.steps {
-        for (position, view) in step.views().enumerate() {
-            allowed[view.buffer.0] &= target.converts_on_access(program, step, position);
-        }
-    }
+    let mut allowed = target.converts_on_access(program);
+    allowed.iter_mut().zip(&program.buffers).for_each(|(allowed, buffer)| *allowed &= is_private(buffer));
     let mut wanted = vec![false; allowed.len()];
     let mut is_only_normalized = vec![true; allowed.len()];
     let mut may_be_masked = vec![false; allowed.len()];

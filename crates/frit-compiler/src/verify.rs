@@ -2,6 +2,8 @@
 //! that they rely on. What depends on sizes is proved at each binding: bounds by [`Program::place`], and aliasing by
 //! [`FusionPlanner::check`](crate::plan::MemoryPlanner::check).
 
+use std::cell::LazyCell;
+
 use frit_ir::{Assumptions, Check, Context, DType, Dim, Op, Result, Symbol, TensorType, bail, ensure, infer};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -28,6 +30,7 @@ impl Program {
             tested.extend(self.checks[segment].iter().map(key));
             self.checks[segment].extend(assumed.0.into_iter().filter(|check| tested.insert(key(check))));
         }
+        self.verify_conversions(target)?;
         self.steps.iter_mut().flat_map(|step| &mut step.subprograms).try_for_each(|inner| inner.verify(target))
     }
 
@@ -97,11 +100,6 @@ impl Program {
         }
         ensure!(step.subprograms.len() == step.op.subgraphs().count(), Internal, "it has other subprograms");
         verify_types(step, target, assumed)?;
-        for (position, view) in step.views().enumerate().filter(|(_, view)| self.buffer(view).dtype != view.dtype) {
-            let held = self.buffer(view).dtype;
-            let converts = target.converts_on_access(self, step, position);
-            ensure!(converts, Internal, "{view} is a view of {}, but its buffer holds {held}", view.dtype);
-        }
 
         // Every target takes dense views, and any view in a map.
         let is_plain = |view: &View| matches!(step.op, Op::Map(_)) || *view == View::dense(view.buffer, &view.ty());
@@ -114,6 +112,20 @@ impl Program {
         }
         let may_overwrite = |position| self.can_run_in_place(step, position, target);
         ensure!(step.overwrites.is_none_or(may_overwrite), Internal, "it can't run in place");
+        Ok(())
+    }
+
+    /// Its views must have been verified.
+    fn verify_conversions(&self, target: &dyn Target) -> Result<()> {
+        let converts = LazyCell::new(|| target.converts_on_access(self));
+        for step in &self.steps {
+            for view in step.views() {
+                let held = self.buffer(view).dtype;
+                let wrong =
+                    format_args!("{}: {view} is a view of {}, but its buffer holds {held}", step.label(), view.dtype);
+                ensure!(held == view.dtype || converts[view.buffer.0], Internal, "{wrong}");
+            }
+        }
         Ok(())
     }
 

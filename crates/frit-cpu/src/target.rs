@@ -17,8 +17,8 @@ impl Target for Cpu {
         self.precision
     }
 
-    fn converts_on_access(&self, program: &Program, step: &Step, position: usize) -> bool {
-        bf16::converts(self.machine.isa, program, step, position)
+    fn converts_on_access(&self, program: &Program) -> Vec<bool> {
+        bf16::narrowable(self.machine.isa, program)
     }
 
     fn multiplies_bytes(&self) -> bool {

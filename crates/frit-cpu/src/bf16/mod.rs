@@ -1,13 +1,13 @@
 //! Activations in `bf16`, on machines that multiply such numbers.
 //!
-//! The compiler narrows a buffer if every step that touches it [`converts`]. Here those are the steps that round it
-//! anyway, the epilogues that add it, and the steps that can write it. So what a normalization, a softmax or a reduction
-//! reads stays in `f32`, and with it a transformer's residual stream.
+//! The compiler narrows a buffer if every step that touches it converts. Here those are the steps that multiply it, the
+//! epilogues that add it, and the steps that can write it. What a normalization, a softmax or a reduction reads stays in
+//! `f32`. So does a transformer's residual stream, whose roundings would add up from layer to layer.
 
 #[cfg(test)]
 mod tests;
 
-use frit_compiler::{Epilogue, Program, Step, View};
+use frit_compiler::{Epilogue, Home, Program, Step, View};
 use frit_ir::{DType, Dim, Expr, Op, Result, Window};
 use frit_simd::Isa;
 use frit_simd::conv::{Convolution, Slide, THIN};
@@ -16,14 +16,27 @@ use frit_simd::prepack::PackedMatrix;
 
 use crate::ops::conv::MAX_AXES;
 
-/// See [`Target::converts_on_access`](frit_compiler::Target::converts_on_access).
-pub fn converts(isa: Isa, program: &Program, step: &Step, position: usize) -> bool {
-    let (is_input, is_output) = (position < step.inputs.len(), position >= step.reads().count());
+/// For each buffer, whether it may be stored as `bf16`.
+pub fn narrowable(isa: Isa, program: &Program) -> Vec<bool> {
+    let has_pairs = MicroKernel::find(isa, Operands::Bf16).is_some();
     // Weights are rounded as they are packed.
-    let is_weight = step.views().nth(position).is_some_and(|view| program.weight(view).is_some());
-    if is_weight || MicroKernel::find(isa, Operands::Bf16).is_none() || !casts_fit(step) {
-        return false;
+    let mut narrowable =
+        Vec::from_iter(program.buffers.iter().map(|buffer| has_pairs && matches!(buffer.home, Home::Arena)));
+    let mut is_normalized = vec![false; narrowable.len()];
+    for step in program.steps.iter().filter(|_| has_pairs) {
+        let (operands, fits) = (step.inputs.len()..step.reads().count(), casts_fit(step));
+        for (position, View { buffer, .. }) in step.views().enumerate() {
+            let is_residual_stream = operands.contains(&position) && is_normalized[buffer.0];
+            narrowable[buffer.0] &= fits && !is_residual_stream && converts(isa, program, step, position);
+            is_normalized[buffer.0] |= position >= operands.end && matches!(step.op, Op::Normalize { .. });
+        }
     }
+    narrowable
+}
+
+/// Whether the step's kernel takes its [view](Step::views) at `position` as `bf16`, at no loss of speed.
+fn converts(isa: Isa, program: &Program, step: &Step, position: usize) -> bool {
+    let (is_input, is_output) = (position < step.inputs.len(), position >= step.reads().count());
     let x = match (&step.op, step.inputs.first()) {
         (Op::Map(_), _) => return is_output,
         (_, Some(x)) if x.dtype == DType::F32 => x,

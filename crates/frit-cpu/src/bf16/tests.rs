@@ -158,3 +158,15 @@ fn constant_queries_and_what_a_reduction_reads_stay_wide() -> Result<()> {
     assert_eq!(model.check(result, 2e-2), steps);
     Ok(())
 }
+
+#[test]
+fn a_normalized_residual_stream_stays_in_f32_too() -> Result<()> {
+    let mut model = Model::new();
+    let x = random(&mut model.rng, DType::F32, &[30, 48]);
+    let x = model.input(x)?;
+    let x = model.norm(x, 48)?;
+    let update = model.linear(x, [48, 48])?;
+    let sum = model.graph.binary(Binary::Add, x, update)?;
+    assert_eq!(model.check(sum, 2e-3), ["normalize f32 f32", "matmul f32 f32"]);
+    Ok(())
+}

@@ -26,8 +26,11 @@ macro_rules! target {
             }
 
             // A user's kernel reads and writes the types that it declares.
-            fn converts_on_access(&self, _: &Program, step: &Step, _: usize) -> bool {
-                General::of(&step.op).is_none()
+            fn converts_on_access(&self, program: &Program) -> Vec<bool> {
+                let mut converts = vec![true; program.buffers.len()];
+                let users = program.steps.iter().filter(|step| General::of(&step.op).is_some());
+                users.flat_map(Step::views).for_each(|view| converts[view.buffer.0] = false);
+                converts
             }
 
             // That is how tensor cores are fed fastest.

@@ -45,6 +45,12 @@ pub trait Elements: Copy {
     fn rounding(self, output: &Output<'_>) -> Option<Rounding> {
         output.epilogue.codes().filter(|_| Self::SIZE == 1)
     }
+
+    /// Whether the results are rounded to `bf16` there, which is then all that they wait for.
+    #[inline(always)]
+    fn narrows(self, output: &Output<'_>) -> bool {
+        Self::SIZE == 2 && output.epilogue.only_narrows()
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -125,9 +125,10 @@ impl Depthwise {
 
         let [rows, staged] = self.scratch().0.map(|offset| job.scratch.wrapping_add(offset));
         let Output { epilogue, operands, pitch, .. } = job.output;
-        let (rows, codes) = (rows.cast::<Row>(), elements.rounding(&job.output));
+        let (rows, codes, narrows) = (rows.cast::<Row>(), elements.rounding(&job.output), elements.narrows(&job.output));
         let (size, stages) = match codes {
             Some(_) => (1, !epilogue.ends_with_codes()),
+            None if narrows => (2, false),
             None => (size_of::<f32>(), epilogue.output_type() != DType::F32),
         };
         // Where the results go, while those of the pixels from `first` on wait for the rest of the epilogue.
@@ -143,6 +144,7 @@ impl Depthwise {
             unsafe {
                 match codes {
                     Some(_) => epilogue.apply_after_codes(operands, block, target),
+                    None if narrows => {}
                     None => epilogue.apply_tail_into(operands, block, target),
                 }
             }
@@ -319,7 +321,12 @@ unsafe fn for_each_vector<S: Simd>(
     s.enter(
         #[inline(always)]
         move || {
-            let size = if codes.is_some() { 1 } else { size_of::<f32>() };
+            let narrows = elements.narrows(&output);
+            let size = match codes {
+                Some(_) => 1,
+                None if narrows => 2,
+                None => size_of::<f32>(),
+            };
             for part in (0..span.run.count).step_by(SPAN).map(|first| span.part(first)) {
                 let (run, columns, pitch) = (part.run, part.columns(0), output.pitch * size as isize);
                 let first = output.start.cast::<u8>().wrapping_offset(run.first as isize * pitch);
@@ -336,6 +343,15 @@ unsafe fn for_each_vector<S: Simd>(
                     // SAFETY: the run's outputs are writable, and so is the vector that takes the rest of a part.
                     unsafe {
                         elements.scale(s, &mut sums, channel);
+                        if narrows {
+                            output.apply_head(s, run, channel, S::LANES, &mut sums);
+                            for_each_constant!(PIXEL in [0 1 2 3 4 5 6] {
+                                if PIXEL < run.count {
+                                    s.store_nearest_bf16(place(PIXEL).cast(), sums[PIXEL], S::LANES);
+                                }
+                            });
+                            continue;
+                        }
                         let Some(codes) = codes else {
                             output.finish(s, run, channel, S::LANES, sums);
                             continue;
