@@ -18,19 +18,19 @@ impl Program {
     pub fn verify(&mut self, target: &dyn Target) -> Result<()> {
         let defined = self.verify_segments()?;
         self.verify_buffers(&defined)?;
+        self.verify_views(target)?;
         let key = |check: &Check| (check.left.clone(), check.relation, check.right.clone());
         let mut tested = FxHashSet::default();
         for (segment, steps) in self.segments.iter().enumerate() {
             let mut assumed = Assumptions::default();
             for step in &self.steps[steps.clone()] {
-                self.verify_step(step, segment, target, &mut assumed)
+                self.verify_step(step, target, &mut assumed)
                     .map_err(|error| frit_ir::error!(Internal, "{error}"))
                     .context(|| step.label())?;
             }
             tested.extend(self.checks[segment].iter().map(key));
             self.checks[segment].extend(assumed.0.into_iter().filter(|check| tested.insert(key(check))));
         }
-        self.verify_conversions(target)?;
         self.steps.iter_mut().flat_map(|step| &mut step.subprograms).try_for_each(|inner| inner.verify(target))
     }
 
@@ -86,11 +86,7 @@ impl Program {
         Ok(())
     }
 
-    fn verify_step(&self, step: &Step, segment: usize, target: &dyn Target, assumed: &mut Assumptions) -> Result<()> {
-        // The results of a step that defines sizes are stored when the next segment starts.
-        let stored_in = segment + usize::from(!step.op.defines().is_empty());
-        step.reads().try_for_each(|view| self.verify_view(view, segment))?;
-        step.outputs.iter().try_for_each(|view| self.verify_view(view, stored_in))?;
+    fn verify_step(&self, step: &Step, target: &dyn Target, assumed: &mut Assumptions) -> Result<()> {
         for view in &step.outputs {
             match self.buffer(view).home {
                 Home::Input(_) => bail!(Internal, "it writes to the input {view}"),
@@ -115,8 +111,17 @@ impl Program {
         Ok(())
     }
 
-    /// Its views must have been verified.
-    fn verify_conversions(&self, target: &dyn Target) -> Result<()> {
+    fn verify_views(&self, target: &dyn Target) -> Result<()> {
+        for (segment, steps) in self.segments.iter().enumerate() {
+            for step in &self.steps[steps.clone()] {
+                // The results of a step that defines sizes are stored when the next segment starts.
+                let stored_in = segment + usize::from(!step.op.defines().is_empty());
+                let mut views =
+                    step.reads().map(|view| (view, segment)).chain(step.outputs.iter().map(|view| (view, stored_in)));
+                views.try_for_each(|(view, segment)| self.verify_view(view, segment)).context(|| step.label())?;
+            }
+        }
+        // The target may be asked only about views that have buffers.
         let converts = LazyCell::new(|| target.converts_on_access(self));
         for step in &self.steps {
             for view in step.views() {

@@ -39,7 +39,7 @@ fn levels([a, b]: [__m256; 2], zero: u8) -> __m256i {
 /// positions drop by sixteen. So a position meets the rows of its half up to its own, whose differences add up to its entry.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn translate(table: &ByteTable, positions: [u8; 32]) -> [u8; 32] {
+fn translate(table: &ByteTable, positions: [u8; 32]) -> [u8; 32] {
     let (positions, rows) = (bytemuck::cast::<_, __m256i>(positions), table.differences.as_chunks::<16>().0);
     let (mut left, mut halves) = (_mm256_and_si256(positions, _mm256_set1_epi8(0x7f)), [_mm256_setzero_si256(); 2]);
     for row in 0..8 {

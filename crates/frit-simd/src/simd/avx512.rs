@@ -27,6 +27,28 @@ fn opaque(mut value: __m512) -> __m512 {
     value
 }
 
+/// The nearest integers plus `zero`, saturated to 16 bits. What is too low for an `i32`, and NaN, become the lowest one.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn levels([a, b]: [__m512; 2], zero: u8) -> __m512i {
+    let whole = |value| _mm512_cvtps_epi32(_mm512_min_ps(_mm512_set1_ps(256.0), value));
+    _mm512_adds_epi16(_mm512_packs_epi32(whole(a), whole(b)), _mm512_set1_epi16(zero.into()))
+}
+
+/// Only later processors permute bytes, so each position finds the word that holds its entry, in one half of the table or the other.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn translate(table: &ByteTable, positions: [u8; 32]) -> [u8; 32] {
+    // SAFETY: any bytes are vectors.
+    let [a, b, c, d] = unsafe { std::mem::transmute::<[u8; 256], [__m512i; 4]>(table.entries) };
+    let positions = _mm512_cvtepu8_epi16(bytemuck::cast(positions));
+    let (words, has) =
+        (_mm512_srli_epi16::<1>(positions), |bit| _mm512_test_epi16_mask(positions, _mm512_set1_epi16(bit)));
+    let (lower, upper) = (_mm512_permutex2var_epi16(a, words, b), _mm512_permutex2var_epi16(c, words, d));
+    let pairs = _mm512_mask_blend_epi16(has(0x80), lower, upper);
+    bytemuck::cast(_mm512_cvtepi16_epi8(_mm512_mask_srli_epi16::<8>(pairs, has(1), pairs)))
+}
+
 // SAFETY: only `detect` makes the token, and its vectors have `LANES` lanes.
 unsafe impl Simd for Avx512 {
     const NAME: &'static str = "avx512";
@@ -84,7 +106,7 @@ unsafe impl Simd for Avx512 {
 
     intrinsics! {
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
-        fn translate(self, table: &ByteTable, positions: [u8; 32]) -> [u8; 32] = super::avx2::translate(table, positions);
+        fn translate(self, table: &ByteTable, positions: [u8; 32]) -> [u8; 32] = translate(table, positions);
         fn in_turn(self, a: __m512) -> __m512 = opaque(a);
         fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
@@ -129,6 +151,25 @@ unsafe impl Simd for Avx512 {
             self.with_bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), self.to_bits(positions)));
         fn sum_lanes(self, a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn max_lanes(self, a: __m512) -> f32 = _mm512_reduce_max_ps(a);
+    }
+
+    #[inline(always)]
+    unsafe fn store_four_u8<const IN_PAIRS: bool>(self, to: [*mut u8; 4], [a, b, c, d]: [__m512; 4], codes: [u8; 2]) {
+        // SAFETY: the token proves that the machine has these instructions, and the caller vouches for the places.
+        unsafe {
+            let bytes = _mm512_packus_epi16(levels([a, b], codes[0]), levels([c, d], codes[0]));
+            let bytes = _mm512_xor_si512(bytes, _mm512_set1_epi8(codes[1].cast_signed()));
+            // Packing works within each quarter of a vector, which has left four bytes of every value in each.
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            let bytes = _mm512_permutexvar_epi32(order, bytes);
+            for (first, pair) in [(0, _mm512_castsi512_si256(bytes)), (2, _mm512_extracti64x4_epi64::<1>(bytes))] {
+                if IN_PAIRS {
+                    _mm256_storeu_si256(to[first].cast(), pair);
+                } else {
+                    _mm256_storeu2_m128i(to[first + 1].cast(), to[first].cast(), pair);
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -125,7 +125,8 @@ impl Depthwise {
 
         let [rows, staged] = self.scratch().0.map(|offset| job.scratch.wrapping_add(offset));
         let Output { epilogue, operands, pitch, .. } = job.output;
-        let (rows, codes, narrows) = (rows.cast::<Row>(), elements.rounding(&job.output), elements.narrows(&job.output));
+        let (rows, codes, narrows) =
+            (rows.cast::<Row>(), elements.rounding(&job.output), elements.narrows(&job.output));
         let (size, stages) = match codes {
             Some(_) => (1, !epilogue.ends_with_codes()),
             None if narrows => (2, false),
