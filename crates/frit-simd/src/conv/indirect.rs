@@ -403,8 +403,16 @@ impl Indirect {
         // Filters that fit the cache are still there from this thread's last task.
         let prefetches = filters.bytes() > l2_bytes() / 2 || job.index == 0;
 
-        // Sums of nothing still take one pass, to write the results.
-        for (first_tap, tap_count) in pieces(taps.len().max(1), self.block_taps) {
+        // Tiles sum a block in an order of their own, so its ends must not move with the taps that a task leaves out.
+        let block_from = |first: usize| {
+            let is_beside =
+                |tap: &&Tap| !kernel.has_tiles || tap.index / self.block_taps == taps[first].index / self.block_taps;
+            // Sums of nothing still take one pass, to write the results.
+            (first, taps[first..].iter().take(self.block_taps).take_while(is_beside).count().max(1))
+        };
+        let next_block =
+            |&(first, count): &(usize, usize)| (first + count < taps.len()).then(|| block_from(first + count));
+        for (first_tap, tap_count) in std::iter::successors(Some(block_from(0)), next_block) {
             let block = &taps[first_tap..taps.len().min(first_tap + tap_count)];
             for (start, length) in pieces(depth.max(1), self.block_depth) {
                 let length = length.min(depth);

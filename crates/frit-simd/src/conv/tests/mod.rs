@@ -165,6 +165,8 @@ fn pairs_of_bf16_numbers_are_multiplied_exactly() {
     Case { planar: true, batch: 2, ..paired(&[(9, 2, 2, 1, 0, 1), (5, 1, 1, 1, 0, 0)], [18, 64]) }.check_by("in bf16");
     paired(&[(5, 4, 2, 1, 1, 1)], [1200, 64]).transposed().check_by("2 phases, multiplied in bf16");
     paired(&[(3, 3, 1, 1, 1, 1); 2], [34, 64]).check_by("in bf16");
+    // A task of one line leaves out the taps above or below it, and must still sum the others in the same order.
+    paired(&[(5, 5, 2, 1, 2, 2), (191, 5, 2, 1, 2, 2)], [90, 16]).check_by("in bf16");
     paired(&[(5, 3, 2, 1, 1, 1); 2], [36, 23]).grouped(3).check_by("in bf16");
     for (side, channels) in [(16, [134, 128]), (36, [70, 85])] {
         // The outlier has its tiles summed directly.
