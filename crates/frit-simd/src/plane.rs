@@ -187,20 +187,21 @@ unsafe fn transpose<S: Simd>(s: S, from: Plane, to: Plane, rows: usize, columns:
 /// Writes `rows` rows of `columns` neighboring `f32` as the nearest `bf16` numbers, which are neighbors too.
 ///
 /// # Safety
-/// The one block must be readable, and the other writable and apart from it.
+/// The one block must be readable, and the other writable and apart from it. A row of the first may instead be one vector,
+/// with a stride of zero.
 pub(crate) unsafe fn narrow_to_bf16(isa: Isa, from: Plane, to: Plane, rows: usize, columns: usize) {
     #[inline(always)]
     unsafe fn narrow<S: Simd>(s: S, from: Plane, to: Plane, rows: usize, columns: usize) {
         let (whole, rest) = (columns - columns % S::LANES, columns % S::LANES);
         for row in 0..rows {
-            let (from, to) = (from.at(row, 0).cast::<f32>(), to.at(row, 0).cast::<u16>());
-            // SAFETY: both rows have these columns.
+            let (from, to) = (|column| from.at(row, column).cast::<f32>(), to.at(row, 0).cast::<u16>());
+            // SAFETY: both rows have these columns, or the first a vector where its stride is zero.
             unsafe {
                 for column in (0..whole).step_by(S::LANES) {
-                    s.store_nearest_bf16(to.add(column), s.load(from.add(column)), S::LANES);
+                    s.store_nearest_bf16(to.add(column), s.load(from(column)), S::LANES);
                 }
                 if rest > 0 {
-                    s.store_nearest_bf16(to.add(whole), s.load_partial(from.add(whole), rest), rest);
+                    s.store_nearest_bf16(to.add(whole), s.load_partial(from(whole), rest), rest);
                 }
             }
         }

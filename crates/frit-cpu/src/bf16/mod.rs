@@ -38,7 +38,11 @@ pub fn narrowable(isa: Isa, program: &Program) -> Vec<bool> {
 fn converts(isa: Isa, program: &Program, step: &Step, position: usize) -> bool {
     let (is_input, is_output) = (position < step.inputs.len(), position >= step.reads().count());
     let x = match (&step.op, step.inputs.first()) {
-        (Op::Map(_), _) => return is_output,
+        // A copy to an output is how a step's result is looked at.
+        (Op::Map(expr), _) => {
+            let is_shown = matches!(program.buffer(&step.outputs[0]).home, Home::Output(_));
+            return is_output || is_shown && *expr == Expr::identity(DType::F32);
+        }
         (_, Some(x)) if x.dtype == DType::F32 => x,
         _ => return false,
     };
@@ -122,7 +126,8 @@ pub fn spell_casts(Program { steps, buffers, .. }: &mut Program) -> Result<()> {
             step.epilogue = Some(Epilogue { expr: Expr::identity(DType::F32), operands: Vec::new() });
         }
         let Some((expr, first)) = elementwise(step) else { continue };
-        let expr = with_casts(expr, |argument| argument > 0 && is_narrow[first + argument], narrows)?;
+        let has_view = |argument: usize| argument > 0 || step.epilogue.is_none();
+        let expr = with_casts(expr, |argument| has_view(argument) && is_narrow[first + argument], narrows)?;
         match &mut step.epilogue {
             Some(epilogue) => epilogue.expr = expr,
             None => step.op = Op::Map(expr),

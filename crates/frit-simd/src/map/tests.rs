@@ -91,6 +91,19 @@ fn casts_and_selections_match_the_reference() {
     }
 }
 
+#[test]
+fn a_cast_of_a_broadcast_column_fills_whole_rows() {
+    let mut random = Random::new();
+    for (&from, &to) in DType::ALL.iter().flat_map(|from| DType::ALL.iter().map(move |to| (from, to))) {
+        // The second argument only gives the result its shape.
+        let expr = Expr::build(&[from, DType::Bool], |builder, args| Ok(builder.cast(args[0], to))).unwrap();
+        let inputs = [random.wild_tensor(from, &[2, 1]), random.tensor(DType::Bool, &[2, 75])];
+        for isa in Isa::for_tests() {
+            check(isa, &expr, &inputs, 0.0, 0.0, &mut random);
+        }
+    }
+}
+
 /// Exact operations on whichever earlier results have fitting types.
 fn random_expression(builder: &mut ExprBuilder, args: &[Reg], random: &mut Random) -> Reg {
     use Binary::{Add, Le, Max, Min, Mul, Sub, Xor};

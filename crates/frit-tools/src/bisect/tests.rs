@@ -1,6 +1,6 @@
 //! Each test plants a fault, in a pass or in a kernel, and expects the search to name it.
 
-use frit_compiler::{Action, Backend, Compilation, PASSES, Pass};
+use frit_compiler::{Action, Backend, Compilation, PASSES, Pass, Precision};
 use frit_cpu::{Cpu, Isa};
 use frit_ir::{Binary, Op, Results, TensorType};
 
@@ -100,5 +100,26 @@ fn a_faulty_kernel_is_not_blamed_on_a_pass() -> Result<()> {
     let verdict = diagnose(&model()?, PASSES, take_logarithm)?;
     assert_eq!(verdict.fault, Some(Fault::Kernel { step: 1 }));
     assert!(verdict.to_string().ends_with("the kernel of step 1 is at fault"), "{verdict}");
+    Ok(())
+}
+
+#[test]
+fn a_result_that_the_cpu_stores_in_bf16_can_be_tapped() -> Result<()> {
+    let (mut g, input) = (Graph::new(), Tensor::new(&[1, 16], (0..16).map(|at| at as f32).collect())?);
+    let x = g.input("x", TensorType::of(&input))?;
+    let w = g.constant(Tensor::new(&[16, 16], vec![3f32; 256])?)?;
+    let hidden = g.matmul(x, w).and_then(|sums| g.map(&[sums], |e, x| e.binary(Binary::Min, x[0], 301.0)))?;
+    let y = g.matmul(hidden, w)?;
+    g.output("y", y);
+    // The portable instruction set has a model of the dot product.
+    let (cpu, limits) =
+        (Cpu::new(Isa::capped("portable").unwrap(), 1).with_precision(Precision::Bf16), Limits::default());
+    let run = |program: Program| {
+        let outputs = program.outputs.len();
+        cpu.load(program, &limits)?.runner().run(std::slice::from_ref(&input), outputs, &limits)
+    };
+    let tapped = taps::run(&run, &compile(&g, &cpu, &Options::default())?, 0..1)?;
+    assert_eq!(tapped.results, [[Tensor::new(&[1, 16], vec![300f32; 16])?]]);
+    assert_eq!(tapped.outputs, [Tensor::new(&[1, 16], vec![14_400f32; 16])?]);
     Ok(())
 }
