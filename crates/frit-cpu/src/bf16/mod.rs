@@ -34,7 +34,7 @@ pub fn narrowable(isa: Isa, program: &Program) -> Vec<bool> {
     narrowable
 }
 
-/// Whether the step's kernel takes its [view](Step::views) at `position` as `bf16`, at no loss of speed.
+/// Whether the step's kernel takes its [view](Step::views) at `position` as `bf16`, and gives up no faster method for that.
 fn converts(isa: Isa, program: &Program, step: &Step, position: usize) -> bool {
     let (is_input, is_output) = (position < step.inputs.len(), position >= step.reads().count());
     let x = match (&step.op, step.inputs.first()) {

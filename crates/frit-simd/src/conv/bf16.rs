@@ -18,7 +18,7 @@ pub(super) fn outruns_winograd(isa: Isa) -> bool {
 }
 
 impl Convolution {
-    /// Whether one by [rounded](PackedFilters::rounded) filters of this shape is at least as fast with an input of `bf16`, and with
+    /// Whether one by [rounded](PackedFilters::rounded) filters of this shape keeps its method with an input of `bf16`, and with
     /// such an output. Winograd's method has neither, so they are left in `f32` where some size may choose it.
     pub fn takes_bf16(isa: Isa, filters: &[usize], groups: usize, slides: &[Slide]) -> [bool; 2] {
         let arrangement = Arrangement::new(isa, &Layout::dense(filters), Connections { groups, transposed: false });

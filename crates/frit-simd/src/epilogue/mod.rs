@@ -45,7 +45,7 @@ pub struct Head {
     pub bias: Option<usize>,
     /// The position of an operand with contiguous columns, and the number of elements between its rows.
     pub residual: Option<(usize, isize)>,
-    /// Whether that operand is `bf16`, as it is only after [`Epilogue::for_pairs`].
+    /// Whether that operand is `bf16`, as it may be only for a micro-kernel of pairs.
     pub widens: bool,
     /// Bounds for [`math::clamp`](crate::math::clamp), which may be infinite.
     pub clamp: Option<(f32, f32)>,
