@@ -89,5 +89,7 @@ step tools/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./clone
 step by_pip from-wheel wheels/frit-*-abi3-*.whl
 step by_pip from-git "git+$url"
 
-step cargo package --quiet --workspace --locked --manifest-path clone/Cargo.toml
+# These are never published, and a package can't depend on one that is not.
+unpublished=(--exclude=frit-{examples,ort,ort-core,python,test-attribute})
+step cargo package --quiet --workspace "${unpublished[@]}" --locked --manifest-path clone/Cargo.toml
 echo "== ${SECONDS}s: every install works"
